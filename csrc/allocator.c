@@ -1,0 +1,69 @@
+/* Faulting in fresh pages costs more than converting them, so freed blocks are kept for reuse. */
+#include "allocator.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "platform.h"
+
+#define ALIGNMENT 64
+#define SMALLEST_MAPPED ((size_t)64 << 10) /* a multiple of every page size; below it, malloc */
+#define POOL_BYTES ((size_t)256 << 20)
+#define POOL_BLOCKS 16
+
+static Block pool[POOL_BLOCKS]; /* oldest first */
+static int pooled;
+static size_t pooled_bytes;
+
+static size_t round_up(size_t size, size_t unit) { return (size + unit - 1) / unit * unit; }
+
+static Block remove_at(int index) {
+    Block block = pool[index];
+    memmove(&pool[index], &pool[index + 1], (size_t)(--pooled - index) * sizeof(Block));
+    pooled_bytes -= block.capacity;
+    return block;
+}
+
+static void unmap_oldest(void) {
+    Block block = remove_at(0);
+    platform_unmap(block.address, block.capacity);
+}
+
+Block allocator_take(size_t size, bool zeroed) {
+    size_t capacity = round_up(size ? size : 1, ALIGNMENT);
+    if (capacity < SMALLEST_MAPPED) {
+        void *address = aligned_alloc(ALIGNMENT, capacity);
+        if (address && zeroed) memset(address, 0, size);
+        return (Block){address, capacity};
+    }
+
+    capacity = round_up(size, SMALLEST_MAPPED);
+    /* The newest block is the likeliest to be in cache. */
+    for (int index = pooled - 1; index >= 0; index--) {
+        if (pool[index].capacity < capacity || pool[index].capacity - capacity > capacity / 8)
+            continue;
+        Block block = remove_at(index);
+        if (zeroed) memset(block.address, 0, size);
+        return block;
+    }
+    void *address = platform_map(capacity);
+    if (!address && pooled) {
+        while (pooled) unmap_oldest();
+        address = platform_map(capacity);
+    }
+    return (Block){address, capacity};
+}
+
+void allocator_give(Block block) {
+    if (block.capacity < SMALLEST_MAPPED) {
+        free(block.address);
+    } else if (block.capacity > POOL_BYTES) {
+        platform_unmap(block.address, block.capacity);
+    } else {
+        while (pooled == POOL_BLOCKS || pooled_bytes + block.capacity > POOL_BYTES) unmap_oldest();
+        pool[pooled++] = block;
+        pooled_bytes += block.capacity;
+    }
+}
+
+size_t allocator_pooled_bytes(void) { return pooled_bytes; }

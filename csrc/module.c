@@ -1,0 +1,93 @@
+/* The extension module and its kernel launcher. Documented in _native.pyi. */
+#include "memory.h"
+#include "workers.h"
+
+#define OPERANDS_ON_STACK 16
+
+typedef void (*Kernel)(const int64_t *parameters, char *const *operands, int64_t first_block,
+                       int64_t end_block);
+
+typedef struct {
+    int64_t kernel;     /* address of a Kernel */
+    int64_t blocks;     /* how many it has to do */
+    int64_t parameters; /* where its parameters start, in words from the start of the program */
+} Step;
+
+typedef struct {
+    int64_t step_count;
+    Step steps[];
+} Program;
+
+typedef struct {
+    const Program *program;
+    char *const *operands;
+    int64_t chunks;
+} Launch;
+
+static int64_t boundary(int64_t blocks, int64_t chunk, int64_t chunks) {
+    return blocks / chunks * chunk + blocks % chunks * chunk / chunks;
+}
+
+/* A chunk is the same fraction of every step. The steps of a ragged array work on neighbouring
+   bytes, so each finds in cache what the one before has touched. */
+static void run_chunk(const void *context, int64_t chunk) {
+    const Launch *launch = context;
+    const Program *program = launch->program;
+    for (const Step *step = program->steps; step < program->steps + program->step_count; step++) {
+        int64_t first = boundary(step->blocks, chunk, launch->chunks);
+        int64_t end = boundary(step->blocks, chunk + 1, launch->chunks);
+        if (first == end) continue;
+        Kernel kernel = (Kernel)(intptr_t)step->kernel;
+        kernel((const int64_t *)program + step->parameters, launch->operands, first, end);
+    }
+}
+
+static PyObject *launch(PyObject *Py_UNUSED(module), PyObject *const *args, Py_ssize_t count) {
+    if (count < 4) return PyErr_Format(PyExc_TypeError, "launch takes at least 4 arguments");
+    const char *program = PyBytes_AsString(args[0]);
+    long long chunks = PyLong_AsLongLong(args[1]);
+    long threads = PyLong_AsLong(args[2]);
+    if (PyErr_Occurred()) return NULL;
+    args += 3, count -= 3;
+    for (Py_ssize_t index = 0; index < count; index++)
+        if (!Py_IS_TYPE(args[index], memory_type))
+            return PyErr_Format(PyExc_TypeError, "operand %zd is not a Memory", index);
+
+    /* The first and the past-the-end address of each operand. */
+    char *on_stack[2 * OPERANDS_ON_STACK];
+    char **operands = count <= OPERANDS_ON_STACK ? on_stack : PyMem_New(char *, 2 * count);
+    if (!operands) return PyErr_NoMemory();
+    for (Py_ssize_t index = 0; index < count; index++) {
+        const Memory *memory = (Memory *)args[index];
+        operands[2 * index] = memory->address;
+        operands[2 * index + 1] = memory->address + memory->nbytes;
+    }
+
+    Launch context = {(const Program *)program, operands, chunks};
+    Py_BEGIN_ALLOW_THREADS
+    workers_run(run_chunk, &context, chunks, (int)threads);
+    Py_END_ALLOW_THREADS
+    if (operands != on_stack) PyMem_Free(operands);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL, NULL},
+    {0},
+};
+
+static PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "_native",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    if (workers_init() != 0) return PyErr_NoMemory();
+    PyObject *module = PyModule_Create(&definition);
+    if (module && (memory_register(module) < 0 ||
+                   PyModule_AddIntConstant(module, "MAX_THREADS", WORKERS_MAX_THREADS) < 0))
+        Py_CLEAR(module);
+    return module;
+}

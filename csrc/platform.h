@@ -1,0 +1,27 @@
+/* What the C core asks of the operating system beyond C11 and POSIX mutexes. */
+#ifndef NDLAYOUT_PLATFORM_H
+#define NDLAYOUT_PLATFORM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+/* Zeroed, page-aligned memory, or NULL. Give it back with the same size. */
+void *platform_map(size_t size);
+void platform_unmap(void *address, size_t size);
+
+/* Starts a detached thread that receives no signals. Returns 0 on success. */
+int platform_start_thread(void *(*body)(void *), void *argument);
+
+int64_t platform_nanoseconds(void);
+void platform_yield(void);
+
+/* Tells the CPU that this is a spin loop. */
+static inline void platform_pause(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+#endif

@@ -1,0 +1,127 @@
+#include "workers.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#include "platform.h"
+
+/* Long enough to bridge back-to-back calls from Python, short enough to leave a core to others. */
+#define SPIN_NANOSECONDS 50000
+
+/* A thread's own range of chunks. Repeated calls find their data in the same core's cache. */
+typedef struct {
+    _Alignas(64) atomic_int_fast64_t next;
+    int64_t end;
+} Share;
+
+typedef struct {
+    ChunkFunction function;
+    const void *context;
+    int threads;
+} Job;
+
+static struct {
+    Share shares[WORKERS_MAX_THREADS];
+    _Atomic(const Job *) job; /* on its caller's stack; NULL once no one may join */
+    atomic_uint generation;   /* counts posted jobs */
+    atomic_int wanted;        /* threads of the latest job */
+    atomic_int inside;        /* workers that may be looking at `job` */
+    atomic_int sleepers;
+    atomic_bool taken; /* its holder owns `shares` and `started` */
+    int started;
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+} pool;
+
+/* Finishes this seat's share, then helps with the others'. */
+static void work(const Job *job, int seat) {
+    for (int turn = 0; turn < job->threads; turn++) {
+        Share *share = &pool.shares[(seat + turn) % job->threads];
+        for (int64_t chunk; (chunk = atomic_fetch_add(&share->next, 1)) < share->end;)
+            job->function(job->context, chunk);
+    }
+}
+
+static void await_job(unsigned seen, bool spin) {
+    int64_t deadline = platform_nanoseconds() + (spin ? SPIN_NANOSECONDS : 0);
+    while (platform_nanoseconds() < deadline) {
+        if (atomic_load(&pool.generation) != seen) return;
+        platform_pause();
+    }
+    pthread_mutex_lock(&pool.lock);
+    atomic_fetch_add(&pool.sleepers, 1);
+    while (atomic_load(&pool.generation) == seen) pthread_cond_wait(&pool.wake, &pool.lock);
+    atomic_fetch_sub(&pool.sleepers, 1);
+    pthread_mutex_unlock(&pool.lock);
+}
+
+static void *worker(void *argument) {
+    int seat = (int)(intptr_t)argument;
+    for (;;) {
+        unsigned seen = atomic_load(&pool.generation);
+        bool wanted = seat < atomic_load(&pool.wanted);
+        if (wanted) {
+            atomic_fetch_add(&pool.inside, 1);
+            const Job *job = atomic_load(&pool.job);
+            if (job && seat < job->threads) work(job, seat);
+            atomic_fetch_sub(&pool.inside, 1);
+        }
+        await_job(seen, wanted);
+    }
+    return NULL;
+}
+
+/* Also the state of a forked child, which inherits no worker and maybe a held lock. */
+static void reset(void) {
+    pthread_mutex_init(&pool.lock, NULL);
+    pthread_cond_init(&pool.wake, NULL);
+    atomic_store(&pool.job, NULL);
+    atomic_store(&pool.inside, 0);
+    atomic_store(&pool.sleepers, 0);
+    atomic_store(&pool.taken, false);
+    pool.started = 0;
+}
+
+int workers_init(void) {
+    reset();
+    return pthread_atfork(NULL, NULL, reset);
+}
+
+void workers_run(ChunkFunction function, const void *context, int64_t chunks, int threads) {
+    if (threads > chunks) threads = (int)chunks;
+    if (threads > WORKERS_MAX_THREADS) threads = WORKERS_MAX_THREADS;
+    /* While another caller has the workers, this one's own core is all that is free. */
+    if (threads <= 1 || atomic_exchange(&pool.taken, true)) {
+        for (int64_t chunk = 0; chunk < chunks; chunk++) function(context, chunk);
+        return;
+    }
+
+    /* The share of a thread that cannot be started is done by the others. */
+    while (pool.started < threads - 1 &&
+           platform_start_thread(worker, (void *)(intptr_t)(pool.started + 1)) == 0)
+        pool.started++;
+    for (int seat = 0; seat < threads; seat++) {
+        atomic_store(&pool.shares[seat].next, chunks * seat / threads);
+        pool.shares[seat].end = chunks * (seat + 1) / threads;
+    }
+
+    Job job = {function, context, threads};
+    atomic_store(&pool.job, &job);
+    atomic_store(&pool.wanted, threads);
+    atomic_fetch_add(&pool.generation, 1);
+    if (atomic_load(&pool.sleepers)) {
+        pthread_mutex_lock(&pool.lock);
+        pthread_cond_broadcast(&pool.wake);
+        pthread_mutex_unlock(&pool.lock);
+    }
+    work(&job, 0);
+
+    /* Every chunk is claimed. Wait for those in progress, but for no worker to wake up. */
+    atomic_store(&pool.job, NULL);
+    for (unsigned spins = 1; atomic_load(&pool.inside); spins++) {
+        if (spins % 256) platform_pause();
+        else platform_yield();
+    }
+    atomic_store(&pool.taken, false);
+}

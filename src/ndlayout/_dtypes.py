@@ -1,0 +1,71 @@
+"""The dtypes that an array may have. ml_dtypes is imported only when one of its own is named."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+DType: TypeAlias = np.dtype[Any]
+DTypeLike: TypeAlias = npt.DTypeLike
+NDArray: TypeAlias = npt.NDArray[Any]
+
+_NUMPY_NAMES = (
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "float32", "float64", "complex64", "complex128"),
+)
+_ML_NAMES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+_ABBREVIATIONS = {
+    **{f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (32, 64)},
+    "fp16": "float16",
+    "bf16": "bfloat16",
+}
+
+# `dtype.name` is computed in Python on every access, so names are looked up instead.
+_names: dict[DType, str] = {np.dtype(name): name for name in _NUMPY_NAMES}
+
+
+def resolve(dtype: DTypeLike) -> DType:
+    """The supported dtype that `dtype` stands for."""
+    found = parse(dtype)
+    if found not in _names:
+        _admit(found)
+    return found
+
+
+def parse(dtype: DTypeLike) -> DType:
+    """`np.dtype`, which also knows ml_dtypes' names and the usual abbreviations."""
+    if isinstance(dtype, str):
+        dtype = _ABBREVIATIONS.get(dtype, dtype)
+        if dtype in _ML_NAMES:
+            import ml_dtypes
+
+            return np.dtype(getattr(ml_dtypes, dtype))
+    try:
+        return np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        raise _unsupported(repr(dtype)) from None
+
+
+def name_of(dtype: DType) -> str:
+    return _names.get(dtype) or dtype.name
+
+
+def is_floating(dtype: DType) -> bool:
+    return dtype.kind == "f" or name_of(dtype) in _ML_NAMES
+
+
+def _admit(dtype: DType) -> None:
+    if not dtype.isnative and dtype.kind in "iufc":
+        raise TypeError(
+            f"dtype {dtype.str!r} has a foreign byte order; "
+            "nl.asarray converts such an array to the native one"
+        )
+    if dtype.name not in _ML_NAMES:
+        raise _unsupported(str(dtype))
+    _names[dtype] = dtype.name
+
+
+def _unsupported(what: str) -> TypeError:
+    return TypeError(
+        f"dtype {what} is not supported; use one of {', '.join(_NUMPY_NAMES + _ML_NAMES)}"
+    )

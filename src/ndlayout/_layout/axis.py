@@ -1,0 +1,96 @@
+"""One logical axis of a layout: a function from an index to an offset."""
+
+import math
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+Offsets = npt.NDArray[np.int64]
+_Index = TypeVar("_Index", int, Offsets)
+
+
+class Digit(NamedTuple):
+    """A mixed-radix digit of an axis. Channel 37 in blocks of 16 has the digits 2 and 5."""
+
+    weight: int  # what one step of this digit counts for along the axis
+    stride: int  # what one step of it moves in memory, in elements
+    position: int  # its place among all digits of the layout, slowest first
+
+
+class Axis(NamedTuple):
+    """Index `i` is the number `start + step * i`, written in `digits`, heaviest first.
+
+    A strided axis has one digit, start 0 and step 1. The indices from `extent` up to `padded`
+    are the padding that the axis owns.
+    """
+
+    extent: int
+    padded: int
+    digits: tuple[Digit, ...]
+    start: int = 0
+    step: int = 1
+
+    @classmethod
+    def strided(cls, extent: int, stride: int, position: int) -> "Axis":
+        return cls(extent, extent, (Digit(1, stride, position),))
+
+    @property
+    def blocked(self) -> bool:
+        return len(self.digits) > 1
+
+    @property
+    def block(self) -> int:
+        return self.digits[0].weight
+
+    @property
+    def period(self) -> int:
+        """Moving by this many indices always moves by the same distance."""
+        return self.block // math.gcd(self.block, self.step)
+
+    def counts(self) -> list[int]:
+        """How many values each digit takes, padding included."""
+        last = max(self.start, self.start + self.step * (self.padded - 1))
+        weights = [digit.weight for digit in self.digits]
+        outer = last // self.block + 1 if self.padded else 0
+        return [outer, *(heavier // lighter for heavier, lighter in zip(weights, weights[1:]))]
+
+    def offset(self, index: _Index) -> _Index:
+        number = self.start + self.step * index
+        total = number * 0
+        for weight, stride, _ in self.digits:
+            value, number = divmod(number, weight)
+            total = total + value * stride
+        return total
+
+    def offsets(self, first: int, stop: int) -> Offsets:
+        return self.offset(np.arange(first, stop, dtype=np.int64))
+
+    def bounds(self) -> tuple[int, int]:
+        """The lowest and the highest offset, padding included. The axis must not be empty."""
+        if self._is_monotonic():
+            ends = self.offset(0), self.offset(self.padded - 1)
+            return min(ends), max(ends)
+        period = min(self.period, self.padded)
+        seen = np.append(self.offsets(0, period), self.offsets(self.padded - period, self.padded))
+        return int(seen.min()), int(seen.max())
+
+    def simplified(self) -> "Axis":
+        """The same offsets, without the digits that merely continue the next lighter one."""
+        if not self.blocked:
+            return self
+        kept = [self.digits[-1]]
+        for digit, count in zip(self.digits[-2::-1], self.counts()[-2::-1]):
+            if digit.weight == kept[-1].weight:  # blocks of one
+                kept[-1] = digit
+            elif digit.stride != kept[-1].stride * (digit.weight // kept[-1].weight) and (
+                count > 1 or digit is not self.digits[0]
+            ):
+                kept.append(digit)
+        return self._replace(digits=tuple(reversed(kept)))
+
+    def _is_monotonic(self) -> bool:
+        return all(
+            heavy.stride >= light.stride * (heavy.weight // light.weight) >= 0
+            for heavy, light in zip(self.digits, self.digits[1:])
+        )

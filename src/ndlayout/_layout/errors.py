@@ -1,0 +1,92 @@
+"""The error that layouts raise, and the checks of arguments that many functions share."""
+
+import math
+import operator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import SupportsIndex, TypeAlias
+
+from numpy.exceptions import AxisError
+
+Shape: TypeAlias = tuple[int, ...]
+IntsLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
+
+MAX_RANK = 32
+MAX_BYTES = 2**63 - 1
+
+
+class LayoutError(ValueError):
+    """A format, shape, layout or buffer does not fit."""
+
+    __module__ = "ndlayout"
+
+
+class RankError(LayoutError):
+    """The format is sound, but is for another number of axes."""
+
+
+@contextmanager
+def naming(operation: str) -> Iterator[None]:
+    """Inner code states the fact; the public function adds which operation met it."""
+    try:
+        yield
+    except LayoutError as error:
+        raise type(error)(f"{operation}: {error}") from None
+
+
+def as_ints(values: IntsLike, what: str) -> tuple[int, ...]:
+    try:
+        if isinstance(values, Iterable) and getattr(values, "ndim", 1):
+            return tuple(map(operator.index, values))
+        return (operator.index(values),)  # type: ignore[arg-type]
+    except TypeError:
+        raise TypeError(
+            f"{what} must be an integer or a sequence of integers, not {values!r}"
+        ) from None
+
+
+def as_shape(shape: IntsLike) -> Shape:
+    extents = as_ints(shape, "a shape")
+    if min(extents, default=0) < 0:
+        raise LayoutError(f"shape {extents} has a negative extent")
+    check_rank(len(extents))
+    if math.prod(filter(None, extents)) > MAX_BYTES:
+        raise LayoutError(f"shape {extents} is too large: it has 2**63 elements or more")
+    return extents
+
+
+def check_rank(ndim: int) -> None:
+    if ndim > MAX_RANK:
+        raise LayoutError(f"{ndim} axes are too many; the limit is {MAX_RANK}")
+
+
+def check_order(order: str) -> None:
+    if order not in ("C", "F"):
+        raise ValueError(f"order must be 'C' or 'F', not {order!r}")
+
+
+def normalize_axes(axes: IntsLike, ndim: int) -> tuple[int, ...]:
+    """Distinct axis numbers in [0, ndim), in the order given."""
+    given = as_ints(axes, "an axis")
+    for axis in given:
+        if not -ndim <= axis < ndim:
+            raise AxisError(axis, ndim)
+    normal = tuple(axis % ndim for axis in given)
+    if len(set(normal)) < len(normal):
+        raise ValueError(f"repeated axis in {given}; name each of the {ndim} axes at most once")
+    return normal
+
+
+def normalize_position(position: int, extent: int, axis: int) -> int:
+    if not -extent <= position < extent:
+        raise IndexError(f"index {position} is out of bounds for axis {axis} with size {extent}")
+    return position % extent
+
+
+def normalize_index(index: IntsLike, shape: Shape) -> tuple[int, ...]:
+    given = as_ints(index, "an index")
+    if len(given) != len(shape):
+        raise IndexError(
+            f"index {given} has {len(given)} entries, but shape {shape} has {len(shape)} axes"
+        )
+    return tuple(map(normalize_position, given, shape, range(len(shape))))

@@ -1,0 +1,380 @@
+"""The public Layout: argument checks and documentation around a normal form."""
+
+from __future__ import annotations
+
+import math
+import operator
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias, final
+
+from .. import _dtypes
+from .._dtypes import DTypeLike
+from . import formats, index_maths, state, subarrays, views
+from .axis import Offsets
+from .c_header import c_header
+from .errors import (
+    IntsLike,
+    LayoutError,
+    Shape,
+    as_ints,
+    as_shape,
+    check_order,
+    naming,
+    normalize_axes,
+    normalize_index,
+)
+from .form import Form, from_strides
+from .recipe import Recipe, build, dense_recipe, recipe_of, spell
+
+Order: TypeAlias = Literal["C", "F"]
+
+
+class SubarrayLayouts(NamedTuple):
+    """What `Layout.subarrays` returns."""
+
+    layout: Layout
+    offsets: Offsets
+
+
+@final
+class Layout:
+    """Where each element of an array lies in memory. Offsets and strides count elements.
+
+    `shape` is always the logical one, whatever order the format gives to memory. `dtype` matters
+    only to formats that depend on the item size, such as `ncnn` or `hwc,align=h:64`.
+
+    >>> layout = Layout("nChw16c", (1, 20, 7, 7))
+    >>> layout
+    <Layout aBcd16b (nChw16c), shape (1, 20, 7, 7)>
+    >>> layout.physical_shape, layout.span
+    ((1, 2, 7, 7, 16), 1568)
+    >>> layout.offset((0, 17, 0, 1))
+    801
+    >>> layout.index(801), layout.index(799)
+    ((0, 17, 0, 1), None)
+    """
+
+    __slots__ = ("_form", "_hash", "_identity", "_name", "_shape", "_size")
+    _form: Form
+    _hash: int
+    _identity: object
+    _name: str | None
+    _shape: Shape
+    _size: int
+
+    def __new__(cls, format: LayoutLike, shape: IntsLike, dtype: DTypeLike | None = None) -> Layout:
+        itemsize = None if dtype is None else _dtypes.resolve(dtype).itemsize
+        return resolve(format, as_shape(shape), itemsize)
+
+    @staticmethod
+    def strided(shape: IntsLike, strides: IntsLike, offset: SupportsIndex = 0) -> Layout:
+        """The layout with these strides, whose first element lies at `offset`.
+
+        >>> Layout.strided((2, 3), (3, -1), offset=2).offsets()
+        array([[2, 1, 0],
+               [5, 4, 3]])
+        """
+        with naming("Layout.strided"):
+            return strided(as_shape(shape), as_ints(strides, "strides"), operator.index(offset))
+
+    # Facts
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The logical shape."""
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        """The number of logical axes."""
+        return len(self._shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements, without padding."""
+        return self._size
+
+    @property
+    def span(self) -> int:
+        """How many elements of storage it needs, padding and gaps included."""
+        return self._form.span
+
+    @property
+    def itemsize(self) -> int | None:
+        """The item size that it was made for; None if it suits any."""
+        return self._form.spacing.itemsize if self._form.spacing else None
+
+    @property
+    def strides(self) -> tuple[int, ...] | None:
+        """One stride for each axis; None if it is blocked."""
+        if self._form.blocked:
+            return None
+        return tuple(axis.digits[0].stride for axis in self._form.axes)
+
+    @property
+    def physical_shape(self) -> tuple[int, ...]:
+        """The extents of its axes and blocks in memory order, padding included."""
+        return tuple(place.extent for place in self._form.places())
+
+    @property
+    def format(self) -> str | None:
+        """The positional spelling, whatever the base offset; None for a view that has none.
+
+        >>> Layout("ncnn:pack4", (8, 3, 3), "float16").format
+        'Abc4a,align=a:16'
+        """
+        recipe = recipe_of(self._form)
+        return spell(recipe) if recipe else None
+
+    @property
+    def order(self) -> Order | None:
+        """The order in which it is contiguous, if any. If both hold, its own axis order decides."""
+        places = [place.axis for place in self._form.places()]
+        fortran = places != sorted(places) and places == sorted(places, reverse=True)
+        orders: tuple[Order, Order] = ("F", "C") if fortran else ("C", "F")
+        return next(filter(self.is_contiguous, orders), None)
+
+    @property
+    def overlaps_itself(self) -> bool:
+        """Whether two indices share an offset, as they do after broadcasting."""
+        return index_maths.overlaps_itself(self._form)
+
+    def is_contiguous(self, order: Order = "C") -> bool:
+        """Whether visiting the elements in `order` walks through memory one by one."""
+        return self.element_stride(order) == 1
+
+    def element_stride(self, order: Order = "C") -> int | None:
+        """The distance between successive elements in `order`; None if it varies.
+
+        >>> Layout("C", (4, 6))[:, ::2].element_stride()
+        2
+        """
+        check_order(order)
+        return index_maths.element_stride(self._form, order)
+
+    # Index maths
+
+    def offset(self, index: IntsLike) -> int:
+        """The offset of one element. Negative indices count from the end."""
+        return index_maths.offset(self._form, normalize_index(index, self._shape))
+
+    def offsets(self) -> Offsets:
+        """The offset of every element, as an int64 ndarray of the logical shape."""
+        return index_maths.offsets(self._form)
+
+    def index(self, offset: SupportsIndex) -> tuple[int, ...] | None:
+        """The index at `offset`; None in padding, in a gap or outside. Of several, any one."""
+        return index_maths.index_at(self._form, operator.index(offset))
+
+    def ravel_index(self, index: IntsLike, order: Order = "C") -> int:
+        """The place of `index` when the elements are counted in `order`. It is not an offset."""
+        check_order(order)
+        way = 1 if order == "C" else -1
+        return index_maths.ravel(normalize_index(index, self._shape)[::way], self._shape[::way])
+
+    def unravel_index(self, linear: SupportsIndex, order: Order = "C") -> tuple[int, ...]:
+        """The inverse of `ravel_index`."""
+        check_order(order)
+        linear, way = operator.index(linear), 1 if order == "C" else -1
+        if not 0 <= linear < self._size:
+            raise ValueError(
+                f"index {linear} is out of bounds for shape {self._shape} with size {self._size}"
+            )
+        return index_maths.unravel(linear, self._shape[::way])[::way]
+
+    def normalize_axes(self, axes: IntsLike) -> tuple[int, ...]:
+        """Axis numbers made non-negative. One out of range or repeated is an error."""
+        return normalize_axes(axes, self.ndim)
+
+    def same_mapping(self, other: Layout) -> bool:
+        """Whether both have one shape and give each index the same offset.
+
+        >>> Layout("nhwc", (2, 8, 3, 3)).same_mapping(Layout("nChw8c", (2, 8, 3, 3)))
+        True
+        """
+        if not isinstance(other, Layout):
+            raise TypeError(f"same_mapping takes a Layout, not {other!r}; use Layout(format, shape)")
+        return index_maths.same_mapping(self._form, other._form)
+
+    def to_c(self, name: str) -> str:
+        """A C99 and CUDA header with `NAME_offset`, its inverse `NAME_index`, and constants."""
+        return c_header(self._form, name, repr(self)[1:-1])
+
+    # Views
+
+    def __getitem__(self, key: Any) -> Layout:
+        """The layout of a view, indexed as in NumPy by integers, slices, Ellipsis and None."""
+        return wrap(views.index(self._form, key))
+
+    __iter__ = None  # indexing does not make it a sequence
+
+    @property
+    def T(self) -> Layout:
+        """The axes reversed."""
+        return self.transpose()
+
+    def transpose(self, axes: IntsLike | None = None) -> Layout:
+        """The axes in another order; by default reversed."""
+        return wrap(views.transpose(self._form, axes))
+
+    def moveaxis(self, source: IntsLike, destination: IntsLike) -> Layout:
+        """Some axes moved to new places, the others keeping their order."""
+        return wrap(views.moveaxis(self._form, source, destination))
+
+    def flip(self, axis: IntsLike | None = None) -> Layout:
+        """These axes, by default all, running backwards."""
+        return wrap(views.flip(self._form, axis))
+
+    def squeeze(self, axis: IntsLike | None = None) -> Layout:
+        """Without these unit axes; by default without all of them."""
+        return wrap(views.squeeze(self._form, axis))
+
+    def expand_dims(self, axis: IntsLike) -> Layout:
+        """With new unit axes at these places of the result."""
+        return wrap(views.expand_dims(self._form, axis))
+
+    def broadcast_to(self, shape: IntsLike) -> Layout:
+        """Repeated to `shape` by NumPy's rule, with zero strides."""
+        shape = as_shape(shape)
+        return self if shape == self._shape else wrap(views.broadcast_to(self._form, shape))
+
+    def reshape(self, shape: IntsLike, order: Order = "C") -> Layout:
+        """The same elements in another shape, where one extent may be -1.
+
+        It raises LayoutError unless the blocked axes are untouched and NumPy could view the rest.
+        """
+        check_order(order)
+        target = views.resolve_shape(shape, self._shape)
+        form = views.reshape(self._form, target, order)
+        if form is None:
+            raise LayoutError(
+                f"cannot view {self!r} as shape {target} in {order} order: that would split or "
+                "merge a blocked axis, or merge axes that do not follow on in memory; "
+                "reshape a copy instead"
+            )
+        return wrap(form)
+
+    def subarrays(self, axes: IntsLike, *, keepdims: bool = False) -> SubarrayLayouts:
+        """The first sub-array that spans `axes`, and each one's offset relative to it.
+
+        Sub-arrays are counted in C order of the other axes, which `keepdims` keeps with extent 1.
+        The order of `axes` does not matter.
+
+        >>> first, offsets = Layout("C", (2, 3, 4)).subarrays((0, 2))
+        >>> first.shape, first.strides, offsets
+        ((2, 4), (12, 1), array([0, 4, 8]))
+        """
+        first, offsets = subarrays.split(self._form, self.normalize_axes(axes), keepdims)
+        return SubarrayLayouts(wrap(first), offsets)
+
+    def tile_index(
+        self, shape: IntsLike, index: IntsLike, *, axes: IntsLike | None = None
+    ) -> tuple[int, ...]:
+        """Which element serves `index` when an array of `shape` is broadcast or tiled over this.
+
+        The small array lies along `axes`; by default along the last ones, as in broadcasting.
+
+        >>> Layout("C", (2, 4, 6)).tile_index((1, 3), (1, 2, 5))
+        (0, 2)
+        """
+        return subarrays.Tiling(self._shape, shape, axes).source(index)
+
+    def tile_offsets(
+        self, shape: IntsLike, index: IntsLike, *, axes: IntsLike | None = None
+    ) -> Offsets:
+        """The offsets here, in C order, that the small array's element at `index` serves.
+
+        >>> Layout("C", (2, 6)).tile_offsets((3,), (2,))
+        array([ 2,  5,  8, 11])
+        """
+        return subarrays.Tiling(self._shape, shape, axes).served(self._form, index)
+
+    # Value semantics
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Layout):
+            return NotImplemented
+        return self._hash == other._hash and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle_layout, (state.dump(self._form),)
+
+    def __repr__(self) -> str:
+        details = [describe(self), f"shape {self._shape}"]
+        if self.itemsize:
+            details.append(f"itemsize {self.itemsize}")
+        if self._size and (first := self.offset([0] * self.ndim)):
+            details.append(f"offset {first}")
+        return f"<Layout {', '.join(details)}>"
+
+
+LayoutLike: TypeAlias = "str | Layout"
+
+
+def wrap(form: Form, name: str | None = None) -> Layout:
+    layout = object.__new__(Layout)
+    layout._form, layout._name = form, name
+    layout._shape = form.shape
+    layout._size = math.prod(layout._shape)
+    layout._identity = form.identity()
+    layout._hash = hash(layout._identity)
+    return layout
+
+
+def resolve(layout: LayoutLike, shape: Shape, itemsize: int | None) -> Layout:
+    """The Layout that a `layout` argument stands for, checked against a shape and an item size."""
+    if isinstance(layout, str):
+        return _named(layout, shape, itemsize)
+    if not isinstance(layout, Layout):
+        raise TypeError(f"a layout is a format such as 'nhwc', or a Layout, not {layout!r}")
+    if layout._shape != shape:
+        raise LayoutError(f"{layout!r} does not fit shape {shape}; pass a format instead")
+    if itemsize and layout.itemsize not in (None, itemsize):
+        raise LayoutError(
+            f"{layout!r} is not for {itemsize}-byte items; pass its format instead, or make it "
+            "with this dtype"
+        )
+    return layout
+
+
+@lru_cache(maxsize=1024)
+def _named(text: str, shape: Shape, itemsize: int | None) -> Layout:
+    with naming(context(text, shape)):
+        return wrap(build(formats.parse(text, shape, itemsize), shape, itemsize), text)
+
+
+def context(text: str, shape: Shape) -> str:
+    return f"format {text[: formats.MAX_LENGTH]!r} with shape {shape}"
+
+
+@lru_cache(maxsize=1024)
+def strided(shape: Shape, strides: tuple[int, ...], offset: int) -> Layout:
+    return wrap(from_strides(shape, strides, offset))
+
+
+@lru_cache(maxsize=1024)
+def from_recipe(recipe: Recipe, shape: Shape, itemsize: int) -> Layout:
+    return wrap(build(recipe, shape, itemsize))
+
+
+def describe(layout: Layout) -> str:
+    """Its format with the familiar name, or else what kind of view it is."""
+    recipe = recipe_of(layout._form)
+    spelling = recipe and spell(recipe)
+    if recipe and spelling:
+        name = layout._name or formats.familiar_name(recipe) or spelling
+        return spelling if name == spelling else f"{spelling} ({name})"
+    if layout.strides is not None:
+        return f"strides {layout.strides}"
+    return f"view of {spell(dense_recipe(layout._form)) or 'blocks'}"
+
+
+def _unpickle_layout(stored: tuple[Any, ...]) -> Layout:
+    return wrap(state.restore(stored))
+
+
+# Pickles name this function, so it lives at a path that no refactoring moves.
+_unpickle_layout.__module__ = "ndlayout"

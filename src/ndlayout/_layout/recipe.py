@@ -1,0 +1,177 @@
+"""What a format says once it is parsed, and the way from it to a form and back."""
+
+import math
+import string
+from typing import NamedTuple
+
+from .axis import Axis, Digit
+from .errors import MAX_BYTES, LayoutError, Shape
+from .form import Form, Gap, Spacing
+
+LETTERS = string.ascii_lowercase
+
+
+class Piece(NamedTuple):
+    """One digit of a tag."""
+
+    axis: int
+    level: int = 0  # 0 for the axis' outermost digit, then 1, 2... for its blocks
+    block: int = 0  # how many values a block has
+
+
+class Recipe(NamedTuple):
+    """A format with its letters bound to axes. `pads` and `gaps` have one entry for each."""
+
+    pieces: tuple[Piece, ...]  # slowest first
+    pads: tuple[int | None, ...]
+    gaps: tuple[Gap | None, ...]
+    tail: int = 1
+    sized: bool = False  # whether the item size chose the blocks
+
+    @classmethod
+    def plain(cls, order: range) -> "Recipe":
+        return cls(tuple(map(Piece, order)), (None,) * len(order), (None,) * len(order))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.pads)
+
+    @property
+    def needs_itemsize(self) -> bool:
+        return self.sized or self.tail > 1 or any(self.gaps)
+
+    @property
+    def pads_extents(self) -> bool:
+        """Whether the logical shape cannot be read off the physical one."""
+        return len(self.pieces) > self.ndim or any(pad is not None for pad in self.pads)
+
+    def weight(self, piece: Piece) -> int:
+        """The product of the lighter blocks of its axis."""
+        return math.prod(
+            block for axis, level, block in self.pieces if axis == piece.axis and level > piece.level
+        )
+
+
+def build(recipe: Recipe, shape: Shape, itemsize: int | None) -> Form:
+    """Lays `shape` out from the fastest digit to the slowest."""
+    if recipe.needs_itemsize and itemsize is None:
+        raise needs_dtype()
+    unit = itemsize or 1
+    blocks = [recipe.weight(Piece(axis)) for axis in range(recipe.ndim)]
+    padded = [
+        _padded_extent(axis, extent, recipe.pads[axis], blocks[axis])
+        for axis, extent in enumerate(shape)
+    ]
+
+    digits: list[dict[int, Digit]] = [{} for _ in shape]
+    run = 1
+    for position, (axis, level, block) in reversed(list(enumerate(recipe.pieces))):
+        if level == 0 and (gap := recipe.gaps[axis]):
+            run = _spaced(run, gap, unit, axis)
+        digits[axis][level] = Digit(recipe.weight(Piece(axis, level)), run, position)
+        run *= max(block or padded[axis] // blocks[axis], 1)
+    run = _aligned(run, recipe.tail, unit)
+    if run * unit > MAX_BYTES:
+        raise LayoutError(
+            f"it takes {run * unit} {'bytes' if itemsize else 'elements'}; the limit is 2**63 - 1"
+        )
+
+    axes = tuple(
+        Axis(extent, room, tuple(digit for _, digit in sorted(own.items())))
+        for extent, room, own in zip(shape, padded, digits)
+    )
+    spacing = Spacing(unit, recipe.gaps, recipe.tail) if recipe.needs_itemsize else None
+    return Form(0, axes, 0 if 0 in shape else run, spacing)
+
+
+def needs_dtype() -> LayoutError:
+    return LayoutError("it depends on the item size; pass a dtype, as in dtype='float32'")
+
+
+def dense_recipe(form: Form) -> Recipe:
+    """The digit order and blocks of `form`, with nothing between them."""
+    pieces = tuple(
+        Piece(place.axis, place.level, place.extent if place.level else 0)
+        for place in form.places()
+    )
+    return Recipe(pieces, (None,) * len(form.axes), (None,) * len(form.axes))
+
+
+def recipe_of(form: Form) -> Recipe | None:
+    """The recipe that gives `form`, but for its base and trailing gap; None if there is none."""
+    if any(axis.start or axis.step != 1 or axis.padded % axis.block for axis in form.axes):
+        return None
+    pads = tuple(
+        axis.padded if axis.padded - axis.extent >= axis.block else None for axis in form.axes
+    )
+    recipe = dense_recipe(form)._replace(pads=pads)
+    itemsize = None
+    if form.spacing:
+        itemsize, gaps, tail = form.spacing
+        recipe = recipe._replace(gaps=gaps, tail=tail, sized=True)
+    try:
+        rebuilt = build(recipe, form.shape, itemsize)
+    except LayoutError:
+        return None
+    same = rebuilt._replace(base=form.base, span=form.span).identity() == form.identity()
+    return recipe if same else None
+
+
+def spell(recipe: Recipe) -> str | None:
+    """The positional spelling; None if there are more axes than letters."""
+    if not 0 < recipe.ndim <= len(LETTERS):
+        forward = range(recipe.ndim)
+        return {Recipe.plain(forward[::-1]): "F", Recipe.plain(forward): "C"}.get(recipe)
+    return spell_with(recipe, LETTERS)
+
+
+def spell_with(recipe: Recipe, letters: str) -> str:
+    def word(piece: Piece) -> str:
+        letter = letters[piece.axis]
+        blocks = [other for other in recipe.pieces if other.axis == piece.axis and other.level]
+        if not piece.level:
+            return letter.upper() if blocks else letter
+        if blocks == sorted(blocks):
+            return f"{piece.block}{letter}"
+        return f"{piece.block}{letter}({recipe.weight(piece)})"
+
+    parts = ["".join(map(word, recipe.pieces))]
+    parts += [f"pad={letter}:{pad}" for letter, pad in zip(letters, recipe.pads) if pad is not None]
+    parts += [
+        f"{gap.option}={letter}:{gap.nbytes}" for letter, gap in zip(letters, recipe.gaps) if gap
+    ]
+    if recipe.tail > 1:
+        parts.append(f"tail={recipe.tail}")
+    return ",".join(parts)
+
+
+def _padded_extent(axis: int, extent: int, pad: int | None, block: int) -> int:
+    if pad is not None and pad < extent:
+        raise LayoutError(
+            f"pad={pad} is less than the extent of axis {axis}; make it {extent} or more"
+        )
+    return _round_up(pad or extent, block)
+
+
+def _spaced(run: int, gap: Gap, itemsize: int, axis: int) -> int:
+    if gap.option == "align":
+        return _aligned(run, gap.nbytes, itemsize)
+    if gap.nbytes % itemsize:
+        raise LayoutError(
+            f"a stride of {gap.nbytes} bytes on axis {axis} is not a whole number of "
+            f"{itemsize}-byte items"
+        )
+    if gap.nbytes < run * itemsize:
+        raise LayoutError(
+            f"a stride of {gap.nbytes} bytes on axis {axis} is too short for what lies inside "
+            f"it; make it {run * itemsize} or more"
+        )
+    return gap.nbytes // itemsize
+
+
+def _aligned(elements: int, nbytes: int, itemsize: int) -> int:
+    return _round_up(elements, nbytes // math.gcd(nbytes, itemsize))
+
+
+def _round_up(value: int, unit: int) -> int:
+    return -(-value // unit) * unit
