@@ -2,6 +2,8 @@
 #include "memory.h"
 #include "workers.h"
 
+#include <stdlib.h>
+
 #define OPERANDS_ON_STACK 16
 
 typedef void (*Kernel)(const int64_t *parameters, char *const *operands, int64_t first_block,
@@ -71,7 +73,15 @@ static PyObject *launch(PyObject *Py_UNUSED(module), PyObject *const *args, Py_s
     Py_RETURN_NONE;
 }
 
+static PyObject *read_environment(PyObject *Py_UNUSED(module), PyObject *name) {
+    const char *key = PyBytes_AsString(name);
+    if (!key) return NULL;
+    const char *value = getenv(key);
+    return PyUnicode_DecodeFSDefault(value ? value : "");
+}
+
 static PyMethodDef functions[] = {
+    {"getenv", read_environment, METH_O, NULL},
     {"launch", (PyCFunction)(void (*)(void))launch, METH_FASTCALL, NULL},
     {0},
 };

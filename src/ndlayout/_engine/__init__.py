@@ -1,0 +1,1 @@
+"""Runs expressions on operands: plan, generate code, compile, launch."""

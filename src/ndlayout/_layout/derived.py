@@ -1,10 +1,11 @@
 """The layouts that new arrays inherit from existing ones."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 from .errors import Shape
-from .form import Form, Gap
-from .layout import Layout, from_recipe
+from .form import Form, Gap, Spacing, assemble, lowest_offset
+from .layout import Layout, from_recipe, wrap
 from .recipe import dense_recipe, recipe_of
 
 
@@ -30,3 +31,20 @@ def _alignment(gap: Gap | None) -> Gap | None:
 def dense_layout(layout: Layout, shape: Shape) -> Layout:
     """The digit order and blocks of `layout` for another shape of its rank, without gaps."""
     return from_recipe(dense_recipe(layout._form), shape, 1)
+
+
+def with_strides(layout: Layout, strides: Sequence[int], itemsize: int) -> Layout:
+    """`layout` with other strides for its physical axes. A row pitch becomes a `stride=` option."""
+    axes = [
+        axis._replace(digits=tuple(d._replace(stride=strides[d.position]) for d in axis.digits))
+        for axis in layout._form.axes
+    ]
+    form = assemble(-lowest_offset(layout.physical_shape, strides), axes)
+    gaps: list[Gap | None] = [None] * len(axes)
+    run = 1
+    for place in reversed(form.places()):
+        if place.extent > 1 and place.stride != run:
+            gaps[place.axis], run = Gap("stride", place.stride * itemsize), place.stride
+        run *= place.extent
+    pitched = form._replace(spacing=Spacing(itemsize, tuple(gaps)))
+    return wrap(pitched if any(gaps) and recipe_of(pitched) else form)

@@ -311,7 +311,7 @@ class Layout:
         return f"<Layout {', '.join(details)}>"
 
 
-LayoutLike: TypeAlias = "str | Layout"
+LayoutLike: TypeAlias = str | Layout
 
 
 def wrap(form: Form, name: str | None = None) -> Layout:
@@ -360,12 +360,16 @@ def from_recipe(recipe: Recipe, shape: Shape, itemsize: int) -> Layout:
     return wrap(build(recipe, shape, itemsize))
 
 
+def familiar_name(layout: Layout) -> str | None:
+    """The format that it was made from, or else the name that it usually goes by."""
+    recipe = recipe_of(layout._form)
+    return layout._name or (recipe and (formats.familiar_name(recipe) or spell(recipe))) or None
+
+
 def describe(layout: Layout) -> str:
     """Its format with the familiar name, or else what kind of view it is."""
-    recipe = recipe_of(layout._form)
-    spelling = recipe and spell(recipe)
-    if recipe and spelling:
-        name = layout._name or formats.familiar_name(recipe) or spelling
+    if spelling := layout.format:
+        name = familiar_name(layout)
         return spelling if name == spelling else f"{spelling} ({name})"
     if layout.strides is not None:
         return f"strides {layout.strides}"

@@ -28,3 +28,6 @@ def pooled_bytes() -> int:
 
 def launch(program: bytes, chunks: int, threads: int, /, *operands: Memory) -> None:
     """Runs a program of kernels (see `Program` in module.c) without the GIL. Checks nothing."""
+
+def getenv(name: bytes, /) -> str:
+    """A variable's value or "". Unlike `os.environ`, it is cheap enough for every call."""

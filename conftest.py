@@ -1,0 +1,53 @@
+"""Fixtures for the tests and the docstring examples."""
+
+import os
+
+import pytest
+
+import ndlayout as nl
+
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_kernel_cache(tmp_path_factory):
+    """Every run compiles its kernels afresh, and leaves the user's cache alone."""
+    run_folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        run_folder = run_folder.parent
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NDLAYOUT_CACHE_DIR", str(run_folder / "kernels"))
+        patch.delenv("NDLAYOUT_ENGINE", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _default_threads():
+    yield
+    nl.set_num_threads(None)
+
+
+@pytest.fixture
+def jit(monkeypatch):
+    """Small arrays too go through compiled kernels."""
+    monkeypatch.setenv("NDLAYOUT_ENGINE", "jit")
+
+
+@pytest.fixture(params=["jit", "numpy"])
+def engine(request, monkeypatch):
+    monkeypatch.setenv("NDLAYOUT_ENGINE", request.param)
+    return request.param
+
+
+@pytest.fixture(params=["native", "haswell", "x86-64-v2"])
+def cpu(request, monkeypatch, jit):
+    """Compiled kernels for this CPU, and for the narrower ones that it can stand in for."""
+    from ndlayout._engine.runtime import host
+
+    if request.param != "native":
+        monkeypatch.setenv("NDLAYOUT_CPU", request.param)
+        try:
+            host.target()
+        except ValueError as refusal:
+            pytest.skip(str(refusal))
+    return request.param

@@ -1,0 +1,1 @@
+"""The Array, and the functions that make and convert it."""

@@ -1,0 +1,374 @@
+"""The Array."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, SupportsIndex, final, overload
+
+import numpy as np
+
+from .. import _dtypes
+from .._dtypes import DType, DTypeLike, NDArray
+from .._engine import execute, explain
+from .._engine.operand import Operand
+from .._layout import Layout, LayoutError, LayoutLike, subarrays, views
+from .._layout.derived import copy_layout
+from .._layout.errors import IntsLike, check_order
+from .._layout.layout import Order, describe, resolve, wrap
+from .._layout.recipe import recipe_of
+from . import intake
+from .printing import array_repr, array_str
+
+
+@final
+class Array:
+    """An n-dimensional array in any layout. Make one with `asarray`, `from_physical` or `zeros`.
+
+    Its shape and indices are logical: they do not depend on the layout.
+
+    >>> import ndlayout as nl
+    >>> x = nl.asarray([[1, 2, 3], [4, 5, 6]]).to("Ba2b", "int8")
+    >>> x
+    Array([[1, 2, 3],
+           [4, 5, 6]], dtype=int8, layout='Ba2b')
+    >>> x.storage
+    array([1, 2, 4, 5, 3, 0, 6, 0], dtype=uint8)
+    """
+
+    __slots__ = ("__weakref__", "_operand")
+    _operand: Operand
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("make an Array with nl.asarray, nl.from_physical, nl.zeros or the like")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The logical shape."""
+        return self._operand.layout._shape
+
+    @property
+    def dtype(self) -> DType:
+        """A NumPy dtype; bfloat16 and float8 are those of ml_dtypes."""
+        return self._operand.dtype
+
+    @property
+    def ndim(self) -> int:
+        """The number of logical axes."""
+        return len(self._operand.layout._shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements, without padding."""
+        return self._operand.layout._size
+
+    @property
+    def layout(self) -> Layout:
+        """Where each element lies in `storage`."""
+        return self._operand.layout
+
+    @property
+    def physical(self) -> NDArray:
+        """The same memory as an ndarray, with the axes as the format writes them."""
+        form = self.layout._form
+        if recipe_of(form) is None:
+            raise LayoutError(
+                f"physical: no format names {self.layout!r}; use .storage with "
+                ".layout.offsets(), or .copy() for an array that has one"
+            )
+        places = form.places()
+        return self._operand.window(
+            tuple(place.extent for place in places), tuple(place.stride for place in places)
+        )
+
+    @property
+    def storage(self) -> NDArray:
+        """The bytes that the layout spans, from the lowest address: a flat uint8 view."""
+        return np.frombuffer(self._operand.memory, np.uint8)
+
+    # Converting
+
+    def to(
+        self,
+        layout: LayoutLike | None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        copy: bool | None = None,
+    ) -> Array:
+        """The same values in another layout or dtype, converted in one pass.
+
+        By default it copies only if it must; `copy=True` always does, and `copy=False` raises
+        instead. Without `layout`, a copy keeps the axis order, blocks and alignment.
+        """
+        source = self._operand
+        dtype = source.dtype if dtype is None else _dtypes.resolve(dtype)
+        may_share = not copy and dtype == source.dtype
+        if layout is None:
+            if may_share:
+                return self
+            target = copy_layout(source.layout, dtype.itemsize)
+        else:
+            try:
+                target = resolve(layout, source.layout._shape, dtype.itemsize)
+            except LayoutError as error:
+                raise LayoutError(f"to: {error}") from None
+            if may_share and _is_relabelling(source.layout, target):
+                same = target._form == source.layout._form
+                return self if same else adopt(source.view(target))
+        if copy is not None and not copy:
+            raise ValueError(
+                f"to: going from {source.dtype} {describe(source.layout)} to {dtype} "
+                f"{describe(target)} needs a copy, but copy=False; leave it out to allow one"
+            )
+        return adopt(execute.converted(source, target, dtype))
+
+    def copy(self) -> Array:
+        """A copy in new memory, with the same axis order, blocks and alignment."""
+        return self.to(copy=True)
+
+    def tolist(self) -> Any:
+        """The values as nested lists of Python numbers."""
+        return self._values().tolist()
+
+    def tobytes(self, order: Order = "C") -> bytes:
+        """The logical values, densely in `order`. `storage` has the bytes as they lie."""
+        return self._values().tobytes(order)
+
+    def item(self, *index: Any) -> Any:
+        """One element as a Python number."""
+        return self._values().item(*index)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray:
+        """The same memory if it is strided; if it is blocked, a read-only snapshot in C order."""
+        operand = self._operand
+        wanted = operand.dtype if dtype is None else np.dtype(dtype)
+        if operand.strided() is not None:
+            return np.array(operand.ndarray().view(), wanted, copy=copy)
+        values = self._values().astype(wanted, copy=False)
+        values.flags.writeable = bool(copy) or wanted != operand.dtype
+        return values
+
+    def _values(self) -> NDArray:
+        """The logical values, to be read only."""
+        operand = self._operand
+        if operand.strided() is None:
+            explain.remark("copy: NumPy cannot view a blocked array, so it gets a snapshot")
+            operand = execute.converted(operand, Layout("C", self.shape), operand.dtype)
+        return operand.ndarray()
+
+    # Views
+
+    def _view(self, layout: Layout) -> Array:
+        return adopt(self._operand.view(layout))
+
+    def __getitem__(self, key: Any) -> Array:
+        """Integers, slices, Ellipsis and None give a view; a single element is a 0-d copy."""
+        view = self._view(self.layout[key])
+        entries = key if isinstance(key, tuple) else (key,)
+        if view.ndim or any(entry is Ellipsis for entry in entries):
+            return view
+        return asarray(view._values().copy())
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        copyto(self._view(self.layout[key]), value)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of a 0-d array")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Array]:
+        return map(self.__getitem__, range(len(self)))
+
+    @property
+    def T(self) -> Array:
+        """A view with the axes reversed."""
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> Array:
+        """A view with the axes in another order; by default reversed."""
+        return self._view(self.layout.transpose(_unpacked(axes) if axes else None))
+
+    def moveaxis(self, source: IntsLike, destination: IntsLike) -> Array:
+        """A view with some axes moved to new places, the others keeping their order."""
+        return self._view(self.layout.moveaxis(source, destination))
+
+    def flip(self, axis: IntsLike | None = None) -> Array:
+        """A view with these axes, by default all, running backwards."""
+        return self._view(self.layout.flip(axis))
+
+    def squeeze(self, axis: IntsLike | None = None) -> Array:
+        """A view without these unit axes; by default without all of them."""
+        return self._view(self.layout.squeeze(axis))
+
+    def expand_dims(self, axis: IntsLike) -> Array:
+        """A view with new unit axes at these places of the result."""
+        return self._view(self.layout.expand_dims(axis))
+
+    def broadcast_to(self, shape: IntsLike) -> Array:
+        """A read-only view, repeated to `shape` by NumPy's rule."""
+        return adopt(self._operand.view(self.layout.broadcast_to(shape), readonly=True))
+
+    def reshape(self, *shape: Any, order: Order = "C", copy: bool | None = None) -> Array:
+        """The same elements in another shape, where one extent may be -1.
+
+        It is a view if the blocked axes are untouched and NumPy could view the rest, and otherwise
+        a copy in C order. `copy=True` always copies, and `copy=False` raises instead.
+        """
+        check_order(order)
+        if copy is not None and not copy:
+            return self._view(self.layout.reshape(_unpacked(shape), order))
+        target = views.resolve_shape(_unpacked(shape), self.shape)
+        if not copy and (form := views.reshape(self.layout._form, target, order)):
+            return self._view(wrap(form))
+        dense = self.to(order, copy=True)
+        return dense._view(dense.layout.reshape(target, order)).to("C")
+
+    def subarrays(self, axes: IntsLike, *, keepdims: bool = False) -> Subarrays:
+        """The views that span `axes`, as a lazy sequence in C order of the other axes.
+
+        The order of `axes` does not matter. `keepdims` keeps the other axes, with extent 1.
+        """
+        return Subarrays(self, self.layout.normalize_axes(axes), keepdims)
+
+    # Python's protocols
+
+    def __bool__(self) -> bool:
+        return bool(self._values())
+
+    def __int__(self) -> int:
+        return int(self._values())
+
+    def __float__(self) -> float:
+        return float(self._values())
+
+    def __complex__(self) -> complex:
+        return complex(self._values())
+
+    def __index__(self) -> int:
+        return operator.index(self._values())
+
+    def __eq__(self, other: Any) -> Array:  # type: ignore[override]
+        return asarray(self._values() == np.asarray(other))
+
+    def __ne__(self, other: Any) -> Array:  # type: ignore[override]
+        return asarray(self._values() != np.asarray(other))
+
+    def __copy__(self) -> Array:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> Array:
+        return self.copy()
+
+    def __repr__(self) -> str:
+        return array_repr(self._operand)
+
+    def __str__(self) -> str:
+        return array_str(self._operand)
+
+
+@final
+class Subarrays(Sequence[Array]):
+    """What `Array.subarrays` returns. Each view is made when it is asked for."""
+
+    def __init__(
+        self, array: Array, axes: tuple[int, ...], keepdims: bool, numbers: range | None = None
+    ) -> None:
+        others = [extent for axis, extent in enumerate(array.shape) if axis not in axes]
+        self._array, self._axes, self._keepdims = array, axes, keepdims
+        self._numbers = range(math.prod(others)) if numbers is None else numbers
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    @overload
+    def __getitem__(self, key: SupportsIndex) -> Array: ...
+    @overload
+    def __getitem__(self, key: slice) -> Subarrays: ...
+    def __getitem__(self, key: SupportsIndex | slice) -> Array | Subarrays:
+        if isinstance(key, slice):
+            return Subarrays(self._array, self._axes, self._keepdims, self._numbers[key])
+        if not -len(self) <= operator.index(key) < len(self):
+            raise IndexError(f"sub-array {key} is out of bounds: there are {len(self)}")
+        index = subarrays.key_of(self._array.shape, self._axes, self._numbers[key], self._keepdims)
+        return self._array[(*index, ...)]
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} sub-arrays along axes {self._axes} of shape {self._array.shape}>"
+
+
+def adopt(operand: Operand) -> Array:
+    array = object.__new__(Array)
+    array._operand = operand
+    return array
+
+
+def asarray(
+    obj: Any, /, *, dtype: DTypeLike | None = None, device: Any = None, copy: bool | None = None
+) -> Array:
+    """`obj` as an Array of the same shape, sharing its memory if it has any.
+
+    It copies only to change the dtype, the byte order, or strides that are not whole elements;
+    `copy=True` always copies, and `copy=False` raises instead.
+    """
+    check_device(device)
+    if not isinstance(obj, Array):
+        wanted = None if dtype is None else _dtypes.resolve(dtype)
+        array = intake.to_ndarray(obj, wanted, None if copy else copy)
+        operand = intake.share(array)
+        if operand is None:
+            if copy is not None and not copy:
+                raise ValueError(
+                    f"asarray: no layout describes dtype {array.dtype.str!r} with byte strides "
+                    f"{array.strides}, so it needs a copy, but copy=False; leave it out to allow one"
+                )
+            operand, copy = intake.native_copy(array), None
+        obj = adopt(operand)
+    result: Array = obj if dtype is None and not copy else obj.to(dtype=dtype, copy=copy)
+    return result
+
+
+def copyto(dst: Array | NDArray, src: Any) -> None:
+    """Writes `src` into `dst`, broadcasting and casting it, in one pass.
+
+    Either may be an Array or an ndarray, and they may overlap. The padding that `dst` owns is
+    zeroed; the gaps between its strides are left alone.
+    """
+    if isinstance(dst, Array):
+        destination = dst._operand
+    elif not isinstance(dst, np.ndarray):
+        raise TypeError(f"copyto: the destination must be an Array or an ndarray, not {type(dst)}")
+    elif shared := intake.share(dst):
+        destination = shared
+    else:
+        stand_in = intake.native_copy(dst)
+        copyto(adopt(stand_in), src)
+        return np.copyto(dst, stand_in.ndarray())
+
+    if not isinstance(src, Array):
+        src = asarray(intake.to_ndarray(src, destination.dtype))
+    extra = src.ndim - destination.layout.ndim
+    if extra > 0 and src.shape[:extra] == (1,) * extra:
+        src = src.squeeze(range(extra))
+    try:
+        return execute.copy_into(destination, src._operand)
+    except ValueError as error:
+        raise type(error)(f"copyto: {error}") from None
+
+
+def check_device(device: Any) -> None:
+    if device is not None and device != "cpu":
+        raise ValueError(f"device must be 'cpu' or None, not {device!r}")
+
+
+def _is_relabelling(old: Layout, new: Layout) -> bool:
+    """Whether the same bytes serve: `new` may claim no padding or gap that `old` does not own."""
+    if old == new:
+        return True
+    return old.span == new.span == new.size and old.same_mapping(new)
+
+
+def _unpacked(args: tuple[Any, ...]) -> Any:
+    """ndarray's methods take one sequence or several integers."""
+    return args[0] if len(args) == 1 else args

@@ -1,0 +1,77 @@
+"""New arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes
+from .._dtypes import DTypeLike
+from .._engine.execute import check_distinct
+from .._engine.operand import Operand
+from .._layout import LayoutLike
+from .._layout.errors import IntsLike, as_shape, naming
+from .._layout.layout import resolve
+from .array import Array, adopt, asarray, check_device, copyto
+
+
+def empty(
+    shape: IntsLike,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Any = None,
+    layout: LayoutLike | None = None,
+) -> Array:
+    """A new array whose elements are undefined. Its padding is zero."""
+    return _allocate("empty", shape, dtype, device, layout)
+
+
+def zeros(
+    shape: IntsLike,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Any = None,
+    layout: LayoutLike | None = None,
+) -> Array:
+    """A new array of zeros; by default float64, in C order."""
+    return _allocate("zeros", shape, dtype, device, layout)
+
+
+def ones(
+    shape: IntsLike,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Any = None,
+    layout: LayoutLike | None = None,
+) -> Array:
+    """A new array of ones; by default float64, in C order. Its padding is zero."""
+    result = _allocate("ones", shape, dtype, device, layout)
+    copyto(result, np.ones((), result.dtype))
+    return result
+
+
+def full(
+    shape: IntsLike,
+    fill_value: Any,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Any = None,
+    layout: LayoutLike | None = None,
+) -> Array:
+    """A new array of `fill_value`, by default in its dtype. Its padding is zero."""
+    value = asarray(fill_value, dtype=dtype)
+    result = _allocate("full", shape, value.dtype, device, layout)
+    copyto(result, value)
+    return result
+
+
+def _allocate(
+    operation: str, shape: IntsLike, dtype: DTypeLike | None, device: Any, layout: LayoutLike | None
+) -> Array:
+    check_device(device)
+    dtype = _dtypes.resolve(np.float64 if dtype is None else dtype)
+    with naming(operation):
+        target = resolve("C" if layout is None else layout, as_shape(shape), dtype.itemsize)
+        check_distinct(target)
+        padded = target._form.padded_size > target.size
+        zeroed = operation == "zeros" or (operation == "empty" and padded)
+        return adopt(Operand.new(target, dtype, zeroed))

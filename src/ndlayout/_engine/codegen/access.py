@@ -1,0 +1,212 @@
+"""Loads and stores one operand's share of a tile, as rows of vectors."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..plan.spec import Dim
+from ..target import Target
+from .ir import Builder, Vector, constant
+from .shuffle import Arrangement, Ids, Registers
+
+
+class Tile:
+    """A tile's elements, and where it stands in its block.
+
+    `counts` and `valids` hold, for each dim, how many indices from the tile's first exist and how
+    many hold data; None where all do.
+    """
+
+    def __init__(
+        self,
+        b: Builder,
+        dims: Sequence[Dim],
+        starts: Sequence[str],
+        counts: Sequence[str | None],
+        valids: Sequence[str | None],
+    ) -> None:
+        self.b, self.dims, self.starts, self.counts, self.valids = b, dims, starts, counts, valids
+        self._widths = [(dim.size - 1).bit_length() for dim in dims]
+        self._shifts = [sum(self._widths[:number]) for number in range(len(dims))]
+
+    def step(self, dim: int, index: int) -> int:
+        """What an index along one dim adds to an element's id."""
+        return index << self._shifts[dim]
+
+    def index(self, element: int, dim: int) -> int:
+        return element >> self._shifts[dim] & (1 << self._widths[dim]) - 1
+
+    def mask(self, ids: Ids, limits: Sequence[str | None]) -> Vector | None:
+        """Which lanes hold an element that is below every limit; None if all must."""
+        b, mask = self.b, None
+        if None in ids:
+            mask = constant("i1", [element is not None for element in ids])
+        for number, limit in enumerate(limits):
+            if limit is not None:
+                indices = constant("i16", [self.index(element or 0, number) for element in ids])
+                small = b.scalar("smax", b.scalar("smin", limit, self.dims[number].size), 0)
+                below = b.compare("slt", indices, b.splat(small, "i16", len(ids)))
+                mask = below if mask is None else b.op("and", mask, below)
+        return mask
+
+
+class Address(NamedTuple):
+    """Where an operand is: its block, each dim's table of rows, and the ends of its memory."""
+
+    block: str
+    tables: Sequence[str | None]
+    lowest: str
+    end: str
+
+
+class Access:
+    def __init__(
+        self, tile: Tile, operand: int, element: str, at: Address, target: Target, stores: bool
+    ) -> None:
+        self.b, self.tile, self.element, self.at = tile.b, tile, element, at
+        self.itemsize = Vector("", element, 1).bits // 8
+        self.lanes = target.vector_bytes // self.itemsize
+        self.masks = self.itemsize in target.masked_itemsizes
+        self.strides = [dim.strides[operand] for dim in tile.dims]
+        self.sizes = [dim.size if stores else dim.filled for dim in tile.dims]
+        self.limits = tile.counts if stores else tile.valids
+
+        window = {0: 0}  # from the distance within a row to the id
+        for number, (stride, size) in enumerate(zip(self.strides, self.sizes)):
+            if stride:
+                window = {
+                    distance + stride * index: element + tile.step(number, index)
+                    for index in range(size)
+                    for distance, element in window.items()
+                }
+        self.first = min(window)
+        self.window = tuple(map(window.get, range(self.first, max(window) + 1)))
+        steps = [
+            [tile.step(number, index) for index in range(size)]
+            for number, (stride, size) in enumerate(zip(self.strides, self.sizes))
+            if stride is None
+        ]
+        self.row_ids = [sum(choice) for choice in itertools.product(*reversed(steps))]
+
+    def rows(self) -> Arrangement:
+        """The elements of each row, in memory order."""
+        return [tuple(row + e for e in self.window if e is not None) for row in self.row_ids]
+
+    def own(self, element: int) -> int | None:
+        """The element that stands for `element` here: broadcasts share one, padding has none."""
+        for number, stride in enumerate(self.strides):
+            index = self.tile.index(element, number)
+            if index >= self.sizes[number]:
+                return None
+            if stride == 0:
+                element -= self.tile.step(number, index)
+        return element
+
+    def load(self) -> Registers:
+        held = []
+        for row in self.row_ids:
+            pointer = self._row_pointer(row, clamp=True)
+            for distance, ids in self._vectors():
+                vector = self._load(self.b.advance(pointer, distance * self.itemsize), ids)
+                held.append((vector, _in_row(ids, row)))
+        return Registers(self.b, held)
+
+    def store(self, registers: Registers, stream: bool) -> None:
+        b = self.b
+        masks = [self._mask(ids) if self.masks else None for _, ids in self._vectors()]
+        for row in self.row_ids:
+            vectors = [registers.take(_in_row(ids, row)) for _, ids in self._vectors()]
+            exists = [
+                b.scalar("icmp sgt", limit, index)
+                for number, (stride, limit) in enumerate(zip(self.strides, self.limits))
+                if stride is None and limit and (index := self.tile.index(row, number))
+            ]
+            with b.when(b.every(exists)):
+                start = self._row_pointer(row, clamp=False)
+                for (distance, ids), vector, mask in zip(self._vectors(), vectors, masks):
+                    pointer = b.advance(start, distance * self.itemsize)
+                    if mask:
+                        function = f"llvm.masked.store.{vector.suffix}.p0"
+                        args = (vector.type, vector.name), ("ptr", pointer), (mask.type, mask.name)
+                        b.do(b.call_text("void", function, *args))
+                    elif any(self._lane_limits()):
+                        self._store_prefix(vector, pointer, distance)
+                    elif stream:
+                        align = len(ids) * self.itemsize
+                        b.do(f"store {vector}, ptr {pointer}, align {align}, !nontemporal !{{i32 1}}")
+                    else:
+                        b.do(f"store {vector}, ptr {pointer}, align 1")
+
+    def _vectors(self) -> list[tuple[int, Ids]]:
+        """A row in vectors: where each starts, and the ids that it holds in row 0."""
+        vectors = []
+        for start in range(0, len(self.window), self.lanes):
+            ids = self.window[start : start + self.lanes]
+            if self.masks:
+                ids += (None,) * ((1 << (len(ids) - 1).bit_length()) - len(ids))
+            vectors.append((self.first + start, ids))
+        return vectors
+
+    def _row_pointer(self, row: int, clamp: bool) -> str:
+        """With `clamp`, a row that does not exist stands on the last that does."""
+        b, pointer = self.b, self.at.block
+        for number in reversed(range(len(self.strides))):
+            start, table, limit = self.tile.starts[number], self.at.tables[number], self.limits[number]
+            if table:
+                index: str | int = self.tile.index(row, number)
+                if clamp and limit:
+                    index = b.scalar("smin", index, b.scalar("sub", limit, 1))
+                rows = b.pure(f"getelementptr i64, ptr {table}, i64 {start}")
+                pointer = b.advance(pointer, b.word(rows, index))
+            elif stride := self.strides[number]:
+                pointer = b.advance(pointer, b.scalar("mul", start, stride * self.itemsize))
+        return pointer
+
+    def _lane_limits(self) -> list[str | None]:
+        return [limit if stride else None for stride, limit in zip(self.strides, self.limits)]
+
+    def _mask(self, ids: Ids) -> Vector | None:
+        return self.tile.mask(ids, self._lane_limits())
+
+    def _load(self, pointer: str, ids: Ids) -> Vector:
+        b, vector = self.b, Vector("zeroinitializer", self.element, len(ids))
+        limited = any(self._lane_limits())
+        if self.masks and (limited or ids[-1] is None) and (mask := self._mask(ids)):
+            args = ("ptr", pointer), (mask.type, mask.name), (vector.type, vector.name)
+            text = b.call_text(vector.type, f"llvm.masked.load.{vector.suffix}.p0", *args)
+            return vector._replace(name=b.fresh(text))
+        if limited:
+            pointer = self._readable(pointer, len(ids) * self.itemsize)
+        return vector._replace(name=b.fresh(f"load {vector.type}, ptr {pointer}, align 1"))
+
+    def _readable(self, pointer: str, nbytes: int) -> str:
+        """Without masks, spare lanes are read too, unless they lie outside the operand's memory."""
+        b = self.b
+        start, lowest, end = (
+            b.pure(f"ptrtoint ptr {p} to i64") for p in (pointer, self.at.lowest, self.at.end)
+        )
+        before, after = b.scalar("sub", lowest, start), b.scalar("sub", end, start)
+        inside = b.every([b.scalar("icmp sle", before, 0), b.scalar("icmp sge", after, nbytes)])
+        copy = b.stack_slot(nbytes)
+        with b.when(b.pure(f"xor i1 {inside}, true"), rare=True):
+            first, stop = b.scalar("smax", before, 0), b.scalar("smin", after, nbytes)
+            self._copy(b.advance(copy, first), b.advance(pointer, first), b.scalar("sub", stop, first))
+        return b.pure(f"select i1 {inside}, ptr {pointer}, ptr {copy}")
+
+    def _store_prefix(self, vector: Vector, pointer: str, distance: int) -> None:
+        """Without masks, rows have no holes and only their outermost dim can end early."""
+        b = self.b
+        ((stride, limit),) = [(s, l) for s, l in zip(self.strides, self._lane_limits()) if s and l]
+        count = b.scalar("smin", b.scalar("sub", b.scalar("mul", limit, stride), distance), vector.lanes)
+        copy = b.stack_slot(vector.lanes * self.itemsize)
+        b.do(f"store {vector}, ptr {copy}, align 1")
+        self._copy(pointer, copy, b.scalar("mul", count, self.itemsize))
+
+    def _copy(self, to: str, source: str, nbytes: str) -> None:
+        count = self.b.scalar("smax", nbytes, 0)
+        args = ("ptr", to), ("ptr", source), ("i64", count), ("i1", "false")
+        self.b.do(self.b.call_text("void", "llvm.memcpy.p0.p0.i64", *args))
+
+
+def _in_row(ids: Ids, row: int) -> Ids:
+    return tuple(None if element is None else element + row for element in ids)

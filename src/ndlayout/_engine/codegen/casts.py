@@ -1,0 +1,111 @@
+"""Casts with NumPy's bits, and float to integer with saturation.
+
+LLVM's own are not enough: its bfloat16 cast may flush subnormals, and its double to half and
+saturating casts become one scalar call or branch for each lane.
+"""
+
+import numpy as np
+
+from ..._dtypes import DType, name_of
+from ..target import Target
+from .ir import Builder, Vector
+
+_ELEMENTS = {"float32": "float", "float64": "double"}
+
+
+def element_of(dtype: DType) -> str:
+    """How a register holds the dtype. bool is a byte, and narrow floats are their bits."""
+    return _ELEMENTS.get(name_of(dtype)) or f"i{8 * dtype.itemsize}"
+
+
+def cast(b: Builder, x: Vector, source: DType, to: DType, target: Target) -> Vector:
+    if source.kind == "b":
+        x = b.convert("zext", b.compare("ne", x, 0), "i8")
+    elif name_of(source) == "bfloat16":
+        x = b.convert("bitcast", b.op("shl", b.convert("zext", x, "i32"), 16), "float")
+    elif name_of(source) == "float16":
+        x = _from_half(b, x, target)
+
+    if to.kind == "b":
+        return b.convert("zext", b.compare("une" if x.is_float else "ne", x, 0), "i8")
+    if to.kind in "iu":
+        if x.is_float:
+            return _saturated(b, x, to)
+        widen = "sext" if source.kind == "i" else "zext"
+        return b.convert("trunc" if x.bits > 8 * to.itemsize else widen, x, element_of(to))
+
+    if not x.is_float:
+        x = _int_to_float(b, x, source.kind == "i", "double" if to.itemsize == 8 else "float")
+    if to.itemsize == 8:
+        return b.convert("fpext", x, "double")
+    if name_of(to) == "float16":
+        return _to_half(b, _round_to_odd(b, x) if x.bits == 64 else x, target)
+    # ml_dtypes also reaches bfloat16 through float32, rounding twice.
+    x = b.convert("fptrunc", x, "float")
+    return _to_bfloat(b, x) if name_of(to) == "bfloat16" else x
+
+
+def _int_to_float(b: Builder, x: Vector, signed: bool, element: str) -> Vector:
+    if x.bits < 32:  # every CPU converts signed 32-bit lanes
+        x, signed = b.convert("sext" if signed else "zext", x, "i32"), True
+    return b.convert("sitofp" if signed else "uitofp", x, element)
+
+
+def _saturated(b: Builder, x: Vector, to: DType) -> Vector:
+    limits = np.iinfo(to)
+    if limits.min:
+        x = b.select(b.compare("ord", x, x), x, 0.0)
+    x = b.select(b.compare("ogt", x, limits.min), x, limits.min)
+    if limits.bits <= 16:
+        x = b.select(b.compare("olt", x, limits.max), x, limits.max)
+        return b.convert("trunc", b.convert("fptosi", x, "i32"), element_of(to))
+    # The largest integer may be no float, but the power of two after it is.
+    whole = b.convert("fptosi" if limits.min else "fptoui", x, element_of(to))
+    return b.select(b.compare("olt", x, float(limits.max + 1)), whole, limits.max)
+
+
+def _to_bfloat(b: Builder, x: Vector) -> Vector:
+    bits = b.bits_of(x)
+    odd = b.op("and", b.op("lshr", bits, 16), 1)
+    rounded = b.op("add", b.op("add", bits, 0x7FFF), odd)
+    quiet = b.op("or", b.op("and", bits, 0x80000000), 0x7FC00000)
+    chosen = b.select(b.compare("uno", x, x), quiet, rounded)
+    return b.convert("trunc", b.op("lshr", chosen, 16), "i16")
+
+
+def _round_to_odd(b: Builder, x: Vector) -> Vector:
+    """To float32, keeping in its last bit that something was lost, so that ties stay true."""
+    near = b.convert("fptrunc", x, "float")
+    back, size = b.intrinsic("fabs", b.convert("fpext", near, "double")), b.intrinsic("fabs", x)
+    truncated = b.op("add", b.bits_of(near), b.convert("sext", b.compare("ogt", back, size), "i32"))
+    sticky = b.convert("zext", b.compare("one", back, size), "i32")
+    return b.convert("bitcast", b.op("or", truncated, sticky), "float")
+
+
+def _to_half(b: Builder, x: Vector, target: Target) -> Vector:
+    if target.converts_half:
+        return b.bits_of(b.convert("fptrunc", x, "half"))
+    size = b.intrinsic("fabs", x)
+    bits = b.bits_of(size)
+    # Adding 0.5 leaves a subnormal's rounded significand in the low bits.
+    subnormal = b.op("sub", b.bits_of(b.op("fadd", size, 0.5)), 126 << 23)
+    odd = b.op("and", b.op("lshr", bits, 13), 1)
+    normal = b.op("lshr", b.op("add", b.op("sub", bits, (112 << 23) - 0xFFF), odd), 13)
+    half = b.select(b.compare("olt", size, 2.0**-14), subnormal, normal)
+    half = b.select(b.compare("oge", size, 2.0**16), 0x7C00, half)
+    half = b.select(b.compare("uno", x, x), 0x7E00, half)
+    sign = b.op("and", b.op("lshr", b.bits_of(x), 16), 0x8000)
+    return b.convert("trunc", b.op("or", half, sign), "i16")
+
+
+def _from_half(b: Builder, x: Vector, target: Target) -> Vector:
+    if target.converts_half:
+        return b.convert("fpext", b.convert("bitcast", x, "half"), "float")
+    wide = b.convert("zext", x, "i32")
+    size = b.op("and", wide, 0x7FFF)
+    shifted = b.op("shl", size, 13)
+    subnormal = b.bits_of(b.op("fmul", b.convert("sitofp", size, "float"), 2.0**-24))
+    bits = b.select(b.compare("slt", size, 0x400), subnormal, b.op("add", shifted, 112 << 23))
+    bits = b.select(b.compare("sge", size, 0x7C00), b.op("or", shifted, 0x7F800000), bits)
+    sign = b.op("shl", b.op("and", wide, 0x8000), 16)
+    return b.convert("bitcast", b.op("or", bits, sign), "float")

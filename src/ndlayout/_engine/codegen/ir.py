@@ -1,0 +1,210 @@
+"""A small writer of LLVM IR text, for vectors and structured loops.
+
+No optimisation pass runs on the result, so the writer itself reuses equal instructions.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+
+
+class Vector(NamedTuple):
+    name: str
+    element: str  # "i1", "i8"... or a key of FLOAT_BITS
+    lanes: int
+
+    @property
+    def type(self) -> str:
+        return f"<{self.lanes} x {self.element}>"
+
+    @property
+    def bits(self) -> int:
+        return FLOAT_BITS.get(self.element) or int(self.element[1:])
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in FLOAT_BITS
+
+    @property
+    def suffix(self) -> str:
+        """How an intrinsic's name spells this type."""
+        return f"v{self.lanes}{'f' if self.is_float else 'i'}{self.bits}"
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def constant(element: str, values: Sequence[float]) -> Vector:
+    items = [f"{element} {_literal(element, value)}" for value in values]
+    text = f"splat ({items[0]})" if len(set(items)) == 1 else f"<{', '.join(items)}>"
+    return Vector(text, element, len(items))
+
+
+def like(vector: Vector, value: "Vector | float") -> Vector:
+    """`value` as a vector of the same type."""
+    if isinstance(value, Vector):
+        return value
+    return vector._replace(name=f"splat ({vector.element} {_literal(vector.element, value)})")
+
+
+def _literal(element: str, value: float) -> str:
+    if element == "float":
+        (value,) = struct.unpack("f", struct.pack("f", value))
+    if element in FLOAT_BITS:
+        return f"0x{struct.pack('>d', value).hex()}"
+    return str(int(value))
+
+
+class Builder:
+    """Writes one function. Scalars are i64 or ptr values, held as their names."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.stack_slots: list[str] = []
+        self.declarations: set[str] = set()
+        self._block = "entry"
+        self._count = 0
+        self._known: dict[str, str] = {}
+
+    # Instructions
+
+    def do(self, text: str) -> None:
+        self.lines.append(f"  {text}")
+
+    def fresh(self, text: str) -> str:
+        """An instruction whose result may differ from one time to the next."""
+        name = f"%{self._name('v')}"
+        self.do(f"{name} = {text}")
+        return name
+
+    def pure(self, text: str) -> str:
+        if text not in self._known:
+            self._known[text] = self.fresh(text)
+        return self._known[text]
+
+    def stack_slot(self, nbytes: int) -> str:
+        name = f"%{self._name('slot')}"
+        self.stack_slots.append(f"  {name} = alloca [{nbytes} x i8], align 16")
+        return name
+
+    def call_text(self, returns: str, function: str, *args: tuple[str, str]) -> str:
+        """The text of a call with (type, value) arguments; the function gets declared."""
+        self.declarations.add(f"declare {returns} @{function}({', '.join(t for t, _ in args)})")
+        return f"call {returns} @{function}({', '.join(f'{t} {v}' for t, v in args)})"
+
+    # Scalars
+
+    def scalar(self, op: str, a: str | int, b: str | int) -> str:
+        if (op, str(b)) in (("add", "0"), ("sub", "0"), ("mul", "1")):
+            return str(a)
+        if (op, str(a)) == ("add", "0"):
+            return str(b)
+        if op in ("smin", "smax"):
+            return self.pure(self.call_text("i64", f"llvm.{op}.i64", ("i64", f"{a}"), ("i64", f"{b}")))
+        return self.pure(f"{op} i64 {a}, {b}")
+
+    def advance(self, pointer: str, nbytes: str | int) -> str:
+        if str(nbytes) == "0":
+            return pointer
+        return self.pure(f"getelementptr i8, ptr {pointer}, i64 {nbytes}")
+
+    def word(self, table: str, index: str | int, kind: str = "i64") -> str:
+        """An entry of a table that nothing writes to."""
+        address = self.pure(f"getelementptr i64, ptr {table}, i64 {index}")
+        return self.pure(f"load {kind}, ptr {address}")
+
+    def every(self, conditions: Sequence[str]) -> str:
+        result = conditions[0] if conditions else "true"
+        for condition in conditions[1:]:
+            result = self.pure(f"and i1 {result}, {condition}")
+        return result
+
+    # Vectors
+
+    def op(self, op: str, a: Vector, b: Vector | float) -> Vector:
+        return a._replace(name=self.pure(f"{op} {a}, {like(a, b).name}"))
+
+    def compare(self, predicate: str, a: Vector, b: Vector | float) -> Vector:
+        text = f"{'fcmp' if a.is_float else 'icmp'} {predicate} {a}, {like(a, b).name}"
+        return Vector(self.pure(text), "i1", a.lanes)
+
+    def select(self, mask: Vector, a: Vector | float, b: Vector | float) -> Vector:
+        model = a if isinstance(a, Vector) else b
+        assert isinstance(model, Vector)
+        return model._replace(name=self.pure(f"select {mask}, {like(model, a)}, {like(model, b)}"))
+
+    def convert(self, op: str, a: Vector, element: str) -> Vector:
+        if a.element == element:
+            return a
+        return Vector(self.pure(f"{op} {a} to <{a.lanes} x {element}>"), element, a.lanes)
+
+    def bits_of(self, a: Vector) -> Vector:
+        return self.convert("bitcast", a, f"i{a.bits}")
+
+    def intrinsic(self, name: str, *args: Vector) -> Vector:
+        typed = [(arg.type, arg.name) for arg in args]
+        text = self.call_text(args[0].type, f"llvm.{name}.{args[0].suffix}", *typed)
+        return args[0]._replace(name=self.pure(text))
+
+    def shuffle(self, a: Vector, b: Vector | None, lanes: Sequence[int | None]) -> Vector:
+        """Lanes of `a`, then of `b`, by number. None is a lane whose value does not matter."""
+        if len(lanes) == a.lanes and all(lane in (None, i) for i, lane in enumerate(lanes)):
+            return a
+        mask = ", ".join(f"i32 {'poison' if lane is None else lane}" for lane in lanes)
+        other = b or a._replace(name="poison")
+        text = f"shufflevector {a}, {other}, <{len(lanes)} x i32> <{mask}>"
+        return Vector(self.pure(text), a.element, len(lanes))
+
+    def splat(self, scalar: str, element: str, lanes: int) -> Vector:
+        """An i64 scalar, narrowed to `element`, in every lane."""
+        one = Vector(self.pure(f"bitcast i64 {scalar} to <1 x i64>"), "i64", 1)
+        return self.shuffle(self.convert("trunc", one, element), None, [0] * lanes)
+
+    # Control flow
+
+    @contextmanager
+    def loop(self, start: str | int, stop: str | int, step: int = 1) -> Iterator[str]:
+        """`for index in range(start, stop, step)`."""
+        before, body, latch, after = self._block, *map(self._name, ("loop", "latch", "after"))
+        self.do(f"br i1 {self.scalar('icmp slt', start, stop)}, label %{body}, label %{after}")
+        with self._scope(body):
+            index = self.fresh(f"phi i64 [{start}, %{before}], [%{latch}.next, %{latch}]")
+            yield index
+            self.do(f"br label %{latch}")
+        with self._scope(latch):
+            self.do(f"%{latch}.next = add i64 {index}, {step}")
+            again = self.scalar("icmp slt", f"%{latch}.next", stop)
+            self.do(f"br i1 {again}, label %{body}, label %{after}")
+        self._enter(after)
+
+    @contextmanager
+    def when(self, condition: str, rare: bool = False) -> Iterator[None]:
+        if condition == "true":
+            yield
+            return
+        body, after = self._name("then"), self._name("after")
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' * rare
+        self.do(f"br i1 {condition}, label %{body}, label %{after}{weights}")
+        with self._scope(body):
+            yield
+            self.do(f"br label %{after}")
+        self._enter(after)
+
+    @contextmanager
+    def _scope(self, block: str) -> Iterator[None]:
+        """What is computed inside cannot be reused after it."""
+        outside = dict(self._known)
+        self._enter(block)
+        yield
+        self._known = outside
+
+    def _enter(self, block: str) -> None:
+        self.lines.append(f"{block}:")
+        self._block = block
+
+    def _name(self, stem: str) -> str:
+        self._count += 1
+        return f"{stem}{self._count}"

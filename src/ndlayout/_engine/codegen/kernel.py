@@ -1,0 +1,135 @@
+"""A whole kernel: the loops over blocks and tiles, around two versions of the tile's body.
+
+    void kernel(const int64_t *parameters, char *const *operands, int64_t first, int64_t end)
+
+does blocks `first` to `end`. `operands` holds the start and the end of each operand's memory.
+"""
+
+from contextlib import ExitStack
+
+from ..plan.spec import KernelSpec
+from ..target import Target
+from . import parameters as word
+from .access import Address, Tile
+from .body import TileBody
+from .ir import Builder
+
+SYMBOL = "kernel"
+
+
+def generate(spec: KernelSpec, target: Target) -> str:
+    b = Builder()
+    _Kernel(b, spec, target).emit()
+    bits = 8 * target.vector_bytes
+    return "\n".join(
+        [
+            f'target triple = "{target.triple}"',
+            f"define void @{SYMBOL}(ptr %parameters, ptr %operands, i64 %first, i64 %end) #0 {{",
+            "entry:",
+            *b.stack_slots,
+            *b.lines,
+            "  ret void",
+            "}",
+            *sorted(b.declarations),
+            f'attributes #0 = {{ nounwind "prefer-vector-width"="{bits}" '
+            f'"min-legal-vector-width"="{bits}" }}',
+        ]
+    )
+
+
+class _Kernel:
+    def __init__(self, b: Builder, spec: KernelSpec, target: Target) -> None:
+        self.b, self.spec, self.target = b, spec, target
+        self.words = word.Words.of(spec)
+        self.operands = range(len(spec.itemsizes))
+
+    def emit(self) -> None:
+        b = self.b
+        with b.loop("%first", "%end") as block:
+            self._tiles(*self._find(block))
+        if self.spec.streams and self.target.is_x86:
+            b.do(b.call_text("void", "llvm.x86.sse.sfence"))
+
+    def _parameter(self, index: int | str) -> str:
+        return self.b.word("%parameters", index)
+
+    def _find(self, block: str) -> tuple[list[Address], list[str]]:
+        """Each operand's address in this block, and how many indices it has along each dim."""
+        b, words = self.b, self.words
+        offsets = [b.stack_slot(8) for _ in self.operands]
+        for operand, slot in enumerate(offsets):
+            b.do(f"store i64 {self._parameter(word.OFFSETS + operand)}, ptr {slot}")
+        steps = b.stack_slot(8 * words.dims + 8)
+        with b.loop(0, self._parameter(word.LOOP_COUNT)) as number:
+            start = b.scalar("add", b.scalar("mul", number, words.loop_size), words.loop(0))
+            record = b.advance("%parameters", b.scalar("mul", start, 8))
+            extent = b.word(record, word.EXTENT)
+            step = b.advance(steps, b.scalar("mul", b.scalar("smin", number, words.dims), 8))
+            b.do(f"store i64 0, ptr {step}")
+            with b.when(b.scalar("icmp sgt", extent, 1)):
+                index = b.scalar("urem", b.scalar("udiv", block, b.word(record, word.DIVISOR)), extent)
+                b.do(f"store i64 {index}, ptr {step}")
+                for operand, slot in enumerate(offsets):
+                    moved = b.scalar("mul", index, b.word(record, word.STRIDES + operand))
+                    total = b.scalar("add", b.fresh(f"load i64, ptr {slot}"), moved)
+                    b.do(f"store i64 {total}, ptr {slot}")
+
+        counts = []
+        for number in range(words.dims):
+            length, total = (self._parameter(words.sweep(number) + f) for f in (word.LENGTH, word.TOTAL))
+            done = b.scalar("mul", b.fresh(f"load i64, ptr {b.advance(steps, 8 * number)}"), length)
+            counts.append(b.scalar("smin", length, b.scalar("sub", total, done)))
+        return [self._address(o, b.fresh(f"load i64, ptr {s}")) for o, s in enumerate(offsets)], counts
+
+    def _address(self, operand: int, offset: str) -> Address:
+        b = self.b
+        lowest, end = (b.word("%operands", 2 * operand + side, "ptr") for side in (0, 1))
+        tables: list[str | None] = []
+        for number, dim in enumerate(self.spec.dims):
+            table = None
+            if dim.strides[operand] is None:
+                start = self._parameter(self.words.sweep(number) + word.TABLES + operand)
+                table = b.advance("%parameters", b.scalar("mul", start, 8))
+            tables.append(table)
+        return Address(b.advance(lowest, offset), tables, lowest, end)
+
+    def _tiles(self, addresses: list[Address], counts: list[str]) -> None:
+        """The innermost loop runs first over whole tiles, then over those that need masks."""
+        b, dims = self.b, self.spec.dims
+        valids = {
+            number: self._parameter(self.words.sweep(number) + word.VALID)
+            for number, dim in enumerate(dims)
+            if dim.padding is None
+        }
+        inner, *outer = [number for number, dim in enumerate(dims) if not dim.whole]
+        ragged = [number for number in (inner, *outer) if dims[number].size > 1]
+        starts = ["0"] * len(dims)
+
+        def body(masked: list[int]) -> None:
+            left = [
+                b.scalar("sub", counts[n], starts[n]) if n in masked else None
+                for n in range(len(dims))
+            ]
+            data = [
+                b.scalar("sub", valids[n], starts[n]) if n in valids else left[n]
+                for n in range(len(dims))
+            ]
+            tile = Tile(b, dims, starts, left, data)
+            TileBody(tile, self.spec, addresses, self.target).emit(self.spec.streams and not masked)
+
+        with ExitStack() as loops:
+            for number in reversed(outer):
+                starts[number] = loops.enter_context(b.loop(0, counts[number], dims[number].size))
+            fits = [
+                b.scalar("icmp sle", b.scalar("add", starts[n], dims[n].size), counts[n])
+                for n in ragged
+                if n != inner
+            ]
+            size = dims[inner].size
+            whole_tiles = b.scalar("and", counts[inner], -size)
+            split = b.pure(f"select i1 {b.every(fits)}, i64 {whole_tiles}, i64 0")
+            with b.loop(0, split, size) as starts[inner]:
+                body([])
+            if ragged:
+                with b.loop(split, counts[inner], size) as starts[inner]:
+                    body(ragged)

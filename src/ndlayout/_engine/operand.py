@@ -1,0 +1,124 @@
+"""An operand: memory, a layout and a dtype that are known to fit together."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import final
+
+import numpy as np
+
+from .._dtypes import DType, NDArray
+from .._layout import Layout, LayoutError
+from .._layout.errors import MAX_BYTES, as_shape
+from .._layout.form import Form, lowest_offset
+from .._layout.layout import strided, wrap
+from .runtime._native import Memory, allocate, borrow
+
+_CHEAP_TO_ZERO = 1 << 16  # bytes
+
+
+@final
+class Operand:
+    """`memory` is exactly the layout's span, and starts at the lowest offset that it uses."""
+
+    __slots__ = ("_strided", "dtype", "layout", "memory")
+
+    def __init__(self, memory: Memory, layout: Layout, dtype: DType) -> None:
+        self.memory, self.layout, self.dtype = memory, layout, dtype
+        self._strided: NDArray | None = None
+
+    @classmethod
+    def within(cls, memory: Memory, layout: Layout, dtype: DType, readonly: bool = False) -> Operand:
+        """Joins a layout to the memory that it counts from. `Memory.part` checks that it fits."""
+        form, lowest = layout._form.rebased()
+        part = memory.part(lowest * dtype.itemsize, form.span * dtype.itemsize, readonly)
+        return cls(part, wrap(form) if lowest else layout, dtype)
+
+    @classmethod
+    def new(cls, layout: Layout, dtype: DType, zeroed: bool = False) -> Operand:
+        """Fresh memory with zeros in its gaps. Unless `zeroed`, the caller writes the padding."""
+        form, itemsize = layout._form, dtype.itemsize
+        nbytes = form.span * itemsize
+        if nbytes > MAX_BYTES:
+            raise LayoutError(
+                f"{layout!r} is too large: it takes {nbytes} bytes of {dtype}, and the limit is "
+                "2**63 - 1"
+            )
+        gaps = _gaps(layout)
+        if gaps == ():
+            return cls(allocate(nbytes, zeroed), layout, dtype)
+        zeroed = zeroed or gaps is None or nbytes <= _CHEAP_TO_ZERO
+        memory = allocate(nbytes, zeroed)
+        for start, shape, strides in () if zeroed else gaps or ():
+            byte_strides = [stride * itemsize for stride in strides]
+            np.ndarray(shape, dtype, memory, start * itemsize, byte_strides).fill(0)
+        return cls.within(memory, layout, dtype)
+
+    @classmethod
+    def borrowing(cls, array: NDArray, dtype: DType) -> Operand | None:
+        """The ndarray's own memory; None if its strides are not whole elements."""
+        layout = _layout_of(array.shape, array.strides, dtype.itemsize)
+        if layout is None:
+            return None
+        return cls(borrow(array), layout, dtype)
+
+    def view(self, layout: Layout, readonly: bool = False) -> Operand:
+        """`layout` is a view of this operand's."""
+        return Operand.within(self.memory, layout, self.dtype, readonly)
+
+    def elements(self) -> NDArray:
+        """The whole span as a flat ndarray."""
+        return np.ndarray((self.layout._form.span,), self.dtype, self.memory)
+
+    def strided(self) -> NDArray | None:
+        """The same memory as an ndarray; None if it is blocked. It is shared: do not reshape it."""
+        if self._strided is None and (strides := self.layout.strides) is not None:
+            self._strided = self.window(self.layout.shape, strides)
+        return self._strided
+
+    def ndarray(self) -> NDArray:
+        """`strided`, for an operand that is known not to be blocked."""
+        view = self.strided()
+        assert view is not None
+        return view
+
+    def window(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> NDArray:
+        """An ndarray that starts at the layout's base."""
+        itemsize = self.dtype.itemsize
+        start = self.layout._form.base * itemsize
+        # The stride of an axis that is never stepped along can be anything, even out of range.
+        steps = [stride * itemsize if abs(stride) < 2**59 else 0 for stride in strides]
+        return np.ndarray(shape, self.dtype, self.memory, start, steps)
+
+
+@lru_cache(maxsize=1024)
+def _layout_of(shape: tuple[int, ...], byte_strides: tuple[int, ...], itemsize: int) -> Layout | None:
+    if 0 in shape:
+        return Layout("C", shape)
+    if any(stride % itemsize for stride, extent in zip(byte_strides, shape) if extent > 1):
+        return None
+    strides = tuple(stride // itemsize for stride in byte_strides)
+    return strided(as_shape(shape), strides, -lowest_offset(shape, strides))
+
+
+_Box = tuple[int, list[int], list[int]]  # start, shape, strides
+
+
+@lru_cache(maxsize=1024)
+def _gaps(layout: Layout) -> tuple[_Box, ...] | None:
+    """What lies between and after the digits; None if they do not simply nest."""
+    form: Form = layout._form
+    if form.span == form.padded_size and form.bounds()[0] == 0:
+        return ()
+    if form.base or any(axis.start or axis.step != 1 or axis.padded % axis.block for axis in form.axes):
+        return None
+    places = sorted((place.stride, place.extent) for place in form.places() if place.extent > 1)
+    boxes, run = [], 1
+    for number, (stride, extent) in enumerate([*places, (form.span, 1)]):
+        if stride < run:
+            return None
+        if stride > run:
+            outer = places[number:][::-1]
+            boxes.append((run, [*(e for _, e in outer), stride - run], [*(s for s, _ in outer), 1]))
+        run = stride * extent
+    return tuple(boxes)

@@ -1,0 +1,148 @@
+"""Groups a nest's tiles into blocks that suit the caches, and orders the blocks.
+
+A kernel call does a range of blocks. Within a block, each dim's rows come from a small table;
+from block to block, only the operands' base addresses move.
+"""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._layout.axis import Offsets
+from ..expr import Expr
+from ..target import CACHE_LINE, Target
+from .nest import Loop, Nest
+from .spec import Dim, KernelSpec
+from .tile import Side, Tiler
+
+BLOCK_BYTES = 32768  # of all operands together; finding a block costs a few divisions
+LONGEST_TABLE = 1024
+
+
+class Sweep(NamedTuple):
+    """How a block, and the blocks after it, run along one dim."""
+
+    length: int  # indices in a block
+    total: int  # indices in all blocks; the last block has what is left
+    valid: int  # of a block's indices, those that are not padding
+    rows: tuple[Offsets | None, ...]  # for each operand without a constant stride
+    blocks: Loop
+
+
+class Schedule(NamedTuple):
+    spec: KernelSpec
+    nest: Nest
+    sweeps: tuple[Sweep, ...]  # one for each dim
+    outer: tuple[Loop, ...]  # the sweeps' loops over blocks, then the loops outside the tile
+    order: tuple[int, ...]  # of `outer`, fastest first
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(loop.extent for loop in self.outer)
+
+
+def schedule(
+    nest: Nest, outputs: tuple[Expr, ...], itemsizes: tuple[int, ...], target: Target, stream: bool
+) -> Schedule:
+    """`stream` says that the destinations are large and start on a cache line."""
+    tiler = Tiler(nest.loops, itemsizes, len(outputs), target)
+    sides, dims, rest = tiler.sides, tiler.dims(), tiler.rest
+    guide = next((side.runs_in for side in sides if side.runs_in), 0)
+    if os.environ.get("ORDER") == "d": guide = 0
+
+    def distance(loop: Loop) -> tuple[int, int]:
+        return abs(loop.strides[guide]), loop.strides[0]
+
+    room = max(BLOCK_BYTES // sum(itemsizes), 1)
+    lengths = _lengths(sides, dims, itemsizes, room)
+    sweeps = list(map(_sweep, sides, dims, lengths))
+    room //= math.prod(sweep.length for sweep in sweeps)
+
+    rows = Dim(1, (None,) * len(itemsizes))
+    for table in nest.tables:
+        extent = table.shape[1]
+        sweeps.append(Sweep(extent, extent, extent, tuple(table), Loop(1, (0,) * len(table))))
+        dims.append(rows)
+        room //= extent
+
+    # A last dim walks over as many more loops as it takes to make the block worth finding.
+    walk = Side([])
+    room = min(room, LONGEST_TABLE)
+    for loop in sorted(rest, key=distance):
+        if room < 2 * walk.extent:
+            break
+        walk.loops.append(loop)
+        rest.remove(loop)
+    walk.loops = walk.loops or [Loop(1, (0,) * len(itemsizes))]
+    sweeps.append(_sweep(walk, rows, room))
+    dims.append(rows)
+
+    outer = (*(sweep.blocks for sweep in sweeps), *rest)
+    order = tuple(sorted(range(len(outer)), key=lambda number: distance(outer[number])))
+    plan = Schedule(KernelSpec(outputs, itemsizes, tuple(dims)), nest, tuple(sweeps), outer, order)
+    if stream and all(_stores_lines(plan, output, target) for output in range(len(outputs))):
+        return plan._replace(spec=plan.spec._replace(streams=True))
+    return plan
+
+
+def _lengths(sides: Sequence[Side], dims: Sequence[Dim], itemsizes: Sequence[int], room: int) -> list[int]:
+    """How many indices of each side a block should hold."""
+    lengths = []
+    inner = 1
+    for number, (side, dim) in enumerate(zip(sides, dims)):
+        if side.whole or side.padding:
+            length = side.extent
+        elif number + 1 < len(sides) and sides[number + 1].runs_in:
+            # Each index is a row of the source that is read at the same time as the others.
+            length = max(int(os.environ.get("WR", 256)) // (inner * itemsizes[0]), 1)
+            if side.extent <= 2 * length:
+                length = side.extent
+        else:
+            length = max(room // inner, 1)
+        if None in dim.strides:
+            length = min(length, LONGEST_TABLE)
+        lengths.append(min(length, side.extent))
+        inner *= lengths[-1]
+    return lengths
+
+
+def _sweep(side: Side, dim: Dim, wanted: int) -> Sweep:
+    """Only the outermost loop of a chain is split, and if it can be, into whole tiles."""
+    *inner, top = side.loops
+    unit = math.prod(loop.extent for loop in inner)
+    grain = dim.size // math.gcd(dim.size, unit)
+    steps = min(max(wanted // (unit * grain), 1) * grain, top.extent)
+    if side.padding or wanted >= side.extent:
+        steps = top.extent
+    loops = [*inner, top._replace(extent=steps)]
+    rows = tuple(
+        _row_offsets(loops, operand) if stride is None else None
+        for operand, stride in enumerate(dim.strides)
+    )
+    count = -(-top.extent // steps)
+    blocks = Loop(count, tuple(stride * steps * (count > 1) for stride in top.strides))
+    return Sweep(unit * steps, side.extent, unit * steps - side.padding, rows, blocks)
+
+
+def _row_offsets(loops: Sequence[Loop], operand: int) -> Offsets:
+    offsets = np.zeros(1, np.int64)
+    for loop in loops:
+        steps = np.arange(loop.extent, dtype=np.int64) * loop.strides[operand]
+        offsets = (steps[:, None] + offsets).reshape(-1)
+    return offsets
+
+
+def _stores_lines(plan: Schedule, output: int, target: Target) -> bool:
+    """Whether every row of a tile is whole vectors, in a run that starts on a cache line."""
+    itemsize = plan.spec.itemsizes[output]
+    lanes = [(d.strides[output] or 0, d.size) for d in plan.spec.dims if d.strides[output]]
+    row = math.prod(size for _, size in lanes)
+    if row != 1 + sum(stride * (size - 1) for stride, size in lanes):
+        return False
+    starts = [plan.nest.offsets[output], *(loop.strides[output] for loop in plan.outer)]
+    tables = [sweep.rows[output] for sweep in plan.sweeps]
+    common = math.gcd(*starts, *(int(np.gcd.reduce(t)) for t in tables if t is not None))
+    return row * itemsize % target.vector_bytes == 0 and common * itemsize % CACHE_LINE == 0

@@ -1,0 +1,227 @@
+"""Chooses the register tile of a nest: the few loops along which whole vectors are moved.
+
+The leading operand's lanes run along its innermost loop. If a source lies another way, the tile
+also spans that source's innermost loop, and the kernel transposes it in registers:
+
+    nchw to nhwc         [c: 16] [hw: 16]             a square
+    hwc to chw, 3 wide   [c: 3, whole] [hw: 64]       three vectors in, three out
+    nChw8c to nChw16c    [8, whole] [2, whole] [hw]   runs of 8 move as one item
+    oihw to OIhw16i16o   [o: 16] [hw, i: 16]          short loops chain up to fill a vector
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..target import CACHE_LINE, Target
+from .nest import Loop
+from .spec import Dim
+
+SHORT = 4  # extents and strides up to this become constants of the kernel
+TILE_REGISTERS = 16  # larger tiles spill, and compile slowly
+SCALAR_ROWS = 8  # elements of a tile that has to be gathered one by one
+LONG_RUN = 1024  # bytes: enough for the prefetchers to work, whatever comes next
+
+
+@dataclass
+class Side:
+    """A dim of the tile in the making: a chain of loops, innermost first."""
+
+    loops: list[Loop]
+    size: int = 1
+    whole: bool = False
+    runs_in: int = 0  # the operand in which the chain is contiguous
+
+    @property
+    def extent(self) -> int:
+        return math.prod(loop.extent for loop in self.loops)
+
+    @property
+    def padding(self) -> int:
+        return sum(loop.padding for loop in self.loops)
+
+    def stride(self, operand: int) -> int | None:
+        """None if the chain is not evenly spaced in this operand."""
+        pairs = zip(self.loops[1:], self.loops)
+        even = all(outer.continues(inner, operand) for outer, inner in pairs)
+        return self.loops[0].strides[operand] if even else None
+
+
+class Tiler:
+    """Moves loops from `rest` into `sides`."""
+
+    def __init__(
+        self, loops: Sequence[Loop], itemsizes: Sequence[int], stored: int, target: Target
+    ) -> None:
+        self.rest = list(loops)
+        self.sides: list[Side] = []
+        self.itemsizes, self.stored, self.target = itemsizes, stored, target
+        self.operands = range(len(itemsizes))
+        # For each operand, how many elements one row of the tile reaches over so far.
+        self.windows = [1 for _ in itemsizes]
+        self._choose()
+
+    def dims(self) -> list[Dim]:
+        strides = zip(*map(self._constant_strides, self.operands))
+        return [
+            Dim(side.size, own, side.whole, self._padding(side))
+            for side, own in zip(self.sides, strides)
+        ]
+
+    def _choose(self) -> None:
+        while self.rest:
+            along = self.rest[0]
+            rival, across = self._rival(along)
+            if across is None:
+                if not (self._packs(along, 0) and len(self.rest) > 1):
+                    return self._straight(along)
+                self._take_whole(along)
+            elif self._packs(along, 0) and across.continues(along, 0):
+                self._take_whole(along)
+            elif self._packs(across, rival) and self._follows(along, across, rival):
+                self._take_whole(across)
+            else:
+                return self._transposing(along, across, rival)
+        return None
+
+    def _rival(self, along: Loop) -> tuple[int, Loop | None]:
+        """The largest operand whose vectors lie along another loop, and that loop."""
+        for operand in sorted(self.operands[1:], key=self._footprint, reverse=True):
+            across = self._innermost(operand)
+            if across and across is not along and along.strides[operand]:
+                if self._adjacent(across.strides[operand], self.windows[operand], operand):
+                    return operand, across
+        return 0, None
+
+    def _straight(self, along: Loop) -> None:
+        """All operands run along one loop, or have no direction that would suit them."""
+        side = self._take(along)
+        moving = [operand for operand in self.operands if along.strides[operand]]
+        close = [o for o in moving if self._adjacent(along.strides[o], self.windows[o], o)]
+        side.size = max((self._filling(o, CACHE_LINE) for o in close), default=1)
+        if any(self.windows[operand] == 1 for operand in set(moving) - set(close)):
+            side.size = min(side.size, SCALAR_ROWS)
+        side.size = min(side.size, _power_of_two(side.extent))
+        while self._too_large() and side.size > 1:
+            side.size //= 2
+
+        # Short runs are items of a transposition in all but name, and are blocked like one.
+        run = side.extent * self.windows[0] * self.itemsizes[0]
+        if run < LONG_RUN and self.rest and len(self.operands) > 1:
+            source = max(self.operands[1:], key=self._footprint)
+            across, rows = self._innermost(source), self._take(self.rest[0])
+            if across in self.rest:
+                self._chain(rows, self._take(across, source), run)
+            if self._elements() * max(self.itemsizes) <= 2 * CACHE_LINE and rows.extent >= SHORT:
+                rows.size = SHORT
+
+    def _transposing(self, along: Loop, across: Loop, rival: int) -> None:
+        written, read = self._take(along), self._take(across, rival)
+        self._chain(written, read, self.windows[0] * self.itemsizes[0])
+        for side in written, read:
+            filling = self._filling(side.runs_in, self.target.vector_bytes)
+            side.size = min(filling, _power_of_two(side.extent))
+        if not self._adjacent(along.strides[0], self.windows[0], 0):
+            written.size = 1
+        if not _is_power_of_two(math.prod(s.extent - s.padding for s in self.sides[:-2])):
+            # Items of three lanes do not halve, so each output is merged from all its inputs.
+            written.size, read.size = min(written.size, 16), min(read.size, SHORT)
+        while self._too_large() and written.size * read.size > 1:
+            # A narrower load costs little; a narrower store cannot be streamed.
+            wide = read.size * self.windows[rival] * self.itemsizes[rival] > 16
+            (read if read.size > 1 and (wide or written.size == 1) else written).size //= 2
+
+    def _chain(self, written: Side, read: Side, item_bytes: int) -> None:
+        """Lengthens both sides with the loops that continue them, the shorter run first."""
+        growing = [side for side in (written, read) if not side.padding]
+        while growing:
+            side = min(growing, key=lambda side: side.extent * self.itemsizes[side.runs_in])
+            loop = next((l for l in self.rest if l.continues(side.loops[-1], side.runs_in)), None)
+            run = side.extent * item_bytes * self.itemsizes[side.runs_in] // self.itemsizes[0]
+            if loop is None or run >= LONG_RUN:
+                growing = [other for other in growing if other is not side]
+            else:
+                self.rest.remove(loop)
+                side.loops.append(loop)
+
+    def _take(self, loop: Loop, runs_in: int = 0) -> Side:
+        self.rest.remove(loop)
+        self.sides.append(Side([loop], runs_in=runs_in))
+        return self.sides[-1]
+
+    def _take_whole(self, loop: Loop) -> None:
+        side = self._take(loop)
+        side.size, side.whole = loop.extent, True
+        for operand, stride in enumerate(loop.strides):
+            if self._adjacent(stride, self.windows[operand], operand):
+                self.windows[operand] += abs(stride) * (self._reach(side, operand) - 1)
+
+    def _packs(self, loop: Loop, operand: int) -> bool:
+        """Whether several runs of this loop can share one of the operand's vectors."""
+        stride = loop.strides[operand]
+        return (
+            self._adjacent(stride, self.windows[operand], operand)
+            and (loop.extent <= SHORT or _is_power_of_two(loop.extent))
+            and abs(stride) * loop.extent * self.itemsizes[operand] <= CACHE_LINE
+            and self._elements() * loop.extent <= CACHE_LINE
+            and (loop.extent <= SHORT or loop.extent <= self._filling(operand, self.target.vector_bytes))
+        )
+
+    def _follows(self, outer: Loop, inner: Loop, operand: int) -> bool:
+        window = self.windows[operand] + abs(inner.strides[operand]) * (inner.extent - 1)
+        return self._adjacent(outer.strides[operand], window, operand)
+
+    def _adjacent(self, stride: int, window: int, operand: int) -> bool:
+        """Whether a loop with this stride extends a row that is `window` long."""
+        skips = operand >= self.stored or self.itemsizes[operand] in self.target.masked_itemsizes
+        if operand < self.stored and stride < 0:
+            return False
+        return window <= abs(stride) <= max(window, SHORT * skips)
+
+    def _constant_strides(self, operand: int) -> list[int | None]:
+        strides = [side.stride(operand) for side in self.sides]
+        constants = [0 if stride == 0 else None for stride in strides]
+        window = 1
+        for distance, number in sorted((abs(s), n) for n, s in enumerate(strides) if s):
+            side = self.sides[number]
+            if side.size > 1 and self._adjacent(strides[number] or 0, window, operand):
+                constants[number] = strides[number]
+                window += distance * (self._reach(side, operand) - 1)
+                if not side.whole:
+                    break
+        return constants
+
+    def _reach(self, side: Side, operand: int) -> int:
+        """How many of a side's indices exist in an operand: sources have no padding."""
+        return side.size - (self._padding(side) or 0) * (operand >= self.stored)
+
+    def _padding(self, side: Side) -> int | None:
+        return side.padding if not side.padding or (side.whole and side.size <= SHORT) else None
+
+    def _filling(self, operand: int, nbytes: int) -> int:
+        """How many rows as they stand add up to whole vectors."""
+        lanes = nbytes // self.itemsizes[operand]
+        return lanes // math.gcd(lanes, self.windows[operand])
+
+    def _innermost(self, operand: int) -> Loop | None:
+        moving = [loop for loop in self.rest if loop.strides[operand]]
+        return min(moving, key=lambda loop: abs(loop.strides[operand]), default=None)
+
+    def _footprint(self, operand: int) -> int:
+        extents = [loop.extent for loop in self.rest if loop.strides[operand]]
+        return math.prod(extents) * self.itemsizes[operand]
+
+    def _elements(self) -> int:
+        return math.prod(side.size for side in self.sides)
+
+    def _too_large(self) -> bool:
+        registers = [self._elements() * size / self.target.vector_bytes for size in self.itemsizes]
+        return min(registers) > TILE_REGISTERS or max(registers) > 2 * TILE_REGISTERS
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _is_power_of_two(value: int) -> bool:
+    return value & (value - 1) == 0

@@ -1,0 +1,82 @@
+"""From a kernel's description to machine code in this process, through both caches."""
+
+import hashlib
+import itertools
+import os
+import threading
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import llvmlite.binding as llvm
+
+from .. import codegen
+from ..codegen.kernel import SYMBOL, generate
+from ..plan.spec import KernelSpec
+from ..target import Target
+from . import disk_cache
+
+# Held across a fork, so that no child inherits LLVM in the middle of a compilation.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit  # type: ignore[attr-defined]
+)
+_library_numbers = itertools.count()
+
+
+class Kernel(NamedTuple):
+    address: int
+    library: object  # the code is unloaded when this is dropped
+
+
+def kernel(spec: KernelSpec, target: Target) -> Kernel:
+    with _lock:
+        return _load(spec, target)
+
+
+@lru_cache(maxsize=512)
+def _load(spec: KernelSpec, target: Target) -> Kernel:
+    key = f"{_generator_version()} {target} {spec}"
+    code = disk_cache.read(key)
+    if code is None:
+        code = compile_object(spec, target)
+        disk_cache.write(key, code)
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    library = builder.export_symbol(SYMBOL).link(_linker(), f"kernel{next(_library_numbers)}")
+    return Kernel(library[SYMBOL], library)
+
+
+def compile_object(spec: KernelSpec, target: Target) -> bytes:
+    with llvm.create_context() as context:
+        with llvm.parse_assembly(generate(spec, target), context) as module:
+            module.verify()
+            return bytes(machine(target).emit_object(module))
+
+
+@cache
+def machine(target: Target) -> Any:
+    _initialize()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@cache
+def _linker() -> Any:
+    _initialize()
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def _initialize() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+
+
+@cache
+def _generator_version() -> str:
+    """Changes whenever the same description could give other code."""
+    digest = hashlib.sha256(f"{llvm.llvm_version_info}".encode())
+    folder = Path(codegen.__file__).parent
+    for path in [Path(__file__), folder.parent / "plan" / "spec.py", *sorted(folder.glob("*.py*"))]:
+        digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,18 @@
+"""What the planner and the generator need to know about a CPU."""
+
+from typing import NamedTuple
+
+CACHE_LINE = 64
+
+
+class Target(NamedTuple):
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    masked_itemsizes: tuple[int, ...]  # the item sizes that have masked loads and stores
+    converts_half: bool  # whether it has instructions between float16 and float32
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86")

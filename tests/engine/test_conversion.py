@@ -1,0 +1,121 @@
+"""Compiled conversions give the bytes of pad, reshape and transpose, and touch no others."""
+
+import os
+
+import numpy as np
+import pytest
+
+import ndlayout as nl
+from tests.support import generate, oracle
+from tests.support.generate import choice
+from tests.support.guard import guarded, misaligned
+
+# Raise it for a longer search.
+SEEDS = int(os.environ.get("NDLAYOUT_TEST_SEEDS", 6))
+JUNK = 0xA5
+
+
+def placed(rng, nbytes):
+    """Dirty memory that ends or starts at a guard page, or has an odd alignment."""
+    kind = rng.integers(4)
+    buffer = guarded(nbytes, kind > 0) if kind < 3 else misaligned(nbytes, rng.integers(64))
+    buffer[:] = JUNK
+    return buffer
+
+
+def holding(rng, logical, tag):
+    """An Array of these values with junk in its padding, and its buffer."""
+    junk = np.full(logical.itemsize, 0xFF, np.uint8).view(logical.dtype)[0]
+    physical = oracle.pack(logical, tag, junk).reshape(-1).view(np.uint8)
+    buffer = placed(rng, physical.size)
+    buffer[:] = physical
+    return nl.from_physical(buffer, tag, logical.shape, logical.dtype), buffer
+
+
+def check(rng, shape, source_tag, tag, source_dtype, dtype):
+    logical = generate.values(rng, shape, source_dtype)
+    source, _ = holding(rng, logical, source_tag)
+    expected = oracle.pack(oracle.cast(logical, dtype), tag)
+    buffer = placed(rng, expected.nbytes)
+    report = nl.explain(nl.copyto, nl.from_physical(buffer, tag, shape, dtype), source)
+    assert report.engines == ("jit",)
+    oracle.assert_same_bits(buffer.view(dtype).reshape(expected.shape), expected, report)
+    return report
+
+
+def dtype_pair(rng):
+    source = choice(rng, oracle.COMPILED)
+    return source, source if rng.random() < 0.6 else choice(rng, oracle.COMPILED)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_random_tag_pairs(cpu, seed):
+    rng = np.random.default_rng([seed, len(cpu)])
+    for _ in range(25 if cpu == "native" else 8):
+        shape = generate.shape(rng, most=choice(rng, [2_000, 20_000, 300_000]))
+        nl.set_num_threads(choice(rng, [1, 2, 3, 7]))
+        tags = [generate.tag(rng, len(shape)) for _ in range(2)]
+        check(rng, shape, *tags, *dtype_pair(rng))
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_views_are_read_and_written_in_place(cpu, seed):
+    rng = np.random.default_rng([seed, len(cpu), 1])
+    for _ in range(20 if cpu == "native" else 6):
+        source_dtype, dtype = dtype_pair(rng)
+        shape = generate.shape(rng)
+        before, tag = generate.values(rng, shape, dtype), generate.tag(rng, len(shape))
+        whole, buffer = holding(rng, before, tag)
+        key = generate.key(rng, shape)
+
+        steps = [choice(rng, [1, 1, 1, -1, 2, 3, -4]) for _ in before[key].shape]
+        starts = rng.integers(0, 6, len(steps))
+        outer = tuple(s + n * abs(k) for s, n, k in zip(starts, before[key].shape, steps))
+        inner = (*(slice(s, None) for s in starts), ...), (*(slice(None, None, k) for k in steps), ...)
+        if np.prod(outer) > 500_000 or not outer:
+            continue
+        logical = generate.values(rng, outer, source_dtype)
+        source, _ = holding(rng, logical, generate.tag(rng, len(outer)))
+
+        old = buffer.view(dtype).copy()
+        report = nl.explain(nl.copyto, whole[key], source[inner[0]][inner[1]])
+        after = before.copy()
+        after[key] = oracle.cast(logical[inner[0]][inner[1]], dtype)
+        is_element = oracle.pack(np.ones(shape, bool), tag).reshape(-1)
+        new = buffer.view(dtype)
+        oracle.assert_same_bits(new[is_element], oracle.pack(after, tag).ravel()[is_element], report)
+        bits = f"u{dtype.itemsize}"
+        assert np.all((new.view(bits) == old.view(bits)) | (new.view(bits) == 0) | is_element)
+
+
+TYPICAL = [
+    ((2, 64, 9, 9), "abcd", "acdb"),
+    ((2, 85, 7, 7), "abcd", "aBcd16b"),
+    ((2, 17, 7, 7), "aBcd16b", "acdb"),
+    ((1, 40, 9, 9), "aBcd8b", "aBcd16b"),
+    ((20, 40, 3, 3), "abcd", "ABcd16b16a"),
+    ((70, 130), "ab", "BA16a64b2a"),
+    ((67, 131), "ab", "ba"),
+]
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "u4", "u8"])
+@pytest.mark.parametrize(("shape", "first", "second"), TYPICAL)
+def test_typical_layouts_stay_on_vectors(jit, shape, first, second, dtype):
+    rng = np.random.default_rng(0)
+    for tags in (first, second), (second, first):
+        report = check(rng, shape, *tags, np.dtype(dtype), np.dtype(dtype))
+        assert "vector" in report.splitlines()[3]
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+@pytest.mark.parametrize(("pixel", "plane"), [("u1", "u1"), ("u1", "f4"), ("f4", "f2"), ("f8", "f8")])
+def test_interleaved_channels_are_shuffled(cpu, channels, pixel, plane):
+    rng = np.random.default_rng(channels)
+    shape, pixel, plane = (channels, 11, 37), np.dtype(pixel), np.dtype(plane)
+    for report in (
+        check(rng, shape, "bca", "abc", pixel, plane),
+        check(rng, shape, "abc", "bca", plane, pixel),
+        check(rng, shape, "bca", "Abc4a", pixel, plane),
+    ):
+        assert "element by element" not in report

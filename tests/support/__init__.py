@@ -1,0 +1,1 @@
+"""Oracles and generators that the tests share. The oracles use nothing of ndlayout."""

@@ -1,0 +1,59 @@
+"""What a tag and a cast mean, written with NumPy alone."""
+
+import math
+import re
+
+import ml_dtypes
+import numpy as np
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
+FLOATS = [np.dtype("f2"), BFLOAT16, np.dtype("f4"), np.dtype("f8")]
+COMPILED = [np.dtype(bool), *INTEGERS, *FLOATS]
+
+
+def pack(logical, tag, fill=0):
+    """The physical array of a positional tag, by pad, reshape and transpose."""
+    words = [(int(n or 0), ord(c.lower()) - ord("a")) for n, c in re.findall(r"(\d*)(\D)", tag)]
+    blocks = [[n for n, a in words if a == axis and n] for axis in range(logical.ndim)]
+    outer = [-(-extent // math.prod(own)) for extent, own in zip(logical.shape, blocks)]
+    padded = np.full([n * math.prod(own) for n, own in zip(outer, blocks)], fill, logical.dtype)
+    padded[tuple(map(slice, logical.shape))] = logical
+    split = padded.reshape([n for count, own in zip(outer, blocks) for n in (count, *own)])
+    firsts = np.cumsum([0, *(1 + len(own) for own in blocks)])
+    order, seen = [], [0] * logical.ndim
+    for block, axis in words:
+        seen[axis] += bool(block)
+        order.append(firsts[axis] + (seen[axis] if block else 0))
+    return split.transpose(order).copy()
+
+
+def cast(values, dtype):
+    """NumPy's cast; from float to integer, Python's exact integers saturate it."""
+    dtype = np.dtype(dtype)
+    with np.errstate(all="ignore"):
+        if dtype.kind not in "iu" or values.dtype not in FLOATS:
+            return values.astype(dtype)
+        unique, inverse = np.unique(values.astype(np.float64), return_inverse=True)
+    low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    exact = [0 if math.isnan(v) else int(min(max(v, low), high)) for v in unique.tolist()]
+    return np.array(exact, dtype)[inverse].reshape(values.shape)
+
+
+def assert_same_bits(actual, expected, context=""):
+    """Equal shapes, dtypes and bits, but for the payloads and signs of NaNs."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), context
+    if actual.dtype.kind == "c":
+        assert_same_bits(actual.real, expected.real, context)
+        return assert_same_bits(actual.imag, expected.imag, context)
+    bits = f"u{actual.itemsize}"
+    wrong = actual.view(bits) != expected.view(bits)
+    if wrong.any() and actual.dtype.kind not in "biu":
+        with np.errstate(all="ignore"):
+            wrong &= ~(np.isnan(actual) & np.isnan(expected))
+    assert not wrong.any(), (
+        f"{context}: {wrong.sum()} of {wrong.size} differ, first at {np.argwhere(wrong)[0]}: "
+        f"{actual[wrong][:4]} should be {expected[wrong][:4]}"
+    )
+    return None

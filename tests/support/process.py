@@ -1,0 +1,23 @@
+"""Runs code in a fresh interpreter."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_python(code, **environment):
+    """What the code prints. It must exit with 0."""
+    done = subprocess.run(
+        [sys.executable, "-c", "import numpy as np, ndlayout as nl\n" + textwrap.dedent(code)],
+        env={**os.environ, **{name: str(value) for name, value in environment.items()}},
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
