@@ -39,7 +39,7 @@ def parse(dtype: DTypeLike) -> DType:
         if dtype in _ML_NAMES:
             import ml_dtypes
 
-            return np.dtype(getattr(ml_dtypes, dtype))
+            dtype = getattr(ml_dtypes, dtype)
     try:
         return np.dtype(dtype)
     except (TypeError, ValueError, SyntaxError):
@@ -50,8 +50,12 @@ def name_of(dtype: DType) -> str:
     return _names.get(dtype) or dtype.name
 
 
+def is_from_ml_dtypes(dtype: DType) -> bool:
+    return name_of(dtype) in _ML_NAMES
+
+
 def is_floating(dtype: DType) -> bool:
-    return dtype.kind == "f" or name_of(dtype) in _ML_NAMES
+    return dtype.kind == "f" or is_from_ml_dtypes(dtype)
 
 
 def _admit(dtype: DType) -> None:

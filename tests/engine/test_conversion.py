@@ -1,14 +1,16 @@
 """Compiled conversions give the bytes of pad, reshape and transpose, and touch no others."""
 
 import os
+import re
 
 import numpy as np
 import pytest
 
 import ndlayout as nl
-from tests.support import generate, oracle
+from tests.support import dnnl, generate, oracle
 from tests.support.generate import choice
 from tests.support.guard import guarded, misaligned
+from tests.support.peers import require_onednn
 
 # Raise it for a longer search.
 SEEDS = int(os.environ.get("NDLAYOUT_TEST_SEEDS", 6))
@@ -71,7 +73,10 @@ def test_views_are_read_and_written_in_place(cpu, seed):
         steps = [choice(rng, [1, 1, 1, -1, 2, 3, -4]) for _ in before[key].shape]
         starts = rng.integers(0, 6, len(steps))
         outer = tuple(s + n * abs(k) for s, n, k in zip(starts, before[key].shape, steps))
-        inner = (*(slice(s, None) for s in starts), ...), (*(slice(None, None, k) for k in steps), ...)
+        inner = (
+            (*(slice(s, None) for s in starts), ...),
+            (*(slice(None, None, k) for k in steps), ...),
+        )
         if np.prod(outer) > 500_000 or not outer:
             continue
         logical = generate.values(rng, outer, source_dtype)
@@ -83,7 +88,9 @@ def test_views_are_read_and_written_in_place(cpu, seed):
         after[key] = oracle.cast(logical[inner[0]][inner[1]], dtype)
         is_element = oracle.pack(np.ones(shape, bool), tag).reshape(-1)
         new = buffer.view(dtype)
-        oracle.assert_same_bits(new[is_element], oracle.pack(after, tag).ravel()[is_element], report)
+        oracle.assert_same_bits(
+            new[is_element], oracle.pack(after, tag).ravel()[is_element], report
+        )
         bits = f"u{dtype.itemsize}"
         assert np.all((new.view(bits) == old.view(bits)) | (new.view(bits) == 0) | is_element)
 
@@ -109,7 +116,9 @@ def test_typical_layouts_stay_on_vectors(jit, shape, first, second, dtype):
 
 
 @pytest.mark.parametrize("channels", [2, 3, 4])
-@pytest.mark.parametrize(("pixel", "plane"), [("u1", "u1"), ("u1", "f4"), ("f4", "f2"), ("f8", "f8")])
+@pytest.mark.parametrize(
+    ("pixel", "plane"), [("u1", "u1"), ("u1", "f4"), ("f4", "f2"), ("f8", "f8")]
+)
 def test_interleaved_channels_are_shuffled(cpu, channels, pixel, plane):
     rng = np.random.default_rng(channels)
     shape, pixel, plane = (channels, 11, 37), np.dtype(pixel), np.dtype(plane)
@@ -119,3 +128,96 @@ def test_interleaved_channels_are_shuffled(cpu, channels, pixel, plane):
         check(rng, shape, "bca", "Abc4a", pixel, plane),
     ):
         assert "element by element" not in report
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_same_bytes_as_onednn(jit, seed):
+    require_onednn()
+    rng, compared = np.random.default_rng([seed, 2]), 0
+    while compared < 15:
+        shape = generate.shape(rng)
+        tags = [generate.tag(rng, len(shape)) for _ in range(2)]
+        pair = choice(rng, [("f4", "f4"), ("i1", "i1"), ("u1", "f4"), ("f4", oracle.BFLOAT16)])
+        if any(re.search(r"\d\D\D", tag) for tag in tags):
+            continue  # oneDNN has blocks only at the end
+        logical = rng.uniform(0, 127, shape).astype(pair[0])
+        source = oracle.pack(logical, tags[0])
+        theirs = oracle.pack(np.zeros(shape, pair[1]), tags[1])
+        dnnl.reorder(shape, source, tags[0], theirs, tags[1])()
+        nl.set_num_threads(choice(rng, [1, 2, 5]))
+        ours = nl.from_physical(source, tags[0], shape).to(tags[1], pair[1], copy=True)
+        oracle.assert_same_bits(ours.physical, theirs, f"{shape} {tags}")
+        compared += 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "source_tag", "tag", "source_dtype", "dtype"),
+    [
+        ((8, 85, 53, 59), "abcd", "aBcd16b", "f4", "f4"),
+        ((1, 3, 768, 1024), "acdb", "abcd", "u1", "f4"),
+        ((2048, 2111), "ab", "ba", "u2", "u2"),
+        ((4_500_003,), "a", "a", "f4", "f2"),
+    ],
+)
+def test_large_outputs_stream_only_when_aligned(cpu, shape, source_tag, tag, source_dtype, dtype):
+    logical = np.random.default_rng(0).integers(0, 250, shape, np.uint8).astype(source_dtype)
+    source = nl.from_physical(oracle.pack(logical, source_tag), source_tag, shape)
+    expected = oracle.pack(logical.astype(dtype), tag)
+    for by in (0, 16):
+        buffer = misaligned(expected.nbytes, by)
+        buffer[:] = JUNK
+        report = nl.explain(nl.copyto, nl.from_physical(buffer, tag, shape, dtype), source)
+        assert ("streaming" in report) == (by == 0)
+        assert np.array_equal(buffer, expected.reshape(-1).view(np.uint8))
+
+
+def test_many_ragged_axes_and_coprime_blocks_use_offset_tables(jit):
+    rng, dtype = np.random.default_rng(0), np.dtype("f4")
+    assert "offset table" in check(rng, (500, 20), "Ab7a", "Ab16a", dtype, dtype)
+    assert "offset table" in check(rng, (5,) * 6, "ABCDEF2a2b2c2d2e2f", "fedcba", dtype, dtype)
+
+
+def test_a_mid_block_slice_stays_on_vectors(jit):
+    x = nl.ones((2, 64, 8, 8), dtype="float32", layout="nChw16c")
+    for target in ("nchw", "nhwc", "nChw16c"):
+        reading = nl.explain(x[:, 5:43].to, target)
+        writing = nl.explain(
+            nl.copyto, x[:, 5:43], nl.ones((2, 38, 8, 8), dtype="float32", layout=target)
+        )
+        assert not re.search("element by element|offset table", reading + writing)
+
+
+def test_overlapping_operands_act_as_if_the_source_were_copied_first(engine):
+    rng = np.random.default_rng(0)
+    for source_key, key in [
+        (np.s_[:-1], np.s_[1:]),
+        (np.s_[:, 3:], np.s_[:, :-3]),
+        (np.s_[::-1], np.s_[:]),
+        (np.s_[5], np.s_[:]),
+        (np.s_[:], np.s_[:]),
+    ]:
+        logical = rng.random((300, 300), np.float32)
+        x = nl.asarray(logical).to("Ab16a")
+        nl.copyto(x[key], x[source_key])
+        logical[key] = logical[source_key].copy()
+        assert np.array_equal(x, logical)
+    nl.copyto(x, x.T)
+    assert np.array_equal(x, logical.T)
+
+    buffer = np.arange(80_000, dtype=np.int32)
+    nl.copyto(buffer.view(np.float32), buffer)
+    nl.copyto(buffer.view(np.float64), buffer.view(np.float32)[:40_000])
+    assert np.array_equal(buffer.view(np.float64), np.arange(40_000))
+
+
+def test_more_than_2_31_elements():
+    rows, columns = 2**16 + 3, 2**15 + 1
+    # Each row is the one before, shifted by one: large as an array, small in memory.
+    line = np.random.default_rng(0).integers(0, 256, rows + columns, np.uint8)
+    logical = np.lib.stride_tricks.sliding_window_view(line, columns)[:rows]
+    x = nl.asarray(logical).to("Ab16a")
+    assert x.size > 2**31
+    for block in (0, 2047, 4095, 4096):
+        expected = oracle.pack(logical[16 * block : 16 * block + 16], "Ab16a")
+        assert np.array_equal(x.physical[block], expected[0])
+    assert np.array_equal(x[::-4099, ::-1].to("C"), logical[::-4099, ::-1])

@@ -29,7 +29,10 @@ def tag(rng, ndim, blocks=None):
         return "C"
     letters = "abcdefgh"[:ndim]
     words = list(letters) if rng.random() < 0.3 else list(rng.permutation(list(letters)))
-    sizes = [choice(rng, BLOCKS) for _ in range(choice(rng, [0, 0, 1, 1, 1, 2, 3]) if blocks is None else blocks)]
+    sizes = [
+        choice(rng, BLOCKS)
+        for _ in range(choice(rng, [0, 0, 1, 1, 1, 2, 3]) if blocks is None else blocks)
+    ]
     while math.prod(sizes) > 256:
         sizes[sizes.index(max(sizes))] = 4
     for size in sizes:
@@ -62,7 +65,9 @@ def one_slice(rng, extent):
 def key(rng, shape):
     """A basic index. It has an Ellipsis, so NumPy too always gives a view."""
     entries = [
-        int(rng.integers(-extent, extent)) if extent and rng.random() < 0.15 else one_slice(rng, extent)
+        int(rng.integers(-extent, extent))
+        if extent and rng.random() < 0.15
+        else one_slice(rng, extent)
         for extent in shape
     ]
     start = rng.integers(len(entries) + 1)

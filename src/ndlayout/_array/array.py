@@ -85,7 +85,7 @@ class Array:
     @property
     def storage(self) -> NDArray:
         """The bytes that the layout spans, from the lowest address: a flat uint8 view."""
-        return np.frombuffer(self._operand.memory, np.uint8)
+        return self._operand.elements().view(np.uint8)
 
     # Converting
 
@@ -321,7 +321,8 @@ def asarray(
             if copy is not None and not copy:
                 raise ValueError(
                     f"asarray: no layout describes dtype {array.dtype.str!r} with byte strides "
-                    f"{array.strides}, so it needs a copy, but copy=False; leave it out to allow one"
+                    f"{array.strides}, so it needs a copy, but copy=False; "
+                    "leave it out to allow one"
                 )
             operand, copy = intake.native_copy(array), None
         obj = adopt(operand)

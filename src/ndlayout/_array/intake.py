@@ -34,9 +34,9 @@ def to_ndarray(obj: Any, dtype: DType | None, copy: bool | None = None) -> NDArr
     if isinstance(obj, bytes):
         obj = memoryview(obj)
     array = np.asarray(obj, copy=copy)
-    if dtype is not None and type(obj) in (bool, int, list, tuple, range):
-        if array.dtype.kind in "biuO" or _has_only_ints(obj):
-            return np.asarray(obj, dtype)
+    ours = dtype is not None and type(obj) in (bool, int, list, tuple, range)
+    if ours and (array.dtype.kind in "biuO" or _has_only_ints(obj)):
+        return np.asarray(obj, dtype)
     return array
 
 

@@ -11,7 +11,7 @@ from .._engine.operand import Operand
 from .._engine.runtime._native import Memory, borrow
 from .._layout import Layout, LayoutError, LayoutLike, formats
 from .._layout.derived import with_strides
-from .._layout.errors import IntsLike, Shape, as_shape, naming
+from .._layout.errors import IntsLike, RankError, Shape, as_shape, naming
 from .._layout.layout import context, describe, resolve
 from .array import Array, adopt
 
@@ -56,7 +56,9 @@ def from_physical(
 
 def _typed(buffer: Any, dtype: DTypeLike | None) -> tuple[NDArray, DType]:
     if isinstance(buffer, Array):
-        raise TypeError("from_physical: an Array has a layout already; pass its .storage or .physical")
+        raise TypeError(
+            "from_physical: an Array has a layout already; pass its .storage or .physical"
+        )
     if isinstance(buffer, np.ndarray):
         array = np.asarray(buffer)
     else:
@@ -96,10 +98,8 @@ def _logical_shape(text: str, array: NDArray, dtype: DType, offset: int | None) 
         with naming(context(text, physical)):
             # Three channels suit every format, and the extents do not change the axis order.
             recipe = formats.parse(text, (3,) * len(physical), dtype.itemsize)
-    except formats.RankError:
-        raise LayoutError(
-            f"{text!r} is blocked, or is not for {len(physical)} axes; {fix}"
-        ) from None
+    except RankError:
+        raise RankError(f"{text!r} is blocked, or is not for {len(physical)} axes; {fix}") from None
     if recipe.pads_extents or (len(physical) == 1 and recipe.needs_itemsize):
         raise LayoutError(f"{text!r} may pad its axes, so their true extents are unknown; {fix}")
     extents = {piece.axis: extent for piece, extent in zip(recipe.pieces, physical)}
@@ -150,7 +150,9 @@ def _shaped(array: NDArray, layout: Layout, own_strides: bool) -> Operand:
     moving = [(place, step) for place, step in zip(places, array.strides) if place.extent > 1]
     fits = all(place.stride * itemsize == step for place, step in moving)
     whole = all(step % itemsize == 0 for _, step in moving)
-    if layout.format is None or not (fits or (own_strides and whole and layout.strides is not None)):
+    if layout.format is None or not (
+        fits or (own_strides and whole and layout.strides is not None)
+    ):
         raise LayoutError(
             f"{describe(layout)} needs the byte strides "
             f"{tuple(place.stride * itemsize for place in places)}, but the buffer has "

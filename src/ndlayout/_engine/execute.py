@@ -2,45 +2,59 @@
 
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from types import ModuleType
+from typing import Protocol
 
 from .._dtypes import DType, name_of
 from .._layout import Layout
 from .._layout.derived import dense_layout
-from . import explain, reference
+from . import explain
 from .expr import Expr, cast, load, walk
 from .operand import Operand
+from .reference import Reference
 from .runtime._native import getenv
 
 # Below this many elements NumPy takes some tens of microseconds, and a compilation never pays.
 SMALL = 1 << 14
 
 
-def run(outputs: tuple[Expr, ...], destinations: Sequence[Operand], sources: Sequence[Operand]) -> None:
+class Runner(Protocol):
+    """One engine's way to do a call whose expression and layouts are fixed."""
+
+    def __call__(self, operands: Sequence[Operand]) -> None: ...
+
+    def explain(self, operands: Sequence[Operand]) -> explain.Step: ...
+
+
+def run(outputs: tuple[Expr, ...], *operands: Operand) -> None:
     """Writes each output, and zeros for the padding, to its destination.
 
-    The destinations have one shape, to which the sources broadcast. Every source is used.
+    The destinations come first. They have one shape, to which the sources broadcast.
     """
-    for destination in destinations:
-        check_writable(destination)
-    shape = destinations[0].layout._shape
-    sources = [_broadcast(_unentangled(source, destinations), shape) for source in sources]
-    if 0 in shape:
-        return
+    count = len(outputs)
+    for destination in operands[:count]:
+        memory = destination.memory
+        if memory.readonly:
+            raise ValueError(
+                f"the destination, of shape {destination.layout.shape}, is read-only; "
+                "write to a copy"
+            )
+        for source in operands[count:]:
+            if memory.overlaps(source.memory) and not _coincide(source, destination):
+                explain.remark("copy: a source overlaps the destination, so it is set aside first")
+                aside = converted(source, dense_layout(source.layout), source.dtype)
+                sources = [aside if other is source else other for other in operands[count:]]
+                return run(outputs, *operands[:count], *sources)
 
-    explaining = explain.steps.get() is not None
-    if reason := _why_numpy(outputs, destinations[0].layout):
-        reference.run(outputs, destinations, sources)
-        if explaining:
-            explain.record_numpy(explain.signature(destinations, sources), reason)
-    else:
-        launches = _compiled().run(outputs, [*destinations, *sources])
-        if explaining:
-            explain.record_launches(explain.signature(destinations, sources), launches)
+    settings = getenv(b"NDLAYOUT_ENGINE"), getenv(b"NDLAYOUT_CPU")
+    runner = _runner(outputs, settings, *[operand.layout for operand in operands])
+    runner(operands)
+    if (steps := explain.steps.get()) is not None:
+        steps.append(runner.explain(operands))
+    return None
 
 
 def copy_into(destination: Operand, source: Operand) -> None:
-    run(_conversion(source.dtype, destination.dtype), (destination,), (source,))
+    run(_conversion(source.dtype, destination.dtype), destination, source)
 
 
 def converted(source: Operand, layout: Layout, dtype: DType) -> Operand:
@@ -49,15 +63,6 @@ def converted(source: Operand, layout: Layout, dtype: DType) -> Operand:
     return result
 
 
-def check_writable(destination: Operand) -> None:
-    if destination.memory.readonly:
-        raise ValueError(
-            f"the destination, of shape {destination.layout.shape}, is read-only; write to a copy"
-        )
-    check_distinct(destination.layout)
-
-
-@lru_cache(maxsize=1024)
 def check_distinct(layout: Layout) -> None:
     if layout.overlaps_itself:
         raise ValueError(
@@ -71,53 +76,38 @@ def _conversion(source: DType, destination: DType) -> tuple[Expr]:
     return (cast(load(0, source), destination),)
 
 
-def _unentangled(source: Operand, destinations: Sequence[Operand]) -> Operand:
-    """A source may share memory with a destination only element for element."""
-    for destination in destinations:
-        if source.memory.overlaps(destination.memory) and not (
-            source.memory.address == destination.memory.address
-            and source.dtype.itemsize == destination.dtype.itemsize
-            and source.layout.same_mapping(destination.layout)
-        ):
-            explain.remark("copy: a source overlaps the destination, so it is set aside first")
-            return converted(source, dense_layout(source.layout, source.layout.shape), source.dtype)
-    return source
+def _coincide(source: Operand, destination: Operand) -> bool:
+    """Whether each element is written just where it is read, which is safe."""
+    return (
+        source.memory.address == destination.memory.address
+        and source.dtype.itemsize == destination.dtype.itemsize
+        and (source.layout == destination.layout or source.layout.same_mapping(destination.layout))
+    )
 
 
-def _broadcast(source: Operand, shape: tuple[int, ...]) -> Operand:
-    if source.layout._shape == shape:
-        return source
-    return Operand(source.memory, _broadcast_layout(source.layout, shape), source.dtype)
+@lru_cache(maxsize=512)
+def _runner(outputs: tuple[Expr, ...], settings: tuple[str, str], *layouts: Layout) -> Runner:
+    """The plan cache."""
+    for layout in layouts[: len(outputs)]:
+        check_distinct(layout)
+    layouts = tuple(layout.broadcast_to(layouts[0].shape) for layout in layouts)
+    if reason := _why_numpy(outputs, layouts[0], settings[0] or "auto"):
+        return Reference(outputs, layouts, reason)
+    from .compiled import Compiled  # loads LLVM
+
+    return Compiled(outputs, layouts)
 
 
-@lru_cache(maxsize=1024)
-def _broadcast_layout(layout: Layout, shape: tuple[int, ...]) -> Layout:
-    return layout.broadcast_to(shape)
-
-
-def _why_numpy(outputs: tuple[Expr, ...], layout: Layout) -> str | None:
-    engine = getenv(b"NDLAYOUT_ENGINE") or "auto"
-    if engine == "auto" and layout._size < SMALL:
-        return "the array is small"
+def _why_numpy(outputs: tuple[Expr, ...], layout: Layout, engine: str) -> str | None:
+    if engine not in ("auto", "jit", "numpy"):
+        raise ValueError(f"NDLAYOUT_ENGINE must be auto, jit or numpy, not {engine!r}")
     if engine == "numpy":
         return "NDLAYOUT_ENGINE says so"
-    if engine not in ("auto", "jit"):
-        raise ValueError(f"NDLAYOUT_ENGINE must be auto, jit or numpy, not {engine!r}")
-    return _missing_kernel(outputs)
-
-
-@lru_cache(maxsize=1024)
-def _missing_kernel(outputs: tuple[Expr, ...]) -> str | None:
+    if layout._form.padded_size < (SMALL if engine == "auto" else 1):
+        return "the array is small"
     if len(outputs) == 1 and outputs[0].op == "load":
         return None
     for node in walk(outputs):
         if name_of(node.dtype).startswith(("complex", "float8")):
             return f"kernels only move {node.dtype}, and do not compute with it"
     return None
-
-
-@cache
-def _compiled() -> ModuleType:
-    from . import compiled  # loads LLVM
-
-    return compiled

@@ -1,22 +1,20 @@
 """Records what the engine does during a call."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from .._layout.layout import describe
 from .operand import Operand
 
-if TYPE_CHECKING:
-    from .compiled import Launch
-    from .plan.schedule import Schedule
-
 
 class Step(NamedTuple):
-    engine: str | None  # None for a remark between runs
-    text: str
+    engine: str | None  # None for a remark between passes
+    title: str
+    details: Sequence[str] = ()
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"{self.engine}: " * bool(self.engine) + self.title, *self.details])
 
 
 steps: ContextVar[list[Step] | None] = ContextVar("steps", default=None)
@@ -43,51 +41,17 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
         fn(*args, **kwargs)
     finally:
         steps.reset(token)
-    text = Explanation("\n".join(step.text for step in recorded) or "nothing ran: no data moved")
+    text = Explanation("\n".join(map(str, recorded)) or "nothing ran: no data moved")
     text.engines = tuple(step.engine for step in recorded if step.engine)
     return text
 
 
-def _record(step: Step) -> None:
-    if (recorded := steps.get()) is not None:
-        recorded.append(step)
-
-
 def remark(text: str) -> None:
-    _record(Step(None, text))
+    if (recorded := steps.get()) is not None:
+        recorded.append(Step(None, text))
 
 
-def record_numpy(what: str, reason: str) -> None:
-    _record(Step("numpy", f"numpy: {what}\n  because {reason}"))
-
-
-def record_launches(what: str, launches: Sequence[Launch]) -> None:
-    lines = [f"jit: {what}"]
-    for number, launch in enumerate(launches):
-        threads = launch.threads()
-        lines.append(f"  {'padding' if number else 'elements'} on {threads} thread{'s' * (threads > 1)}")
-        lines += [f"    {line}" for plan in launch.schedules for line in _schedule_lines(plan)]
-    _record(Step("jit", "\n".join(lines)))
-
-
-def signature(destinations: Sequence[Operand], sources: Sequence[Operand]) -> str:
-    def listed(operands: Sequence[Operand]) -> str:
-        return ", ".join(f"{operand.dtype} {describe(operand.layout)}" for operand in operands)
-
-    return f"{listed(sources)} -> {listed(destinations)}, shape {destinations[0].layout.shape}"
-
-
-def _schedule_lines(plan: Schedule) -> list[str]:
-    loops = [str(loop) for loop in reversed(plan.nest.loops)]
-    loops += [f"{table.shape[1]}:offset table" for table in plan.nest.tables]
-    dims = [dim for dim in plan.spec.dims if dim.size > 1]
-    tile = "x".join(str(dim.size) for dim in dims) or "1"
-    block = "x".join(str(sweep.length) for sweep in plan.sweeps if sweep.length > 1) or "1"
-    by_operand = zip(*(dim.strides for dim in dims)) if dims else [(None,)]
-    scalar = any(None in strides and not any(strides) for strides in by_operand)
-    access = "element by element" if scalar else "vector loads and stores"
-    return [
-        f"loops {' '.join(loops) or 'none'}",
-        f"  tile {tile}, {access}{', streaming' * plan.spec.streams}; "
-        f"{plan.blocks} block{'s' * (plan.blocks > 1)} of {block}",
-    ]
+def signature(operands: Sequence[Operand], destinations: int) -> str:
+    names = [f"{operand.dtype} {describe(operand.layout)}" for operand in operands]
+    sides = ", ".join(names[destinations:]), ", ".join(names[:destinations])
+    return f"{' -> '.join(sides)}, shape {operands[0].layout.shape}"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import final
+from typing import Any, final
 
 import numpy as np
 
@@ -28,7 +29,9 @@ class Operand:
         self._strided: NDArray | None = None
 
     @classmethod
-    def within(cls, memory: Memory, layout: Layout, dtype: DType, readonly: bool = False) -> Operand:
+    def within(
+        cls, memory: Memory, layout: Layout, dtype: DType, readonly: bool = False
+    ) -> Operand:
         """Joins a layout to the memory that it counts from. `Memory.part` checks that it fits."""
         form, lowest = layout._form.rebased()
         part = memory.part(lowest * dtype.itemsize, form.span * dtype.itemsize, readonly)
@@ -51,7 +54,7 @@ class Operand:
         memory = allocate(nbytes, zeroed)
         for start, shape, strides in () if zeroed else gaps or ():
             byte_strides = [stride * itemsize for stride in strides]
-            np.ndarray(shape, dtype, memory, start * itemsize, byte_strides).fill(0)
+            ndarray_on(memory, shape, dtype, start * itemsize, byte_strides).fill(0)
         return cls.within(memory, layout, dtype)
 
     @classmethod
@@ -68,7 +71,7 @@ class Operand:
 
     def elements(self) -> NDArray:
         """The whole span as a flat ndarray."""
-        return np.ndarray((self.layout._form.span,), self.dtype, self.memory)
+        return ndarray_on(self.memory, (self.layout._form.span,), self.dtype)
 
     def strided(self) -> NDArray | None:
         """The same memory as an ndarray; None if it is blocked. It is shared: do not reshape it."""
@@ -88,11 +91,24 @@ class Operand:
         start = self.layout._form.base * itemsize
         # The stride of an axis that is never stepped along can be anything, even out of range.
         steps = [stride * itemsize if abs(stride) < 2**59 else 0 for stride in strides]
-        return np.ndarray(shape, self.dtype, self.memory, start, steps)
+        return ndarray_on(self.memory, shape, self.dtype, start, steps)
+
+
+def ndarray_on(
+    memory: Any,
+    shape: Sequence[int],
+    dtype: DType,
+    start: int = 0,
+    strides: Sequence[int] | None = None,
+) -> NDArray:
+    """NumPy checks that it lies within `memory`, and keeps that alive."""
+    return np.ndarray(shape, dtype, memory, start, strides)
 
 
 @lru_cache(maxsize=1024)
-def _layout_of(shape: tuple[int, ...], byte_strides: tuple[int, ...], itemsize: int) -> Layout | None:
+def _layout_of(
+    shape: tuple[int, ...], byte_strides: tuple[int, ...], itemsize: int
+) -> Layout | None:
     if 0 in shape:
         return Layout("C", shape)
     if any(stride % itemsize for stride, extent in zip(byte_strides, shape) if extent > 1):
@@ -110,7 +126,9 @@ def _gaps(layout: Layout) -> tuple[_Box, ...] | None:
     form: Form = layout._form
     if form.span == form.padded_size and form.bounds()[0] == 0:
         return ()
-    if form.base or any(axis.start or axis.step != 1 or axis.padded % axis.block for axis in form.axes):
+    if form.base or any(
+        axis.start or axis.step != 1 or axis.padded % axis.block for axis in form.axes
+    ):
         return None
     places = sorted((place.stride, place.extent) for place in form.places() if place.extent > 1)
     boxes, run = [], 1

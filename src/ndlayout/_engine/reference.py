@@ -13,32 +13,46 @@ import numpy as np
 from .._dtypes import DType, NDArray, is_floating
 from .._layout import Layout, index_maths
 from .._layout.axis import Offsets
+from .explain import Step, signature
 from .expr import Expr, walk
 from .operand import Operand
 
 _SLAB = 1 << 16  # elements at a time, so that temporaries stay small
 
 
-def run(outputs: Sequence[Expr], destinations: Sequence[Operand], sources: Sequence[Operand]) -> None:
-    """All operands have one shape."""
-    nodes = walk(outputs)
-    for key in _slabs(destinations[0].layout.shape):
-        values: dict[Expr, NDArray] = {}
-        for node in nodes:
-            if node.op == "load":
-                values[node] = read(sources[node.value], key)
-            else:
-                values[node] = _compute(node, [values[arg] for arg in node.args])
-        for output, destination in zip(outputs, destinations):
-            _write(destination, key, values[output])
-    for destination in destinations:
-        _zero_padding(destination)
+class Reference:
+    def __init__(self, outputs: tuple[Expr, ...], layouts: Sequence[Layout], reason: str) -> None:
+        self.outputs, self.layouts, self.reason = outputs, layouts, reason
+        self.nodes = walk(outputs)
+        forms = [layout._form for layout in layouts[: len(outputs)]]
+        self.padded = [n for n, form in enumerate(forms) if form.padded_size > form.size]
+
+    def __call__(self, operands: Sequence[Operand]) -> None:
+        operands = [
+            operand if operand.layout._shape == layout._shape else operand.view(layout)
+            for operand, layout in zip(operands, self.layouts)
+        ]
+        count, first = len(self.outputs), self.layouts[0]
+        for key in _slabs(first._shape) if first._size > _SLAB else [()]:
+            values: dict[Expr, NDArray] = {}
+            for node in self.nodes:
+                if node.op == "load":
+                    values[node] = read(operands[count + node.value], key)
+                else:
+                    values[node] = _compute(node, [values[arg] for arg in node.args])
+            for output, destination in zip(self.outputs, operands):
+                _write(destination, key, values[output])
+        for number in self.padded:
+            _zero_padding(operands[number])
+
+    def explain(self, operands: Sequence[Operand]) -> Step:
+        return Step("numpy", signature(operands, len(self.outputs)), [f"because {self.reason}"])
 
 
 def read(operand: Operand, key: tuple[slice, ...] = ()) -> NDArray:
     view = operand.strided()
     if view is not None:
-        return view[(*key, ...)]
+        return view[key] if key else view
     return operand.elements().take(_offsets(operand.layout, key))
 
 
@@ -62,15 +76,13 @@ def _compute(node: Expr, args: list[NDArray]) -> NDArray:
 def _write(operand: Operand, key: tuple[slice, ...], values: NDArray) -> None:
     view = operand.strided()
     if view is not None:
-        view[(*key, ...)] = values
+        view[key] = values
     else:
         operand.elements()[_offsets(operand.layout, key)] = values
 
 
 def _zero_padding(operand: Operand) -> None:
     form = operand.layout._form
-    if form.padded_size == form.size:
-        return
     for number, axis in enumerate(form.axes):
         if axis.padded > axis.extent:
             starts = [axis.extent * (other == number) for other in range(len(form.axes))]

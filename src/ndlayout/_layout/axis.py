@@ -1,6 +1,7 @@
 """One logical axis of a layout: a function from an index to an offset."""
 
 import math
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -53,7 +54,7 @@ class Axis(NamedTuple):
         last = max(self.start, self.start + self.step * (self.padded - 1))
         weights = [digit.weight for digit in self.digits]
         outer = last // self.block + 1 if self.padded else 0
-        return [outer, *(heavier // lighter for heavier, lighter in zip(weights, weights[1:]))]
+        return [outer, *(heavier // lighter for heavier, lighter in pairwise(weights))]
 
     def offset(self, index: _Index) -> _Index:
         number = self.start + self.step * index
@@ -92,5 +93,5 @@ class Axis(NamedTuple):
     def _is_monotonic(self) -> bool:
         return all(
             heavy.stride >= light.stride * (heavy.weight // light.weight) >= 0
-            for heavy, light in zip(self.digits, self.digits[1:])
+            for heavy, light in pairwise(self.digits)
         )

@@ -6,17 +6,17 @@ from .axis import Axis
 from .form import Form
 from .index_maths import Unknown, unknowns
 
-_KEYWORDS = frozenset(
-    "auto break case char const continue default do double else enum extern float for goto if "
-    "inline int long register restrict return short signed sizeof static struct switch typedef "
-    "union unsigned void volatile while".split()
+_KEYWORDS = (
+    "auto|break|case|char|const|continue|default|do|double|else|enum|extern|float|for|goto|if|"
+    "inline|int|long|register|restrict|return|short|signed|sizeof|static|struct|switch|typedef|"
+    "union|unsigned|void|volatile|while"
 )
 
 
 def c_header(form: Form, name: str, title: str) -> str:
     if not isinstance(name, str):
         raise TypeError(f"to_c: the name must be a string, not {name!r}")
-    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or name in _KEYWORDS:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or re.fullmatch(_KEYWORDS, name):
         raise ValueError(
             f"to_c: {name!r} is not a C identifier; use ASCII letters, digits and underscores, "
             "starting with a letter, and no keyword"
@@ -127,7 +127,9 @@ def _membership(axis: Axis, number: str, index: str) -> list[str]:
     """The tests that a digit's own range does not already make."""
     tests = [f"{number} % {_literal(axis.step)} == 0"] * (abs(axis.step) > 1)
     tests += [f"{index} >= 0"] * (axis.start != 0)
-    return tests + [f"{index} < {_literal(axis.extent)}"] * (axis.blocked or axis.padded > axis.extent)
+    return tests + [f"{index} < {_literal(axis.extent)}"] * (
+        axis.blocked or axis.padded > axis.extent
+    )
 
 
 def _literal(value: int) -> str:

@@ -28,9 +28,9 @@ def _alignment(gap: Gap | None) -> Gap | None:
 
 
 @lru_cache(maxsize=1024)
-def dense_layout(layout: Layout, shape: Shape) -> Layout:
-    """The digit order and blocks of `layout` for another shape of its rank, without gaps."""
-    return from_recipe(dense_recipe(layout._form), shape, 1)
+def dense_layout(layout: Layout, shape: Shape | None = None) -> Layout:
+    """The digit order and blocks of `layout` without gaps, for its shape or another of its rank."""
+    return from_recipe(dense_recipe(layout._form), layout.shape if shape is None else shape, 1)
 
 
 def with_strides(layout: Layout, strides: Sequence[int], itemsize: int) -> Layout:

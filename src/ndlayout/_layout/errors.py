@@ -36,7 +36,7 @@ def naming(operation: str) -> Iterator[None]:
 
 def as_ints(values: IntsLike, what: str) -> tuple[int, ...]:
     try:
-        if isinstance(values, Iterable) and getattr(values, "ndim", 1):
+        if isinstance(values, Iterable) and getattr(values, "ndim", None) != 0:
             return tuple(map(operator.index, values))
         return (operator.index(values),)  # type: ignore[arg-type]
     except TypeError:

@@ -47,7 +47,7 @@ def parse(text: str, shape: Shape, itemsize: int | None) -> Recipe:
 
 
 def familiar_name(recipe: Recipe) -> str | None:
-    """A guess at the name that a runtime would use: activations keep their batch whole and first."""
+    """A guess at a runtime's name for it: activations keep their batch whole and first."""
     weights = {4: "oihw", 5: "oidhw"}.get(recipe.ndim)
     if weights is None:
         return None
@@ -99,7 +99,9 @@ def _expand(vendor: Vendor, options: list[str], shape: Shape, itemsize: int | No
     memory = vendor.variant(shape, given) if vendor.variant else vendor.memory.format(**given)
     star = "".join(spare[:others])
     tag, *own_options = memory.replace("*", star).split(",")
-    recipe, letters = parse_tag(tag, vendor.axes.replace("*", star)) if tag else parse_plain("C", [], 0)
+    recipe, letters = (
+        parse_tag(tag, vendor.axes.replace("*", star)) if tag else parse_plain("C", [], 0)
+    )
     # Only the row's own letters can be named in an option.
     visible = "".join(letter if letter in named else " " for letter in letters)
     recipe = with_options(with_options(recipe, letters, own_options), visible, options)

@@ -193,7 +193,9 @@ class Layout:
         True
         """
         if not isinstance(other, Layout):
-            raise TypeError(f"same_mapping takes a Layout, not {other!r}; use Layout(format, shape)")
+            raise TypeError(
+                f"same_mapping takes a Layout, not {other!r}; use Layout(format, shape)"
+            )
         return index_maths.same_mapping(self._form, other._form)
 
     def to_c(self, name: str) -> str:

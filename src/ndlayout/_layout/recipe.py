@@ -48,7 +48,9 @@ class Recipe(NamedTuple):
     def weight(self, piece: Piece) -> int:
         """The product of the lighter blocks of its axis."""
         return math.prod(
-            block for axis, level, block in self.pieces if axis == piece.axis and level > piece.level
+            block
+            for axis, level, block in self.pieces
+            if axis == piece.axis and level > piece.level
         )
 
 

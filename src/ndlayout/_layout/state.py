@@ -14,11 +14,10 @@ def dump(form: Form) -> tuple[Any, ...]:
         (axis.extent, axis.padded, tuple(map(tuple, axis.digits)), axis.start, axis.step)
         for axis in form.axes
     )
-    spacing = form.spacing and (
-        form.spacing.itemsize,
-        tuple(gap and tuple(gap) for gap in form.spacing.gaps),
-        form.spacing.tail,
-    )
+    spacing = None
+    if form.spacing:
+        gaps = [(gap.option, gap.nbytes) if gap else None for gap in form.spacing.gaps]
+        spacing = form.spacing.itemsize, tuple(gaps), form.spacing.tail
     return VERSION, form.base, axes, form.span, spacing
 
 

@@ -9,7 +9,9 @@ from .form import Form
 from .index_maths import outer_sum
 
 
-def key_of(shape: Shape, axes: tuple[int, ...], linear: int, keepdims: bool) -> tuple[int | slice, ...]:
+def key_of(
+    shape: Shape, axes: tuple[int, ...], linear: int, keepdims: bool
+) -> tuple[int | slice, ...]:
     """The index that selects sub-array number `linear`, counting the other axes in C order."""
     key: list[int | slice] = [slice(None)] * len(shape)
     for number in reversed(range(len(shape))):

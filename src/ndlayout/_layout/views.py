@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from .axis import Axis, Digit
@@ -87,10 +88,7 @@ class _View:
 def is_basic(key: object) -> bool:
     """Whether indexing with `key` gives a view."""
     return all(
-        entry is None
-        or entry is Ellipsis
-        or isinstance(entry, slice)
-        or _is_integer(entry)
+        entry is None or entry is Ellipsis or isinstance(entry, slice) or _is_integer(entry)
         for entry in (key if isinstance(key, tuple) else (key,))
     )
 
@@ -271,7 +269,7 @@ def _regroup(view: _View, numbers: range, extents: Sequence[int]) -> bool:
     run = [view.parent.axes[number] for number in numbers if view.parent.axes[number].extent > 1]
     if any(axis.blocked for axis in run) or any(
         outer.digits[0].stride != inner.digits[0].stride * inner.extent
-        for outer, inner in zip(run, run[1:])
+        for outer, inner in pairwise(run)
     ):
         return False
     for number in numbers:

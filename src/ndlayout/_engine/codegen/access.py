@@ -57,6 +57,7 @@ class Address(NamedTuple):
     tables: Sequence[str | None]
     lowest: str
     end: str
+    ahead: str | None = None  # how far it is to the next block, if that is to be prefetched
 
 
 class Access:
@@ -108,12 +109,14 @@ class Access:
             pointer = self._row_pointer(row, clamp=True)
             for distance, ids in self._vectors():
                 vector = self._load(self.b.advance(pointer, distance * self.itemsize), ids)
+                self._prefetch(self.b.advance(pointer, distance * self.itemsize), write=False)
                 held.append((vector, _in_row(ids, row)))
         return Registers(self.b, held)
 
     def store(self, registers: Registers, stream: bool) -> None:
         b = self.b
         masks = [self._mask(ids) if self.masks else None for _, ids in self._vectors()]
+        self._row_pointer(0, clamp=False)  # what the rows share is computed before they branch
         for row in self.row_ids:
             vectors = [registers.take(_in_row(ids, row)) for _, ids in self._vectors()]
             exists = [
@@ -125,6 +128,8 @@ class Access:
                 start = self._row_pointer(row, clamp=False)
                 for (distance, ids), vector, mask in zip(self._vectors(), vectors, masks):
                     pointer = b.advance(start, distance * self.itemsize)
+                    if not stream:
+                        self._prefetch(pointer, write=True)
                     if mask:
                         function = f"llvm.masked.store.{vector.suffix}.p0"
                         args = (vector.type, vector.name), ("ptr", pointer), (mask.type, mask.name)
@@ -133,9 +138,17 @@ class Access:
                         self._store_prefix(vector, pointer, distance)
                     elif stream:
                         align = len(ids) * self.itemsize
-                        b.do(f"store {vector}, ptr {pointer}, align {align}, !nontemporal !{{i32 1}}")
+                        b.do(
+                            f"store {vector}, ptr {pointer}, align {align}, !nontemporal !{{i32 1}}"
+                        )
                     else:
                         b.do(f"store {vector}, ptr {pointer}, align 1")
+
+    def _prefetch(self, pointer: str, write: bool) -> None:
+        if self.at.ahead:
+            ahead = ("ptr", self.b.advance(pointer, self.at.ahead))
+            hints = ("i32", str(int(write))), ("i32", "3"), ("i32", "1")  # data, into every cache
+            self.b.do(self.b.call_text("void", "llvm.prefetch.p0", ahead, *hints))
 
     def _vectors(self) -> list[tuple[int, Ids]]:
         """A row in vectors: where each starts, and the ids that it holds in row 0."""
@@ -149,17 +162,26 @@ class Access:
 
     def _row_pointer(self, row: int, clamp: bool) -> str:
         """With `clamp`, a row that does not exist stands on the last that does."""
-        b, pointer = self.b, self.at.block
+        b, pointer, varying = self.b, self.at.block, []
         for number in reversed(range(len(self.strides))):
-            start, table, limit = self.tile.starts[number], self.at.tables[number], self.limits[number]
+            start, table, limit = (
+                self.tile.starts[number],
+                self.at.tables[number],
+                self.limits[number],
+            )
             if table:
                 index: str | int = self.tile.index(row, number)
                 if clamp and limit:
                     index = b.scalar("smin", index, b.scalar("sub", limit, 1))
-                rows = b.pure(f"getelementptr i64, ptr {table}, i64 {start}")
-                pointer = b.advance(pointer, b.word(rows, index))
+                offset = b.word(b.pure(f"getelementptr i64, ptr {table}, i64 {start}"), index)
+                if self.sizes[number] > 1:
+                    varying.append(offset)
+                else:
+                    pointer = b.advance(pointer, offset)
             elif stride := self.strides[number]:
                 pointer = b.advance(pointer, b.scalar("mul", start, stride * self.itemsize))
+        for offset in varying:
+            pointer = b.advance(b.opaque(pointer), offset)
         return pointer
 
     def _lane_limits(self) -> list[str | None]:
@@ -190,14 +212,18 @@ class Access:
         copy = b.stack_slot(nbytes)
         with b.when(b.pure(f"xor i1 {inside}, true"), rare=True):
             first, stop = b.scalar("smax", before, 0), b.scalar("smin", after, nbytes)
-            self._copy(b.advance(copy, first), b.advance(pointer, first), b.scalar("sub", stop, first))
+            self._copy(
+                b.advance(copy, first), b.advance(pointer, first), b.scalar("sub", stop, first)
+            )
         return b.pure(f"select i1 {inside}, ptr {pointer}, ptr {copy}")
 
     def _store_prefix(self, vector: Vector, pointer: str, distance: int) -> None:
         """Without masks, rows have no holes and only their outermost dim can end early."""
         b = self.b
-        ((stride, limit),) = [(s, l) for s, l in zip(self.strides, self._lane_limits()) if s and l]
-        count = b.scalar("smin", b.scalar("sub", b.scalar("mul", limit, stride), distance), vector.lanes)
+        ((stride, limit),) = [(s, n) for s, n in zip(self.strides, self._lane_limits()) if s and n]
+        count = b.scalar(
+            "smin", b.scalar("sub", b.scalar("mul", limit, stride), distance), vector.lanes
+        )
         copy = b.stack_slot(vector.lanes * self.itemsize)
         b.do(f"store {vector}, ptr {copy}, align 1")
         self._copy(pointer, copy, b.scalar("mul", count, self.itemsize))

@@ -39,7 +39,9 @@ class TileBody:
         at = self.addresses[operand]
         return Access(self.tile, operand, element_of(node.dtype), at, self.target, stores)
 
-    def _input(self, load: Expr, nodes: list[Expr], order: Arrangement) -> tuple[Expr, list[Vector]]:
+    def _input(
+        self, load: Expr, nodes: list[Expr], order: Arrangement
+    ) -> tuple[Expr, list[Vector]]:
         """A source's values for each register of `order`, and the node that they stand for."""
         access = self._access(len(self.spec.outputs) + load.value, load, stores=False)
         registers, node = access.load(), load

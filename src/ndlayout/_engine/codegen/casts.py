@@ -35,14 +35,23 @@ def cast(b: Builder, x: Vector, source: DType, to: DType, target: Target) -> Vec
         return b.convert("trunc" if x.bits > 8 * to.itemsize else widen, x, element_of(to))
 
     if not x.is_float:
-        x = _int_to_float(b, x, source.kind == "i", "double" if to.itemsize == 8 else "float")
-    if to.itemsize == 8:
-        return b.convert("fpext", x, "double")
-    if name_of(to) == "float16":
-        return _to_half(b, _round_to_odd(b, x) if x.bits == 64 else x, target)
-    # ml_dtypes also reaches bfloat16 through float32, rounding twice.
-    x = b.convert("fptrunc", x, "float")
-    return _to_bfloat(b, x) if name_of(to) == "bfloat16" else x
+        signed = source.kind == "i"
+        # Rounding twice could break a tie the wrong way. (float16 overflows before that matters.)
+        exact = name_of(to) == "bfloat16" and x.bits > 16
+        if exact and x.bits == 64:
+            x = _to_53_bits(b, x, signed)
+        x = _int_to_float(b, x, signed, "double" if exact or to.itemsize == 8 else "float")
+    if to.itemsize > 2:
+        return b.convert("fpext" if to.itemsize == 8 else "fptrunc", x, element_of(to))
+    x = _round_to_odd(b, x) if x.bits == 64 else x
+    return _to_half(b, x, target) if name_of(to) == "float16" else _to_bfloat(b, x)
+
+
+def _to_53_bits(b: Builder, x: Vector, signed: bool) -> Vector:
+    """Folds the low bits of a large integer into one, so that a double holds it exactly."""
+    large = b.compare("ugt", b.op("add", x, 2**52 * signed), 2**53)
+    sticky = b.op("add", b.op("and", x, 0x7FF), 0x7FF)
+    return b.select(large, b.op("and", b.op("or", x, sticky), ~0x7FF), x)
 
 
 def _int_to_float(b: Builder, x: Vector, signed: bool, element: str) -> Vector:

@@ -103,13 +103,19 @@ class Builder:
         if (op, str(a)) == ("add", "0"):
             return str(b)
         if op in ("smin", "smax"):
-            return self.pure(self.call_text("i64", f"llvm.{op}.i64", ("i64", f"{a}"), ("i64", f"{b}")))
+            return self.pure(
+                self.call_text("i64", f"llvm.{op}.i64", ("i64", f"{a}"), ("i64", f"{b}"))
+            )
         return self.pure(f"{op} i64 {a}, {b}")
 
     def advance(self, pointer: str, nbytes: str | int) -> str:
         if str(nbytes) == "0":
             return pointer
         return self.pure(f"getelementptr i8, ptr {pointer}, i64 {nbytes}")
+
+    def opaque(self, pointer: str) -> str:
+        """Stops LLVM from taking a shared sum apart and redoing it for every address."""
+        return self.pure(f'call ptr asm "", "=r,0"(ptr {pointer}) memory(none)')
 
     def word(self, table: str, index: str | int, kind: str = "i64") -> str:
         """An entry of a table that nothing writes to."""

@@ -46,28 +46,38 @@ class _Kernel:
     def emit(self) -> None:
         b = self.b
         with b.loop("%first", "%end") as block:
-            self._tiles(*self._find(block))
+            offsets, counts = self._find(block)
+            addresses = list(map(self._address, self.operands, offsets))
+            if self.spec.prefetches:
+                following, _ = self._find(b.scalar("add", block, 1))
+                addresses = [
+                    address._replace(ahead=b.scalar("sub", there, here))
+                    for address, here, there in zip(addresses, offsets, following)
+                ]
+            self._tiles(addresses, counts)
         if self.spec.streams and self.target.is_x86:
             b.do(b.call_text("void", "llvm.x86.sse.sfence"))
 
     def _parameter(self, index: int | str) -> str:
         return self.b.word("%parameters", index)
 
-    def _find(self, block: str) -> tuple[list[Address], list[str]]:
-        """Each operand's address in this block, and how many indices it has along each dim."""
+    def _find(self, block: str) -> tuple[list[str], list[str]]:
+        """Each operand's offset in this block, and how many indices it has along each dim."""
         b, words = self.b, self.words
         offsets = [b.stack_slot(8) for _ in self.operands]
         for operand, slot in enumerate(offsets):
             b.do(f"store i64 {self._parameter(word.OFFSETS + operand)}, ptr {slot}")
         steps = b.stack_slot(8 * words.dims + 8)
-        with b.loop(0, self._parameter(word.LOOP_COUNT)) as number:
-            start = b.scalar("add", b.scalar("mul", number, words.loop_size), words.loop(0))
+        with b.loop(0, self._parameter(word.LOOP_COUNT)) as loop:
+            start = b.scalar("add", b.scalar("mul", loop, words.loop_size), words.loop(0))
             record = b.advance("%parameters", b.scalar("mul", start, 8))
             extent = b.word(record, word.EXTENT)
-            step = b.advance(steps, b.scalar("mul", b.scalar("smin", number, words.dims), 8))
+            step = b.advance(steps, b.scalar("mul", b.scalar("smin", loop, words.dims), 8))
             b.do(f"store i64 0, ptr {step}")
             with b.when(b.scalar("icmp sgt", extent, 1)):
-                index = b.scalar("urem", b.scalar("udiv", block, b.word(record, word.DIVISOR)), extent)
+                index = b.scalar(
+                    "urem", b.scalar("udiv", block, b.word(record, word.DIVISOR)), extent
+                )
                 b.do(f"store i64 {index}, ptr {step}")
                 for operand, slot in enumerate(offsets):
                     moved = b.scalar("mul", index, b.word(record, word.STRIDES + operand))
@@ -76,10 +86,12 @@ class _Kernel:
 
         counts = []
         for number in range(words.dims):
-            length, total = (self._parameter(words.sweep(number) + f) for f in (word.LENGTH, word.TOTAL))
+            length, total = (
+                self._parameter(words.sweep(number) + f) for f in (word.LENGTH, word.TOTAL)
+            )
             done = b.scalar("mul", b.fresh(f"load i64, ptr {b.advance(steps, 8 * number)}"), length)
             counts.append(b.scalar("smin", length, b.scalar("sub", total, done)))
-        return [self._address(o, b.fresh(f"load i64, ptr {s}")) for o, s in enumerate(offsets)], counts
+        return [b.fresh(f"load i64, ptr {slot}") for slot in offsets], counts
 
     def _address(self, operand: int, offset: str) -> Address:
         b = self.b

@@ -5,7 +5,6 @@ from block to block, only the operands' base addresses move.
 """
 
 import math
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,7 +17,8 @@ from .nest import Loop, Nest
 from .spec import Dim, KernelSpec
 from .tile import Side, Tiler
 
-BLOCK_BYTES = 32768  # of all operands together; finding a block costs a few divisions
+BLOCK_BYTES = 16384  # of all operands together: this block and the next fit the first cache
+UNCACHED_BYTES = 4 << 20  # beyond a core's own caches
 LONGEST_TABLE = 1024
 
 
@@ -43,6 +43,21 @@ class Schedule(NamedTuple):
     def blocks(self) -> int:
         return math.prod(loop.extent for loop in self.outer)
 
+    def describe(self) -> list[str]:
+        loops = [str(loop) for loop in reversed(self.nest.loops)]
+        loops += [f"{table.shape[1]}:offset table" for table in self.nest.tables]
+        dims = [dim for dim in self.spec.dims if dim.size > 1]
+        tile = "x".join(str(dim.size) for dim in dims) or "1"
+        block = "x".join(str(sweep.length) for sweep in self.sweeps if sweep.length > 1) or "1"
+        by_operand = zip(*(dim.strides for dim in dims)) if dims else [(None,)]
+        scalar = any(None in strides and not any(strides) for strides in by_operand)
+        access = "element by element" if scalar else "vector loads and stores"
+        return [
+            f"loops {' '.join(loops) or 'none'}",
+            f"  tile {tile}, {access}{', streaming' * self.spec.streams}; "
+            f"blocks: {self.blocks} of {block}",
+        ]
+
 
 def schedule(
     nest: Nest, outputs: tuple[Expr, ...], itemsizes: tuple[int, ...], target: Target, stream: bool
@@ -50,14 +65,15 @@ def schedule(
     """`stream` says that the destinations are large and start on a cache line."""
     tiler = Tiler(nest.loops, itemsizes, len(outputs), target)
     sides, dims, rest = tiler.sides, tiler.dims(), tiler.rest
+    # Blocks follow the source: a write can wait in a buffer, but a read holds everything up.
     guide = next((side.runs_in for side in sides if side.runs_in), 0)
-    if os.environ.get("ORDER") == "d": guide = 0
 
     def distance(loop: Loop) -> tuple[int, int]:
         return abs(loop.strides[guide]), loop.strides[0]
 
     room = max(BLOCK_BYTES // sum(itemsizes), 1)
-    lengths = _lengths(sides, dims, itemsizes, room)
+    uncached = nest.size * sum(itemsizes) >= UNCACHED_BYTES
+    lengths = _lengths(sides, dims, itemsizes[0], room, uncached)
     sweeps = list(map(_sweep, sides, dims, lengths))
     room //= math.prod(sweep.length for sweep in sweeps)
 
@@ -82,13 +98,16 @@ def schedule(
 
     outer = (*(sweep.blocks for sweep in sweeps), *rest)
     order = tuple(sorted(range(len(outer)), key=lambda number: distance(outer[number])))
-    plan = Schedule(KernelSpec(outputs, itemsizes, tuple(dims)), nest, tuple(sweeps), outer, order)
+    spec = KernelSpec(outputs, itemsizes, tuple(dims), prefetches=uncached)
+    plan = Schedule(spec, nest, tuple(sweeps), outer, order)
     if stream and all(_stores_lines(plan, output, target) for output in range(len(outputs))):
         return plan._replace(spec=plan.spec._replace(streams=True))
     return plan
 
 
-def _lengths(sides: Sequence[Side], dims: Sequence[Dim], itemsizes: Sequence[int], room: int) -> list[int]:
+def _lengths(
+    sides: Sequence[Side], dims: Sequence[Dim], itemsize: int, room: int, uncached: bool
+) -> list[int]:
     """How many indices of each side a block should hold."""
     lengths = []
     inner = 1
@@ -96,8 +115,11 @@ def _lengths(sides: Sequence[Side], dims: Sequence[Dim], itemsizes: Sequence[int
         if side.whole or side.padding:
             length = side.extent
         elif number + 1 < len(sides) and sides[number + 1].runs_in:
-            # Each index is a row of the source that is read at the same time as the others.
-            length = max(int(os.environ.get("WR", 256)) // (inner * itemsizes[0]), 1)
+            # Each index is another stream of reads. Memory wants a few lines written together,
+            # and so do rows that share lines; otherwise the fewer streams the better.
+            whole_lines = side.extent * inner * itemsize % CACHE_LINE == 0
+            lines = 1 if whole_lines and not uncached else 4
+            length = max(lines * CACHE_LINE // (inner * itemsize), 1)
             if side.extent <= 2 * length:
                 length = side.extent
         else:

@@ -30,3 +30,4 @@ class KernelSpec(NamedTuple):
     itemsizes: tuple[int, ...]
     dims: tuple[Dim, ...]  # innermost loop first
     streams: bool = False  # whether whole tiles are stored past the cache
+    prefetches: bool = False  # whether each tile asks for its counterpart in the next block

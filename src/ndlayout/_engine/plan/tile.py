@@ -88,9 +88,10 @@ class Tiler:
         """The largest operand whose vectors lie along another loop, and that loop."""
         for operand in sorted(self.operands[1:], key=self._footprint, reverse=True):
             across = self._innermost(operand)
-            if across and across is not along and along.strides[operand]:
-                if self._adjacent(across.strides[operand], self.windows[operand], operand):
-                    return operand, across
+            if across is None or across is along or not along.strides[operand]:
+                continue
+            if self._adjacent(across.strides[operand], self.windows[operand], operand):
+                return operand, across
         return 0, None
 
     def _straight(self, along: Loop) -> None:
@@ -136,7 +137,8 @@ class Tiler:
         growing = [side for side in (written, read) if not side.padding]
         while growing:
             side = min(growing, key=lambda side: side.extent * self.itemsizes[side.runs_in])
-            loop = next((l for l in self.rest if l.continues(side.loops[-1], side.runs_in)), None)
+            last = side.loops[-1]
+            loop = next((loop for loop in self.rest if loop.continues(last, side.runs_in)), None)
             run = side.extent * item_bytes * self.itemsizes[side.runs_in] // self.itemsizes[0]
             if loop is None or run >= LONG_RUN:
                 growing = [other for other in growing if other is not side]
@@ -164,7 +166,10 @@ class Tiler:
             and (loop.extent <= SHORT or _is_power_of_two(loop.extent))
             and abs(stride) * loop.extent * self.itemsizes[operand] <= CACHE_LINE
             and self._elements() * loop.extent <= CACHE_LINE
-            and (loop.extent <= SHORT or loop.extent <= self._filling(operand, self.target.vector_bytes))
+            and (
+                loop.extent <= SHORT
+                or loop.extent <= self._filling(operand, self.target.vector_bytes)
+            )
         )
 
     def _follows(self, outer: Loop, inner: Loop, operand: int) -> bool:

@@ -19,7 +19,9 @@ from . import disk_cache
 # Held across a fork, so that no child inherits LLVM in the middle of a compilation.
 _lock = threading.RLock()
 os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock._at_fork_reinit  # type: ignore[attr-defined]
+    before=_lock.acquire,
+    after_in_parent=_lock.release,
+    after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
 )
 _library_numbers = itertools.count()
 
@@ -47,10 +49,10 @@ def _load(spec: KernelSpec, target: Target) -> Kernel:
 
 
 def compile_object(spec: KernelSpec, target: Target) -> bytes:
-    with llvm.create_context() as context:
-        with llvm.parse_assembly(generate(spec, target), context) as module:
-            module.verify()
-            return bytes(machine(target).emit_object(module))
+    text = generate(spec, target)
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.verify()
+        return bytes(machine(target).emit_object(module))
 
 
 @cache

@@ -50,7 +50,7 @@ def _target(cpu: str) -> Target:
                 f"{llvm.get_host_cpu_name()} lacks; name an older CPU or unset the variable"
             )
         # Whatever else the named CPU has and this one lacks stays off.
-        host, has = {feature: False for feature in host.keys() - has}, needs
+        host, has = dict.fromkeys(host.keys() - has, False), needs
     features = ",".join(f"{'-+'[present]}{feature}" for feature, present in sorted(host.items()))
     vector_bytes = 64 if "avx512bw" in has else 32 if "avx2" in has else 16
     return Target(

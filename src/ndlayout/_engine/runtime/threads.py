@@ -14,7 +14,7 @@ _chosen: int | None = None
 
 
 def set_num_threads(n: int | None) -> None:
-    """Limits every later call to `n` threads, the caller's among them. None restores the default."""
+    """Limits later calls to `n` threads, the caller's among them. None restores the default."""
     global _chosen
     _chosen = None if n is None else _checked(operator.index(n), "set_num_threads: n")
 

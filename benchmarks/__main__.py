@@ -1,0 +1,61 @@
+"""python -m benchmarks [SUITE ...] [--match TEXT] [--write]"""
+
+import argparse
+import importlib
+import json
+import os
+import re
+import subprocess
+import sys
+
+from tests.support import dnnl
+
+SUITES = ["conversions"]
+
+
+def measure(suite_name, match):
+    """Prints one line of JSON for each case."""
+    dnnl.library()  # before NumPy brings in an older libstdc++
+    from .timing import medians
+
+    suite = importlib.import_module(f".{suite_name}", __package__)
+    for case in suite.CASES:
+        if re.search(match, case.name):
+            print(json.dumps([case.name, medians(suite.contenders(case))]), flush=True)
+
+
+def in_own_process(suite, match, threads):
+    """Peers fix their thread counts when they load, so each count gets a process."""
+    cores = sorted(os.sched_getaffinity(0))[:threads]
+    counts = dict.fromkeys(["OMP_NUM_THREADS", "NDLAYOUT_NUM_THREADS"], str(threads))
+    command = [sys.executable, "-m", __package__, suite, "--match", match, "--measure"]
+    output = subprocess.check_output(
+        command, env=os.environ | counts, preexec_fn=lambda: os.sched_setaffinity(0, cores)
+    )
+    return dict(map(json.loads, output.splitlines()))
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Times ndlayout beside its peers.")
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
+    parser.add_argument("--match", default="", help="only the cases whose names match")
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.measure:
+        return measure(options.suites[0], options.match)
+
+    dnnl.library()
+    from . import report
+
+    for suite in options.suites or SUITES:
+        counts = sorted({1, len(os.sched_getaffinity(0))})
+        results = {n: in_own_process(suite, options.match, n) for n in counts}
+        print(report.markdown(results))
+        if options.write:
+            report.write(suite, results)
+    return None
+
+
+if __name__ == "__main__":
+    main()

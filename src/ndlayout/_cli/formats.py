@@ -1,0 +1,60 @@
+"""`ndlayout formats`, which also writes the table in docs/vendors.md."""
+
+import json
+
+import click
+
+from .._layout.vendors import NOTATIONS, VENDORS, Vendor
+from .terminal import print_table
+
+_HEADINGS = ["format", "axes", "memory", "checked against", "notes"]
+
+
+@click.command(short_help="List the vendor formats.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--markdown", is_flag=True, help="Print a Markdown table, with sources.")
+def formats(as_json: bool, markdown: bool) -> None:
+    """Lists the vendor formats: their logical axes, and the tag that each one stands for.
+
+    A * is any number of axes. Orders and tags, such as C, nhwc or OIhw16i16o, need no list.
+
+    \b
+    Example:
+      ndlayout formats --json
+    """
+    vendors = VENDORS + NOTATIONS
+    if as_json:
+        click.echo(json.dumps([_record(vendor) for vendor in vendors], indent=2))
+    elif markdown:
+        rows = [[*_HEADINGS, "source"], ["---"] * (len(_HEADINGS) + 1)]
+        for vendor in vendors:
+            cells = _cells(vendor)
+            rows.append([*(f"`{cell}`" for cell in cells[:3]), *cells[3:], vendor.source])
+        click.echo("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    else:
+        print_table(_HEADINGS, map(_cells, vendors))
+
+
+def _evidence(vendor: Vendor) -> str:
+    return "running software" if vendor.ran else "documentation only"
+
+
+def _cells(vendor: Vendor) -> list[str]:
+    notes = [vendor.note] * bool(vendor.note)
+    for name, meaning, default, byte_default in vendor.parameters:
+        usual = f"default {default}" if default else "required"
+        usual += f", or {byte_default} for one-byte items" * bool(byte_default)
+        notes.append(f"{name}= is {meaning} ({usual}).")
+    return [vendor.name, vendor.axes, vendor.memory, _evidence(vendor), " ".join(notes)]
+
+
+def _record(vendor: Vendor) -> dict[str, object]:
+    return {
+        "format": vendor.name,
+        "axes": vendor.axes,
+        "memory": vendor.memory,
+        "parameters": [parameter._asdict() for parameter in vendor.parameters],
+        "checked_against": _evidence(vendor),
+        "note": vendor.note,
+        "source": vendor.source,
+    }

@@ -1,0 +1,176 @@
+""".safetensors files. Each tensor is its physical array; the metadata says how to read it.
+
+The metadata's "ndlayout" entry is JSON, described in docs/files.md.
+"""
+
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, BinaryIO, TypeGuard
+
+from .. import _dtypes
+from .._array.array import Array
+from .._array.physical import from_physical
+from .._layout import Layout, LayoutError
+from .tensors import Contents, Reader, Tensor
+
+KEY, VERSION = "ndlayout", 1
+LARGEST_HEADER = 100_000_000
+
+_METADATA = "__metadata__"
+_DTYPES = {
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "C64": "complex64",
+}
+_CODES = {name: code for code, name in _DTYPES.items()}
+
+
+def read(reader: Reader, dtype: _dtypes.DType | None) -> Contents:
+    reader.require(8, "the length of its header")
+    length = int.from_bytes(reader.file.read(8), "little")
+    if length > LARGEST_HEADER:
+        raise ValueError(
+            f"it is not a .safetensors file: its header would have {length} bytes, and the limit "
+            f"is {LARGEST_HEADER}"
+        )
+    reader.require(8 + length, "its header")
+    header = _json_object(reader.file.read(length), "its header")
+    metadata = header.pop(_METADATA, None) or {}
+    if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
+        raise ValueError("its metadata is damaged: it must map strings to strings")
+    ours = _our_metadata(metadata.pop(KEY, None))
+
+    tensors = {}
+    for name, entry in header.items():
+        try:
+            tensors[name] = _tensor(reader, 8 + length, entry, ours["tensors"].get(name))
+        except ValueError as error:
+            raise type(error)(f"tensor {name[:200]!r}: {error}") from None
+    _check_tiling(
+        sorted(entry["data_offsets"] for entry in header.values()), reader.size - 8 - length
+    )
+    return Contents(tensors, not (ours.get("unnamed") and len(tensors) == 1), metadata)
+
+
+def write(file: BinaryIO, contents: Contents) -> None:
+    tensors = {name: tensor.storable() for name, tensor in contents.tensors.items()}
+    # With the widest items first, every tensor is aligned to its item size.
+    order = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
+    ranges, end = {}, 0
+    for name in order:
+        start, end = end, end + tensors[name].layout.span * tensors[name].dtype.itemsize
+        ranges[name] = [start, end]
+
+    described = {
+        n: {"format": t.layout.format, "shape": t.layout.shape} for n, t in tensors.items()
+    }
+    ours = {"version": VERSION, "tensors": described} | (
+        {} if contents.named else {"unnamed": True}
+    )
+    header: dict[str, Any] = {_METADATA: contents.metadata | {KEY: _compact(ours)}}
+    for name, tensor in tensors.items():
+        if not isinstance(name, str) or name == _METADATA:
+            raise ValueError(f"{name!r} cannot name a tensor; use a string other than {_METADATA}")
+        if tensor.dtype.name not in _CODES:
+            raise TypeError(f".safetensors has no {tensor.dtype} for tensor {name!r}; use .npy")
+        code = _CODES[tensor.dtype.name]
+        header[name] = {"dtype": code, "shape": tensor.stored_shape, "data_offsets": ranges[name]}
+
+    text = _compact(header).encode()
+    text += b" " * (-(8 + len(text)) % 64)
+    file.write(len(text).to_bytes(8, "little") + text)
+    for name in order:
+        file.write(tensors[name].fetch().storage.data)
+
+
+def _tensor(reader: Reader, data: int, entry: Any, ours: Any) -> Tensor:
+    fields = entry if isinstance(entry, dict) else {}
+    code, shape, offsets = map(fields.get, ("dtype", "shape", "data_offsets"))
+    if not (
+        isinstance(code, str) and _are_counts(shape) and _are_counts(offsets) and len(offsets) == 2
+    ):
+        raise ValueError("its entry is damaged: it needs a dtype, a shape and two data_offsets")
+    if code not in _DTYPES:
+        raise ValueError(f"dtype {code[:40]!r} is not one of {', '.join(_DTYPES)}")
+    dtype, layout = _dtypes.resolve(_DTYPES[code]), Layout("C", shape)
+    start, nbytes = data + offsets[0], math.prod(shape) * dtype.itemsize
+    if offsets[1] - offsets[0] != nbytes:
+        raise ValueError(
+            f"shape {tuple(shape)} of {dtype} takes {nbytes} bytes, but its offsets are {offsets}"
+        )
+    reader.require(start + nbytes, "its data")
+    if ours is not None:
+        if not (
+            isinstance(ours, dict)
+            and isinstance(ours.get("format"), str)
+            and _are_counts(ours.get("shape"))
+        ):
+            raise ValueError("its layout in the metadata is damaged: it needs a format and a shape")
+        layout = Layout(ours["format"], ours["shape"], dtype)
+
+    def fetch() -> Array:
+        return from_physical(reader.bytes_at(start, nbytes), layout, dtype=dtype)
+
+    tensor = Tensor(layout, dtype, fetch)
+    if tensor.stored_shape != tuple(shape):
+        raise LayoutError(
+            f"the metadata says {layout!r}, which is stored with shape {tensor.stored_shape}, but "
+            f"it has shape {tuple(shape)}; another tool may have changed it and kept the metadata"
+        )
+    return tensor
+
+
+def _our_metadata(text: str | None) -> dict[str, Any]:
+    if text is None:
+        return {"tensors": {}}
+    ours = _json_object(text, f"its {KEY!r} metadata")
+    if ours.get("version") != VERSION:
+        raise ValueError(
+            f"its layouts are in version {str(ours.get('version'))[:40]} of the format, and this "
+            f"ndlayout reads version {VERSION}; upgrade ndlayout"
+        )
+    if not isinstance(ours.get("tensors"), dict):
+        raise ValueError(f"its {KEY!r} metadata is damaged: it lists no tensors")
+    return ours
+
+
+def _check_tiling(ranges: Sequence[list[int]], size: int) -> None:
+    end = 0
+    for start, stop in [*ranges, [size, size]]:
+        if start != end:
+            raise ValueError(
+                f"it is damaged: its tensors {'overlap' if start < end else 'leave a hole'} "
+                f"between bytes {min(start, end)} and {max(start, end)} of the data"
+            )
+        end = stop
+
+
+def _json_object(text: str | bytes, what: str) -> dict[str, Any]:
+    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(found := dict(pairs)) < len(pairs):
+            raise ValueError("a name appears twice")
+        return found
+
+    try:
+        value = json.loads(text, object_pairs_hook=distinct)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(
+            f"{what} is damaged, or this is not a .safetensors file: {error}"
+        ) from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{what} is damaged: it is not a JSON object")
+    return value
+
+
+def _are_counts(value: object) -> TypeGuard[list[int]]:
+    return isinstance(value, list) and all(type(item) is int and item >= 0 for item in value)
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)

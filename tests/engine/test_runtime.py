@@ -1,0 +1,206 @@
+"""Threads, caches and memory. What concerns a whole process runs in one of its own."""
+
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import ndlayout as nl
+from ndlayout._engine.runtime import _native, threads
+from tests.support.process import run_python
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+FRAME = """
+        import os, time
+        frame = np.random.default_rng(0).integers(0, 256, (1080, 1920, 3), np.uint8)
+        expected = frame.transpose(2, 0, 1).astype("f4")
+        def convert():
+            return np.array_equal(nl.from_physical(frame, "hwc").to("chw", "f4"), expected)
+        def thread_count():
+            return len(os.listdir("/proc/self/task"))
+"""
+
+
+def test_concurrent_callers_and_changing_thread_counts():
+    def work(seed):
+        rng = np.random.default_rng(seed)
+        logical = rng.random((4, 30 + seed, 40, 40), np.float32)
+        for _ in range(60):
+            nl.set_num_threads(int(rng.integers(1, 6)))
+            assert np.array_equal(nl.asarray(logical).to("nChw16c"), logical)
+        return seed
+
+    with ThreadPoolExecutor(6) as callers:
+        assert list(callers.map(work, range(6))) == list(range(6))
+
+
+@linux_only
+def test_a_forked_child_has_workers_and_can_compile():
+    code = """
+        nl.set_num_threads(3)
+        assert convert()
+        if (child := os.fork()) == 0:
+            fresh = np.array_equal(nl.asarray(frame).to("cab", "i2"), frame)
+            os._exit(0 if convert() and fresh and thread_count() >= 3 else 1)
+        print(os.waitpid(child, 0)[1], convert())
+    """
+    assert run_python(FRAME + code) == "0 True"
+
+
+@linux_only
+def test_workers_start_only_when_allowed_and_then_sleep():
+    code = """
+        before = set(os.listdir("/proc/self/task"))
+        assert convert() and thread_count() == len(before)
+        nl.set_num_threads(4)
+        assert convert()
+        time.sleep(0.5)
+        workers = set(os.listdir("/proc/self/task")) - before
+        stats = [open(f"/proc/self/task/{n}/stat").read() for n in workers]
+        print(*(stat.rpartition(")")[2].split()[0] for stat in stats))
+    """
+    assert run_python(FRAME + code, NDLAYOUT_NUM_THREADS=1) == "S S S"
+
+
+@linux_only
+def test_affinity_limits_the_default():
+    code = """
+        import os
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        print(nl.get_num_threads())
+    """
+    assert run_python(code, NDLAYOUT_NUM_THREADS="") == "1"
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "cores"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000", "a/cpu.max": "300000 100000"}, 3),
+        ("0::/a", {"a/cpu.max": "max 100000"}, _native.MAX_THREADS),
+        (
+            "5:memory:/x\n4:cpu,cpuacct:/docker/1",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "20000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            1,
+        ),
+        (
+            "4:cpu:/",
+            {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"},
+            _native.MAX_THREADS,
+        ),
+    ],
+)
+def test_cgroup_quotas(tmp_path, membership, files, cores):
+    tree = {"proc/self/cgroup": membership} | {f"sys/fs/cgroup/{k}": v for k, v in files.items()}
+    for name, text in tree.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert threads.cpu_quota(tmp_path) == cores
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("NDLAYOUT_NUM_THREADS", "many", "at least 1, not 'many'"),
+        ("NDLAYOUT_NUM_THREADS", "0", "at least 1, not 0"),
+        ("NDLAYOUT_ENGINE", "fast", "auto, jit or numpy, not 'fast'"),
+        ("NDLAYOUT_CPU", "pentium9", "'pentium9' is not a CPU"),
+    ],
+)
+def test_bad_settings(monkeypatch, name, value, message):
+    x = nl.asarray(np.ones((1000, 1000)))
+    monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=message):
+        x.to("F")
+
+
+COUNT_COMPILATIONS = """
+        from ndlayout._engine.runtime import compiler
+        compiled, compile_object = [], compiler.compile_object
+        compiler.compile_object = lambda *args: compiled.append(args) or compile_object(*args)
+"""
+
+
+def test_the_disk_cache_saves_a_compilation_and_never_costs_more_than_one(tmp_path):
+    def compilations(folder):
+        code = """
+        a = np.arange(90_000.0).reshape(300, 300)
+        assert np.array_equal(nl.asarray(a).to("F").physical, a.T)
+        print(len(compiled))
+        """
+        return int(run_python(COUNT_COMPILATIONS + code, NDLAYOUT_CACHE_DIR=folder))
+
+    folder = tmp_path / "cache"
+    assert [compilations(folder), compilations(folder)] == [1, 0]
+    (entry,) = folder.iterdir()
+    entry.write_bytes(entry.read_bytes()[:-40] + bytes(40))
+    assert [compilations(folder), compilations(folder)] == [1, 0]
+    folder.chmod(0o777)
+    assert compilations(folder) == 1
+    assert compilations(entry / "not a folder") == 1
+
+
+def test_new_shapes_seldom_compile(tmp_path):
+    code = """
+        rng = np.random.default_rng(0)
+        for shape in rng.integers([1, 1, 5, 5], [4, 100, 40, 40], (200, 4)):
+            nl.empty(shape, dtype="f4").to("nhwc", copy=True)
+        print(len(compiled))
+    """
+    count = run_python(
+        COUNT_COMPILATIONS + code, NDLAYOUT_CACHE_DIR=tmp_path, NDLAYOUT_ENGINE="jit"
+    )
+    assert 1 <= int(count) <= 20
+
+
+def test_importing_and_small_arrays_load_nothing_heavy():
+    code = """
+        import sys
+        nl.ones((2, 3)).to("F", "float32")
+        print([name for name in ("llvmlite", "ml_dtypes", "click", "rich") if name in sys.modules])
+    """
+    assert run_python(code) == "[]"
+
+
+def test_memory_is_aligned_reused_and_bounded():
+    for size in (0, 1, 100, 70_000, 3_000_000):
+        assert nl.empty(size, dtype="u1").storage.ctypes.data % 64 == 0
+    address = nl.ones(3_000_000, dtype="u1").storage.ctypes.data
+    again = nl.zeros(3_000_000, dtype="u1")
+    assert again.storage.ctypes.data == address
+    assert not again.storage.any()
+    for megabytes in range(1, 200, 3):
+        nl.empty(megabytes << 20, dtype="u1")
+    assert 0 < _native.pooled_bytes() <= 256 << 20
+    with pytest.raises(MemoryError, match=str(2**60)):
+        nl.empty(2**60, dtype="u1")
+
+
+@linux_only
+def test_a_conversion_needs_no_memory_but_its_output():
+    code = """
+        import re
+        def kilobytes(field):
+            return int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+        x = nl.asarray(np.ones((32, 85, 80, 80), "f4"))
+        warm_up = x[:8].to("nChw16c", "f2")
+        before = kilobytes("VmRSS")
+        y = x.to("nChw16c", "f2")
+        print((kilobytes("VmHWM") - before) * 1024 - y.storage.size)
+    """
+    assert int(run_python(code)) <= 8 << 20
+
+
+def test_explain_says_what_ran():
+    small, large = nl.ones((4, 4)), nl.ones((600, 600))
+    assert nl.explain(small.to, "F").engines == ("numpy",)
+    assert nl.explain(large.to, "C") == "nothing ran: no data moved"
+    nl.set_num_threads(3)
+    report = nl.explain(nl.copyto, large, large.T)
+    assert report.engines == ("jit", "jit")
+    for word in ("copy:", "loops 600:(600, 1) 600:(1, 600)", "tile", "threads: 3"):
+        assert word in report
+    assert os.linesep in repr(report)

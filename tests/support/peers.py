@@ -1,0 +1,21 @@
+"""Real peers. On a developer's machine a missing one skips its tests; in CI it fails them."""
+
+import os
+import platform
+import sys
+
+import pytest
+
+from . import dnnl
+
+
+def require(present, what):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not available")
+
+
+def require_onednn():
+    found = dnnl.library_path().exists()
+    if not found and (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("oneDNN has no wheel for this platform")
+    require(found, dnnl.library_path())

@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+
+from ndlayout import Layout, LayoutError, nd4j
+
+FLOAT32, VIEW, EMPTY = 8192, 33554432, 8
+
+
+@pytest.mark.parametrize(
+    ("layout", "words"),
+    [
+        (Layout("C", (2, 3)), [2, 2, 3, 3, 1, FLOAT32, 1, 99]),
+        (Layout("F", (2, 3)), [2, 2, 3, 1, 2, FLOAT32, 1, 102]),
+        (Layout("F", (1, 1)), [2, 1, 1, 1, 1, FLOAT32, 1, 102]),
+        (Layout("C", ()), [0, 0, 1, FLOAT32, 1, 99]),
+        (Layout("C", (0, 3)), [2, 0, 3, 3, 1, FLOAT32 + EMPTY, 1, 99]),
+        (Layout("C", (2, 6))[:, ::2], [2, 2, 3, 6, 2, FLOAT32, 2, 99]),
+        (Layout("C", (2, 6))[:, ::2].T, [2, 3, 2, 2, 6, FLOAT32, 2, 102]),
+        (Layout("C", (2, 3))[::-1], [2, 2, 3, -3, 1, FLOAT32, 0, 99]),
+        (Layout.strided((2, 2), (3 * 10**9, 1)), [2, 2, 2, 3 * 10**9, 1, FLOAT32, 0, 99]),
+    ],
+)
+def test_words_both_ways(layout, words):
+    ours = nd4j.to_shape_info(layout, "float32")
+    assert (ours.dtype, ours.tolist()) == (np.int64, words)
+    assert nd4j.from_shape_info(ours) == (layout, np.float32)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "flags"),
+    [("bfloat16", 2048), ("float16", 4096), ("float64", 16384), ("bool", 524288), ("int8", 32768),
+     ("int64", 262144), ("uint16", 65536 + 8388608), ("uint32", 131072 + 8388608)],
+)  # fmt: skip
+def test_dtypes(dtype, flags):
+    words = nd4j.to_shape_info(Layout("C", (2,)), dtype, view=True)
+    assert words[-3] == flags + VIEW
+    assert nd4j.from_shape_info(words)[1].name == dtype
+    assert nd4j.is_view(words)
+    assert nd4j.describe(words).endswith("view")
+
+
+def test_what_is_tolerated_on_input():
+    assert nd4j.from_shape_info([0, FLOAT32, 1, 99])[0] == Layout("C", ())
+    assert nd4j.from_shape_info([0, FLOAT32 + EMPTY, 1, 99])[0].shape == (0,)
+    stale_ews = [2, 2, 3, 1, 2, FLOAT32 + (1 << 26) + (1 << 37), 1, 99]
+    assert nd4j.from_shape_info(stale_ews)[0].strides == (1, 2)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "rank"),
+        ([33] + [1] * 69, "rank from 0 to 32, not 33"),
+        ([2, 2, 3, 3, 1, FLOAT32, 1], "8 words, but there are 7"),
+        ([1, -2, 1, FLOAT32, 1, 99], "negative extent"),
+        ([1, 2, 1, FLOAT32, 1, 97], "order word is 97"),
+        ([1, 2, 1, 0, 1, 99], "one dtype"),
+        ([1, 2, 1, -1, 1, 99], "negative"),
+        ([1, 2, 1, FLOAT32 + 4096, 1, 99], "one dtype"),
+        ([1, 2, 1, FLOAT32 + 8388608, 1, 99], "one dtype"),
+        ([1, 2, 1, FLOAT32 + 2, 1, 99], "sparse"),
+        ([1, 2, 1, 1 << 20, 1, 99], "utf8"),
+        ([1, 2, 1, FLOAT32 + EMPTY, 1, 99], "empty flag"),
+        ([1, 5, 2**62, FLOAT32, 1, 99], "too large"),
+    ],
+)
+def test_corrupt_words(words, message):
+    with pytest.raises(LayoutError, match=message):
+        nd4j.from_shape_info(words)
+
+
+def test_what_libnd4j_cannot_say():
+    with pytest.raises(LayoutError, match=r"nChw16c.*blocked"):
+        nd4j.to_shape_info(Layout("nChw16c", (1, 3, 2, 2)), "float32")
+    with pytest.raises(TypeError, match="complex64"):
+        nd4j.to_shape_info(Layout("C", (2,)), "complex64")
