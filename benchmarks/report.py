@@ -5,6 +5,7 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import geometric_mean
 
+from ndlayout._engine.runtime import host
 from tests.support import dnnl
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -40,7 +41,14 @@ def markdown(results):
     peers = [f"{name} {version(package)}" for name, package in PACKAGES.items() if name in names]
     peers += [f"oneDNN {dnnl.version()}"] * ("oneDNN" in names)
     table = "\n".join(f"| {' | '.join(row)} |" for row in [*rows, means])
-    return f"{table}\n\nPeers: {', '.join(peers)}."
+    return f"{table}\n\nHardware: {_hardware()}. Peers: {', '.join(peers)}."
+
+
+def _hardware():
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    target = host.target()
+    vectors = f"{8 * target.vector_bytes}-bit vectors"
+    return f"{model[1] if model else target.triple} ({target.cpu}, {vectors})"
 
 
 def write(suite, results):
