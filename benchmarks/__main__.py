@@ -10,7 +10,7 @@ import sys
 
 from tests.support import dnnl
 
-SUITES = ["conversions"]
+SUITES = ["conversions", "computing"]
 
 
 def measure(suite_name, match):

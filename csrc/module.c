@@ -6,12 +6,12 @@
 
 #define OPERANDS_ON_STACK 16
 
-typedef void (*Kernel)(const int64_t *parameters, char *const *operands, int64_t first_block,
-                       int64_t end_block);
+typedef void (*Kernel)(const int64_t *parameters, char *const *operands, int64_t first_task,
+                       int64_t end_task);
 
 typedef struct {
     int64_t kernel;     /* address of a Kernel */
-    int64_t blocks;     /* how many it has to do */
+    int64_t tasks;      /* how many it has to do */
     int64_t parameters; /* where its parameters start, in words from the start of the program */
 } Step;
 
@@ -26,8 +26,8 @@ typedef struct {
     int64_t chunks;
 } Launch;
 
-static int64_t boundary(int64_t blocks, int64_t chunk, int64_t chunks) {
-    return blocks / chunks * chunk + blocks % chunks * chunk / chunks;
+static int64_t boundary(int64_t tasks, int64_t chunk, int64_t chunks) {
+    return tasks / chunks * chunk + tasks % chunks * chunk / chunks;
 }
 
 /* A chunk is the same fraction of every step. The steps of a ragged array work on neighbouring
@@ -36,8 +36,8 @@ static void run_chunk(const void *context, int64_t chunk) {
     const Launch *launch = context;
     const Program *program = launch->program;
     for (const Step *step = program->steps; step < program->steps + program->step_count; step++) {
-        int64_t first = boundary(step->blocks, chunk, launch->chunks);
-        int64_t end = boundary(step->blocks, chunk + 1, launch->chunks);
+        int64_t first = boundary(step->tasks, chunk, launch->chunks);
+        int64_t end = boundary(step->tasks, chunk + 1, launch->chunks);
         if (first == end) continue;
         Kernel kernel = (Kernel)(intptr_t)step->kernel;
         kernel((const int64_t *)program + step->parameters, launch->operands, first, end);

@@ -50,6 +50,10 @@ def name_of(dtype: DType) -> str:
     return _names.get(dtype) or dtype.name
 
 
+def is_supported(dtype: DType) -> bool:
+    return dtype in _names or dtype.name in _ML_NAMES
+
+
 def is_from_ml_dtypes(dtype: DType) -> bool:
     return name_of(dtype) in _ML_NAMES
 

@@ -1,6 +1,5 @@
 """Compiled conversions give the bytes of pad, reshape and transpose, and touch no others."""
 
-import os
 import re
 
 import numpy as np
@@ -8,30 +7,10 @@ import pytest
 
 import ndlayout as nl
 from tests.support import dnnl, generate, oracle
-from tests.support.generate import choice
-from tests.support.guard import guarded, misaligned
+from tests.support.arrays import JUNK, holding, placed
+from tests.support.generate import SEEDS, choice
+from tests.support.guard import misaligned
 from tests.support.peers import require_onednn
-
-# Raise it for a longer search.
-SEEDS = int(os.environ.get("NDLAYOUT_TEST_SEEDS", 6))
-JUNK = 0xA5
-
-
-def placed(rng, nbytes):
-    """Dirty memory that ends or starts at a guard page, or has an odd alignment."""
-    kind = rng.integers(4)
-    buffer = guarded(nbytes, kind > 0) if kind < 3 else misaligned(nbytes, rng.integers(64))
-    buffer[:] = JUNK
-    return buffer
-
-
-def holding(rng, logical, tag):
-    """An Array of these values with junk in its padding, and its buffer."""
-    junk = np.full(logical.itemsize, 0xFF, np.uint8).view(logical.dtype)[0]
-    physical = oracle.pack(logical, tag, junk).reshape(-1).view(np.uint8)
-    buffer = placed(rng, physical.size)
-    buffer[:] = physical
-    return nl.from_physical(buffer, tag, logical.shape, logical.dtype), buffer
 
 
 def check(rng, shape, source_tag, tag, source_dtype, dtype):

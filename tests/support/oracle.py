@@ -14,6 +14,8 @@ COMPILED = [np.dtype(bool), *INTEGERS, *FLOATS]
 
 def pack(logical, tag, fill=0):
     """The physical array of a positional tag, by pad, reshape and transpose."""
+    if not logical.ndim:
+        return np.array(logical)
     words = [(int(n or 0), ord(c.lower()) - ord("a")) for n, c in re.findall(r"(\d*)(\D)", tag)]
     blocks = [[n for n, a in words if a == axis and n] for axis in range(logical.ndim)]
     outer = [-(-extent // math.prod(own)) for extent, own in zip(logical.shape, blocks)]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Iterator, Sequence
-from typing import Any, SupportsIndex, final, overload
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any, final
 
 import numpy as np
 
@@ -13,17 +14,19 @@ from .. import _dtypes
 from .._dtypes import DType, DTypeLike, NDArray
 from .._engine import execute, explain
 from .._engine.operand import Operand
-from .._layout import Layout, LayoutError, LayoutLike, subarrays, views
+from .._layout import Layout, LayoutError, LayoutLike, views
 from .._layout.derived import copy_layout
 from .._layout.errors import IntsLike, check_order
 from .._layout.layout import Order, describe, resolve, wrap
 from .._layout.recipe import recipe_of
 from . import intake
+from .methods import Methods, unpacked
 from .printing import array_repr, array_str
+from .subarrays import Subarrays
 
 
 @final
-class Array:
+class Array(Methods):
     """An n-dimensional array in any layout. Make one with `asarray`, `from_physical` or `zeros`.
 
     Its shape and indices are logical: they do not depend on the layout.
@@ -52,16 +55,6 @@ class Array:
     def dtype(self) -> DType:
         """A NumPy dtype; bfloat16 and float8 are those of ml_dtypes."""
         return self._operand.dtype
-
-    @property
-    def ndim(self) -> int:
-        """The number of logical axes."""
-        return len(self._operand.layout._shape)
-
-    @property
-    def size(self) -> int:
-        """The number of elements, without padding."""
-        return self._operand.layout._size
 
     @property
     def layout(self) -> Layout:
@@ -123,9 +116,26 @@ class Array:
             )
         return adopt(execute.converted(source, target, dtype))
 
-    def copy(self) -> Array:
-        """A copy in new memory, with the same axis order, blocks and alignment."""
-        return self.to(copy=True)
+    def copy(self, order: str = "K") -> Array:
+        """A copy in "C" or "F" order, or by default with the same order, blocks and alignment."""
+        return self.to(None if order == "K" else order, copy=True)
+
+    def flatten(self, order: Order = "C") -> Array:
+        """A copy with one axis."""
+        return self.reshape(-1, order=order, copy=True)
+
+    def view(self, dtype: DTypeLike | None = None) -> Array:
+        """The same bytes as another dtype. A blocked array cannot change its item size."""
+        operand = self._operand
+        wanted = operand.dtype if dtype is None else _dtypes.resolve(dtype)
+        if wanted.itemsize == operand.dtype.itemsize:
+            return adopt(Operand(operand.memory, operand.layout, wanted))
+        if operand.strided() is None:
+            raise LayoutError(
+                f"view: {self.layout!r} is blocked, so it cannot go from {operand.dtype} to "
+                f"{wanted}; use .physical.view(dtype)"
+            )
+        return asarray(operand.ndarray().view(wanted))
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers."""
@@ -137,6 +147,9 @@ class Array:
 
     def item(self, *index: Any) -> Any:
         """One element as a Python number."""
+        if index and self.layout.strides is None:
+            key = unpacked(index)
+            return (self[key] if isinstance(key, tuple) else self.flat[key]).item()
         return self._values().item(*index)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray:
@@ -162,8 +175,13 @@ class Array:
     def _view(self, layout: Layout) -> Array:
         return adopt(self._operand.view(layout))
 
+    def _viewed(self, change: Callable[[Layout], Layout], readonly: bool = False) -> Array:
+        return adopt(self._operand.view(change(self.layout), readonly))
+
     def __getitem__(self, key: Any) -> Array:
-        """Integers, slices, Ellipsis and None give a view; a single element is a 0-d copy."""
+        """Basic indexing gives a view. A single element, arrays and masks give a copy."""
+        if not views.is_basic(key):
+            return indexing.gather(self, key)
         view = self._view(self.layout[key])
         entries = key if isinstance(key, tuple) else (key,)
         if view.ndim or any(entry is Ellipsis for entry in entries):
@@ -171,44 +189,26 @@ class Array:
         return asarray(view._values().copy())
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        copyto(self._view(self.layout[key]), value)
-
-    def __len__(self) -> int:
-        if not self.ndim:
-            raise TypeError("len() of a 0-d array")
-        return self.shape[0]
+        if views.is_basic(key):
+            copyto(self._view(self.layout[key]), value)
+        else:
+            indexing.scatter(self, key, value)
 
     def __iter__(self) -> Iterator[Array]:
         return map(self.__getitem__, range(len(self)))
 
     @property
-    def T(self) -> Array:
-        """A view with the axes reversed."""
-        return self.transpose()
+    def flat(self) -> indexing.Flat:
+        """The elements in C order, to iterate over, read and write."""
+        return indexing.Flat(self)
 
-    def transpose(self, *axes: Any) -> Array:
-        """A view with the axes in another order; by default reversed."""
-        return self._view(self.layout.transpose(_unpacked(axes) if axes else None))
+    @flat.setter
+    def flat(self, values: Any) -> None:
+        self.flat[...] = values
 
-    def moveaxis(self, source: IntsLike, destination: IntsLike) -> Array:
-        """A view with some axes moved to new places, the others keeping their order."""
-        return self._view(self.layout.moveaxis(source, destination))
-
-    def flip(self, axis: IntsLike | None = None) -> Array:
-        """A view with these axes, by default all, running backwards."""
-        return self._view(self.layout.flip(axis))
-
-    def squeeze(self, axis: IntsLike | None = None) -> Array:
-        """A view without these unit axes; by default without all of them."""
-        return self._view(self.layout.squeeze(axis))
-
-    def expand_dims(self, axis: IntsLike) -> Array:
-        """A view with new unit axes at these places of the result."""
-        return self._view(self.layout.expand_dims(axis))
-
-    def broadcast_to(self, shape: IntsLike) -> Array:
-        """A read-only view, repeated to `shape` by NumPy's rule."""
-        return adopt(self._operand.view(self.layout.broadcast_to(shape), readonly=True))
+    def ravel(self, order: Order = "C") -> Array:
+        """`reshape(-1)`."""
+        return self.reshape(-1, order=order)
 
     def reshape(self, *shape: Any, order: Order = "C", copy: bool | None = None) -> Array:
         """The same elements in another shape, where one extent may be -1.
@@ -218,8 +218,8 @@ class Array:
         """
         check_order(order)
         if copy is not None and not copy:
-            return self._view(self.layout.reshape(_unpacked(shape), order))
-        target = views.resolve_shape(_unpacked(shape), self.shape)
+            return self._view(self.layout.reshape(unpacked(shape), order))
+        target = views.resolve_shape(unpacked(shape), self.shape)
         if not copy and (form := views.reshape(self.layout._form, target, order)):
             return self._view(wrap(form))
         dense = self.to(order, copy=True)
@@ -232,7 +232,75 @@ class Array:
         """
         return Subarrays(self, self.layout.normalize_axes(axes), keepdims)
 
-    # Python's protocols
+    # What only an array that exists can do
+
+    def fill(self, value: Any) -> None:
+        """Sets every element."""
+        copyto(self, value)
+
+    def sort(self, *args: Any, **kwargs: Any) -> None:
+        """Sorts in place, as `ndarray.sort` does."""
+        delegation.delegate(np.ndarray.sort, self, *args, **kwargs)
+
+    def partition(self, *args: Any, **kwargs: Any) -> None:
+        """Partitions in place, as `ndarray.partition` does."""
+        delegation.delegate(np.ndarray.partition, self, *args, **kwargs)
+
+    def put(self, indices: Any, values: Any, mode: Any = "raise") -> None:
+        """Sets the elements at these flat indices, as `ndarray.put` does."""
+        delegation.delegate(np.put, self, indices, values, mode)
+
+    def compress(self, condition: Any, *args: Any, **kwargs: Any) -> Array:
+        """The slices for which `condition` holds, as `ndarray.compress` gives them."""
+        return delegation.delegate(np.compress, condition, self, *args, **kwargs)  # type: ignore[no-any-return]
+
+    def nonzero(self) -> tuple[Array, ...]:
+        """For each axis, the indices of the elements that are not zero."""
+        return tuple(delegation.delegate(np.nonzero, self))
+
+    # Protocols
+
+    def _operate(self, ufunc: np.ufunc, *args: Any) -> Any:
+        return protocols.operate(ufunc, args)
+
+    def _update(self, ufunc: np.ufunc, other: Any) -> Any:
+        return protocols.operate(ufunc, (self, other), self)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return protocols.array_ufunc(ufunc, method, args, kwargs)
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        return protocols.array_function(function, types, args, kwargs)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> ModuleType:
+        if api_version not in (None, *data_types.API_VERSIONS):
+            raise ValueError(
+                f"array API version {api_version!r} is not one of {data_types.API_VERSIONS}"
+            )
+        return sys.modules["ndlayout"]
+
+    def to_device(self, device: Any, /, *, stream: Any = None) -> Array:
+        """The array itself: "cpu" is the only device."""
+        check_device(device)
+        if stream is not None:
+            raise ValueError(f"the CPU has no streams, so stream must be None, not {stream!r}")
+        return self
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return exchange.capsule(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return exchange.CPU
 
     def __bool__(self) -> bool:
         return bool(self._values())
@@ -249,11 +317,14 @@ class Array:
     def __index__(self) -> int:
         return operator.index(self._values())
 
-    def __eq__(self, other: Any) -> Array:  # type: ignore[override]
-        return asarray(self._values() == np.asarray(other))
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
 
-    def __ne__(self, other: Any) -> Array:  # type: ignore[override]
-        return asarray(self._values() != np.asarray(other))
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return round(self.item()) if ndigits is None else self.round(ndigits)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._values(), spec) if spec else str(self)
 
     def __copy__(self) -> Array:
         return self.copy()
@@ -266,36 +337,6 @@ class Array:
 
     def __str__(self) -> str:
         return array_str(self._operand)
-
-
-@final
-class Subarrays(Sequence[Array]):
-    """What `Array.subarrays` returns. Each view is made when it is asked for."""
-
-    def __init__(
-        self, array: Array, axes: tuple[int, ...], keepdims: bool, numbers: range | None = None
-    ) -> None:
-        others = [extent for axis, extent in enumerate(array.shape) if axis not in axes]
-        self._array, self._axes, self._keepdims = array, axes, keepdims
-        self._numbers = range(math.prod(others)) if numbers is None else numbers
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    @overload
-    def __getitem__(self, key: SupportsIndex) -> Array: ...
-    @overload
-    def __getitem__(self, key: slice) -> Subarrays: ...
-    def __getitem__(self, key: SupportsIndex | slice) -> Array | Subarrays:
-        if isinstance(key, slice):
-            return Subarrays(self._array, self._axes, self._keepdims, self._numbers[key])
-        if not -len(self) <= operator.index(key) < len(self):
-            raise IndexError(f"sub-array {key} is out of bounds: there are {len(self)}")
-        index = subarrays.key_of(self._array.shape, self._axes, self._numbers[key], self._keepdims)
-        return self._array[(*index, ...)]
-
-    def __repr__(self) -> str:
-        return f"<{len(self)} sub-arrays along axes {self._axes} of shape {self._array.shape}>"
 
 
 def adopt(operand: Operand) -> Array:
@@ -313,7 +354,7 @@ def asarray(
     `copy=True` always copies, and `copy=False` raises instead.
     """
     check_device(device)
-    if not isinstance(obj, Array):
+    if not isinstance(obj, Methods):
         wanted = None if dtype is None else _dtypes.resolve(dtype)
         array = intake.to_ndarray(obj, wanted, None if copy else copy)
         operand = intake.share(array)
@@ -326,8 +367,8 @@ def asarray(
                 )
             operand, copy = intake.native_copy(array), None
         obj = adopt(operand)
-    result: Array = obj if dtype is None and not copy else obj.to(dtype=dtype, copy=copy)
-    return result
+    result: Any = obj if dtype is None and not copy else obj.to(dtype=dtype, copy=copy)
+    return result  # type: ignore[no-any-return]  # in a fused function, a stand-in
 
 
 def copyto(dst: Array | NDArray, src: Any) -> None:
@@ -370,6 +411,5 @@ def _is_relabelling(old: Layout, new: Layout) -> bool:
     return old.span == new.span == new.size and old.same_mapping(new)
 
 
-def _unpacked(args: tuple[Any, ...]) -> Any:
-    """ndarray's methods take one sequence or several integers."""
-    return args[0] if len(args) == 1 else args
+# These make Arrays, so they can be imported only now.
+from . import data_types, delegation, exchange, indexing, protocols  # noqa: E402

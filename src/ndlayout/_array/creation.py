@@ -1,5 +1,7 @@
 """New arrays."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +11,7 @@ from .._dtypes import DTypeLike
 from .._engine.execute import check_distinct
 from .._engine.operand import Operand
 from .._layout import LayoutLike
+from .._layout.derived import copy_layout
 from .._layout.errors import IntsLike, as_shape, naming
 from .._layout.layout import resolve
 from .array import Array, adopt, asarray, check_device, copyto
@@ -62,6 +65,71 @@ def full(
     result = _allocate("full", shape, value.dtype, device, layout)
     copyto(result, value)
     return result
+
+
+def empty_like(
+    x: Any,
+    /,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Any = None,
+    layout: LayoutLike | None = None,
+) -> Array:
+    """Undefined elements, by default with the shape, dtype and format of `x`."""
+    return _like(empty, x, 0, dtype, device, layout)
+
+
+def zeros_like(
+    x: Any,
+    /,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Any = None,
+    layout: LayoutLike | None = None,
+) -> Array:
+    """Zeros, by default with the shape, dtype and format of `x`."""
+    return _like(zeros, x, 0, dtype, device, layout)
+
+
+def ones_like(
+    x: Any,
+    /,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Any = None,
+    layout: LayoutLike | None = None,
+) -> Array:
+    """Ones, by default with the shape, dtype and format of `x`."""
+    return _like(ones, x, 1, dtype, device, layout)
+
+
+def full_like(
+    x: Any,
+    /,
+    fill_value: Any,
+    *,
+    dtype: DTypeLike | None = None,
+    device: Any = None,
+    layout: LayoutLike | None = None,
+) -> Array:
+    """`fill_value`, by default with the shape, dtype and format of `x`."""
+    return _like(partial(full, fill_value=fill_value), x, fill_value, dtype, device, layout)
+
+
+def _like(
+    make: Callable[..., Array],
+    x: Any,
+    fill_value: Any,
+    dtype: DTypeLike | None,
+    device: Any,
+    layout: LayoutLike | None,
+) -> Array:
+    model = asarray(x)
+    dtype = model.dtype if dtype is None else _dtypes.resolve(dtype)
+    if not isinstance(model, Array):  # in a fused function, where it need not exist
+        return asarray(fill_value, dtype=dtype).broadcast_to(model.shape)
+    layout = layout or copy_layout(model.layout, dtype.itemsize)
+    return make(model.shape, dtype=dtype, device=device, layout=layout)
 
 
 def _allocate(

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from .._layout.errors import IntsLike
+from .._layout.errors import IntsLike, as_shape
 from .._layout.layout import Order
+from .._trace.graph import broadcast
 from .array import Array, asarray
 
 
@@ -45,3 +46,20 @@ def broadcast_to(x: Any, /, shape: IntsLike) -> Array:
 def reshape(x: Any, /, shape: IntsLike, order: Order = "C", *, copy: bool | None = None) -> Array:
     """The same elements in another shape: a view where there is one. See `Array.reshape`."""
     return asarray(x).reshape(shape, order=order, copy=copy)
+
+
+def matrix_transpose(x: Any, /) -> Array:
+    """A view with the last two axes swapped."""
+    return asarray(x).mT
+
+
+def broadcast_shapes(*shapes: IntsLike) -> tuple[int, ...]:
+    """The shape to which all of these broadcast."""
+    return broadcast("broadcast_shapes", list(map(as_shape, shapes)))
+
+
+def broadcast_arrays(*arrays: Any) -> tuple[Array, ...]:
+    """Views of one shape. Those that repeat elements are read-only."""
+    given = list(map(asarray, arrays))
+    shape = broadcast("broadcast_arrays", [array.shape for array in given])
+    return tuple(array if array.shape == shape else array.broadcast_to(shape) for array in given)

@@ -1,20 +1,25 @@
 """The engine's front door: checks a call, makes it safe, and picks who runs it."""
 
+import math
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Protocol
 
-from .._dtypes import DType, name_of
+import numpy as np
+
+from .._dtypes import DType
 from .._layout import Layout
 from .._layout.derived import dense_layout
 from . import explain
-from .expr import Expr, cast, load, walk
+from .expr import Expr, cast, load, reductions
 from .operand import Operand
 from .reference import Reference
-from .runtime._native import getenv
+from .runtime._native import allocate, getenv
 
 # Below this many elements NumPy takes some tens of microseconds, and a compilation never pays.
 SMALL = 1 << 14
+
+_SET_ASIDE = "copy: a source overlaps the destination, so it is set aside first"
 
 
 class Runner(Protocol):
@@ -28,19 +33,17 @@ class Runner(Protocol):
 def run(outputs: tuple[Expr, ...], *operands: Operand) -> None:
     """Writes each output, and zeros for the padding, to its destination.
 
-    The destinations come first. They have one shape, to which the sources broadcast.
+    The destinations come first. They have one shape, to which the sources broadcast. If the outputs
+    contain reductions, these run along the axes where only the destinations have extent 1.
     """
     count = len(outputs)
     for destination in operands[:count]:
         memory = destination.memory
         if memory.readonly:
-            raise ValueError(
-                f"the destination, of shape {destination.layout.shape}, is read-only; "
-                "write to a copy"
-            )
+            check_writable(destination)
         for source in operands[count:]:
             if memory.overlaps(source.memory) and not _coincide(source, destination):
-                explain.remark("copy: a source overlaps the destination, so it is set aside first")
+                explain.remark(_SET_ASIDE)
                 aside = converted(source, dense_layout(source.layout), source.dtype)
                 sources = [aside if other is source else other for other in operands[count:]]
                 return run(outputs, *operands[:count], *sources)
@@ -61,6 +64,21 @@ def converted(source: Operand, layout: Layout, dtype: DType) -> Operand:
     result = Operand.new(layout, dtype)
     copy_into(result, source)
     return result
+
+
+def duplicate(source: Operand) -> Operand:
+    """A copy with the same layout, for a source that a later pass reads after it is overwritten."""
+    explain.remark(_SET_ASIDE)
+    copy = Operand(allocate(source.memory.nbytes), source.layout, source.dtype)
+    np.copyto(copy.elements(), source.elements())
+    return copy
+
+
+def check_writable(destination: Operand) -> None:
+    if destination.memory.readonly:
+        raise ValueError(
+            f"the destination, of shape {destination.layout.shape}, is read-only; write to a copy"
+        )
 
 
 def check_distinct(layout: Layout) -> None:
@@ -85,29 +103,29 @@ def _coincide(source: Operand, destination: Operand) -> bool:
     )
 
 
-@lru_cache(maxsize=512)
+@lru_cache(maxsize=2048)
 def _runner(outputs: tuple[Expr, ...], settings: tuple[str, str], *layouts: Layout) -> Runner:
     """The plan cache."""
     for layout in layouts[: len(outputs)]:
         check_distinct(layout)
-    layouts = tuple(layout.broadcast_to(layouts[0].shape) for layout in layouts)
-    if reason := _why_numpy(outputs, layouts[0], settings[0] or "auto"):
-        return Reference(outputs, layouts, reason)
-    from .compiled import Compiled  # loads LLVM
+    shape = layouts[0].shape
+    if reductions(outputs):
+        shape = np.broadcast_shapes(*(layout.shape for layout in layouts))
+    sources = [layout.broadcast_to(shape) for layout in layouts[len(outputs) :]]
+    work = max(layouts[0]._form.padded_size, math.prod(shape)) if all(shape) else 0
 
-    return Compiled(outputs, layouts)
-
-
-def _why_numpy(outputs: tuple[Expr, ...], layout: Layout, engine: str) -> str | None:
+    engine = settings[0] or "auto"
     if engine not in ("auto", "jit", "numpy"):
         raise ValueError(f"NDLAYOUT_ENGINE must be auto, jit or numpy, not {engine!r}")
     if engine == "numpy":
-        return "NDLAYOUT_ENGINE says so"
-    if layout._form.padded_size < (SMALL if engine == "auto" else 1):
-        return "the array is small"
-    if len(outputs) == 1 and outputs[0].op == "load":
-        return None
-    for node in walk(outputs):
-        if name_of(node.dtype).startswith(("complex", "float8")):
-            return f"kernels only move {node.dtype}, and do not compute with it"
-    return None
+        reason = "NDLAYOUT_ENGINE says so"
+    elif work < (SMALL if engine == "auto" else 1):
+        reason = "the array is small"
+    else:
+        from .compiled import Compiled, NoKernel  # loads LLVM
+
+        try:
+            return Compiled(outputs, layouts)
+        except NoKernel as refusal:
+            reason = str(refusal)
+    return Reference(outputs, [*layouts[: len(outputs)], *sources], shape, reason)

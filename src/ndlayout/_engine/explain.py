@@ -46,9 +46,13 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation
     return text
 
 
-def remark(text: str) -> None:
+def record(engine: str | None, title: str) -> None:
     if (recorded := steps.get()) is not None:
-        recorded.append(Step(None, text))
+        recorded.append(Step(engine, title))
+
+
+def remark(text: str) -> None:
+    record(None, text)
 
 
 def signature(operands: Sequence[Operand], destinations: int) -> str:

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import final
 from weakref import WeakValueDictionary
 
-from .._dtypes import DType, name_of
+import numpy as np
+
+from .._dtypes import DType, NDArray, name_of
 
 
 @final
 class Expr:
     """A node of an expression. Nodes are interned, so equal ones are identical and hash fast.
 
-    `value` is the operand's number for a "load", and the bits of a "const".
+    `op` is "load", "const", "cast", "view" (of the same bits), "where", the name of a NumPy ufunc
+    whose arguments already have the dtypes of its loop, or a reduction such as "add.reduce".
+    `value` is the source's number for a "load", and the bits of a "const".
     """
 
     __slots__ = ("__weakref__", "args", "dtype", "op", "value")
@@ -30,6 +34,11 @@ class Expr:
             node.op, node.dtype, node.args, node.value = key
             node = _interned.setdefault(key, node)
         return node
+
+    @property
+    def combiner(self) -> str | None:
+        """The ufunc that a reduction applies; None for any other node."""
+        return self.op.removesuffix(".reduce") if self.op.endswith(".reduce") else None
 
     def __repr__(self) -> str:
         """One assignment for each node, so shared parts are written once."""
@@ -57,14 +66,50 @@ def cast(value: Expr, dtype: DType) -> Expr:
     return value if value.dtype == dtype else Expr("cast", dtype, value)
 
 
-def walk(roots: Iterable[Expr]) -> list[Expr]:
+def identity(reduction: Expr) -> NDArray:
+    """The value that leaves a reduction's result as it is."""
+    dtype = reduction.dtype
+    if reduction.combiner in ("add", "multiply"):
+        return np.array(reduction.combiner == "multiply", dtype)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        return np.array(limits.min if reduction.combiner == "maximum" else limits.max, dtype)
+    far = -np.inf if reduction.combiner == "maximum" else np.inf
+    return np.array(complex(far, far) if dtype.kind == "c" else far, dtype)
+
+
+def walk(roots: Iterable[Expr], into_reductions: bool = True) -> list[Expr]:
     """Every node once, each after its arguments."""
     done: dict[Expr, None] = {}
     stack = list(roots)[::-1]
     while stack:
-        waiting = [arg for arg in reversed(stack[-1].args) if arg not in done]
+        args = stack[-1].args if into_reductions or not stack[-1].combiner else ()
+        waiting = [arg for arg in reversed(args) if arg not in done]
         if waiting:
             stack += waiting
         else:
             done[stack.pop()] = None
     return list(done)
+
+
+def reductions(roots: Iterable[Expr]) -> list[Expr]:
+    return [node for node in walk(roots) if node.combiner]
+
+
+def loads(roots: Iterable[Expr]) -> list[Expr]:
+    return [node for node in walk(roots) if node.op == "load"]
+
+
+def rewrite(roots: Sequence[Expr], replace: Callable[[Expr], Expr | None]) -> tuple[Expr, ...]:
+    """The same expressions, but for the nodes to which `replace` has an answer."""
+    new: dict[Expr, Expr] = {}
+    for node in walk(roots):
+        args = (new[arg] for arg in node.args)
+        new[node] = replace(node) or Expr(node.op, node.dtype, *args, value=node.value)
+    return tuple(new[root] for root in roots)
+
+
+def renumbered(roots: Sequence[Expr]) -> tuple[tuple[Expr, ...], list[int]]:
+    """The expressions with their sources counted from 0, and the numbers that those had."""
+    new = {old: load(number, old.dtype) for number, old in enumerate(loads(roots))}
+    return rewrite(roots, new.get), [old.value for old in new]

@@ -16,6 +16,7 @@ from .._layout.layout import strided, wrap
 from .runtime._native import Memory, allocate, borrow
 
 _CHEAP_TO_ZERO = 1 << 16  # bytes
+_SCALAR = Layout("C", ())
 
 
 @final
@@ -64,6 +65,14 @@ class Operand:
         if layout is None:
             return None
         return cls(borrow(array), layout, dtype)
+
+    @classmethod
+    def scalar(cls, number: complex, dtype: DType) -> Operand:
+        """NumPy converts it, and refuses an integer that does not fit."""
+        array = np.array(number, dtype)
+        operand = cls(borrow(array), _SCALAR, dtype)
+        operand._strided = array
+        return operand
 
     def view(self, layout: Layout, readonly: bool = False) -> Operand:
         """`layout` is a view of this operand's."""

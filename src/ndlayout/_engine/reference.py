@@ -5,7 +5,7 @@ It shares nothing with the planner. Blocked operands are read and written throug
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -13,67 +13,114 @@ import numpy as np
 from .._dtypes import DType, NDArray, is_floating
 from .._layout import Layout, index_maths
 from .._layout.axis import Offsets
+from .._layout.errors import Shape
 from .explain import Step, signature
-from .expr import Expr, walk
+from .expr import Expr, identity, reductions, walk
 from .operand import Operand
 
 _SLAB = 1 << 16  # elements at a time, so that temporaries stay small
 
+_Key = tuple[slice, ...]
+
 
 class Reference:
-    def __init__(self, outputs: tuple[Expr, ...], layouts: Sequence[Layout], reason: str) -> None:
-        self.outputs, self.layouts, self.reason = outputs, layouts, reason
-        self.nodes = walk(outputs)
+    """The sources' layouts are broadcast to `shape`."""
+
+    def __init__(
+        self, outputs: tuple[Expr, ...], layouts: Sequence[Layout], shape: Shape, reason: str
+    ) -> None:
+        self.outputs, self.layouts, self.shape, self.reason = outputs, layouts, shape, reason
+        self.totals = reductions(outputs)
+        self.axes = tuple(n for n, extent in enumerate(shape) if extent != layouts[0].shape[n])
+        self.term_nodes = walk(node.args[0] for node in self.totals)
+        self.nodes = [node for node in walk(outputs, into_reductions=False) if not node.combiner]
+        self.small = math.prod(shape) <= _SLAB
         forms = [layout._form for layout in layouts[: len(outputs)]]
         self.padded = [n for n, form in enumerate(forms) if form.padded_size > form.size]
 
+    @np.errstate(all="ignore")
     def __call__(self, operands: Sequence[Operand]) -> None:
-        operands = [
-            operand if operand.layout._shape == layout._shape else operand.view(layout)
-            for operand, layout in zip(operands, self.layouts)
-        ]
-        count, first = len(self.outputs), self.layouts[0]
-        for key in _slabs(first._shape) if first._size > _SLAB else [()]:
-            values: dict[Expr, NDArray] = {}
-            for node in self.nodes:
-                if node.op == "load":
-                    values[node] = read(operands[count + node.value], key)
-                else:
-                    values[node] = _compute(node, [values[arg] for arg in node.args])
-            for output, destination in zip(self.outputs, operands):
-                _write(destination, key, values[output])
+        count = len(self.outputs)
+        sources = operands[count:]
+        if not self.small:  # otherwise NumPy broadcasts, which is quicker
+            sources = [source.view(lay) for source, lay in zip(sources, self.layouts[count:])]
+        for key in [()] if self.small else _slabs(self.layouts[0]._shape):
+            values = self._reduce(sources, key) if self.totals else {}
+            if self.totals and not self.small:
+                key = _within(key, self.layouts[0]._shape)
+            _evaluate(self.nodes, sources, key, values)
+            results = [values[output] for output in self.outputs]
+            if count > 1:  # one may be a view of another's destination
+                results = list(map(np.array, results))
+            for destination, result in zip(operands, results):
+                _write(destination, key, result)
         for number in self.padded:
             _zero_padding(operands[number])
 
     def explain(self, operands: Sequence[Operand]) -> Step:
         return Step("numpy", signature(operands, len(self.outputs)), [f"because {self.reason}"])
 
+    def _reduce(self, sources: Sequence[Operand], key: _Key) -> dict[Expr, NDArray]:
+        """The totals for these results."""
+        parts: Iterable[_Key] = [()]
+        if not self.small:
+            box = [
+                range(extent)[slice(None) if axis in self.axes else part]
+                for axis, (extent, part) in enumerate(zip(self.shape, _within(key, self.shape)))
+            ]
+            parts = _slabs_of(box, self.axes)
+        totals = {node: identity(node) for node in self.totals}
+        for part in parts:
+            values: dict[Expr, NDArray] = {}
+            _evaluate(self.term_nodes, sources, part, values)
+            for node, total in totals.items():
+                combine, terms = getattr(np, str(node.combiner)), values[node.args[0]]
+                if terms.shape != self.shape and self.small:
+                    terms = np.broadcast_to(terms, self.shape)
+                share = combine.reduce(terms, self.axes, node.dtype, None, True, identity(node)[()])
+                totals[node] = combine(total, share) if not self.small else share
+        return totals
 
-def read(operand: Operand, key: tuple[slice, ...] = ()) -> NDArray:
+
+def _evaluate(
+    nodes: Sequence[Expr], sources: Sequence[Operand], key: _Key, values: dict[Expr, NDArray]
+) -> None:
+    for node in nodes:
+        if node.op == "load":
+            values[node] = read(sources[node.value], key)
+        else:
+            values[node] = _compute(node, [values[arg] for arg in node.args])
+
+
+def read(operand: Operand, key: _Key = ()) -> NDArray:
     view = operand.strided()
     if view is not None:
         return view[key] if key else view
     return operand.elements().take(_offsets(operand.layout, key))
 
 
-def cast(values: NDArray, dtype: DType) -> NDArray:
+def _cast(values: NDArray, dtype: DType) -> NDArray:
     """`astype`, but from float to integer it saturates, and NaN gives 0."""
-    with np.errstate(all="ignore"):
-        if dtype.kind not in "iu" or not (is_floating(values.dtype) or values.dtype.kind == "c"):
-            return values.astype(dtype)
-        limits, wide = np.iinfo(dtype), values.astype(np.float64)
-        too_high = wide >= float(limits.max + 1)
-        inside = np.where(too_high | np.isnan(wide), 0, np.maximum(wide, limits.min))
-        return np.where(too_high, dtype.type(limits.max), inside.astype(dtype))
+    if dtype.kind not in "iu" or not (is_floating(values.dtype) or values.dtype.kind == "c"):
+        return values.astype(dtype)
+    limits, wide = np.iinfo(dtype), values.astype(np.float64)
+    too_high = wide >= float(limits.max + 1)
+    inside = np.where(too_high | np.isnan(wide), 0, np.maximum(wide, limits.min))
+    return np.where(too_high, dtype.type(limits.max), inside.astype(dtype))
 
 
 def _compute(node: Expr, args: list[NDArray]) -> NDArray:
+    if node.op == "cast":
+        return _cast(args[0], node.dtype)
+    if node.op == "view":
+        return args[0].view(node.dtype)
     if node.op == "const":
         return np.frombuffer(node.value.to_bytes(node.dtype.itemsize, "little"), node.dtype)[0, ...]
-    return cast(args[0], node.dtype)
+    result: NDArray = getattr(np, node.op)(*args)
+    return result
 
 
-def _write(operand: Operand, key: tuple[slice, ...], values: NDArray) -> None:
+def _write(operand: Operand, key: _Key, values: NDArray) -> None:
     view = operand.strided()
     if view is not None:
         view[key] = values
@@ -92,7 +139,7 @@ def _zero_padding(operand: Operand) -> None:
                 operand.elements()[index_maths.outer_sum(form.base, chosen)] = 0
 
 
-def _offsets(layout: Layout, key: tuple[slice, ...]) -> Offsets:
+def _offsets(layout: Layout, key: _Key) -> Offsets:
     return layout[key].offsets() if key or layout.size > _SLAB // 4 else _small_offsets(layout)
 
 
@@ -101,8 +148,26 @@ def _small_offsets(layout: Layout) -> Offsets:
     return layout.offsets()
 
 
-def _slabs(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
+def _slabs(shape: Shape) -> Iterator[_Key]:
+    """Keys that cover the shape in C order."""
     split = next(n for n in range(len(shape) + 1) if math.prod(shape[n:]) <= _SLAB)
     steps = [1] * (split - 1) + [_SLAB // max(math.prod(shape[split:]), 1)] * (split > 0)
     for starts in itertools.product(*map(range, [0] * split, shape, steps)):
         yield tuple(slice(start, start + step) for start, step in zip(starts, steps))
+
+
+def _slabs_of(box: Sequence[range], axes: Sequence[int]) -> Iterator[_Key]:
+    """Keys that cover a box, cutting only `axes`."""
+    axis = next((axis for axis in axes if len(box[axis]) > 1), None)
+    if axis is None or math.prod(map(len, box)) <= _SLAB:
+        yield tuple(slice(indices.start, indices.stop) for indices in box)
+        return
+    middle = len(box[axis]) // 2
+    for half in box[axis][:middle], box[axis][middle:]:
+        yield from _slabs_of([*box[:axis], half, *box[axis + 1 :]], axes)
+
+
+def _within(key: _Key, shape: Shape) -> _Key:
+    """`key` with an entry for every axis, none of which reaches past `shape`."""
+    full = (*key, *[slice(None)] * (len(shape) - len(key)))
+    return tuple(slice(*part.indices(extent)) for part, extent in zip(full, shape))

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from .errors import Shape
 from .form import Form, Gap, Spacing, assemble, lowest_offset
-from .layout import Layout, from_recipe, wrap
+from .layout import Layout, from_recipe, strided, wrap
 from .recipe import dense_recipe, recipe_of
 
 
@@ -31,6 +31,25 @@ def _alignment(gap: Gap | None) -> Gap | None:
 def dense_layout(layout: Layout, shape: Shape | None = None) -> Layout:
     """The digit order and blocks of `layout` without gaps, for its shape or another of its rank."""
     return from_recipe(dense_recipe(layout._form), layout.shape if shape is None else shape, 1)
+
+
+def reduced_layout(layout: Layout, axes: Sequence[int]) -> Layout:
+    """For a reduction's intermediate results: no blocks, and the axes as they vary in `layout`."""
+    shape = [1 if number in axes else extent for number, extent in enumerate(layout.shape)]
+    strides, run = [0] * len(shape), 1
+    for axis in dict.fromkeys(place.axis for place in reversed(layout._form.places())):
+        strides[axis], run = run, run * shape[axis]
+    return strided(tuple(shape), tuple(strides), 0)
+
+
+def padding_of(layout: Layout, axis: int) -> Layout | None:
+    """The padding that an axis owns, as the elements of a view; None if it has none."""
+    form = layout._form
+    own = form.axes[axis]
+    if own.padded == own.extent:
+        return None
+    axes = (*form.axes[:axis], own._replace(extent=own.padded), *form.axes[axis + 1 :])
+    return wrap(form._replace(axes=axes))[(*[slice(None)] * axis, slice(own.extent, None))]
 
 
 def with_strides(layout: Layout, strides: Sequence[int], itemsize: int) -> Layout:

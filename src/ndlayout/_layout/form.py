@@ -56,6 +56,12 @@ class Form(NamedTuple):
     def blocked(self) -> bool:
         return any(axis.blocked for axis in self.axes)
 
+    @property
+    def is_broadcast(self) -> bool:
+        return self.size > 0 and any(
+            place.extent > 1 and not place.stride for place in self.places()
+        )
+
     def places(self) -> list[Place]:
         """Every digit, in memory order."""
         found = [

@@ -1,13 +1,14 @@
-"""The code for one tile: load, bring into the destination's order, compute, store."""
+"""The code for one tile: load, bring into one order, compute, store."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..expr import Expr, walk
 from ..plan.spec import KernelSpec
 from ..target import Target
 from .access import Access, Address, Tile
-from .casts import cast, element_of
-from .ir import Vector, constant
+from .casts import element_of
+from .ir import Vector
+from .operations import compute
 from .shuffle import Arrangement, Ids, Registers, packed
 
 
@@ -18,58 +19,65 @@ class TileBody:
         self.b, self.tile, self.spec, self.target = tile.b, tile, spec, target
         self.addresses = addresses
 
-    def emit(self, stream: bool) -> None:
-        outputs = self.spec.outputs
-        stores = [self._access(n, output, stores=True) for n, output in enumerate(outputs)]
+    def emit(self, stream: bool, reduced: Mapping[Expr, Registers] | None = None) -> None:
+        """Stores the outputs. `reduced` has the values of the reductions that they use."""
+        outputs, first = self.spec.outputs, self.spec.first_destination
+        stores = [self.access(n, stores=True, node=node) for n, node in enumerate(outputs, first)]
         order = packed(stores[0].rows(), stores[0].lanes)
-        nodes = walk(outputs)
-        inputs = dict(self._input(node, nodes, order) for node in nodes if node.op == "load")
+        known = {
+            node: [vector for vector, _ in held.routed(held.arrangement(), order).held]
+            for node, held in (reduced or {}).items()
+        }
+        for store, vectors in zip(stores, self.evaluate(outputs, order, known)):
+            held = [(self._as_stored(vector, ids), ids) for vector, ids in zip(vectors, order)]
+            store.store(Registers(self.b, held), stream)
 
+    def evaluate(
+        self, roots: Sequence[Expr], order: Arrangement, known: dict[Expr, list[Vector]]
+    ) -> list[list[Vector]]:
+        """For each root, its values in the registers of `order`."""
+        nodes = walk(roots, into_reductions=False)
+        known |= (self._input(node, nodes, roots, order) for node in nodes if node.op == "load")
         results = []
         for number, ids in enumerate(order):
-            values = {node: vectors[number] for node, vectors in inputs.items()}
+            values = {node: vectors[number] for node, vectors in known.items()}
             for node in nodes:
                 if node not in values and node.op != "load":
-                    values[node] = self._compute(node, [values[arg] for arg in node.args], len(ids))
-            results.append([self._without_padding(values[output], ids) for output in outputs])
-        for store, vectors in zip(stores, zip(*results)):
-            store.store(Registers(self.b, list(zip(vectors, order))), stream)
+                    args = [values[arg] for arg in node.args]
+                    values[node] = compute(self.b, node, args, len(ids), self.target)
+            results.append([values[root] for root in roots])
+        return [list(vectors) for vectors in zip(*results)]
 
-    def _access(self, operand: int, node: Expr, stores: bool) -> Access:
-        at = self.addresses[operand]
-        return Access(self.tile, operand, element_of(node.dtype), at, self.target, stores)
+    def access(self, operand: int, stores: bool, node: Expr | None = None) -> Access:
+        element = element_of(node.dtype) if node else f"i{8 * self.spec.itemsizes[operand]}"
+        return Access(self.tile, operand, element, self.addresses[operand], self.target, stores)
 
     def _input(
-        self, load: Expr, nodes: list[Expr], order: Arrangement
+        self, load: Expr, nodes: list[Expr], roots: Sequence[Expr], order: Arrangement
     ) -> tuple[Expr, list[Vector]]:
         """A source's values for each register of `order`, and the node that they stand for."""
-        access = self._access(len(self.spec.outputs) + load.value, load, stores=False)
+        access = self.access(self.spec.first_source + load.value, stores=False, node=load)
         registers, node = access.load(), load
         wanted = [tuple(map(access.own, ids)) for ids in order]
         goal = _distinct(wanted)
         sample = set(registers.held[0][1])
-        if sum(not sample.isdisjoint(ids) for ids in goal) > 1:
+        if sum(not sample.isdisjoint(ids) for ids in goal) > 1 and len(goal[0]) > 1:
             # Narrowing first leaves fewer registers to transpose.
             users = [user for user in nodes if load in user.args]
-            if len(users) == 1 and load not in self.spec.outputs and users[0].op == "cast":
+            if len(users) == 1 and load not in roots and users[0].op == "cast":
                 node = min(load, users[0], key=lambda node: node.dtype.itemsize)
             lanes = self.target.vector_bytes // node.dtype.itemsize
             start = packed(access.rows(), lanes)
             vectors = [registers.take(ids) for ids in start]
             if node is not load:
-                vectors = [self._compute(node, [vector], vector.lanes) for vector in vectors]
-            registers = Registers(self.b, list(zip(vectors, start)))
+                vectors = [compute(self.b, node, [v], v.lanes, self.target) for v in vectors]
+            registers = Registers(self.b, list(zip(map(self.b.bytes_of, vectors), start)))
             registers = registers.routed(start, packed(goal, lanes))
         return node, [registers.take(ids) for ids in wanted]
 
-    def _compute(self, node: Expr, args: list[Vector], lanes: int) -> Vector:
-        if node.op == "const":
-            bits = constant(f"i{8 * node.dtype.itemsize}", [node.value] * lanes)
-            return self.b.convert("bitcast", bits, element_of(node.dtype))
-        return cast(self.b, args[0], node.args[0].dtype, node.dtype, self.target)
-
-    def _without_padding(self, vector: Vector, ids: tuple[int, ...]) -> Vector:
-        tile = self.tile
+    def _as_stored(self, vector: Vector, ids: tuple[int, ...]) -> Vector:
+        """With zeros in the padding."""
+        tile, vector = self.tile, self.b.bytes_of(vector)
         data = tuple(
             e if all(tile.index(e, n) < dim.filled for n, dim in enumerate(tile.dims)) else None
             for e in ids

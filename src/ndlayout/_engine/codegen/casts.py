@@ -20,14 +20,14 @@ def element_of(dtype: DType) -> str:
 
 def cast(b: Builder, x: Vector, source: DType, to: DType, target: Target) -> Vector:
     if source.kind == "b":
-        x = b.convert("zext", b.compare("ne", x, 0), "i8")
+        x = b.bytes_of(b.truth(x))
     elif name_of(source) == "bfloat16":
         x = b.convert("bitcast", b.op("shl", b.convert("zext", x, "i32"), 16), "float")
     elif name_of(source) == "float16":
         x = _from_half(b, x, target)
 
     if to.kind == "b":
-        return b.convert("zext", b.compare("une" if x.is_float else "ne", x, 0), "i8")
+        return b.truth(x)
     if to.kind in "iu":
         if x.is_float:
             return _saturated(b, x, to)

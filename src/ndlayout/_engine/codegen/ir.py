@@ -90,6 +90,18 @@ class Builder:
         self.stack_slots.append(f"  {name} = alloca [{nbytes} x i8], align 16")
         return name
 
+    def variable(self, initial: Vector) -> Vector:
+        """A vector in memory, for `get` and `put`. Its name is its address."""
+        place = initial._replace(name=self.stack_slot(initial.lanes * initial.bits // 8))
+        self.put(place, initial)
+        return place
+
+    def get(self, place: Vector) -> Vector:
+        return place._replace(name=self.fresh(f"load {place.type}, ptr {place.name}, align 1"))
+
+    def put(self, place: Vector, value: Vector) -> None:
+        self.do(f"store {value}, ptr {place.name}, align 1")
+
     def call_text(self, returns: str, function: str, *args: tuple[str, str]) -> str:
         """The text of a call with (type, value) arguments; the function gets declared."""
         self.declarations.add(f"declare {returns} @{function}({', '.join(t for t, _ in args)})")
@@ -150,6 +162,14 @@ class Builder:
     def bits_of(self, a: Vector) -> Vector:
         return self.convert("bitcast", a, f"i{a.bits}")
 
+    def truth(self, a: Vector) -> Vector:
+        """A mask of the lanes that are not zero."""
+        return a if a.bits == 1 else self.compare("une" if a.is_float else "ne", a, 0)
+
+    def bytes_of(self, a: Vector) -> Vector:
+        """A mask as memory holds it. Any other vector stays as it is."""
+        return self.convert("zext", a, "i8") if a.bits == 1 else a
+
     def intrinsic(self, name: str, *args: Vector) -> Vector:
         typed = [(arg.type, arg.name) for arg in args]
         text = self.call_text(args[0].type, f"llvm.{name}.{args[0].suffix}", *typed)
@@ -168,6 +188,23 @@ class Builder:
         """An i64 scalar, narrowed to `element`, in every lane."""
         one = Vector(self.pure(f"bitcast i64 {scalar} to <1 x i64>"), "i64", 1)
         return self.shuffle(self.convert("trunc", one, element), None, [0] * lanes)
+
+    def or_library(self, usual: Vector, hard: Vector, function: str, *args: Vector) -> Vector:
+        """`usual`, but the C library's `function` in the lanes that are `hard`, which is rare."""
+        element, result = usual.element, self.variable(usual)
+        found = self.call_text("i1", f"llvm.vector.reduce.or.{hard.suffix}", (hard.type, hard.name))
+        with self.when(self.pure(found), rare=True):
+            places = [self.variable(arg) for arg in args]
+            with self.loop(0, usual.lanes) as lane:
+                to, *froms = (
+                    self.pure(f"getelementptr {element}, ptr {place.name}, i64 {lane}")
+                    for place in (result, *places)
+                )
+                values = [(element, self.fresh(f"load {element}, ptr {at}")) for at in froms]
+                call = self.call_text(element, function + "f" * (element == "float"), *values)
+                self.do(f"store {element} {self.fresh(call)}, ptr {to}")
+            self.put(result, self.select(hard, self.get(result), usual))
+        return self.get(result)
 
     # Control flow
 

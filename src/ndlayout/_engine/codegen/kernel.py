@@ -2,15 +2,18 @@
 
     void kernel(const int64_t *parameters, char *const *operands, int64_t first, int64_t end)
 
-does blocks `first` to `end`. `operands` holds the start and the end of each operand's memory.
+does tasks `first` to `end`. A task is one block, or in a reduction all blocks that add to the same
+results. `operands` holds the start and the end of each operand's memory.
 """
 
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from ..plan.spec import KernelSpec
-from ..target import Target
+from ..target import CACHE_LINE, Target
 from . import parameters as word
 from .access import Address, Tile
+from .accumulators import Accumulators
 from .body import TileBody
 from .ir import Builder
 
@@ -45,18 +48,62 @@ class _Kernel:
 
     def emit(self) -> None:
         b = self.b
-        with b.loop("%first", "%end") as block:
-            offsets, counts = self._find(block)
-            addresses = list(map(self._address, self.operands, offsets))
-            if self.spec.prefetches:
-                following, _ = self._find(b.scalar("add", block, 1))
-                addresses = [
-                    address._replace(ahead=b.scalar("sub", there, here))
-                    for address, here, there in zip(addresses, offsets, following)
-                ]
-            self._tiles(addresses, counts)
+        if self.spec.reduces:
+            self._reduce()
+        else:
+            with b.loop("%first", "%end") as block:
+                self._tiles(
+                    *self._enter(block), lambda body, whole: body.emit(self.spec.streams and whole)
+                )
         if self.spec.streams and self.target.is_x86:
             b.do(b.call_text("void", "llvm.x86.sse.sfence"))
+
+    def _reduce(self) -> None:
+        b, dims = self.b, self.spec.dims
+        pitches: dict[int, str] = {}  # in sets of accumulators
+        sets = "1"
+        for number, dim in enumerate(dims):
+            if not (dim.reduced or dim.whole):
+                length = self._parameter(self.words.sweep(number) + word.LENGTH)
+                tiles = b.scalar("udiv", b.scalar("add", length, dim.size - 1), dim.size)
+                pitches[number], sets = sets, b.scalar("mul", sets, tiles)
+        nowhere = [Address("null", [], "null", "null")]
+        blank = Accumulators(TileBody(Tile(b, dims, [], [], []), self.spec, nowhere, self.target))
+        nbytes = b.scalar("mul", sets, blank.nbytes)
+        stack = b.fresh(f"alloca i8, i64 {nbytes}, align {CACHE_LINE}")
+
+        def place(body: TileBody) -> str:
+            at = stack
+            for number, pitch in reversed(pitches.items()):
+                tile = b.scalar("udiv", body.tile.starts[number], dims[number].size)
+                at = b.advance(at, b.scalar("mul", tile, b.scalar("mul", pitch, blank.nbytes)))
+            return at
+
+        def add(body: TileBody, whole: bool) -> None:
+            Accumulators(body).add(place(body))
+
+        def finish(body: TileBody, whole: bool) -> None:
+            body.emit(stream=False, reduced=Accumulators(body).results(place(body)))
+
+        blocks = self._parameter(word.TASK_BLOCKS)
+        with b.loop("%first", "%end") as task:
+            with b.loop(0, nbytes, blank.nbytes) as offset:
+                blank.reset(b.advance(stack, offset))
+            first = b.scalar("mul", task, blocks)
+            with b.loop(first, b.scalar("add", first, blocks)) as block:
+                self._tiles(*self._enter(block), add)
+            self._tiles(*self._enter(first, prefetch=False), finish, kept_only=True)
+
+    def _enter(self, block: str, prefetch: bool = True) -> tuple[list[Address], list[str]]:
+        b = self.b
+        offsets, counts = self._find(block)
+        addresses = list(map(self._address, self.operands, offsets))
+        if prefetch and self.spec.prefetched:
+            following, _ = self._find(b.scalar("add", block, 1))
+            for operand in self.spec.prefetched:
+                ahead = b.scalar("sub", following[operand], offsets[operand])
+                addresses[operand] = addresses[operand]._replace(ahead=ahead)
+        return addresses, counts
 
     def _parameter(self, index: int | str) -> str:
         return self.b.word("%parameters", index)
@@ -105,7 +152,13 @@ class _Kernel:
             tables.append(table)
         return Address(b.advance(lowest, offset), tables, lowest, end)
 
-    def _tiles(self, addresses: list[Address], counts: list[str]) -> None:
+    def _tiles(
+        self,
+        addresses: list[Address],
+        counts: list[str],
+        emit: Callable[[TileBody, bool], None],
+        kept_only: bool = False,
+    ) -> None:
         """The innermost loop runs first over whole tiles, then over those that need masks."""
         b, dims = self.b, self.spec.dims
         valids = {
@@ -113,7 +166,9 @@ class _Kernel:
             for number, dim in enumerate(dims)
             if dim.padding is None
         }
-        inner, *outer = [number for number, dim in enumerate(dims) if not dim.whole]
+        inner, *outer = [
+            n for n, dim in enumerate(dims) if not (dim.whole or (kept_only and dim.reduced))
+        ]
         ragged = [number for number in (inner, *outer) if dims[number].size > 1]
         starts = ["0"] * len(dims)
 
@@ -127,7 +182,7 @@ class _Kernel:
                 for n in range(len(dims))
             ]
             tile = Tile(b, dims, starts, left, data)
-            TileBody(tile, self.spec, addresses, self.target).emit(self.spec.streams and not masked)
+            emit(TileBody(tile, self.spec, addresses, self.target), not masked)
 
         with ExitStack() as loops:
             for number in reversed(outer):

@@ -1,6 +1,6 @@
 """A kernel's run-time parameters: the one place that knows the order of their words.
 
-    header   the number of loops over blocks; each operand's offset
+    header   the number of loops over blocks; the blocks in a task; each operand's offset
     sweeps   for each dim: length, total, valid, and where each operand's table starts
     loops    for each loop over blocks: blocks per step, extent, and each operand's stride
     tables
@@ -16,7 +16,7 @@ from ..._layout.axis import Offsets
 from ..plan.schedule import Schedule
 from ..plan.spec import KernelSpec
 
-LOOP_COUNT, OFFSETS = 0, 1
+LOOP_COUNT, TASK_BLOCKS, OFFSETS = range(3)
 LENGTH, TOTAL, VALID, TABLES = range(4)
 DIVISOR, EXTENT, STRIDES = range(3)
 
@@ -44,7 +44,8 @@ class Words(NamedTuple):
 
 def encode(plan: Schedule) -> Offsets:
     sizes = plan.spec.itemsizes
-    words = [len(plan.outer), *(offset * size for offset, size in zip(plan.nest.offsets, sizes))]
+    words = [len(plan.outer), plan.blocks // plan.tasks]
+    words += [offset * size for offset, size in zip(plan.nest.offsets, sizes)]
     tables: list[Offsets] = []
     end = Words.of(plan.spec).loop(len(plan.outer))
     for sweep in plan.sweeps:

@@ -29,6 +29,9 @@ class Registers:
             if element is not None
         }
 
+    def arrangement(self) -> Arrangement:
+        return [tuple(element for element in ids if element is not None) for _, ids in self.held]
+
     def take(self, wanted: Ids) -> Vector:
         """A vector of these elements."""
         numbers = dict.fromkeys(self.home[element] for element in wanted if element is not None)

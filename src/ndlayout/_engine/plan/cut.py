@@ -30,6 +30,21 @@ def cut(forms: Sequence[Form], pads: bool) -> tuple[list[Nest], list[int]]:
 
     With `pads`, they take in the padding of operand 0 that directly follows its elements in memory.
     """
+    parts, reached = _parts(forms, pads)
+    return _combine(forms, parts), reached
+
+
+def cut_apart(forms: Sequence[Form], axes: Sequence[int]) -> tuple[list[Nest], list[Nest]]:
+    """Nests over all but `axes`, and nests over `axes`. Their products cover every element once."""
+    parts, _ = _parts(forms, pads=False)
+    unmoved = [form._replace(base=0) for form in forms]
+    return (
+        _combine(forms, [own for number, own in enumerate(parts) if number not in axes]),
+        _combine(unmoved, [parts[number] for number in axes]),
+    )
+
+
+def _parts(forms: Sequence[Form], pads: bool) -> tuple[list[list[Nest]], list[int]]:
     parts, reached = [], []
     for axes in zip(*(form.axes for form in forms)):
         simple = [axis.simplified() for axis in axes]
@@ -40,7 +55,7 @@ def cut(forms: Sequence[Form], pads: bool) -> tuple[list[Nest], list[int]]:
         if math.prod(map(len, parts)) > MOST_NESTS and len(parts[number]) > 1:
             reached[number] = forms[0].axes[number].extent
             parts[number] = [_tabulated([form.axes[number] for form in forms], 0, reached[number])]
-    return _combine(forms, parts), reached
+    return parts, reached
 
 
 def cut_padding(form: Form, reached: Sequence[int]) -> list[Nest]:

@@ -33,6 +33,12 @@ class Nest(NamedTuple):
         extents = [loop.extent for loop in self.loops] + [table.shape[1] for table in self.tables]
         return math.prod(extents)
 
+    def footprint(self, operand: int) -> int:
+        """How many different elements of an operand it touches."""
+        extents = [loop.extent for loop in self.loops if loop.strides[operand]]
+        extents += [table.shape[1] for table in self.tables if table[operand].any()]
+        return math.prod(extents)
+
     def times(self, other: "Nest") -> "Nest":
         """Every combination of an element of this and one of `other`."""
         offsets = tuple(a + b for a, b in zip(self.offsets, other.offsets))

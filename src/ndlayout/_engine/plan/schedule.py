@@ -1,7 +1,7 @@
 """Groups a nest's tiles into blocks that suit the caches, and orders the blocks.
 
-A kernel call does a range of blocks. Within a block, each dim's rows come from a small table;
-from block to block, only the operands' base addresses move.
+A kernel call does a range of tasks, each of one or more blocks. Within a block, each dim's rows
+come from a small table; from block to block, only the operands' base addresses move.
 """
 
 import math
@@ -11,15 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._layout.axis import Offsets
-from ..expr import Expr
+from ..expr import Expr, reductions
 from ..target import CACHE_LINE, Target
 from .nest import Loop, Nest
-from .spec import Dim, KernelSpec
+from .spec import Dim, KernelSpec, NoKernel
 from .tile import Side, Tiler
 
 BLOCK_BYTES = 16384  # of all operands together: this block and the next fit the first cache
 UNCACHED_BYTES = 4 << 20  # beyond a core's own caches
 LONGEST_TABLE = 1024
+MOST_STACK_BYTES = 1 << 19  # for the totals of a reduction
 
 
 class Sweep(NamedTuple):
@@ -38,6 +39,8 @@ class Schedule(NamedTuple):
     sweeps: tuple[Sweep, ...]  # one for each dim
     outer: tuple[Loop, ...]  # the sweeps' loops over blocks, then the loops outside the tile
     order: tuple[int, ...]  # of `outer`, fastest first
+    tasks: int  # a reduction's task has all blocks that add to the same results
+    nbytes: int  # read and written
 
     @property
     def blocks(self) -> int:
@@ -49,8 +52,11 @@ class Schedule(NamedTuple):
         dims = [dim for dim in self.spec.dims if dim.size > 1]
         tile = "x".join(str(dim.size) for dim in dims) or "1"
         block = "x".join(str(sweep.length) for sweep in self.sweeps if sweep.length > 1) or "1"
-        by_operand = zip(*(dim.strides for dim in dims)) if dims else [(None,)]
-        scalar = any(None in strides and not any(strides) for strides in by_operand)
+        by_operand = list(zip(*(dim.strides for dim in dims))) if dims else [(None,)]
+        scalar = any(
+            None in strides and not any(strides) and 2 * self.nest.footprint(n) > self.nest.size
+            for n, strides in enumerate(by_operand)
+        )
         access = "element by element" if scalar else "vector loads and stores"
         return [
             f"loops {' '.join(loops) or 'none'}",
@@ -60,49 +66,87 @@ class Schedule(NamedTuple):
 
 
 def schedule(
-    nest: Nest, outputs: tuple[Expr, ...], itemsizes: tuple[int, ...], target: Target, stream: bool
+    nest: Nest,
+    outputs: tuple[Expr, ...],
+    itemsizes: tuple[int, ...],
+    target: Target,
+    stream: bool = False,
 ) -> Schedule:
     """`stream` says that the destinations are large and start on a cache line."""
-    tiler = Tiler(nest.loops, itemsizes, len(outputs), target)
-    sides, dims, rest = tiler.sides, tiler.dims(), tiler.rest
-    # Blocks follow the source: a write can wait in a buffer, but a read holds everything up.
-    guide = next((side.runs_in for side in sides if side.runs_in), 0)
+    total_bytes = sum(node.dtype.itemsize for node in reductions(outputs))
+    spec = KernelSpec(outputs, itemsizes, (), reduces=total_bytes > 0)
+    tiler = Tiler(nest, itemsizes, spec.first_source, target, spec.reduces)
+    touched = {
+        operand: nest.footprint(operand) * itemsizes[operand]
+        for operand in range(spec.first_destination, len(itemsizes))
+    }
+    large = tuple(n for n, nbytes in touched.items() if 8 * nbytes > nest.size * itemsizes[n])
+    if sum(touched.values()) >= UNCACHED_BYTES:
+        spec = spec._replace(prefetched=large)
 
-    def distance(loop: Loop) -> tuple[int, int]:
-        return abs(loop.strides[guide]), loop.strides[0]
-
-    room = max(BLOCK_BYTES // sum(itemsizes), 1)
-    uncached = nest.size * sum(itemsizes) >= UNCACHED_BYTES
-    lengths = _lengths(sides, dims, itemsizes[0], room, uncached)
-    sweeps = list(map(_sweep, sides, dims, lengths))
-    room //= math.prod(sweep.length for sweep in sweeps)
-
-    rows = Dim(1, (None,) * len(itemsizes))
-    for table in nest.tables:
-        extent = table.shape[1]
-        sweeps.append(Sweep(extent, extent, extent, tuple(table), Loop(1, (0,) * len(table))))
-        dims.append(rows)
-        room //= extent
-
-    # A last dim walks over as many more loops as it takes to make the block worth finding.
-    walk = Side([])
-    room = min(room, LONGEST_TABLE)
-    for loop in sorted(rest, key=distance):
-        if room < 2 * walk.extent:
-            break
-        walk.loops.append(loop)
-        rest.remove(loop)
-    walk.loops = walk.loops or [Loop(1, (0,) * len(itemsizes))]
-    sweeps.append(_sweep(walk, rows, room))
-    dims.append(rows)
-
-    outer = (*(sweep.blocks for sweep in sweeps), *rest)
-    order = tuple(sorted(range(len(outer)), key=lambda number: distance(outer[number])))
-    spec = KernelSpec(outputs, itemsizes, tuple(dims), prefetches=uncached)
-    plan = Schedule(spec, nest, tuple(sweeps), outer, order)
+    room = BLOCK_BYTES // max(sum(itemsizes[operand] for operand in large), 1)
+    plan = _blocked(spec, nest, tiler, max(room, 1), max(sum(touched.values()), nest.size))
+    while room > CACHE_LINE and _totals_in_block(plan, True) * total_bytes > BLOCK_BYTES:
+        room //= 2
+        plan = _blocked(spec, nest, tiler, room, plan.nbytes)
+    if _totals_in_block(plan, False) * total_bytes > MOST_STACK_BYTES:
+        raise NoKernel("the operands' blocks and steps make the kept axes too irregular")
     if stream and all(_stores_lines(plan, output, target) for output in range(len(outputs))):
         return plan._replace(spec=plan.spec._replace(streams=True))
     return plan
+
+
+def _blocked(spec: KernelSpec, nest: Nest, tiler: Tiler, room: int, nbytes: int) -> Schedule:
+    """With blocks of about `room` elements."""
+    sides, dims, rest = tiler.sides, tiler.dims(), list(tiler.rest)
+    # Blocks follow the source: a write can wait in a buffer, but a read holds everything up.
+    followed = next((side.runs_in for side in sides if side.runs_in), 0)
+
+    def distance(loop: Loop) -> tuple[int, int]:
+        return abs(loop.strides[followed]), loop.strides[0]
+
+    lengths = _lengths(sides, dims, spec.itemsizes[0], room, bool(spec.prefetched))
+    sweeps = list(map(_sweep, sides, dims, lengths))
+    room //= math.prod(sweep.length for sweep in sweeps)
+
+    rows, still = Dim(1, (None,) * len(spec.itemsizes)), Loop(1, (0,) * len(spec.itemsizes))
+    for table in nest.tables:
+        extent = table.shape[1]
+        sweeps.append(Sweep(extent, extent, extent, tuple(table), still))
+        dims.append(rows._replace(reduced=spec.reduces and not table[1].any()))
+        room //= extent
+
+    # Last dims walk over as many more loops as it takes to make the block worth finding.
+    walks = {reduced: Side([]) for reduced in ([True, False] if spec.reduces else [False])}
+    room, last = min(room, LONGEST_TABLE), None
+    for loop in sorted(rest, key=distance):
+        if room < 2 * math.prod(walk.extent for walk in walks.values()):
+            break
+        last = walks[tiler.is_reduced(loop)]
+        last.loops.append(loop)
+        rest.remove(loop)
+    room //= math.prod(walk.extent for walk in walks.values() if walk is not last)
+    for reduced, walk in walks.items():
+        walk.loops = walk.loops or [still]
+        sweeps.append(_sweep(walk, rows, room if walk is last else walk.extent))
+        dims.append(rows._replace(reduced=reduced))
+
+    outer = (*(sweep.blocks for sweep in sweeps), *rest)
+    kept = [not dim.reduced for dim in dims] + [not tiler.is_reduced(loop) for loop in rest]
+    order = tuple(sorted(range(len(outer)), key=lambda n: (kept[n], distance(outer[n]))))
+    tasks = math.prod(loop.extent for loop, is_kept in zip(outer, kept) if is_kept)
+    spec = spec._replace(dims=tuple(dims))
+    return Schedule(spec, nest, tuple(sweeps), outer, order, tasks, nbytes)
+
+
+def _totals_in_block(plan: Schedule, likely: bool) -> int:
+    """How many a reduction keeps at once: at most, or given that reduced rows share theirs."""
+    return math.prod(
+        (1 if likely and dim.strides[0] is None else dim.size)
+        if dim.reduced
+        else -(-sweep.length // dim.size) * dim.size
+        for dim, sweep in zip(plan.spec.dims, plan.sweeps)
+    )
 
 
 def _lengths(
@@ -123,7 +167,7 @@ def _lengths(
             if side.extent <= 2 * length:
                 length = side.extent
         else:
-            length = max(room // inner, 1)
+            length = max(room // (inner * math.prod(d.size for d in dims[number + 1 :])), 1)
         if None in dim.strides:
             length = min(length, LONGEST_TABLE)
         lengths.append(min(length, side.extent))

@@ -5,6 +5,10 @@ from typing import NamedTuple
 from ..expr import Expr
 
 
+class NoKernel(Exception):
+    """The call is sound, but is left to NumPy. The message says why."""
+
+
 class Dim(NamedTuple):
     """One direction of the register tile, with the loop that moves the tile along it.
 
@@ -16,6 +20,7 @@ class Dim(NamedTuple):
     strides: tuple[int | None, ...]
     whole: bool = False  # the tile always covers it exactly, so it needs no loop
     padding: int | None = 0  # trailing indices that are written as zero; None: known at run time
+    reduced: bool = False  # the destinations stand still along it
 
     @property
     def filled(self) -> int:
@@ -24,10 +29,25 @@ class Dim(NamedTuple):
 
 
 class KernelSpec(NamedTuple):
-    """The destinations are the first operands, one for each output; the sources follow."""
+    """The operands are the destinations, one for each output, and then the sources.
+
+    A reduction has a guide before them, which is never touched: the order of its lanes is the one
+    in which the terms are computed.
+    """
 
     outputs: tuple[Expr, ...]
     itemsizes: tuple[int, ...]
     dims: tuple[Dim, ...]  # innermost loop first
+    reduces: bool = False
     streams: bool = False  # whether whole tiles are stored past the cache
-    prefetches: bool = False  # whether each tile asks for its counterpart in the next block
+    prefetched: tuple[
+        int, ...
+    ] = ()  # operands in which a tile asks for its place in the next block
+
+    @property
+    def first_destination(self) -> int:
+        return int(self.reduces)
+
+    @property
+    def first_source(self) -> int:
+        return self.reduces + len(self.outputs)

@@ -14,13 +14,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..target import CACHE_LINE, Target
-from .nest import Loop
+from .nest import Loop, Nest
 from .spec import Dim
 
 SHORT = 4  # extents and strides up to this become constants of the kernel
 TILE_REGISTERS = 16  # larger tiles spill, and compile slowly
 SCALAR_ROWS = 8  # elements of a tile that has to be gathered one by one
 LONG_RUN = 1024  # bytes: enough for the prefetchers to work, whatever comes next
+LONG_SUM = 16  # terms for each result
+REDUCTION_TILE = 64  # elements
 
 
 @dataclass
@@ -48,25 +50,48 @@ class Side:
 
 
 class Tiler:
-    """Moves loops from `rest` into `sides`."""
+    """Moves loops from `rest` into `sides`.
+
+    The first `stored` operands are written. With `reduces`, operand 0 is the guide, and the loops
+    that do not move operand 1 are reduced.
+    """
 
     def __init__(
-        self, loops: Sequence[Loop], itemsizes: Sequence[int], stored: int, target: Target
+        self, nest: Nest, itemsizes: Sequence[int], stored: int, target: Target, reduces: bool
     ) -> None:
-        self.rest = list(loops)
+        self.rest = list(nest.loops)
         self.sides: list[Side] = []
-        self.itemsizes, self.stored, self.target = itemsizes, stored, target
-        self.operands = range(len(itemsizes))
+        self.itemsizes, self.stored, self.target, self.reduces = itemsizes, stored, target, reduces
+        # The results of a long reduction are written so seldom that they get no say.
+        rare = range(1, stored) if reduces and nest.footprint(1) * LONG_SUM <= nest.size else ()
+        self.operands = [operand for operand in range(len(itemsizes)) if operand not in rare]
         # For each operand, how many elements one row of the tile reaches over so far.
         self.windows = [1 for _ in itemsizes]
         self._choose()
+        if reduces:
+            self._unroll()
 
     def dims(self) -> list[Dim]:
-        strides = zip(*map(self._constant_strides, self.operands))
+        strides = zip(*map(self._constant_strides, range(len(self.itemsizes))))
         return [
-            Dim(side.size, own, side.whole, self._padding(side))
+            Dim(side.size, own, side.whole, self._padding(side), self.is_reduced(side.loops[0]))
             for side, own in zip(self.sides, strides)
         ]
+
+    def is_reduced(self, loop: Loop) -> bool:
+        return self.reduces and not loop.strides[1]
+
+    def _unroll(self) -> None:
+        """Enlarges a reduction's tile, so that each update of the totals takes in more terms."""
+        if not any(self.is_reduced(side.loops[0]) for side in self.sides):
+            loop = next(filter(self.is_reduced, self.rest), None)
+            if loop and self._elements() <= REDUCTION_TILE:
+                self._take(loop).size = SHORT if loop.extent >= SHORT else 2
+        for side in sorted(self.sides, key=lambda side: not self.is_reduced(side.loops[0])):
+            close = self._adjacent(side.stride(0) or 0, self.windows[0], 0)
+            most = min(side.extent, REDUCTION_TILE if close else SCALAR_ROWS)
+            while not side.whole and 2 * side.size <= most and self._elements() < REDUCTION_TILE:
+                side.size *= 2
 
     def _choose(self) -> None:
         while self.rest:
@@ -137,14 +162,26 @@ class Tiler:
         growing = [side for side in (written, read) if not side.padding]
         while growing:
             side = min(growing, key=lambda side: side.extent * self.itemsizes[side.runs_in])
-            last = side.loops[-1]
-            loop = next((loop for loop in self.rest if loop.continues(last, side.runs_in)), None)
+            loop = next((loop for loop in self.rest if self._lengthens(side, loop, read)), None)
             run = side.extent * item_bytes * self.itemsizes[side.runs_in] // self.itemsizes[0]
             if loop is None or run >= LONG_RUN:
                 growing = [other for other in growing if other is not side]
             else:
                 self.rest.remove(loop)
                 side.loops.append(loop)
+
+    def _lengthens(self, side: Side, loop: Loop, read: Side) -> bool:
+        """Whether `loop` continues the side, and breaks up no third operand's vectors."""
+        last = side.loops[-1]
+        others = [
+            operand
+            for operand in self.operands
+            if operand not in (0, read.runs_in)
+            and abs(last.strides[operand]) <= self.windows[operand]
+        ]
+        return self.is_reduced(loop) == self.is_reduced(last) and all(
+            loop.continues(last, operand) for operand in (side.runs_in, *others)
+        )
 
     def _take(self, loop: Loop, runs_in: int = 0) -> Side:
         self.rest.remove(loop)
@@ -220,7 +257,8 @@ class Tiler:
         return math.prod(side.size for side in self.sides)
 
     def _too_large(self) -> bool:
-        registers = [self._elements() * size / self.target.vector_bytes for size in self.itemsizes]
+        sizes = [self.itemsizes[operand] for operand in self.operands]
+        registers = [self._elements() * size / self.target.vector_bytes for size in sizes]
         return min(registers) > TILE_REGISTERS or max(registers) > 2 * TILE_REGISTERS
 
 

@@ -1,0 +1,108 @@
+"""Indexing with arrays and masks, and `.flat`. NumPy interprets the key."""
+
+from collections.abc import Iterator
+from typing import Any, final
+
+import numpy as np
+
+from .._dtypes import NDArray
+from .._engine import execute, explain
+from .._trace import elementwise
+from . import intake
+from .array import Array, asarray
+from .calls import compute
+
+
+def gather(array: Array, key: Any) -> Array:
+    """A copy, in C order."""
+    key = _for_numpy(key)
+    explain.record("numpy", "indexing with arrays")
+    # Finding an offset costs about as much as converting ten elements.
+    many = 10 * max(getattr(entry, "size", 0) for entry in key) > array.size
+    if array.layout.strides is not None or many:
+        return asarray(np.asarray(array._values()[key], order="C"))
+    return asarray(np.asarray(array._operand.elements()[_offsets(array, key)], order="C"))
+
+
+def scatter(array: Array, key: Any, value: Any) -> None:
+    operand = array._operand
+    execute.check_writable(operand)
+    if not isinstance(value, Array):
+        value = intake.to_ndarray(value, array.dtype)
+    value = asarray(value, dtype=array.dtype)
+    if _is_mask_of(key, array) and not value.ndim and not array.layout.overlaps_itself:
+        compute(elementwise.where, (key, value, array), array)
+        return
+    explain.record("numpy", "indexing with arrays")
+    if array.layout.strides is not None:
+        operand.ndarray()[_for_numpy(key)] = value._values()
+    else:
+        operand.elements()[_offsets(array, _for_numpy(key))] = value._values()
+
+
+@final
+class Flat:
+    """What `Array.flat` returns: the elements in C order, to iterate over, read and write."""
+
+    def __init__(self, array: Array) -> None:
+        self.base = array
+        self._position = 0
+
+    def __len__(self) -> int:
+        return self.base.size
+
+    def __iter__(self) -> Iterator[Array]:
+        return self
+
+    def __next__(self) -> Array:
+        if self._position >= len(self):
+            raise StopIteration
+        self._position += 1
+        return self[self._position - 1]
+
+    def __getitem__(self, key: Any) -> Array:
+        return self._at_least_1d()[self._coordinates(key)]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """As in NumPy, too few values are repeated."""
+        coordinates = self._coordinates(key)
+        values = asarray(intake.to_ndarray(value, self.base.dtype))._values()
+        if values.size:
+            self._at_least_1d()[coordinates] = np.resize(values, np.shape(coordinates[0]))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+        return np.asarray(self.base.flatten(), dtype)
+
+    def _at_least_1d(self) -> Array:
+        return self.base if self.base.ndim else self.base[None]
+
+    def _coordinates(self, key: Any) -> tuple[Any, ...]:
+        size = len(self)
+        if isinstance(key, slice) or key is Ellipsis:
+            numbers = np.arange(*(slice(None) if key is Ellipsis else key).indices(size))
+        else:
+            numbers = np.asarray(key)
+            np.broadcast_to(0, size)[numbers if numbers.size else []]  # NumPy checks the key
+            numbers = np.flatnonzero(numbers) if numbers.dtype == bool else numbers.astype(np.intp)
+        if not size:
+            return (numbers,) * self.base.ndim
+        return np.unravel_index(numbers % size, self.base.shape or (1,))
+
+
+def _for_numpy(key: Any) -> tuple[Any, ...]:
+    entries = key if isinstance(key, tuple) else (key,)
+    return tuple(entry._values() if isinstance(entry, Array) else entry for entry in entries)
+
+
+def _is_mask_of(key: Any, array: Array) -> bool:
+    return isinstance(key, Array | np.ndarray) and key.dtype == bool and key.shape == array.shape
+
+
+def _offsets(array: Array, key: tuple[Any, ...]) -> NDArray:
+    """An offset is a sum over the axes, so each axis' share can be indexed on its own."""
+    form = array.layout._form
+    total: Any = form.base
+    for number, axis in enumerate(form.axes):
+        share = axis.offsets(0, axis.extent).reshape(-1, *[1] * (array.ndim - number - 1))
+        total = total + np.broadcast_to(share, array.shape)[key]
+    return np.asarray(total)

@@ -1,0 +1,197 @@
+"""The methods that arrays share with their stand-ins in a fused function."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Protocol, Self, SupportsIndex, TypeVar, overload
+
+import numpy as np
+
+from .. import _dtypes
+from .._dtypes import DType, DTypeLike
+from .._layout import Layout, LayoutLike
+from .._layout.errors import IntsLike, normalize_axes
+from .operators import Operators
+
+_T = TypeVar("_T")
+_Result = TypeVar("_Result", covariant=True)
+
+
+class _Bound(Protocol[_Result]):
+    def __call__(self, *args: Any, **kwargs: Any) -> _Result: ...
+
+
+class _Method(Protocol):
+    @overload
+    def __get__(self, instance: None, owner: type) -> _Bound[Any]: ...
+    @overload
+    def __get__(self, instance: _T, owner: type) -> _Bound[_T]: ...
+
+
+def _numpy(function: Callable[..., Any]) -> _Method:
+    """The method that does what NumPy's function does with the array as its first argument."""
+
+    def method(self: "Methods", *args: Any, **kwargs: Any) -> Any:
+        return self.__array_function__(function, (), (self, *args), kwargs)
+
+    method.__name__ = method.__qualname__ = function.__name__
+    method.__doc__ = f"`numpy.{function.__name__}` of this array. It also takes `layout=`."
+    return method
+
+
+class Methods(Operators):
+    __slots__ = ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> DType:
+        raise NotImplementedError
+
+    def to(
+        self,
+        layout: LayoutLike | None = None,
+        dtype: DTypeLike | None = None,
+        *,
+        copy: bool | None = None,
+    ) -> Self:
+        raise NotImplementedError
+
+    def _viewed(self, change: Callable[[Layout], Layout], readonly: bool = False) -> Self:
+        raise NotImplementedError
+
+    def __array_function__(
+        self, function: Callable[..., Any], types: Any, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        raise NotImplementedError
+
+    # Facts
+
+    @property
+    def ndim(self) -> int:
+        """The number of logical axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of elements, without padding."""
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one element."""
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all elements. `storage.nbytes` counts padding and gaps too."""
+        return self.size * self.itemsize
+
+    @property
+    def device(self) -> str:
+        """Always "cpu"."""
+        return "cpu"
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of a 0-d array")
+        return self.shape[0]
+
+    # Views
+
+    @property
+    def T(self) -> Self:
+        """A view with the axes reversed."""
+        return self.transpose()
+
+    @property
+    def mT(self) -> Self:
+        """A view with the last two axes swapped."""
+        if self.ndim < 2:
+            raise ValueError(f"a matrix transpose needs two axes, but the shape is {self.shape}")
+        return self.swapaxes(-1, -2)
+
+    def transpose(self, *axes: Any) -> Self:
+        """A view with the axes in another order; by default reversed."""
+        return self._viewed(lambda layout: layout.transpose(unpacked(axes) if axes else None))
+
+    def swapaxes(self, axis1: SupportsIndex, axis2: SupportsIndex) -> Self:
+        """A view with two axes swapped."""
+        (first,), (second,) = (normalize_axes(axis, self.ndim) for axis in (axis1, axis2))
+        return self.transpose([{first: second, second: first}.get(n, n) for n in range(self.ndim)])
+
+    def moveaxis(self, source: IntsLike, destination: IntsLike) -> Self:
+        """A view with some axes moved to new places, the others keeping their order."""
+        return self._viewed(lambda layout: layout.moveaxis(source, destination))
+
+    def flip(self, axis: IntsLike | None = None) -> Self:
+        """A view with these axes, by default all, running backwards."""
+        return self._viewed(lambda layout: layout.flip(axis))
+
+    def squeeze(self, axis: IntsLike | None = None) -> Self:
+        """A view without these unit axes; by default without all of them."""
+        return self._viewed(lambda layout: layout.squeeze(axis))
+
+    def expand_dims(self, axis: IntsLike) -> Self:
+        """A view with new unit axes at these places of the result."""
+        return self._viewed(lambda layout: layout.expand_dims(axis))
+
+    def broadcast_to(self, shape: IntsLike) -> Self:
+        """A read-only view, repeated to `shape` by NumPy's rule."""
+        return self._viewed(lambda layout: layout.broadcast_to(shape), readonly=True)
+
+    # Computing
+
+    def astype(self, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = True) -> Self:
+        """The values in another dtype and the same format. See `to`."""
+        wanted = _dtypes.resolve(dtype)
+        if casting != "unsafe" and not np.can_cast(self.dtype, wanted, casting):
+            raise TypeError(f"astype: {self.dtype} to {wanted} is no {casting!r} cast")
+        return self.to(dtype=wanted, copy=copy or None)
+
+    @property
+    def real(self) -> Self:
+        """See `nl.real`."""
+        return self.__array_function__(np.real, (), (self,), {})  # type: ignore[no-any-return]
+
+    @property
+    def imag(self) -> Self:
+        """See `nl.imag`."""
+        return self.__array_function__(np.imag, (), (self,), {})  # type: ignore[no-any-return]
+
+    def conj(self) -> Self:
+        """The complex conjugate."""
+        return self._operate(np.conjugate, self)
+
+    conjugate = conj
+
+    all = _numpy(np.all)
+    any = _numpy(np.any)
+    argmax = _numpy(np.argmax)
+    argmin = _numpy(np.argmin)
+    argpartition = _numpy(np.argpartition)
+    argsort = _numpy(np.argsort)
+    choose = _numpy(np.choose)
+    clip = _numpy(np.clip)
+    cumprod = _numpy(np.cumprod)
+    cumsum = _numpy(np.cumsum)
+    diagonal = _numpy(np.diagonal)
+    dot = _numpy(np.dot)
+    max = _numpy(np.max)
+    mean = _numpy(np.mean)
+    min = _numpy(np.min)
+    prod = _numpy(np.prod)
+    repeat = _numpy(np.repeat)
+    round = _numpy(np.round)
+    searchsorted = _numpy(np.searchsorted)
+    std = _numpy(np.std)
+    sum = _numpy(np.sum)
+    take = _numpy(np.take)
+    trace = _numpy(np.trace)
+    var = _numpy(np.var)
+
+
+def unpacked(args: tuple[Any, ...]) -> Any:
+    """ndarray's methods take one sequence or several integers."""
+    return args[0] if len(args) == 1 else args

@@ -1,0 +1,108 @@
+"""A reduction's running totals. They live on the stack, one set for each kept tile of a block.
+
+Tiles are added in lane by lane, just as they lie in memory. Only when a result is complete are the
+lanes that belong to it folded together.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from ..expr import Expr, identity, reductions
+from ..target import CACHE_LINE
+from .body import TileBody
+from .casts import element_of
+from .ir import Vector, constant
+from .operations import apply, bits_as
+from .shuffle import Registers, packed
+
+
+class Accumulators:
+    """The totals of one tile. Registers whose lanes serve the same results share one."""
+
+    def __init__(self, body: TileBody) -> None:
+        self.b, self.body, self.nodes = body.b, body, reductions(body.spec.outputs)
+        guide = body.access(0, stores=False)
+        self.order = packed(guide.rows(), guide.lanes)
+        self.groups: dict[tuple[int, ...], list[int]] = {}  # from results to registers
+        for number, ids in enumerate(self.order):
+            self.groups.setdefault(tuple(map(self._result_of, ids)), []).append(number)
+
+        self.offsets: dict[tuple[Expr, tuple[int, ...]], int] = {}
+        self.nbytes = 0
+        for node in self.nodes:
+            for results in self.groups:
+                self.offsets[node, results] = self.nbytes
+                self.nbytes += -(-len(results) * node.dtype.itemsize // CACHE_LINE) * CACHE_LINE
+
+    def reset(self, at: str) -> None:
+        for node in self.nodes:
+            for results, total in self._totals(node, at):
+                self.b.put(total, self._identity(node, len(results)))
+
+    def add(self, at: str) -> None:
+        b, tile = self.b, self.body.tile
+        limits = [count if dim.reduced else None for dim, count in zip(tile.dims, tile.counts)]
+        masks = [tile.mask(ids, limits) for ids in self.order]
+        terms = self.body.evaluate([node.args[0] for node in self.nodes], self.order, {})
+        for node, vectors in zip(self.nodes, terms):
+            vectors = [
+                b.select(mask, vector, self._identity(node, vector.lanes)) if mask else vector
+                for vector, mask in zip(vectors, masks)
+            ]
+            for results, total in self._totals(node, at):
+                tree = self._tree(node, [vectors[number] for number in self.groups[results]])
+                b.put(total, self._combine(node, b.get(total), tree))
+
+    def results(self, at: str) -> dict[Expr, Registers]:
+        return {node: self._folded(node, at) for node in self.nodes}
+
+    def _folded(self, node: Expr, at: str) -> Registers:
+        """Halves each result's lanes, of all results at once, until one is left."""
+        b, held, owners = self.b, [], list[int]()
+        for results, total in self._totals(node, at):
+            held.append((b.get(total), tuple(range(len(owners), len(owners) + len(results)))))
+            owners += results
+        shares: dict[int, list[int]] = {}
+        for lane, owner in enumerate(owners):
+            shares.setdefault(owner, []).append(lane)
+
+        width = self.body.target.vector_bytes // node.dtype.itemsize
+        while any(len(lanes) > 1 for lanes in shares.values()):
+            registers, partners = Registers(b, held), dict[int, int]()
+            for lanes in shares.values():
+                half = (len(lanes) + 1) // 2
+                partners |= zip(lanes, lanes[half:])
+                del lanes[half:]
+            left = tuple(sorted(lane for lanes in shares.values() for lane in lanes))
+            held = []
+            for ids in packed([left], width):
+                own, others = registers.take(ids), tuple(map(partners.get, ids))
+                paired = constant("i1", [other is not None for other in others])
+                held.append(
+                    (b.select(paired, self._combine(node, own, registers.take(others)), own), ids)
+                )
+        return Registers(b, [(vector, tuple(owners[lane] for lane in ids)) for vector, ids in held])
+
+    def _totals(self, node: Expr, at: str) -> Iterator[tuple[tuple[int, ...], Vector]]:
+        for results in self.groups:
+            pointer = self.b.advance(at, self.offsets[node, results])
+            yield results, Vector(pointer, element_of(node.dtype), len(results))
+
+    def _tree(self, node: Expr, vectors: Sequence[Vector]) -> Vector:
+        if len(vectors) == 1:
+            return vectors[0]
+        half, tree = len(vectors) // 2, partial(self._tree, node)
+        return self._combine(node, tree(vectors[:half]), tree(vectors[half:]))
+
+    def _combine(self, node: Expr, x: Vector, y: Vector) -> Vector:
+        assert node.combiner
+        return apply(self.b, node.combiner, node.dtype, x, y)
+
+    def _identity(self, node: Expr, lanes: int) -> Vector:
+        bits = int.from_bytes(identity(node).tobytes(), "little")
+        return bits_as(self.b, bits, node.dtype, lanes)
+
+    def _result_of(self, element: int) -> int:
+        tile = self.body.tile
+        kept = (number for number, dim in enumerate(tile.dims) if not dim.reduced)
+        return sum(tile.step(number, tile.index(element, number)) for number in kept)

@@ -1,0 +1,197 @@
+"""exp, log, tanh, sin and their kin, within 4 ULP, on whole vectors.
+
+LLVM would call the C library once for each lane. Each function here reduces its argument to a
+short interval and sums a Taylor series there. The error bounds hold with and without FMA.
+"""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from .ir import Builder, Vector, like
+
+_LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254")
+_HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472296")
+
+
+class Precision(NamedTuple):
+    """A float format, and how many terms of each series it needs."""
+
+    fraction_bits: int
+    bias: int
+    exp_terms: int
+    log_terms: int
+    sin_terms: int
+
+
+SINGLE = Precision(23, 127, exp_terms=7, log_terms=4, sin_terms=4)
+DOUBLE = Precision(52, 1023, exp_terms=13, log_terms=10, sin_terms=8)
+
+
+def precision_of(x: Vector) -> Precision:
+    return SINGLE if x.bits == 32 else DOUBLE
+
+
+def exp(b: Builder, x: Vector, tail: Vector | None = None, terms: int | None = None) -> Vector:
+    """e to the power of `x + tail`, where `tail` is far below `x`'s last digit."""
+    p = precision_of(x)
+    # Lanes that underflow are set aside, because subnormal arithmetic is slow.
+    vanishes = b.compare("olt", x, -(p.bias + p.fraction_bits + 0.5) * math.log(2))
+    x = b.select(vanishes, 0.0, at_most(b, x, (p.bias + 2) * math.log(2)))
+    n, r = _multiples_of_ln2(b, x)
+    r = b.op("fadd", r, tail) if tail else r
+    series = [1 / math.factorial(k) for k in range((terms or p.exp_terms) + 1)]
+    # 2^n may be no float when the result is one, so it is applied in two halves.
+    half = b.op("ashr", n, 1)
+    y = b.op("fmul", polynomial(b, r, series), _power_of_two(b, half, x))
+    y = b.op("fmul", y, _power_of_two(b, b.op("sub", n, half), x))
+    return b.select(vanishes, 0.0, y)
+
+
+def expm1(b: Builder, x: Vector) -> Vector:
+    p = precision_of(x)
+    highest = (p.bias + 1.4) * math.log(2)
+    clamped = at_most(b, b.select(b.compare("olt", x, -40.0), -40.0, x), highest)
+    n, r = _multiples_of_ln2(b, clamped)
+    series = [1 / math.factorial(k) for k in range(2, p.exp_terms + 2)]
+    rest = multiply_add(b, b.op("fmul", r, r), polynomial(b, r, series), r)
+    half = _power_of_two(b, b.op("sub", n, 1), x)  # 2^n itself can overflow
+    y = b.op("fmul", multiply_add(b, half, rest, b.op("fsub", half, 0.5)), 2.0)
+    return _itself_if_tiny(b, x, y)
+
+
+def tanh(b: Builder, x: Vector) -> Vector:
+    size = at_most(b, b.intrinsic("fabs", x), 20.0)
+    grown = expm1(b, b.op("fadd", size, size))
+    return b.intrinsic("copysign", b.op("fdiv", grown, b.op("fadd", grown, 2.0)), x)
+
+
+def log(b: Builder, x: Vector, tail: Vector | None = None, terms: int | None = None) -> Vector:
+    """The logarithm of `x`, plus a small `tail`."""
+    exponent, f = split_exponent(b, x)
+    # With s = f / (2 + f), log(1 + f) = 2s + 2s^3/3 + ..., and 2s = f - fs.
+    s = b.op("fdiv", f, b.op("fadd", f, 2.0))
+    square = b.op("fmul", s, s)
+    series = [2 / (2 * k + 3) for k in range(terms or precision_of(x).log_terms)]
+    rest = b.op("fmul", s, multiply_add(b, square, polynomial(b, square, series), negated(b, f)))
+    high, low = ln2_parts(x)
+    rest = multiply_add(b, exponent, low, b.op("fadd", rest, tail) if tail else rest)
+    return with_log_limits(b, x, multiply_add(b, exponent, high, b.op("fadd", f, rest)))
+
+
+def log1p(b: Builder, x: Vector) -> Vector:
+    rounded = b.op("fadd", x, 1.0)
+    lost = b.op("fsub", x, b.op("fsub", rounded, 1.0))
+    return _itself_if_tiny(b, x, log(b, rounded, b.op("fdiv", lost, rounded)))
+
+
+def sin(b: Builder, x: Vector) -> Vector:
+    return _itself_if_tiny(b, x, _sine(b, x, "sin"))
+
+
+def cos(b: Builder, x: Vector) -> Vector:
+    return _sine(b, x, "cos")
+
+
+def _sine(b: Builder, x: Vector, function: str) -> Vector:
+    wide = b.convert("fpext", x, "double")
+    count, quadrant = _nearest(b, wide, float(1 / _HALF_PI))
+    # Below 2^20, `count` times 33 bits is exact.
+    for part in _parts(_HALF_PI, 33, 2 if x.bits == 32 else 4):
+        wide = multiply_add(b, count, -part, wide)
+    r = b.convert("fptrunc", wide, x.element)
+    quadrant = b.op("add", b.convert("trunc", quadrant, f"i{x.bits}"), function == "cos")
+
+    square, terms = b.op("fmul", r, r), precision_of(x).sin_terms
+    odd = [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, terms + 1)]
+    even = [(-1) ** k / math.factorial(2 * k) for k in range(terms + 2)]
+    sine = multiply_add(b, b.op("fmul", r, square), polynomial(b, square, odd), r)
+    y = b.select(b.compare("ne", b.op("and", quadrant, 1), 0), polynomial(b, square, even), sine)
+    y = b.select(b.compare("ne", b.op("and", quadrant, 2), 0), negated(b, y), y)
+    return b.or_library(y, b.compare("oge", b.intrinsic("fabs", x), 2.0**20), function, x)
+
+
+def multiply_add(b: Builder, x: Vector, y: Vector | float, z: Vector | float) -> Vector:
+    """`x * y + z`, rounded once where the CPU can."""
+    return b.intrinsic("fmuladd", x, like(x, y), like(x, z))
+
+
+def negated(b: Builder, x: Vector) -> Vector:
+    return x._replace(name=b.pure(f"fneg {x}"))
+
+
+def at_most(b: Builder, x: Vector, limit: float) -> Vector:
+    """NaN stays NaN."""
+    return b.select(b.compare("ogt", x, limit), limit, x)
+
+
+def polynomial(b: Builder, x: Vector, coefficients: Sequence[float]) -> Vector:
+    """The constant term comes first."""
+    total = like(x, coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = multiply_add(b, total, x, coefficient)
+    return total
+
+
+def split_exponent(b: Builder, x: Vector) -> tuple[Vector, Vector]:
+    """`e` and `f` such that a positive x is 2^e (1 + f), where 1 + f is as near 1 as it can be."""
+    p = precision_of(x)
+    subnormal = b.compare("olt", x, 2.0 ** (1 - p.bias))
+    bits = b.bits_of(b.select(subnormal, b.op("fmul", x, 2.0**p.fraction_bits), x))
+    root_half = (p.bias - 2 << p.fraction_bits) + int(math.sqrt(2) * 2**p.fraction_bits)
+    exponent = b.op("ashr", b.op("sub", bits, root_half), p.fraction_bits)
+    mantissa = b.op("sub", bits, b.op("shl", exponent, p.fraction_bits))
+    exponent = b.select(subnormal, b.op("sub", exponent, p.fraction_bits), exponent)
+    return (
+        b.convert("sitofp", b.convert("trunc", exponent, "i32"), x.element),
+        b.op("fsub", b.convert("bitcast", mantissa, x.element), 1.0),
+    )
+
+
+def with_log_limits(b: Builder, x: Vector, y: Vector) -> Vector:
+    """`y` where `x` is positive and finite, and elsewhere what its logarithm is."""
+    y = b.select(b.compare("olt", x, math.inf), y, x)
+    y = b.select(b.compare("oeq", x, 0.0), -math.inf, y)
+    return b.select(b.compare("olt", x, 0.0), math.nan, y)
+
+
+def ln2_parts(x: Vector) -> list[float]:
+    """Any exponent of `x`'s format times the first part is exact."""
+    return _parts(_LN2, 15 if x.bits == 32 else 41, 2)
+
+
+def _parts(value: Fraction, bits: int, count: int) -> list[float]:
+    """Floats that add up to `value`. All but the last have only `bits` digits."""
+    parts = []
+    for _ in range(count - 1):
+        unit = Fraction(2) ** (math.frexp(value)[1] - bits)
+        parts.append(float(value // unit * unit))
+        value %= unit
+    return [*parts, float(value)]
+
+
+def _nearest(b: Builder, x: Vector, factor: float) -> tuple[Vector, Vector]:
+    """The whole number nearest to `x * factor`, as a float and as an integer."""
+    shifter = like(x, 1.5 * 2.0 ** precision_of(x).fraction_bits)  # leaves no bit for a fraction
+    shifted = multiply_add(b, x, factor, shifter)
+    return b.op("fsub", shifted, shifter), b.op("sub", b.bits_of(shifted), b.bits_of(shifter))
+
+
+def _multiples_of_ln2(b: Builder, x: Vector) -> tuple[Vector, Vector]:
+    """An integer `n` and a small `r` such that x = n log(2) + r."""
+    count, n = _nearest(b, x, float(1 / _LN2))
+    for part in ln2_parts(x):
+        x = multiply_add(b, count, -part, x)
+    return n, x
+
+
+def _power_of_two(b: Builder, n: Vector, model: Vector) -> Vector:
+    p = precision_of(model)
+    return b.convert("bitcast", b.op("shl", b.op("add", n, p.bias), p.fraction_bits), model.element)
+
+
+def _itself_if_tiny(b: Builder, x: Vector, y: Vector) -> Vector:
+    """For functions with slope 1 at zero. It keeps subnormals and the sign of zero."""
+    limit = 2.0 ** -(precision_of(x).fraction_bits + 2)
+    return b.select(b.compare("olt", b.intrinsic("fabs", x), limit), x, y)

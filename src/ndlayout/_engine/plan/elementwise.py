@@ -1,0 +1,47 @@
+"""Plans a call in which every destination has an element for each index."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..._layout import Layout
+from ..._layout.axis import Axis, Digit
+from ..._layout.form import Form
+from ..expr import Expr, load, loads
+from ..target import Target
+from .cut import cut
+from .schedule import schedule
+from .stage import Stage, padding_stages
+
+
+def plan_elementwise(
+    outputs: tuple[Expr, ...], layouts: Sequence[Layout], target: Target, stream: bool
+) -> list[Stage]:
+    layouts = [layout.broadcast_to(layouts[0].shape) for layout in layouts]
+    forms = [layout._form for layout in layouts]
+    if len(outputs) == 1 and not outputs[0].args:
+        outputs, forms = _as_words(outputs[0], forms)
+    sources = sorted(loads(outputs), key=lambda node: node.value)
+    itemsizes = tuple(node.dtype.itemsize for node in (*outputs, *sources))
+
+    nests, reached = cut(forms, pads=len(set(layouts[: len(outputs)])) == 1)
+    schedules = tuple(schedule(nest, outputs, itemsizes, target, stream) for nest in nests)
+    return [
+        Stage("elements", tuple(range(len(forms))), schedules),
+        *padding_stages(outputs, forms, reached, target, stream),
+    ]
+
+
+def _as_words(move: Expr, forms: list[Form]) -> tuple[tuple[Expr, ...], list[Form]]:
+    """A pure move knows only the item size. Items of 16 bytes become a last axis of two words."""
+    words = math.ceil(move.dtype.itemsize / 8)
+    dtype = np.dtype(f"u{move.dtype.itemsize // words}")
+
+    def widened(axis: Axis) -> Axis:
+        return axis._replace(digits=tuple(Digit(w, s * words, p) for w, s, p in axis.digits))
+
+    if words > 1:
+        item = Axis.strided(words, 1, 0)
+        forms = [Form(f.base * words, (*map(widened, f.axes), item), f.span * words) for f in forms]
+    return (load(0, dtype) if move.op == "load" else Expr(move.op, dtype, value=move.value),), forms

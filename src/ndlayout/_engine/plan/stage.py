@@ -1,0 +1,36 @@
+"""What planning a call gives: stages, each of which runs when the one before it is done."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._layout.form import Form
+from ..expr import Expr, zero
+from ..target import Target
+from .cut import cut_padding
+from .schedule import Schedule, schedule
+
+
+class Stage(NamedTuple):
+    """Kernels that run together."""
+
+    title: str
+    operands: tuple[int, ...]  # the call's, by number; -1 is its scratch memory
+    schedules: tuple[Schedule, ...]
+
+
+def padding_stages(
+    outputs: Sequence[Expr],
+    forms: Sequence[Form],
+    reached: Sequence[int],
+    target: Target,
+    stream: bool,
+) -> Iterator[Stage]:
+    """Zeroes what the destinations own beyond the indices `reached`."""
+    for number, (output, form) in enumerate(zip(outputs, forms)):
+        size = output.dtype.itemsize
+        fill = (zero(np.dtype(f"u{size}")),)
+        if nests := cut_padding(form, reached):
+            schedules = (schedule(nest, fill, (size,), target, stream) for nest in nests)
+            yield Stage("padding", (number,), tuple(schedules))

@@ -1,0 +1,173 @@
+"""NumPy's reductions on symbolic values, built from four: add, multiply, maximum and minimum.
+
+Floats are added and multiplied in float64 and rounded once, at the end.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from .._dtypes import DType, is_floating
+from .._engine.operand import Operand
+from .._layout.axis import Axis, Digit
+from .._layout.errors import normalize_axes
+from .._layout.form import assemble
+from .._layout.layout import wrap
+from .elementwise import BOOL, as_value, call, constant, is_inexact, where
+from .graph import Term, Value
+
+Axes = tuple[int, ...] | None
+
+_UINT8, _INT32, _INT64, _UINT64 = map(np.dtype, ("uint8", "int32", "int64", "uint64"))
+_FLOAT32, _FLOAT64, _COMPLEX128 = map(np.dtype, ("float32", "float64", "complex128"))
+_INDEX_BITS = 31
+_LONGEST_RAMP = 4096
+
+
+def total(x: Term, ufunc: np.ufunc, axes: Axes, keepdims: bool, dtype: DType | None) -> Value:
+    """The sum or the product."""
+    value = as_value(x)
+    if dtype is None:
+        dtype = {"b": _INT64, "i": _INT64, "u": _UINT64}.get(value.dtype.kind, value.dtype)
+    if dtype == BOOL:
+        return truth(value, np.maximum if ufunc is np.add else np.minimum, axes, keepdims)
+    return _reduce(ufunc, _widened(value.cast(dtype)), axes, keepdims).cast(dtype)
+
+
+def mean(x: Term, axes: Axes, keepdims: bool, dtype: DType | None) -> Value:
+    value = _for_statistics(x, dtype)
+    return _mean(_widened(value), axes, keepdims).cast(value.dtype)
+
+
+def variance(
+    x: Term, axes: Axes, keepdims: bool, dtype: DType | None, correction: float, root: bool
+) -> Value:
+    """In two passes, because one would lose the digits that the mean takes up."""
+    value = _for_statistics(x, dtype)
+    wide = _widened(value)
+    deviation = call(np.subtract, wide, _mean(wide, axes, keepdims=True))
+    if wide.dtype.kind == "c":
+        squared = call(np.multiply, deviation, call(np.conjugate, deviation))
+        squared = x.trace.apply("real", _FLOAT64, squared)
+    else:
+        squared = call(np.square, deviation)
+    result = _mean(squared, axes, keepdims, correction)
+    real = np.zeros((), value.dtype).real.dtype if dtype is None else dtype
+    return (call(np.sqrt, result) if root else result).cast(real)
+
+
+def extreme(x: Term, ufunc: np.ufunc, axes: Axes, keepdims: bool) -> Value:
+    value = as_value(x)
+    _check_not_empty(value, ufunc, axes)
+    return _reduce(ufunc, _comparable(value), axes, keepdims).cast(value.dtype)
+
+
+def truth(x: Term, ufunc: np.ufunc, axes: Axes, keepdims: bool) -> Value:
+    """`any` for np.maximum, and `all` for np.minimum."""
+    return _reduce(ufunc, as_value(x).cast(BOOL).cast(_UINT8), axes, keepdims).cast(BOOL)
+
+
+def count_nonzero(x: Term, axes: Axes, keepdims: bool) -> Value:
+    return total(as_value(x).cast(BOOL), np.add, axes, keepdims, None)
+
+
+def position(x: Term, ufunc: np.ufunc, axes: Axes, keepdims: bool) -> Value:
+    """Where the first extreme or NaN is, counting in C order over the reduced axes."""
+    value = _comparable(x.trace.settled(as_value(x)))
+    _check_not_empty(value, ufunc, axes)
+    ramps = _ramps(value, sorted(_axes(value, axes)))
+    index = functools.reduce(
+        functools.partial(call, np.add), ramps, constant(value.cast(_INT64), 0)
+    )
+    if value.dtype.itemsize > 4 or _count(value, axes) > 2**_INDEX_BITS:
+        best = _reduce(ufunc, value, axes, keepdims=True)
+        found = call(np.logical_or, call(np.equal, value, best), call(np.isnan, value))
+        return _reduce(np.minimum, where(found, index, constant(index, 2**63 - 1)), axes, keepdims)
+
+    # One pass does it if an integer has room for the value, and below that for the index.
+    rank = (_rank(value, ufunc) if is_floating(value.dtype) else value).cast(_INT64)
+    rank = call(np.left_shift, rank, constant(rank, _INDEX_BITS))
+    if ufunc is np.minimum:
+        key = _reduce(ufunc, call(np.add, rank, index), axes, keepdims)
+    else:
+        key = call(np.negative, _reduce(ufunc, call(np.subtract, rank, index), axes, keepdims))
+    return call(np.bitwise_and, key, constant(key, 2**_INDEX_BITS - 1))
+
+
+def _rank(value: Value, ufunc: np.ufunc) -> Value:
+    """Integers that are ordered as these floats are, with NaN as the extreme."""
+    bits = value.trace.apply("view", _INT32, call(np.add, value, constant(value, 0)))  # no -0.0
+    sign = call(np.right_shift, bits, constant(bits, 31))
+    rank = call(np.bitwise_xor, bits, call(np.bitwise_and, sign, constant(bits, 2**31 - 1)))
+    far = 2**31 - 1 if ufunc is np.maximum else -(2**31)
+    return where(call(np.isnan, value), constant(rank, far), rank)
+
+
+def _ramps(value: Value, axes: list[int]) -> Iterator[Value]:
+    """Small arrays that broadcast and add up to the flat index over `axes`."""
+    weight = 1
+    for axis in reversed(axes):
+        extent = value.shape[axis]
+        low = max(_LONGEST_RAMP // 4, 1 << extent.bit_length() // 2)
+        # A long axis is counted in two digits. Each has a table, which the other one leaves still.
+        tables: list[tuple[tuple[Digit, ...], int, int]] = [((Digit(1, 1, 0),), extent, 1)]
+        if extent > _LONGEST_RAMP:
+            tables = [
+                ((Digit(low, 0, -1), Digit(1, 1, 0)), low, 1),
+                ((Digit(low, 1, -1), Digit(1, 0, 0)), -(-extent // low), low),
+            ]
+        units = [Axis.strided(1, 0, place) for place in range(1, len(value.shape) - axis)]
+        for digits, length, step in tables:
+            table = Operand.borrowing(np.arange(length, dtype=_INT64) * (step * weight), _INT64)
+            assert table
+            layout = wrap(assemble(0, [Axis(extent, extent, digits), *units]))
+            yield value.trace.constant(table.view(layout))
+        weight *= extent
+
+
+def _reduce(ufunc: np.ufunc, value: Value, axes: Axes, keepdims: bool) -> Value:
+    return value.trace.reduce(ufunc.__name__, value, _axes(value, axes), keepdims)
+
+
+def _mean(value: Value, axes: Axes, keepdims: bool, correction: float = 0) -> Value:
+    count = value.trace.literal(float(max(_count(value, axes) - correction, 0)))
+    return call(np.divide, _reduce(np.add, value, axes, keepdims), count)
+
+
+def _for_statistics(x: Term, dtype: DType | None) -> Value:
+    value = as_value(x)
+    if dtype is None:
+        return value if is_inexact(value.dtype) else value.cast(_FLOAT64)
+    return value.cast(dtype)
+
+
+def _widened(value: Value) -> Value:
+    if value.dtype.kind == "c":
+        return value.cast(_COMPLEX128)
+    return value.cast(_FLOAT64) if is_floating(value.dtype) else value
+
+
+def _comparable(value: Value) -> Value:
+    """In a dtype that kernels can reduce."""
+    if is_floating(value.dtype) and value.dtype.itemsize < 4:
+        return value.cast(_FLOAT32)
+    return value.cast(_UINT8) if value.dtype == BOOL else value
+
+
+def _axes(value: Value, axes: Axes) -> tuple[int, ...]:
+    ndim = len(value.shape)
+    return tuple(range(ndim)) if axes is None else normalize_axes(axes, ndim)
+
+
+def _count(value: Value, axes: Axes) -> int:
+    return math.prod(value.shape[axis] for axis in _axes(value, axes))
+
+
+def _check_not_empty(value: Value, ufunc: np.ufunc, axes: Axes) -> None:
+    if not _count(value, axes):
+        raise ValueError(
+            f"there is no {ufunc.__name__} of no elements: shape {value.shape} is empty along "
+            f"axes {_axes(value, axes)}"
+        )

@@ -1,0 +1,232 @@
+"""A fused function gives what it gives unfused, in the fewest kernels."""
+
+import collections
+import math
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import ndlayout as nl
+from tests.support import generate, oracle
+from tests.support.arrays import assert_holds, broadcastable, dirty, disguised
+from tests.support.generate import SEEDS, choice
+
+A, B = np.random.default_rng(0).standard_normal((2, 2, 20, 5, 7), np.float32)
+CHANNELS = np.linspace(1, 2, 20, dtype=np.float32)
+
+
+def passes(function, *args, **kwargs):
+    return nl.explain(function, *args, **kwargs).engines
+
+
+def softmax(x, axis):
+    grown = np.exp(x - x.max(axis, keepdims=True))
+    return grown / grown.sum(axis, keepdims=True)
+
+
+def layer_norm(x, scale, eps=1e-5):
+    mean, spread = x.mean(1, keepdims=True), 1 / np.sqrt(x.var(1, keepdims=True) + eps)
+    return (x - mean) * spread * scale[:, None, None], mean, spread
+
+
+def random_function(rng):
+    """Steps that each combine two earlier values. It returns the last one or two."""
+    steps = [
+        lambda x, y: x + y,
+        lambda x, y: x * y - x,
+        lambda x, y: x / y,
+        lambda x, y: np.where(x < y, x * 0.5, y),
+        lambda x, y: np.sqrt(abs(x)) - y,
+        lambda x, y: (x > 1) * y,
+    ]
+    plan = [(choice(rng, steps), *rng.integers(100, size=2)) for _ in range(rng.integers(2, 6))]
+    returned = rng.integers(1, 3)
+
+    def function(*values):
+        values = list(values)
+        for step, first, second in plan:
+            values.append(step(values[-1 - first % 2], values[second % len(values)]))
+        return values[-returned:]
+
+    return function
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_random_functions_have_numpys_bits(engine, seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(8):
+        function, shape = random_function(rng), generate.shape(rng, most=100_000)
+        dtypes = [choice(rng, ["f4", "f4", "f8", "f2", "i2"]) for _ in range(3)]
+        values = [generate.values(rng, broadcastable(rng, shape), dtype) for dtype in dtypes]
+        with np.errstate(all="ignore"):
+            expected = function(*values)
+        results = nl.fuse(function)(*(disguised(rng, logical) for logical in values))
+        for result, wanted in zip(results, expected, strict=True):
+            assert_holds(result, np.asarray(wanted))
+
+
+def test_one_kernel_and_no_temporary():
+    @nl.fuse
+    def block(x, scale, bias, skip):
+        return nl.maximum(x * scale + bias + skip, 0)
+
+    x, skip = (nl.ones((8, 64, 56, 56), dtype="f4", layout=tag) for tag in ("nChw16c", "nhwc"))
+    args = x, np.full((64, 1, 1), 2, "f4"), -1.5, skip
+    assert passes(block, *args) == ("jit",)
+    tracemalloc.start()
+    result = block(*args)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1 << 16 and result.layout == x.layout and (result == 1.5).all()
+
+
+def test_a_final_reduction_and_what_follows_it_share_the_kernel(engine):
+    @nl.fuse
+    def distance(x, y, offset):
+        return nl.sqrt(((x - y) ** 2).sum((0, 2, 3))) + offset, abs(x - y).max((0, 2, 3))
+
+    args = dirty(A, "aBcd8b"), dirty(B, "acdb"), CHANNELS
+    assert passes(distance, *args) == (engine,)
+    for result, expected in zip(distance(*args), distance.__wrapped__(A, B, CHANNELS)):
+        np.testing.assert_allclose(result, expected, 1e-6)
+
+
+@pytest.mark.parametrize("tag", ["abcd", "aBcd16b"])
+def test_softmax_and_layer_norm_take_three_kernels(engine, tag):
+    x = dirty(A, tag)
+    for axis in 1, -1:
+        assert passes(nl.fuse(softmax), x, axis) == (engine,) * 3
+        np.testing.assert_allclose(nl.fuse(softmax)(x, axis), softmax(A, axis), 2e-6)
+    assert passes(nl.fuse(layer_norm), x, CHANNELS) == (engine,) * 3
+    for result, expected in zip(nl.fuse(layer_norm)(x, CHANNELS), layer_norm(A, CHANNELS)):
+        assert result.layout.format == tag
+        np.testing.assert_allclose(result, expected, atol=2e-6)
+
+
+def test_a_reduced_result_broadcasts_as_in_numpy(engine):
+    def function(x):
+        return x - x.sum(1), x.max(0).sum() + x.argmin(1)[::-1]
+
+    a = np.arange(16).reshape(4, 4) ** 2 % 7
+    for result, expected in zip(nl.fuse(function)(dirty(a, "aB3b")), function(a)):
+        assert_holds(result, expected)
+
+
+def test_new_scalars_trace_and_compile_nothing(jit, monkeypatch):
+    from ndlayout._engine.runtime import compiler
+
+    traced = []
+
+    @nl.fuse
+    def blend(x, y, weight):
+        traced.append(None)
+        return weight * x + (1 - weight) * y
+
+    blend(A, B, 0.5)
+    monkeypatch.setattr(compiler, "kernel", None)
+    for weight in 0.1, -0.0, 1e30:
+        oracle.assert_same_bits(blend(A, B, weight), weight * A + (1 - weight) * B)
+    assert len(traced) == 1
+
+
+def test_scalars_whose_values_are_needed_get_them():
+    @nl.fuse
+    def function(x, n, *, centre=False, how="sum"):
+        x = x[:n] / math.sqrt(n) * 2**n
+        return getattr(x - x.mean() if centre else x, how)()
+
+    x = np.arange(9.0)
+    assert [float(function(x, n)) for n in (1, 4)] == [0, 48]
+    assert float(function(x, 4, centre=True, how="max")) == 12
+
+
+def test_rebinding_a_variable_that_it_names_traces_again():
+    scale, table = 2, np.array([1, 2])
+    function = nl.fuse(lambda x: x * scale + table)
+    assert function(np.ones(2)).tolist() == [3, 4]
+    scale, table[0] = 10, 5
+    assert function(np.ones(2)).tolist() == [15, 12]
+
+
+def test_views_containers_and_nested_calls(engine):
+    Pair = collections.namedtuple("Pair", "gate value")
+    double = nl.fuse(lambda x: x + x)
+
+    def function(inputs, offsets):
+        gate, value = np.split(double(inputs["x"]), 2, axis=1)
+        gate = gate.copy()
+        gate += offsets[0].reshape(-1, 1, 1)[:10] - offsets[1]
+        return Pair(gate.astype("float16").mT, np.zeros_like(value) + value[..., ::-1])
+
+    result = nl.fuse(function)({"x": dirty(A, "aBcd8b")}, [CHANNELS, 1.0])
+    assert isinstance(result, Pair)
+    for ours, expected in zip(result, function({"x": nl.asarray(A)}, [CHANNELS, 1.0])):
+        assert_holds(ours, expected)
+
+
+def test_out_and_layout(engine):
+    both = nl.fuse(lambda x, y: (y, x + y))
+    assert [r.layout.format for r in both(A, B, layout="nhwc")] == ["acdb"] * 2
+    assert [r.layout.format for r in both(A, B, layout=["nChw8c", None])] == ["aBcd8b", "abcd"]
+    x, y = dirty(A, "aBcd8b"), dirty(B, "acdb")
+    first, second = both(x, y, out=(x, y))
+    assert first is x and second is y
+    assert_holds(x, B)
+    assert_holds(y, A + B)
+
+
+def test_an_output_may_replace_an_input_that_a_later_kernel_reads(engine):
+    x = nl.asarray([[1, 2], [3, 4]])
+    total, doubled = nl.fuse(lambda x: (x.sum(0), x - x.max()))(x, out=(x[0], None))
+    assert (total.tolist(), doubled.tolist()) == ([4, 6], [[-3, -2], [-1, 0]])
+
+
+def changes_its_argument(x):
+    x += 1
+    return x
+
+
+def assigns(x):
+    y = x + 1
+    y[0] = 0
+    return y
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, r"branch.*nl\.where"),
+        (lambda x: max(x, 0), r"nl\.maximum"),
+        (lambda x: nl.sort(x), "sort cannot be traced; do it outside"),
+        (lambda x: x.cumsum(), "cumsum cannot be traced"),
+        (lambda x: x @ x, "matmul cannot be traced"),
+        (lambda x: nl.concat([x, x]), "concat cannot be traced"),
+        (lambda x: x[x > 0], "mask cannot be traced"),
+        (lambda x: x * float(x.sum()), "Python number"),
+        (lambda x: np.asarray(x), "ndarray"),
+        (lambda x: x.to("ba"), "layout= to the fused function"),
+        (lambda x: nl.add(x, 1, out=np.ones((2, 2))), "out="),
+        (changes_its_argument, r"x = x \+ y"),
+        (assigns, r"nl\.where"),
+        (lambda x: None, "must return"),
+    ],
+)
+def test_what_cannot_be_traced_says_what_to_write(function, words):
+    with pytest.raises(TypeError, match=words):
+        nl.fuse(function)(np.ones((2, 2)))
+
+
+def test_other_mistakes():
+    with pytest.raises(TypeError, match="branch"):
+        nl.fuse(lambda x, a: x if a > 0 else -x)(A, 1.0)
+    kept = []
+    nl.fuse(lambda x: kept.append(x) or x)(A)
+    with pytest.raises(TypeError, match="outside the call"):
+        nl.fuse(lambda x: x + kept[0])(A)
+    with pytest.raises(ValueError, match="2 results"):
+        nl.fuse(lambda x: (x, x))(A, out=A.copy())
+    first, second = np.zeros(3), np.broadcast_to(np.zeros(1), (1,))
+    with pytest.raises(ValueError, match="read-only"):
+        nl.fuse(lambda x: (x, x[:1]))(np.ones(3), out=(first, second))
+    assert not first.any()
