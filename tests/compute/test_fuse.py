@@ -93,12 +93,12 @@ def test_a_final_reduction_and_what_follows_it_share_the_kernel(engine):
 
 
 @pytest.mark.parametrize("tag", ["abcd", "aBcd16b"])
-def test_softmax_and_layer_norm_take_three_kernels(engine, tag):
+def test_softmax_takes_three_kernels_and_layer_norm_two(engine, tag):
     x = dirty(A, tag)
     for axis in 1, -1:
         assert passes(nl.fuse(softmax), x, axis) == (engine,) * 3
         np.testing.assert_allclose(nl.fuse(softmax)(x, axis), softmax(A, axis), 2e-6)
-    assert passes(nl.fuse(layer_norm), x, CHANNELS) == (engine,) * 3
+    assert passes(nl.fuse(layer_norm), x, CHANNELS) == (engine,) * 2
     for result, expected in zip(nl.fuse(layer_norm)(x, CHANNELS), layer_norm(A, CHANNELS)):
         assert result.layout.format == tag
         np.testing.assert_allclose(result, expected, atol=2e-6)

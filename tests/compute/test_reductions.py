@@ -120,6 +120,13 @@ def test_long_float32_reductions_lose_nothing(tag):
     assert columns.std(0).tolist() == [0, 0]
 
 
+@pytest.mark.parametrize("count", [1000, 2**20, 2**20 + 1])
+def test_a_variance_survives_a_large_mean_and_a_first_term_far_from_it(engine, count):
+    a = np.random.default_rng(0).normal(1e4, 0.01, (count, 2)).astype(np.float32)
+    a[0, 1] = -3e7
+    np.testing.assert_allclose(nl.var(a, axis=0), a.var(0, np.float64), 2**-22)
+
+
 def test_narrow_terms_have_wide_totals(engine):
     assert float(nl.ones(1000, dtype="bfloat16").sum()) == 1000
     assert float(nl.full(1000, 60000, dtype="float16").mean()) == 60000

@@ -56,6 +56,22 @@ def run(outputs: tuple[Expr, ...], *operands: Operand) -> None:
     return None
 
 
+class Prepared:
+    """`run`, for many calls with the same layouts, whose destinations are always new memory."""
+
+    def __init__(self, outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> None:
+        self.outputs, self.layouts = outputs, layouts
+        self.runners: dict[tuple[str, str], Runner] = {}
+
+    def __call__(self, operands: Sequence[Operand]) -> None:
+        settings = getenv(b"NDLAYOUT_ENGINE"), getenv(b"NDLAYOUT_CPU")
+        if (runner := self.runners.get(settings)) is None:
+            runner = self.runners[settings] = _runner(self.outputs, settings, *self.layouts)
+        runner(operands)
+        if (steps := explain.steps.get()) is not None:
+            steps.append(runner.explain(operands))
+
+
 def copy_into(destination: Operand, source: Operand) -> None:
     run(_conversion(source.dtype, destination.dtype), destination, source)
 

@@ -15,8 +15,9 @@ from .._dtypes import DType, NDArray, name_of
 class Expr:
     """A node of an expression. Nodes are interned, so equal ones are identical and hash fast.
 
-    `op` is "load", "const", "cast", "view" (of the same bits), "where", the name of a NumPy ufunc
-    whose arguments already have the dtypes of its loop, or a reduction such as "add.reduce".
+    `op` is the name of a NumPy ufunc whose arguments already have the dtypes of its loop, or a
+    reduction such as "add.reduce", or one of "load", "const", "cast", "where", "view" (the same
+    bits as another dtype) and "join" (the high and the low half of an int64).
     `value` is the source's number for a "load", and the bits of a "const".
     """
 

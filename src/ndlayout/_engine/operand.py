@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, final
 
 import numpy as np
@@ -59,6 +59,27 @@ class Operand:
         return cls.within(memory, layout, dtype)
 
     @classmethod
+    def maker(cls, layout: Layout, dtype: DType) -> Callable[[], Operand]:
+        """`new`, for making many alike: what they share is worked out once."""
+        nbytes, shape = layout.span * dtype.itemsize, layout.shape
+        if _gaps(layout) != () or nbytes > MAX_BYTES:
+            return partial(cls.new, layout, dtype)
+        if (
+            nbytes > _CHEAP_TO_ZERO
+            or not layout.size
+            or not layout.is_contiguous("C")
+            or layout.strides is None
+        ):
+            return lambda: cls(allocate(nbytes), layout, dtype)
+
+        def with_its_ndarray() -> Operand:
+            operand = cls(allocate(nbytes), layout, dtype)
+            operand._strided = ndarray_on(operand.memory, shape, dtype)
+            return operand
+
+        return with_its_ndarray
+
+    @classmethod
     def borrowing(cls, array: NDArray, dtype: DType) -> Operand | None:
         """The ndarray's own memory; None if its strides are not whole elements."""
         layout = _layout_of(array.shape, array.strides, dtype.itemsize)
@@ -84,8 +105,8 @@ class Operand:
 
     def strided(self) -> NDArray | None:
         """The same memory as an ndarray; None if it is blocked. It is shared: do not reshape it."""
-        if self._strided is None and (strides := self.layout.strides) is not None:
-            self._strided = self.window(self.layout.shape, strides)
+        if self._strided is None and (strides := self.layout._strides) is not None:
+            self._strided = self.window(self.layout._shape, strides)
         return self._strided
 
     def ndarray(self) -> NDArray:

@@ -36,10 +36,14 @@ class Reference:
         self.nodes = [node for node in walk(outputs, into_reductions=False) if not node.combiner]
         self.small = math.prod(shape) <= _SLAB
         forms = [layout._form for layout in layouts[: len(outputs)]]
+        self.ufunc = _lone_ufunc(outputs, layouts) if self.small else None
         self.padded = [n for n, form in enumerate(forms) if form.padded_size > form.size]
 
     @np.errstate(all="ignore")
     def __call__(self, operands: Sequence[Operand]) -> None:
+        if self.ufunc:
+            self.ufunc(*[operand.strided() for operand in operands[1:]], operands[0].strided())
+            return
         count = len(self.outputs)
         sources = operands[count:]
         if not self.small:  # otherwise NumPy broadcasts, which is quicker
@@ -82,6 +86,16 @@ class Reference:
         return totals
 
 
+def _lone_ufunc(outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> np.ufunc | None:
+    """The ufunc that is the whole call, as in `x + y`. It can write its result directly."""
+    (node, *others), ufunc = outputs, getattr(np, outputs[0].op, None)
+    plain = all(layout.strides is not None for layout in layouts)
+    unpadded = layouts[0]._form.padded_size == layouts[0].size
+    in_order = all(arg.op == "load" and arg.value == n for n, arg in enumerate(node.args))
+    lone = isinstance(ufunc, np.ufunc) and in_order and plain and unpadded and not others
+    return ufunc if lone else None
+
+
 def _evaluate(
     nodes: Sequence[Expr], sources: Sequence[Operand], key: _Key, values: dict[Expr, NDArray]
 ) -> None:
@@ -114,6 +128,8 @@ def _compute(node: Expr, args: list[NDArray]) -> NDArray:
         return _cast(args[0], node.dtype)
     if node.op == "view":
         return args[0].view(node.dtype)
+    if node.op == "join":
+        return np.asarray(args[0].astype(np.int64) << 32 | args[1].astype(np.uint32))
     if node.op == "const":
         return np.frombuffer(node.value.to_bytes(node.dtype.itemsize, "little"), node.dtype)[0, ...]
     result: NDArray = getattr(np, node.op)(*args)

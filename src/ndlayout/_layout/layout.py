@@ -54,13 +54,14 @@ class Layout:
     ((0, 17, 0, 1), None)
     """
 
-    __slots__ = ("_form", "_hash", "_identity", "_name", "_shape", "_size")
+    __slots__ = ("_form", "_hash", "_identity", "_name", "_shape", "_size", "_strides")
     _form: Form
     _hash: int
     _identity: object
     _name: str | None
     _shape: Shape
     _size: int
+    _strides: tuple[int, ...] | None
 
     def __new__(cls, format: LayoutLike, shape: IntsLike, dtype: DTypeLike | None = None) -> Layout:
         itemsize = None if dtype is None else _dtypes.resolve(dtype).itemsize
@@ -107,9 +108,7 @@ class Layout:
     @property
     def strides(self) -> tuple[int, ...] | None:
         """One stride for each axis; None if it is blocked."""
-        if self._form.blocked:
-            return None
-        return tuple(axis.digits[0].stride for axis in self._form.axes)
+        return self._strides
 
     @property
     def physical_shape(self) -> tuple[int, ...]:
@@ -321,6 +320,7 @@ def wrap(form: Form, name: str | None = None) -> Layout:
     layout._form, layout._name = form, name
     layout._shape = form.shape
     layout._size = math.prod(layout._shape)
+    layout._strides = None if form.blocked else tuple(a.digits[0].stride for a in form.axes)
     layout._identity = form.identity()
     layout._hash = hash(layout._identity)
     return layout

@@ -32,15 +32,14 @@ class _Use(NamedTuple):
 
     def of(self, operands: Sequence[Operand]) -> Operand:
         whole = operands[self.operand]
-        if self.view is None:
-            return whole
+        assert self.view
         itemsize = whole.dtype.itemsize
         memory = whole.memory.part(self.lowest * itemsize, self.view._form.span * itemsize)
         return Operand(memory, self.view, whole.dtype)
 
 
 class _Pass(NamedTuple):
-    outputs: tuple[Expr, ...]
+    run: execute.Prepared
     uses: tuple[_Use, ...]
     refusals: tuple[tuple[int, str], ...]
 
@@ -78,6 +77,7 @@ class Program:
                 layout = layout if domain.keepdims else layout.expand_dims(domain.axes)
             groups.setdefault(key, []).append(_Write(value.cast(dtype).expr, Source(slot, layout)))
 
+        self.makers = [Operand.maker(*result) for result in self.results]
         self.getters = [slot.get for slot in trace.slots]
         layouts = [slot.layout for slot in trace.slots] + [layout for layout, _ in self.results]
         ordered = [groups[key] for key in sorted(groups, key=lambda key: key[0])]
@@ -89,13 +89,17 @@ class Program:
     def __call__(self, inputs: Inputs, given: Sequence[Operand | None] = ()) -> list[Operand]:
         operands = [get(inputs) for get in self.getters]
         if given:
-            results = [out or Operand.new(*result) for out, result in zip(given, self.results)]
+            results = [out or make() for out, make in zip(given, self.makers)]
             self._protect(operands, results)
         else:
-            results = [Operand.new(layout, dtype) for layout, dtype in self.results]
+            results = [make() for make in self.makers]
         operands += results
-        for outputs, uses, refusals in self.passes:
-            execute.run(outputs, *[use.of(operands) for use in uses])
+        for run, uses, refusals in self.passes:
+            used = [use.of(operands) if use.view else operands[use.operand] for use in uses]
+            if given:
+                execute.run(run.outputs, *used)
+            else:
+                run(used)
             for slot, message in refusals:
                 if operands[slot].ndarray().any():
                     raise ValueError(message)
@@ -167,4 +171,5 @@ def _pass(trace: Trace, writes: Sequence[_Write], layouts: Sequence[Layout]) -> 
         form, lowest = layout._form.rebased()
         uses.append(_Use(slot) if layout == layouts[slot] else _Use(slot, wrap(form), lowest))
     refusals = [(slot, trace.refusals[slot]) for slot, _ in written if slot in trace.refusals]
-    return _Pass(outputs, tuple(uses), tuple(refusals))
+    seen = [use.view or layouts[use.operand] for use in uses]
+    return _Pass(execute.Prepared(outputs, seen), tuple(uses), tuple(refusals))

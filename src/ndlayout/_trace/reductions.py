@@ -3,9 +3,7 @@
 Floats are added and multiplied in float64 and rounded once, at the end.
 """
 
-import functools
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -15,15 +13,15 @@ from .._layout.axis import Axis, Digit
 from .._layout.errors import normalize_axes
 from .._layout.form import assemble
 from .._layout.layout import wrap
-from .elementwise import BOOL, as_value, call, constant, is_inexact, where
+from .elementwise import BOOL, add_all, as_value, call, constant, is_inexact, where
 from .graph import Term, Value
 
 Axes = tuple[int, ...] | None
 
 _UINT8, _INT32, _INT64, _UINT64 = map(np.dtype, ("uint8", "int32", "int64", "uint64"))
 _FLOAT32, _FLOAT64, _COMPLEX128 = map(np.dtype, ("float32", "float64", "complex128"))
-_INDEX_BITS = 31
 _LONGEST_RAMP = 4096
+_LONGEST_ONE_PASS = 1 << 20  # terms of a variance
 
 
 def total(x: Term, ufunc: np.ufunc, axes: Axes, keepdims: bool, dtype: DType | None) -> Value:
@@ -44,16 +42,22 @@ def mean(x: Term, axes: Axes, keepdims: bool, dtype: DType | None) -> Value:
 def variance(
     x: Term, axes: Axes, keepdims: bool, dtype: DType | None, correction: float, root: bool
 ) -> Value:
-    """In two passes, because one would lose the digits that the mean takes up."""
     value = _for_statistics(x, dtype)
-    wide = _widened(value)
-    deviation = call(np.subtract, wide, _mean(wide, axes, keepdims=True))
-    if wide.dtype.kind == "c":
-        squared = call(np.multiply, deviation, call(np.conjugate, deviation))
-        squared = x.trace.apply("real", _FLOAT64, squared)
+    wide, count = _widened(value), _count(value, axes)
+    if is_floating(value.dtype) and value.dtype.itemsize <= 4 and 0 < count <= _LONGEST_ONE_PASS:
+        # Measured from one of the terms, the sum of squares exceeds the answer by at most a factor
+        # of their count. float64 has that many digits to spare.
+        reduced = _axes(value, axes)
+        first = tuple(slice(1 if axis in reduced else None) for axis in range(len(value.shape)))
+        deviation = call(np.subtract, wide, x.trace.view(wide, lambda layout: layout[first]))
+        offset = _reduce(np.add, deviation, axes, keepdims)
+        excess = call(np.divide, call(np.square, offset), x.trace.literal(float(count)))
+        squares = _reduce(np.add, call(np.square, deviation), axes, keepdims)
+        squares = call(np.maximum, call(np.subtract, squares, excess), constant(squares, 0))
     else:
-        squared = call(np.square, deviation)
-    result = _mean(squared, axes, keepdims, correction)
+        deviation = call(np.subtract, wide, _mean(wide, axes, keepdims=True))
+        squares = _reduce(np.add, _squared_size(deviation), axes, keepdims)
+    result = call(np.divide, squares, x.trace.literal(float(max(count - correction, 0))))
     real = np.zeros((), value.dtype).real.dtype if dtype is None else dtype
     return (call(np.sqrt, result) if root else result).cast(real)
 
@@ -77,27 +81,27 @@ def position(x: Term, ufunc: np.ufunc, axes: Axes, keepdims: bool) -> Value:
     """Where the first extreme or NaN is, counting in C order over the reduced axes."""
     value = _comparable(x.trace.settled(as_value(x)))
     _check_not_empty(value, ufunc, axes)
-    ramps = _ramps(value, sorted(_axes(value, axes)))
-    index = functools.reduce(
-        functools.partial(call, np.add), ramps, constant(value.cast(_INT64), 0)
-    )
-    if value.dtype.itemsize > 4 or _count(value, axes) > 2**_INDEX_BITS:
+    if value.dtype.itemsize > 4 or _count(value, axes) > 2**31:
+        index = _index(value, axes, _INT64, backwards=False)
         best = _reduce(ufunc, value, axes, keepdims=True)
         found = call(np.logical_or, call(np.equal, value, best), call(np.isnan, value))
         return _reduce(np.minimum, where(found, index, constant(index, 2**63 - 1)), axes, keepdims)
 
     # One pass does it if an integer has room for the value, and below that for the index.
-    rank = (_rank(value, ufunc) if is_floating(value.dtype) else value).cast(_INT64)
-    rank = call(np.left_shift, rank, constant(rank, _INDEX_BITS))
-    if ufunc is np.minimum:
-        key = _reduce(ufunc, call(np.add, rank, index), axes, keepdims)
-    else:
-        key = call(np.negative, _reduce(ufunc, call(np.subtract, rank, index), axes, keepdims))
-    return call(np.bitwise_and, key, constant(key, 2**_INDEX_BITS - 1))
+    backwards = ufunc is np.maximum
+    keys = x.trace.apply(
+        "join", _INT64, _rank(value, ufunc), _index(value, axes, _INT32, backwards)
+    )
+    index = _reduce(ufunc, keys, axes, keepdims).cast(_INT32)
+    return (call(np.invert, index) if backwards else index).cast(_INT64)
 
 
 def _rank(value: Value, ufunc: np.ufunc) -> Value:
-    """Integers that are ordered as these floats are, with NaN as the extreme."""
+    """int32 that are ordered as these values are, with NaN as the extreme."""
+    if not is_floating(value.dtype):
+        rank = value.cast(_INT32)
+        wraps = value.dtype == np.uint32
+        return call(np.bitwise_xor, rank, constant(rank, -(2**31))) if wraps else rank
     bits = value.trace.apply("view", _INT32, call(np.add, value, constant(value, 0)))  # no -0.0
     sign = call(np.right_shift, bits, constant(bits, 31))
     rank = call(np.bitwise_xor, bits, call(np.bitwise_and, sign, constant(bits, 2**31 - 1)))
@@ -105,34 +109,49 @@ def _rank(value: Value, ufunc: np.ufunc) -> Value:
     return where(call(np.isnan, value), constant(rank, far), rank)
 
 
-def _ramps(value: Value, axes: list[int]) -> Iterator[Value]:
-    """Small arrays that broadcast and add up to the flat index over `axes`."""
-    weight = 1
-    for axis in reversed(axes):
+def _index(value: Value, axes: Axes, dtype: DType, backwards: bool) -> Value:
+    """Each element's flat index over `axes`, or -1 minus that: a sum of small broadcast tables."""
+    ramps = []
+    weight, start = (-1, -1) if backwards else (1, 0)
+    for axis in sorted(_axes(value, axes), reverse=True):
         extent = value.shape[axis]
-        low = max(_LONGEST_RAMP // 4, 1 << extent.bit_length() // 2)
-        # A long axis is counted in two digits. Each has a table, which the other one leaves still.
-        tables: list[tuple[tuple[Digit, ...], int, int]] = [((Digit(1, 1, 0),), extent, 1)]
-        if extent > _LONGEST_RAMP:
-            tables = [
-                ((Digit(low, 0, -1), Digit(1, 1, 0)), low, 1),
-                ((Digit(low, 1, -1), Digit(1, 0, 0)), -(-extent // low), low),
-            ]
         units = [Axis.strided(1, 0, place) for place in range(1, len(value.shape) - axis)]
-        for digits, length, step in tables:
-            table = Operand.borrowing(np.arange(length, dtype=_INT64) * (step * weight), _INT64)
+        for digits, length, step in _counters(extent):
+            table = Operand.borrowing(
+                (start + np.arange(length) * step * weight).astype(dtype), dtype
+            )
             assert table
             layout = wrap(assemble(0, [Axis(extent, extent, digits), *units]))
-            yield value.trace.constant(table.view(layout))
+            ramps.append(value.trace.constant(table.view(layout)))
+            start = 0
         weight *= extent
+    return add_all(*ramps) if ramps else constant(value.cast(dtype), start)
+
+
+def _counters(extent: int) -> list[tuple[tuple[Digit, ...], int, int]]:
+    """The digits, length and step of each table that counts along an axis."""
+    if extent <= _LONGEST_RAMP:
+        return [((Digit(1, 1, 0),), extent, 1)]
+    # A long axis is counted in two digits. Each has a table, which the other one leaves still.
+    low = max(_LONGEST_RAMP // 4, 1 << extent.bit_length() // 2)
+    return [
+        ((Digit(low, 0, -1), Digit(1, 1, 0)), low, 1),
+        ((Digit(low, 1, -1), Digit(1, 0, 0)), -(-extent // low), low),
+    ]
 
 
 def _reduce(ufunc: np.ufunc, value: Value, axes: Axes, keepdims: bool) -> Value:
     return value.trace.reduce(ufunc.__name__, value, _axes(value, axes), keepdims)
 
 
-def _mean(value: Value, axes: Axes, keepdims: bool, correction: float = 0) -> Value:
-    count = value.trace.literal(float(max(_count(value, axes) - correction, 0)))
+def _squared_size(value: Value) -> Value:
+    if value.dtype.kind != "c":
+        return call(np.square, value)
+    return value.trace.apply("real", _FLOAT64, call(np.multiply, value, call(np.conjugate, value)))
+
+
+def _mean(value: Value, axes: Axes, keepdims: bool) -> Value:
+    count = value.trace.literal(float(_count(value, axes)))
     return call(np.divide, _reduce(np.add, value, axes, keepdims), count)
 
 

@@ -103,6 +103,13 @@ class Access:
                 element -= self.tile.step(number, index)
         return element
 
+    def hoist(self, inner: int, reads: bool) -> None:
+        """Computes what stays the same along a dim, so that the loop over that reuses it."""
+        outer = [number for number in range(len(self.strides)) if number > inner]
+        self._row_pointer(0, clamp=False, dims=outer)
+        if reads and self.strides[inner] == 0 and self._is_single():
+            self.load()
+
     def load(self) -> Registers:
         held = []
         for row in self.row_ids:
@@ -160,10 +167,14 @@ class Access:
             vectors.append((self.first + start, ids))
         return vectors
 
-    def _row_pointer(self, row: int, clamp: bool) -> str:
+    def _is_single(self) -> bool:
+        """Whether one element serves the whole tile. No store can change it before it is read."""
+        return len(self.window) == len(self.row_ids) == 1
+
+    def _row_pointer(self, row: int, clamp: bool, dims: Sequence[int] | None = None) -> str:
         """With `clamp`, a row that does not exist stands on the last that does."""
         b, pointer, varying = self.b, self.at.block, []
-        for number in reversed(range(len(self.strides))):
+        for number in reversed(range(len(self.strides)) if dims is None else dims):
             start, table, limit = (
                 self.tile.starts[number],
                 self.at.tables[number],
@@ -199,7 +210,8 @@ class Access:
             return vector._replace(name=b.fresh(text))
         if limited:
             pointer = self._readable(pointer, len(ids) * self.itemsize)
-        return vector._replace(name=b.fresh(f"load {vector.type}, ptr {pointer}, align 1"))
+        emit = b.pure if self._is_single() else b.fresh
+        return vector._replace(name=emit(f"load {vector.type}, ptr {pointer}, align 1"))
 
     def _readable(self, pointer: str, nbytes: int) -> str:
         """Without masks, spare lanes are read too, unless they lie outside the operand's memory."""

@@ -11,7 +11,7 @@ from ..expr import Expr, identity, reductions
 from ..target import CACHE_LINE
 from .body import TileBody
 from .casts import element_of
-from .ir import Vector, constant
+from .ir import Vector, constant, like
 from .operations import apply, bits_as
 from .shuffle import Registers, packed
 
@@ -36,11 +36,30 @@ class Accumulators:
 
     def reset(self, at: str) -> None:
         for node in self.nodes:
-            for results, total in self._totals(node, at):
-                self.b.put(total, self._identity(node, len(results)))
+            for total in self._totals(node, at):
+                self.b.put(total, self._identity(node, total.lanes))
 
     def add(self, at: str) -> None:
-        b, tile = self.b, self.body.tile
+        for node, shares in self._shares().items():
+            for total, share in zip(self._totals(node, at), shares):
+                self.b.put(total, self._combine(node, self.b.get(total), share))
+
+    def results(self, at: str) -> dict[Expr, Registers]:
+        return {n: self._folded(n, list(map(self.b.get, self._totals(n, at)))) for n in self.nodes}
+
+    def of_this_tile(self) -> dict[Expr, Registers]:
+        """The results, if the tile holds all their terms and so nothing need be kept."""
+        results = {}
+        for node, shares in self._shares().items():
+            folded = self._folded(node, shares).held
+            if node.combiner == "add":  # a sum starts from 0.0, so it is never -0.0
+                folded = [(self._combine(node, v, like(v, 0)), ids) for v, ids in folded]
+            results[node] = Registers(self.b, folded)
+        return results
+
+    def _shares(self) -> dict[Expr, list[Vector]]:
+        """What this tile adds to each total."""
+        b, tile, shares = self.b, self.body.tile, {}
         limits = [count if dim.reduced else None for dim, count in zip(tile.dims, tile.counts)]
         masks = [tile.mask(ids, limits) for ids in self.order]
         terms = self.body.evaluate([node.args[0] for node in self.nodes], self.order, {})
@@ -49,18 +68,15 @@ class Accumulators:
                 b.select(mask, vector, self._identity(node, vector.lanes)) if mask else vector
                 for vector, mask in zip(vectors, masks)
             ]
-            for results, total in self._totals(node, at):
-                tree = self._tree(node, [vectors[number] for number in self.groups[results]])
-                b.put(total, self._combine(node, b.get(total), tree))
+            groups = ([vectors[number] for number in group] for group in self.groups.values())
+            shares[node] = [self._tree(node, group) for group in groups]
+        return shares
 
-    def results(self, at: str) -> dict[Expr, Registers]:
-        return {node: self._folded(node, at) for node in self.nodes}
-
-    def _folded(self, node: Expr, at: str) -> Registers:
+    def _folded(self, node: Expr, totals: Sequence[Vector]) -> Registers:
         """Halves each result's lanes, of all results at once, until one is left."""
         b, held, owners = self.b, [], list[int]()
-        for results, total in self._totals(node, at):
-            held.append((b.get(total), tuple(range(len(owners), len(owners) + len(results)))))
+        for results, total in zip(self.groups, totals):
+            held.append((total, tuple(range(len(owners), len(owners) + len(results)))))
             owners += results
         shares: dict[int, list[int]] = {}
         for lane, owner in enumerate(owners):
@@ -83,10 +99,10 @@ class Accumulators:
                 )
         return Registers(b, [(vector, tuple(owners[lane] for lane in ids)) for vector, ids in held])
 
-    def _totals(self, node: Expr, at: str) -> Iterator[tuple[tuple[int, ...], Vector]]:
+    def _totals(self, node: Expr, at: str) -> Iterator[Vector]:
         for results in self.groups:
             pointer = self.b.advance(at, self.offsets[node, results])
-            yield results, Vector(pointer, element_of(node.dtype), len(results))
+            yield Vector(pointer, element_of(node.dtype), len(results))
 
     def _tree(self, node: Expr, vectors: Sequence[Vector]) -> Vector:
         if len(vectors) == 1:

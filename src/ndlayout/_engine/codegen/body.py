@@ -6,7 +6,7 @@ from ..expr import Expr, walk
 from ..plan.spec import KernelSpec
 from ..target import Target
 from .access import Access, Address, Tile
-from .casts import element_of
+from .casts import as_stored, element_of
 from .ir import Vector
 from .operations import compute
 from .shuffle import Arrangement, Ids, Registers, packed
@@ -28,9 +28,18 @@ class TileBody:
             node: [vector for vector, _ in held.routed(held.arrangement(), order).held]
             for node, held in (reduced or {}).items()
         }
-        for store, vectors in zip(stores, self.evaluate(outputs, order, known)):
-            held = [(self._as_stored(vector, ids), ids) for vector, ids in zip(vectors, order)]
+        for output, store, vectors in zip(outputs, stores, self.evaluate(outputs, order, known)):
+            stored = (as_stored(self.b, vector, output.dtype) for vector in vectors)
+            held = [(self._without_padding(vector, ids), ids) for vector, ids in zip(stored, order)]
             store.store(Registers(self.b, held), stream)
+
+    def hoist(self, inner: int, kept_only: bool) -> None:
+        spec = self.spec
+        for number in range(spec.first_destination, spec.first_source):
+            self.access(number, stores=True).hoist(inner, reads=False)
+        for node in walk(spec.outputs, into_reductions=not kept_only):
+            if node.op == "load":
+                self.access(spec.first_source + node.value, False, node).hoist(inner, reads=True)
 
     def evaluate(
         self, roots: Sequence[Expr], order: Arrangement, known: dict[Expr, list[Vector]]
@@ -75,9 +84,8 @@ class TileBody:
             registers = registers.routed(start, packed(goal, lanes))
         return node, [registers.take(ids) for ids in wanted]
 
-    def _as_stored(self, vector: Vector, ids: tuple[int, ...]) -> Vector:
-        """With zeros in the padding."""
-        tile, vector = self.tile, self.b.bytes_of(vector)
+    def _without_padding(self, vector: Vector, ids: tuple[int, ...]) -> Vector:
+        tile = self.tile
         data = tuple(
             e if all(tile.index(e, n) < dim.filled for n, dim in enumerate(tile.dims)) else None
             for e in ids

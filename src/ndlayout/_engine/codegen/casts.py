@@ -21,7 +21,7 @@ def element_of(dtype: DType) -> str:
 def cast(b: Builder, x: Vector, source: DType, to: DType, target: Target) -> Vector:
     if source.kind == "b":
         x = b.bytes_of(b.truth(x))
-    elif name_of(source) == "bfloat16":
+    elif name_of(source) == "bfloat16" and not x.is_float:
         x = b.convert("bitcast", b.op("shl", b.convert("zext", x, "i32"), 16), "float")
     elif name_of(source) == "float16":
         x = _from_half(b, x, target)
@@ -45,6 +45,22 @@ def cast(b: Builder, x: Vector, source: DType, to: DType, target: Target) -> Vec
         return b.convert("fpext" if to.itemsize == 8 else "fptrunc", x, element_of(to))
     x = _round_to_odd(b, x) if x.bits == 64 else x
     return _to_half(b, x, target) if name_of(to) == "float16" else _to_bfloat(b, x)
+
+
+def as_stored(b: Builder, x: Vector, dtype: DType) -> Vector:
+    """From however an operation has left a value, to the element that memory holds."""
+    if x.is_float and dtype.itemsize == 2:
+        return b.convert("trunc", b.op("lshr", b.bits_of(x), 16), "i16")
+    return b.bytes_of(x)
+
+
+def rounded_like_bfloat(b: Builder, x: Vector) -> Vector:
+    """For a result of arithmetic on bfloat16: if it is NaN, its low half is zero, and it stays."""
+    return b.convert("bitcast", b.op("and", _round_low_half(b, b.bits_of(x)), -(1 << 16)), "float")
+
+
+def _round_low_half(b: Builder, bits: Vector) -> Vector:
+    return b.op("add", b.op("add", bits, 0x7FFF), b.op("and", b.op("lshr", bits, 16), 1))
 
 
 def _to_53_bits(b: Builder, x: Vector, signed: bool) -> Vector:
@@ -75,10 +91,8 @@ def _saturated(b: Builder, x: Vector, to: DType) -> Vector:
 
 def _to_bfloat(b: Builder, x: Vector) -> Vector:
     bits = b.bits_of(x)
-    odd = b.op("and", b.op("lshr", bits, 16), 1)
-    rounded = b.op("add", b.op("add", bits, 0x7FFF), odd)
     quiet = b.op("or", b.op("and", bits, 0x80000000), 0x7FC00000)
-    chosen = b.select(b.compare("uno", x, x), quiet, rounded)
+    chosen = b.select(b.compare("uno", x, x), quiet, _round_low_half(b, bits))
     return b.convert("trunc", b.op("lshr", chosen, 16), "i16")
 
 

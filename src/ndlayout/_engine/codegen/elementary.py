@@ -33,7 +33,7 @@ def precision_of(x: Vector) -> Precision:
     return SINGLE if x.bits == 32 else DOUBLE
 
 
-def exp(b: Builder, x: Vector, tail: Vector | None = None, terms: int | None = None) -> Vector:
+def exp(b: Builder, x: Vector, tail: Vector | None = None) -> Vector:
     """e to the power of `x + tail`, where `tail` is far below `x`'s last digit."""
     p = precision_of(x)
     # Lanes that underflow are set aside, because subnormal arithmetic is slow.
@@ -41,7 +41,7 @@ def exp(b: Builder, x: Vector, tail: Vector | None = None, terms: int | None = N
     x = b.select(vanishes, 0.0, at_most(b, x, (p.bias + 2) * math.log(2)))
     n, r = _multiples_of_ln2(b, x)
     r = b.op("fadd", r, tail) if tail else r
-    series = [1 / math.factorial(k) for k in range((terms or p.exp_terms) + 1)]
+    series = [1 / math.factorial(k) for k in range(p.exp_terms + 1)]
     # 2^n may be no float when the result is one, so it is applied in two halves.
     half = b.op("ashr", n, 1)
     y = b.op("fmul", polynomial(b, r, series), _power_of_two(b, half, x))
@@ -67,13 +67,13 @@ def tanh(b: Builder, x: Vector) -> Vector:
     return b.intrinsic("copysign", b.op("fdiv", grown, b.op("fadd", grown, 2.0)), x)
 
 
-def log(b: Builder, x: Vector, tail: Vector | None = None, terms: int | None = None) -> Vector:
+def log(b: Builder, x: Vector, tail: Vector | None = None) -> Vector:
     """The logarithm of `x`, plus a small `tail`."""
     exponent, f = split_exponent(b, x)
     # With s = f / (2 + f), log(1 + f) = 2s + 2s^3/3 + ..., and 2s = f - fs.
     s = b.op("fdiv", f, b.op("fadd", f, 2.0))
     square = b.op("fmul", s, s)
-    series = [2 / (2 * k + 3) for k in range(terms or precision_of(x).log_terms)]
+    series = [2 / (2 * k + 3) for k in range(precision_of(x).log_terms)]
     rest = b.op("fmul", s, multiply_add(b, square, polynomial(b, square, series), negated(b, f)))
     high, low = ln2_parts(x)
     rest = multiply_add(b, exponent, low, b.op("fadd", rest, tail) if tail else rest)

@@ -48,17 +48,19 @@ class _Kernel:
 
     def emit(self) -> None:
         b = self.b
-        if self.spec.reduces:
-            self._reduce()
+        if self.spec.accumulates:
+            self._accumulate()
         else:
             with b.loop("%first", "%end") as block:
-                self._tiles(
-                    *self._enter(block), lambda body, whole: body.emit(self.spec.streams and whole)
-                )
+                self._tiles(*self._enter(block), self._finish_at_once)
         if self.spec.streams and self.target.is_x86:
             b.do(b.call_text("void", "llvm.x86.sse.sfence"))
 
-    def _reduce(self) -> None:
+    def _finish_at_once(self, body: TileBody, whole: bool) -> None:
+        reduced = Accumulators(body).of_this_tile() if self.spec.reduces else None
+        body.emit(self.spec.streams and whole, reduced)
+
+    def _accumulate(self) -> None:
         b, dims = self.b, self.spec.dims
         pitches: dict[int, str] = {}  # in sets of accumulators
         sets = "1"
@@ -192,6 +194,11 @@ class _Kernel:
                 for n in ragged
                 if n != inner
             ]
+            unmasked = [None] * len(dims)
+            outside = TileBody(
+                Tile(b, dims, starts, unmasked, unmasked), self.spec, addresses, self.target
+            )
+            outside.hoist(inner, kept_only)
             size = dims[inner].size
             whole_tiles = b.scalar("and", counts[inner], -size)
             split = b.pure(f"select i1 {b.every(fits)}, i64 {whole_tiles}, i64 0")

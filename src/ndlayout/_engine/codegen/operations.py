@@ -1,7 +1,7 @@
 """Each elementwise operation, named and defined as NumPy's ufunc, for each kind of dtype.
 
 A bool is a mask (i1) here, and a byte only in memory. Narrow floats are computed as float32 and
-rounded back after every step, as NumPy does.
+rounded after every step, as NumPy does; a bfloat16 may stay in its float32 until it is stored.
 """
 
 import math
@@ -14,14 +14,16 @@ from ..._dtypes import DType, is_floating, is_from_ml_dtypes
 from ..expr import Expr
 from ..target import Target
 from . import elementary, power
-from .casts import cast, element_of
+from .casts import as_stored, cast, element_of, rounded_like_bfloat
 from .division import Division, divide_floats, divide_integers
 from .ir import Builder, Vector, constant, like
 
 Emitter: TypeAlias = Callable[..., Vector]  # takes the Builder, then the arguments
 
 _FLOAT32, _INT64 = np.dtype(np.float32), np.dtype(np.int64)
-_STRUCTURAL = ("load", "const", "cast", "view", "where")
+_STRUCTURAL = ("load", "const", "cast", "view", "join", "where")
+_EXACT = ("absolute", "negative", "maximum", "minimum", "floor", "ceil", "trunc", "rint")
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "square", "reciprocal", "sqrt")
 
 
 def has_kernel(node: Expr) -> bool:
@@ -38,15 +40,23 @@ def compute(b: Builder, node: Expr, args: Sequence[Vector], lanes: int, target: 
     if node.op == "cast":
         return cast(b, args[0], dtypes[0], node.dtype, target)
     if node.op == "view":
-        return b.convert("bitcast", args[0], element_of(node.dtype))
+        return b.convert("bitcast", as_stored(b, args[0], dtypes[0]), element_of(node.dtype))
+    if node.op == "join":
+        pairs = b.shuffle(args[1], args[0], [n // 2 + n % 2 * lanes for n in range(2 * lanes)])
+        return Vector(b.pure(f"bitcast {pairs} to <{lanes} x i64>"), "i64", lanes)
     if node.op == "where":
+        if args[1].element != args[2].element:
+            args[1:] = (cast(b, x, node.dtype, _FLOAT32, target) for x in args[1:])
         return b.select(*args)
 
     if is_floating(dtypes[0]) and dtypes[0].itemsize == 2:
         wide = [cast(b, x, dtypes[0], _FLOAT32, target) for x in args]
         y = _FLOAT[node.op](b, *wide)
-        if node.op == "sign" and is_from_ml_dtypes(node.dtype):  # theirs keeps -0.0
-            y = b.intrinsic("copysign", y, wide[0])
+        if is_from_ml_dtypes(node.dtype):
+            if node.op == "sign":  # theirs keeps -0.0
+                return b.intrinsic("copysign", y, wide[0])
+            if node.op in _EXACT + _ARITHMETIC:
+                return y if node.op in _EXACT else rounded_like_bfloat(b, y)
         return cast(b, y, _FLOAT32, node.dtype, target) if y.is_float else y
     if dtypes[0] != dtypes[-1]:
         # int64 against uint64: a negative number compares with anything as 0 does with 1.

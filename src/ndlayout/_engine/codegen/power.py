@@ -7,24 +7,15 @@ from . import elementary
 from .elementary import at_most, multiply_add, negated
 from .ir import Builder, Vector, like
 
-Pair = tuple[Vector, Vector]  # a sum of two doubles, good to about twice their digits
+Pair = tuple[Vector, Vector]  # a sum of two floats, good to about twice their digits
 
 
 def float_power(b: Builder, x: Vector, y: Vector) -> Vector:
     """exp(y log|x|). exp magnifies the error of the product, so that needs extra digits."""
-    size = b.intrinsic("fabs", x)
-    if x.bits == 32:
-        logarithm = elementary.log(b, b.convert("fpext", size, "double"), terms=6)
-        # Limits that float32 cannot tell from infinity spare exp the slow subnormals of float64.
-        product = b.op("fmul", logarithm, _within(b, b.convert("fpext", y, "double"), 2.0**64))
-        result = b.convert("fptrunc", elementary.exp(b, _within(b, product, 200), terms=8), "float")
-    else:
-        high, low = _long_log(b, size)
-        factor = _within(b, y, 2.0**64)
-        product, lost = _product(b, elementary.with_log_limits(b, size, high), factor)
-        in_range = b.compare("olt", b.intrinsic("fabs", product), 1000.0)
-        tail = b.select(in_range, multiply_add(b, low, factor, lost), 0.0)
-        result = elementary.exp(b, product, tail)
+    size, factor = b.intrinsic("fabs", x), _within(b, y, 2.0**64)
+    product, tail = (_float_exponent if x.bits == 32 else _double_exponent)(b, size, factor)
+    in_range = b.compare("olt", b.intrinsic("fabs", product), 1000.0)
+    result = elementary.exp(b, product, b.select(in_range, tail, 0.0))
 
     fractional = b.compare("one", b.intrinsic("floor", y), y)
     half = b.op("fmul", y, 0.5)
@@ -54,6 +45,27 @@ def integer_power(b: Builder, x: Vector, y: Vector) -> Vector:
 
 def _within(b: Builder, x: Vector, limit: float) -> Vector:
     return at_most(b, b.select(b.compare("olt", x, -limit), -limit, x), limit)
+
+
+def _float_exponent(b: Builder, x: Vector, y: Vector) -> Pair:
+    """y log(x), by the series of `elementary.log` in doubles."""
+    exponent, f = elementary.split_exponent(b, x)
+    exponent = elementary.with_log_limits(b, x, exponent)
+    inverse = b.op("fdiv", like(f, 1.0), b.op("fadd", f, 2.0))
+    exponent, f, inverse, y = (b.convert("fpext", v, "double") for v in (exponent, f, inverse, y))
+    s = b.op("fmul", f, inverse)  # one Newton step is cheaper than dividing doubles
+    s = multiply_add(b, multiply_add(b, s, b.op("fsub", like(f, -2.0), f), f), inverse, s)
+    series = elementary.polynomial(b, b.op("fmul", s, s), [2 / (2 * k + 1) for k in range(6)])
+    product = b.op("fmul", multiply_add(b, exponent, math.log(2), b.op("fmul", s, series)), y)
+    high = b.convert("fptrunc", product, "float")
+    low = b.op("fsub", product, b.convert("fpext", high, "double"))
+    return high, b.convert("fptrunc", low, "float")
+
+
+def _double_exponent(b: Builder, x: Vector, y: Vector) -> Pair:
+    high, low = _long_log(b, x)
+    product, lost = _product(b, elementary.with_log_limits(b, x, high), y)
+    return product, multiply_add(b, low, y, lost)
 
 
 def _long_log(b: Builder, x: Vector) -> Pair:

@@ -135,13 +135,14 @@ def _blocked(spec: KernelSpec, nest: Nest, tiler: Tiler, room: int, nbytes: int)
     kept = [not dim.reduced for dim in dims] + [not tiler.is_reduced(loop) for loop in rest]
     order = tuple(sorted(range(len(outer)), key=lambda n: (kept[n], distance(outer[n]))))
     tasks = math.prod(loop.extent for loop, is_kept in zip(outer, kept) if is_kept)
-    spec = spec._replace(dims=tuple(dims))
+    spread = [sweep.total > dim.size for sweep, dim in zip(sweeps, dims) if dim.reduced]
+    spec = spec._replace(dims=tuple(dims), accumulates=any(spread) or not all(kept[len(dims) :]))
     return Schedule(spec, nest, tuple(sweeps), outer, order, tasks, nbytes)
 
 
 def _totals_in_block(plan: Schedule, likely: bool) -> int:
     """How many a reduction keeps at once: at most, or given that reduced rows share theirs."""
-    return math.prod(
+    return plan.spec.accumulates * math.prod(
         (1 if likely and dim.strides[0] is None else dim.size)
         if dim.reduced
         else -(-sweep.length // dim.size) * dim.size

@@ -39,6 +39,7 @@ class KernelSpec(NamedTuple):
     itemsizes: tuple[int, ...]
     dims: tuple[Dim, ...]  # innermost loop first
     reduces: bool = False
+    accumulates: bool = False  # whether a result's terms are spread over several tiles
     streams: bool = False  # whether whole tiles are stored past the cache
     prefetched: tuple[
         int, ...

@@ -63,13 +63,14 @@ class Tiler:
         self.sides: list[Side] = []
         self.itemsizes, self.stored, self.target, self.reduces = itemsizes, stored, target, reduces
         # The results of a long reduction are written so seldom that they get no say.
-        rare = range(1, stored) if reduces and nest.footprint(1) * LONG_SUM <= nest.size else ()
+        terms = nest.size // nest.footprint(1) if reduces else 1
+        rare = range(1, stored) if terms >= LONG_SUM else ()
         self.operands = [operand for operand in range(len(itemsizes)) if operand not in rare]
         # For each operand, how many elements one row of the tile reaches over so far.
         self.windows = [1 for _ in itemsizes]
         self._choose()
         if reduces:
-            self._unroll()
+            self._unroll(terms)
 
     def dims(self) -> list[Dim]:
         strides = zip(*map(self._constant_strides, range(len(self.itemsizes))))
@@ -81,17 +82,23 @@ class Tiler:
     def is_reduced(self, loop: Loop) -> bool:
         return self.reduces and not loop.strides[1]
 
-    def _unroll(self) -> None:
+    def _unroll(self, terms: int) -> None:
         """Enlarges a reduction's tile, so that each update of the totals takes in more terms."""
-        if not any(self.is_reduced(side.loops[0]) for side in self.sides):
+        if not any(self.is_reduced(side.loops[0]) and not side.whole for side in self.sides):
             loop = next(filter(self.is_reduced, self.rest), None)
             if loop and self._elements() <= REDUCTION_TILE:
                 self._take(loop).size = SHORT if loop.extent >= SHORT else 2
         for side in sorted(self.sides, key=lambda side: not self.is_reduced(side.loops[0])):
             close = self._adjacent(side.stride(0) or 0, self.windows[0], 0)
-            most = min(side.extent, REDUCTION_TILE if close else SCALAR_ROWS)
-            while not side.whole and 2 * side.size <= most and self._elements() < REDUCTION_TILE:
-                side.size *= 2
+            self._grow(side, REDUCTION_TILE if close else SCALAR_ROWS, REDUCTION_TILE)
+            # Folding lanes is a large part of a short sum, and is cheaper for several at once.
+            if not self.is_reduced(side.loops[0]) and terms <= SHORT * REDUCTION_TILE:
+                self._grow(side, SHORT, SHORT * REDUCTION_TILE)
+
+    def _grow(self, side: Side, most: int, elements: int) -> None:
+        most = 0 if side.whole else min(most, side.extent)
+        while 2 * side.size <= most and self._elements() < elements:
+            side.size *= 2
 
     def _choose(self) -> None:
         while self.rest:
