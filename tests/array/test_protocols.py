@@ -137,6 +137,7 @@ def test_the_standard_where_it_differs_from_numpy():
     xp = x.__array_namespace__(api_version="2024.12")
     assert xp.sort(x, descending=True).tolist() == [3, 3, 2, 1]
     assert xp.argsort(x, descending=True).tolist() == [1, 2, 3, 0]
+    assert complex(xp.expm1(complex(xp.inf, 0))) == complex(xp.inf, 0)
     assert xp.unique_counts(x).counts.tolist() == [1, 1, 2]
     assert xp.linalg.eig(xp.eye(2)).eigenvalues.dtype == xp.complex128
     assert xp.fft.fftfreq(4, dtype=xp.float32).dtype == xp.float32

@@ -127,7 +127,8 @@ def _runner(outputs: tuple[Expr, ...], settings: tuple[str, str], *layouts: Layo
     shape = layouts[0].shape
     if reductions(outputs):
         shape = np.broadcast_shapes(*(layout.shape for layout in layouts))
-    sources = [layout.broadcast_to(shape) for layout in layouts[len(outputs) :]]
+    for layout in layouts[len(outputs) :]:
+        layout.broadcast_to(shape)  # raises if it cannot
     work = max(layouts[0]._form.padded_size, math.prod(shape)) if all(shape) else 0
 
     engine = settings[0] or "auto"
@@ -144,4 +145,4 @@ def _runner(outputs: tuple[Expr, ...], settings: tuple[str, str], *layouts: Layo
             return Compiled(outputs, layouts)
         except NoKernel as refusal:
             reason = str(refusal)
-    return Reference(outputs, [*layouts[: len(outputs)], *sources], shape, reason)
+    return Reference(outputs, layouts, shape, reason)

@@ -24,12 +24,11 @@ _Key = tuple[slice, ...]
 
 
 class Reference:
-    """The sources' layouts are broadcast to `shape`."""
-
     def __init__(
         self, outputs: tuple[Expr, ...], layouts: Sequence[Layout], shape: Shape, reason: str
     ) -> None:
         self.outputs, self.layouts, self.shape, self.reason = outputs, layouts, shape, reason
+        self.broadcast = [layout.broadcast_to(shape) for layout in layouts[len(outputs) :]]
         self.totals = reductions(outputs)
         self.axes = tuple(n for n, extent in enumerate(shape) if extent != layouts[0].shape[n])
         self.term_nodes = walk(node.args[0] for node in self.totals)
@@ -42,12 +41,13 @@ class Reference:
     @np.errstate(all="ignore")
     def __call__(self, operands: Sequence[Operand]) -> None:
         if self.ufunc:
-            self.ufunc(*[operand.strided() for operand in operands[1:]], operands[0].strided())
+            out, *args = map(Operand.strided, operands)
+            self.ufunc(*args, out=out)
             return
         count = len(self.outputs)
         sources = operands[count:]
         if not self.small:  # otherwise NumPy broadcasts, which is quicker
-            sources = [source.view(lay) for source, lay in zip(sources, self.layouts[count:])]
+            sources = list(map(Operand.view, sources, self.broadcast))
         for key in [()] if self.small else _slabs(self.layouts[0]._shape):
             values = self._reduce(sources, key) if self.totals else {}
             if self.totals and not self.small:

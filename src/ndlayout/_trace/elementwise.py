@@ -32,7 +32,11 @@ def call(ufunc: np.ufunc, *terms: Term, dtype: DType | None = None) -> Value:
     if ufunc is np.power and result.kind == "i":
         terms = terms[0], _not_negative(terms[1])
     args = [term.cast(wanted) for term, wanted in zip(terms, loop)]
-    return terms[0].trace.apply(ufunc.__name__, result, *args)
+    value = terms[0].trace.apply(ufunc.__name__, result, *args)
+    if ufunc is np.expm1 and result.kind == "c":  # NumPy misses the array API's special values
+        plainly = call(np.subtract, call(np.exp, *args), value.trace.literal(1))
+        return where(call(np.isfinite, *args), value, plainly)
+    return value
 
 
 def divmod_(x: Term, y: Term, dtype: DType | None = None) -> tuple[Value, Value]:
