@@ -10,7 +10,7 @@ setup(
             "ndlayout._engine.runtime._native",
             sources=sorted(glob("csrc/*.c")),
             depends=sorted(glob("csrc/*.h")),
-            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            define_macros=[("Py_LIMITED_API", "0x030B0000"), ("PY_SSIZE_T_CLEAN", None)],
             extra_compile_args=["-std=c11", "-pthread", "-fvisibility=hidden", "-Wall", "-Wextra"],
             extra_link_args=["-pthread"],
             py_limited_api=True,

@@ -10,7 +10,7 @@ import sys
 
 from tests.support import dnnl
 
-SUITES = ["conversions", "computing"]
+SUITES = ["conversions", "computing", "exchange"]
 
 
 def measure(suite_name, match):
@@ -49,11 +49,15 @@ def main():
     from . import report
 
     for suite in options.suites or SUITES:
-        counts = sorted({1, len(os.sched_getaffinity(0))})
+        # A suite with a table of its own has no threads to count, and no copy to be held against.
+        own_table = getattr(importlib.import_module(f".{suite}", __package__), "markdown", None)
+        counts = [1] if own_table else sorted({1, len(os.sched_getaffinity(0))})
         results = {n: in_own_process(suite, options.match, n) for n in counts}
-        print(report.markdown(results))
+        print(text := (own_table or report.markdown)(results))
         if options.write:
-            report.write(suite, results)
+            report.write(suite, text)
+        if options.write and not own_table:
+            report.chart(suite, results[1])
     return None
 
 

@@ -37,11 +37,14 @@ def markdown(results):
             rows[-1] += [f"{times['ndlayout'] * 1e6:.0f}", f"{limit(times):.2f}"]
             rows[-1] += [f"{lead(times):.2f}", fastest_peer(times)]
 
-    names = {name for times in results[1].values() for name in times}
+    return table([*rows, means], {name for times in results[1].values() for name in times})
+
+
+def table(rows, names):
     peers = [f"{name} {version(package)}" for name, package in PACKAGES.items() if name in names]
     peers += [f"oneDNN {dnnl.version()}"] * ("oneDNN" in names)
-    table = "\n".join(f"| {' | '.join(row)} |" for row in [*rows, means])
-    return f"{table}\n\nHardware: {_hardware()}. Peers: {', '.join(peers)}."
+    text = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return f"{text}\n\nHardware: {_hardware()}. Peers: {', '.join(peers)}."
 
 
 def _hardware():
@@ -51,14 +54,13 @@ def _hardware():
     return f"{model[1] if model else target.triple} ({target.cpu}, {vectors})"
 
 
-def write(suite, results):
+def write(suite, text):
     page, marker = DOCS / "performance.md", f"<!-- {suite} -->"
-    section = f"{marker}\n{markdown(results)}\n{marker}"
+    section = f"{marker}\n{text}\n{marker}"
     page.write_text(re.sub(f"(?s){marker}.*{marker}", lambda _: section, page.read_text()))
-    _chart(results[1], DOCS / f"{suite}.svg")
 
 
-def _chart(cases, path):
+def chart(suite, cases):
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 8})
@@ -73,4 +75,4 @@ def _chart(cases, path):
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set(xlabel="time over a plain copy's, one thread (less is better)", ylim=(len(cases), -1))
     axes.legend(loc="lower right")
-    figure.savefig(path, metadata={"Date": None, "Creator": None})
+    figure.savefig(DOCS / f"{suite}.svg", metadata={"Date": None, "Creator": None})

@@ -49,5 +49,6 @@ def medians(contenders):
                 burst.append(time.perf_counter() - start)
             samples[name].append(statistics.median(burst))
     times = {name: statistics.median(seconds) for name, seconds in samples.items()}
-    times["copy"] = min(times.pop(name) for name in contenders if name.startswith("copy:"))
+    if copies := [times.pop(name) for name in contenders if name.startswith("copy:")]:
+        times["copy"] = min(copies)
     return times

@@ -6,11 +6,21 @@ PyTypeObject *memory_type;
 
 static Memory *memory_new(void) { return (Memory *)PyType_GenericAlloc(memory_type, 0); }
 
+PyObject *memory_at(char *address, Py_ssize_t nbytes, bool readonly, PyObject *owner) {
+    Memory *self = memory_new();
+    if (!self) return NULL;
+    self->address = address;
+    self->nbytes = nbytes;
+    self->readonly = readonly;
+    self->owner = Py_NewRef(owner);
+    return (PyObject *)self;
+}
+
 static void memory_dealloc(PyObject *object) {
     Memory *self = (Memory *)object;
     if (self->block.address) allocator_give(self->block);
     PyBuffer_Release(&self->borrowed);
-    Py_XDECREF(self->parent);
+    Py_XDECREF(self->owner);
     PyObject_Free(self);
     Py_DECREF((PyObject *)memory_type);
 }
@@ -28,14 +38,9 @@ static PyObject *memory_part(PyObject *object, PyObject *args) {
     if (start < 0 || nbytes < 0 || start > self->nbytes || nbytes > self->nbytes - start)
         return PyErr_Format(PyExc_ValueError, "%zd bytes at offset %zd lie outside a buffer of %zd",
                             nbytes, start, self->nbytes);
-    Memory *part = memory_new();
-    if (!part) return NULL;
-    part->address = self->address + start;
-    part->nbytes = nbytes;
-    part->readonly = self->readonly || readonly;
     /* Parts of parts hold the root, so a chain of views frees nothing recursively. */
-    part->parent = Py_NewRef(self->parent ? self->parent : object);
-    return (PyObject *)part;
+    PyObject *root = self->owner ? self->owner : object;
+    return memory_at(self->address + start, nbytes, self->readonly || readonly, root);
 }
 
 static PyObject *memory_overlaps(PyObject *object, PyObject *argument) {
@@ -89,6 +94,14 @@ static PyObject *borrow(PyObject *Py_UNUSED(module), PyObject *exporter) {
     return (PyObject *)self;
 }
 
+static PyObject *owned_by(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *owner;
+    unsigned long long address;
+    Py_ssize_t nbytes;
+    if (!PyArg_ParseTuple(args, "OKn", &owner, &address, &nbytes)) return NULL;
+    return memory_at((char *)(uintptr_t)address, nbytes, false, owner);
+}
+
 static PyObject *pooled_bytes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     return PyLong_FromSize_t(allocator_pooled_bytes());
 }
@@ -101,6 +114,7 @@ static PyMethodDef methods[] = {
 
 static PyMemberDef members[] = {
     {"nbytes", T_PYSSIZET, offsetof(Memory, nbytes), READONLY, NULL},
+    {"owner", T_OBJECT, offsetof(Memory, owner), READONLY, NULL},
     {"readonly", T_BOOL, offsetof(Memory, readonly), READONLY, NULL},
     {0},
 };
@@ -122,6 +136,7 @@ static PyType_Spec spec = {
 static PyMethodDef functions[] = {
     {"allocate", allocate, METH_VARARGS, NULL},
     {"borrow", borrow, METH_O, NULL},
+    {"owned_by", owned_by, METH_VARARGS, NULL},
     {"pooled_bytes", pooled_bytes, METH_NOARGS, NULL},
     {0},
 };

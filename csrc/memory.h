@@ -6,7 +6,7 @@
 
 #include "allocator.h"
 
-/* Exactly one of `block`, `borrowed` and `parent` holds the bytes. */
+/* Exactly one of `block`, `borrowed` and `owner` holds the bytes. */
 typedef struct {
     PyObject_HEAD
     char *address;
@@ -14,12 +14,15 @@ typedef struct {
     char readonly;
     Block block;
     Py_buffer borrowed;
-    PyObject *parent;
+    PyObject *owner;
 } Memory;
 
 extern PyTypeObject *memory_type;
 
-/* Adds Memory, allocate, borrow and pooled_bytes to the module. Returns 0 on success. */
+/* A new Memory for bytes that live as long as `owner` does. */
+PyObject *memory_at(char *address, Py_ssize_t nbytes, bool readonly, PyObject *owner);
+
+/* Adds Memory, allocate, borrow, owned_by and pooled_bytes to the module. Returns 0 on success. */
 int memory_register(PyObject *module);
 
 #endif

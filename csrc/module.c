@@ -1,4 +1,6 @@
 /* The extension module and its kernel launcher. Documented in _native.pyi. */
+#include "buffer.h"
+#include "dlpack.h"
 #include "memory.h"
 #include "workers.h"
 
@@ -96,7 +98,8 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__native(void) {
     if (workers_init() != 0) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
-    if (module && (memory_register(module) < 0 ||
+    if (module && (memory_register(module) < 0 || buffer_register(module) < 0 ||
+                   dlpack_register(module) < 0 ||
                    PyModule_AddIntConstant(module, "MAX_THREADS", WORKERS_MAX_THREADS) < 0))
         Py_CLEAR(module);
     return module;

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import ndlayout as nl
+from tests.support.peers import require_onednn
 from tests.support.process import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -14,6 +15,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch):
+    if page.name == "onednn.md":
+        require_onednn()
     monkeypatch.chdir(tmp_path)
     text = page.read_text().replace("```", "")
     examples = doctest.DocTestParser().get_doctest(text, {"np": np, "nl": nl}, page.name, None, 0)

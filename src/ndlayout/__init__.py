@@ -113,6 +113,7 @@ from ._array.elementwise import (
     trunc,
     where,
 )
+from ._array.exchange import _unpickle_array as _unpickle_array
 from ._array.exchange import from_dlpack
 from ._array.fusion import fuse
 from ._array.joining import array_split, concat, split, stack, unstack
@@ -185,11 +186,13 @@ if _typing.TYPE_CHECKING:
 
     from . import fft as fft
     from . import linalg as linalg
+    from . import ncnn as ncnn
+    from . import onednn as onednn
 else:
 
     def __getattr__(name):
         """These are imported on first use, which keeps `import ndlayout` quick."""
-        if name in ("fft", "linalg"):
+        if name in ("fft", "linalg", "ncnn", "onednn"):
             return _importlib.import_module(f".{name}", __name__)
         if name in ("bfloat16", "float8_e4m3fn", "float8_e5m2"):
             return getattr(_importlib.import_module("ml_dtypes"), name)

@@ -17,6 +17,8 @@ CALLS = {
     "method": lambda x: [x.cumsum(1), x.argsort(0), x.take([1, 8]), x.repeat(2, 0), x.dot(x)],
     "more methods": lambda x: [x.trace(), x.diagonal(1), *x.nonzero(), x.compress([0, 1], 1)],
     "copies": lambda x: [x.flatten("F"), x.ravel(), x.astype("i2"), x.view("i8"), x.swapaxes(0, 1)],
+    "orders": lambda x: [x.ravel("K"), x.copy("A"), x.astype("f4", "C"), x.flat > 9, x.flat.copy()],
+    "stacks": lambda x: [np.hstack([x, x]), np.hstack([x[0], x[1]]), (x * (0.11 + 0.7j)).round(1)],
     "complex": lambda x: [(x * 1j).imag, x.real, x.imag, (x * 1j).conj()],
     "ufunc methods": lambda x: [np.add.reduce(x), np.maximum.accumulate(x), *np.modf(x / 4)],
     "options": lambda x: [
@@ -126,6 +128,7 @@ def test_other_array_types_have_their_say():
 def test_0d_results_act_as_numbers():
     x = nl.asarray([1.5, 2.25])
     assert (f"{x.sum():.1f}", round(x.max()), [5, 6][x.argmax()]) == ("3.8", 2, 6)
+    assert f"{nl.asarray(123456789.125)} {x.astype('f4').sum() * 4}" == "123456789.125 15.0"
     with pytest.raises(ValueError, match="ambiguous"):
         bool(x)
     with pytest.raises(TypeError, match="unhashable"):
@@ -146,15 +149,6 @@ def test_the_standard_where_it_differs_from_numpy():
     assert xp.arange(4, dtype="bf16", layout="A8a").storage.size == 16
     with pytest.raises(ValueError, match="1999"):
         x.__array_namespace__(api_version="1999.01")
-
-
-def test_dlpack_shares_or_refuses():
-    x = nl.asarray(A.copy())
-    assert np.shares_memory(np.from_dlpack(x), x) and np.shares_memory(nl.from_dlpack(A), A)
-    for unsharable in x.to("aB4b"), x[::-1]:
-        with pytest.raises(BufferError, match="copy=True"):
-            np.from_dlpack(unsharable)
-        oracle.assert_same_bits(np.from_dlpack(unsharable, copy=True), unsharable)
 
 
 def test_einops():

@@ -257,6 +257,11 @@ def test_ufuncs_without_kernels_keep_the_layout_and_say_so(jit):
     assert_holds(nl.atan(x), np.arctan(a))
 
 
+def test_a_unit_blocked_axis_broadcasts(engine):
+    ones = nl.ones((1, 1, 2, 2), layout="nChw16c")
+    assert (nl.ones((1, 3, 2, 2)) == ones).all()
+
+
 def test_empty_and_0d_operands(engine):
     assert (nl.zeros((0, 5), layout="aB4b") + np.ones(5)).shape == (0, 5)
     assert_holds(nl.asarray(2.0) * 3, np.array(6.0))

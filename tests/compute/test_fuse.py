@@ -149,6 +149,56 @@ def test_rebinding_a_variable_that_it_names_traces_again():
     assert function(np.ones(2)).tolist() == [15, 12]
 
 
+def test_nothing_that_it_reads_goes_stale():
+    settings, weights, plain = {"shift": 0}, nl.ones(2), np.ones(2)
+
+    def helper(x):
+        return x + settings["shift"]
+
+    class Model:
+        scale = 1
+
+        @nl.fuse
+        def forward(self, x):
+            return nl.fuse(helper)(x) * self.scale
+
+    model, derived = Model(), nl.fuse(lambda x: x * weights + weights * 2 + plain[0])
+    x = np.ones(2)
+    assert (model.forward(x).tolist(), derived(x).tolist()) == ([1, 1], [4, 4])
+    settings["shift"] = 1
+    assert model.forward(x).tolist() == [2, 2]
+    model.scale = 10
+    weights += 1
+    plain[0] = 0
+    assert (model.forward(x).tolist(), derived(x).tolist()) == ([20, 20], [6, 6])
+
+
+def test_a_function_that_counts_its_calls_is_traced_once():
+    calls = 0
+
+    @nl.fuse
+    def function(x):
+        nonlocal calls
+        calls += 1
+        return x * CHANNELS[:, None, None]
+
+    function(A), function(B)
+    assert calls == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x / (1 << n) * ~n,
+        lambda x, n: x * ((n > 0) + (n > 1)) * divmod(n, 2)[0],
+        lambda x, n: x * round(n / 2) * {3: 0.5}[n],
+        lambda x, n: x.sum(np.int64(n)),
+    ],
+)
+def test_python_numbers_keep_their_meaning(function):
+    np.testing.assert_allclose(nl.fuse(function)(A, 3), function(A, 3), atol=1e-6, strict=True)
+
+
 def test_views_containers_and_nested_calls(engine):
     Pair = collections.namedtuple("Pair", "gate value")
     double = nl.fuse(lambda x: x + x)
@@ -226,6 +276,8 @@ def test_other_mistakes():
         nl.fuse(lambda x: x + kept[0])(A)
     with pytest.raises(ValueError, match="2 results"):
         nl.fuse(lambda x: (x, x))(A, out=A.copy())
+    with pytest.raises(ValueError, match="two results"):
+        nl.fuse(lambda x: (x, -x))(A, out=(A.copy(),) * 2)
     first, second = np.zeros(3), np.broadcast_to(np.zeros(1), (1,))
     with pytest.raises(ValueError, match="read-only"):
         nl.fuse(lambda x: (x, x[:1]))(np.ones(3), out=(first, second))

@@ -177,6 +177,8 @@ def test_dtype_out_and_correction(engine):
     np.testing.assert_allclose(x.std(1, ddof=1), a.std(1, ddof=1))
     out = np.zeros((), np.float64)
     assert nl.sum(np.array([2**24, 1], np.float32), out=out) is out and out == 2**24 + 1
+    assert nl.sum(np.array([2**62] * 2), out=out) == 2.0**63
+    assert (x > 1).sum(0, out=np.zeros(3, np.uint8)).tolist() == [1, 1, 2]
     assert nl.sum(x, 0, out=x[1], dtype="int8").tolist() == [101, 100, 5]
 
 

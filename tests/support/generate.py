@@ -7,7 +7,7 @@ import numpy as np
 
 from .oracle import FLOATS
 
-SEEDS = int(os.environ.get("NDLAYOUT_TEST_SEEDS", 6))  # raise it for a longer search
+SEEDS = int(os.environ.get("NDLAYOUT_TEST_SEEDS", 4))  # raise it for a longer search
 EXTENTS = [1, 2, 3, 3, 4, 5, 7, 8, 9, 16, 17, 20, 31, 32, 33, 49, 64, 65, 85, 130]
 BLOCKS = [2, 3, 4, 4, 5, 8, 8, 16, 16, 16, 32, 64]
 

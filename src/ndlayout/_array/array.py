@@ -6,14 +6,16 @@ import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any, final
+from typing import Any, SupportsIndex, final
 
 import numpy as np
 
 from .. import _dtypes
 from .._dtypes import DType, DTypeLike, NDArray
-from .._engine import execute, explain
+from .._engine import execute
 from .._engine.operand import Operand
+from .._engine.runtime._native import Exporter
+from .._interop import buffer, dlpack, pickling
 from .._layout import Layout, LayoutError, LayoutLike, views
 from .._layout.derived import copy_layout
 from .._layout.errors import IntsLike, check_order
@@ -26,7 +28,7 @@ from .subarrays import Subarrays
 
 
 @final
-class Array(Methods):
+class Array(Methods, Exporter):
     """An n-dimensional array in any layout. Make one with `asarray`, `from_physical` or `zeros`.
 
     Its shape and indices are logical: they do not depend on the layout.
@@ -60,6 +62,13 @@ class Array(Methods):
     def layout(self) -> Layout:
         """Where each element lies in `storage`."""
         return self._operand.layout
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In bytes, as an ndarray's are. A blocked array has none."""
+        if self.layout.strides is None:
+            raise AttributeError(f"{self.layout!r} is blocked, so it has no strides; see .physical")
+        return self._operand.ndarray().strides
 
     @property
     def physical(self) -> NDArray:
@@ -118,11 +127,31 @@ class Array(Methods):
 
     def copy(self, order: str = "K") -> Array:
         """A copy in "C" or "F" order, or by default with the same order, blocks and alignment."""
-        return self.to(None if order == "K" else order, copy=True)
+        return self.to(None if order == "K" else self._order(order), copy=True)
 
-    def flatten(self, order: Order = "C") -> Array:
-        """A copy with one axis."""
-        return self.reshape(-1, order=order, copy=True)
+    def astype(
+        self, dtype: DTypeLike, order: str = "K", casting: Any = "unsafe", *, copy: bool = True
+    ) -> Array:
+        """The values in another dtype, and by default the same format. See `to`."""
+        wanted = _dtypes.resolve(dtype)
+        if casting != "unsafe" and not np.can_cast(self.dtype, wanted, casting):
+            raise TypeError(f"astype: {self.dtype} to {wanted} is no {casting!r} cast")
+        return self.to(None if order == "K" else self._order(order), wanted, copy=copy or None)
+
+    def flatten(self, order: str = "C") -> Array:
+        """`ravel`, always as a copy."""
+        flat = self.ravel(order)
+        return flat.copy() if flat._operand.memory.overlaps(self._operand.memory) else flat
+
+    def tofile(self, *args: Any, **kwargs: Any) -> None:
+        """Writes the logical values in C order, as `ndarray.tofile` does."""
+        self._values().tofile(*args, **kwargs)
+
+    def _order(self, order: str) -> Order:
+        if order == "A":
+            return self.layout.order or "C"
+        check_order(order)
+        return "C" if order == "C" else "F"
 
     def view(self, dtype: DTypeLike | None = None) -> Array:
         """The same bytes as another dtype. A blocked array cannot change its item size."""
@@ -158,17 +187,16 @@ class Array(Methods):
         wanted = operand.dtype if dtype is None else np.dtype(dtype)
         if operand.strided() is not None:
             return np.array(operand.ndarray().view(), wanted, copy=copy)
-        values = self._values().astype(wanted, copy=False)
-        values.flags.writeable = bool(copy) or wanted != operand.dtype
-        return values
+        if copy:
+            return self.to("C", copy=True)._values().astype(wanted, copy=False)
+        return self._values().astype(wanted, copy=False)
 
     def _values(self) -> NDArray:
         """The logical values, to be read only."""
-        operand = self._operand
-        if operand.strided() is None:
-            explain.remark("copy: NumPy cannot view a blocked array, so it gets a snapshot")
-            operand = execute.converted(operand, Layout("C", self.shape), operand.dtype)
-        return operand.ndarray()
+        return execute.values(self._operand)
+
+    def _buffer_for(self, flags: int) -> NDArray:
+        return buffer.stand_in(self._operand, flags)
 
     # Views
 
@@ -206,9 +234,11 @@ class Array(Methods):
     def flat(self, values: Any) -> None:
         self.flat[...] = values
 
-    def ravel(self, order: Order = "C") -> Array:
-        """`reshape(-1)`."""
-        return self.reshape(-1, order=order)
+    def ravel(self, order: str = "C") -> Array:
+        """The elements along one axis: a view if they are evenly spaced in that order."""
+        if order == "K":
+            return delegation.delegate(np.ravel, self, order)  # type: ignore[no-any-return]
+        return self.reshape(-1, order=self._order(order))
 
     def reshape(self, *shape: Any, order: Order = "C", copy: bool | None = None) -> Array:
         """The same elements in another shape, where one extent may be -1.
@@ -297,10 +327,10 @@ class Array(Methods):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        return exchange.capsule(self, stream, max_version, dl_device, copy)
+        return dlpack.export(self._operand, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return exchange.CPU
+        return dlpack.CPU
 
     def __bool__(self) -> bool:
         return bool(self._values())
@@ -326,6 +356,9 @@ class Array(Methods):
     def __format__(self, spec: str) -> str:
         return format(self._values(), spec) if spec else str(self)
 
+    def __reduce_ex__(self, protocol: SupportsIndex, /) -> tuple[Any, ...]:
+        return exchange._unpickle_array, pickling.dump(self._operand, operator.index(protocol))
+
     def __copy__(self) -> Array:
         return self.copy()
 
@@ -350,25 +383,22 @@ def asarray(
 ) -> Array:
     """`obj` as an Array of the same shape, sharing its memory if it has any.
 
-    It copies only to change the dtype, the byte order, or strides that are not whole elements;
+    `obj` may be an ndarray, any buffer, a PyTorch tensor, an ncnn Mat, a DLPack producer, or
+    numbers. It copies only for another dtype or byte order, or strides that are not whole items;
     `copy=True` always copies, and `copy=False` raises instead.
     """
-    check_device(device)
+    if device is not None:
+        check_device(device)
     if not isinstance(obj, Methods):
-        wanted = None if dtype is None else _dtypes.resolve(dtype)
-        array = intake.to_ndarray(obj, wanted, None if copy else copy)
-        operand = intake.share(array)
-        if operand is None:
-            if copy is not None and not copy:
-                raise ValueError(
-                    f"asarray: no layout describes dtype {array.dtype.str!r} with byte strides "
-                    f"{array.strides}, so it needs a copy, but copy=False; "
-                    "leave it out to allow one"
-                )
-            operand, copy = intake.native_copy(array), None
-        obj = adopt(operand)
+        operand, copied = intake.take(obj, None if dtype is None else _dtypes.resolve(dtype), copy)
+        obj, copy = adopt(operand), None if copied else copy
     result: Any = obj if dtype is None and not copy else obj.to(dtype=dtype, copy=copy)
     return result  # type: ignore[no-any-return]  # in a fused function, a stand-in
+
+
+def as_source(obj: Any, dtype: DType) -> Array:
+    """`obj` on its way into an array of `dtype`. The cast is left to the copy."""
+    return obj if isinstance(obj, Array) else adopt(intake.take(obj, dtype)[0])
 
 
 def copyto(dst: Array | NDArray, src: Any) -> None:
@@ -381,15 +411,14 @@ def copyto(dst: Array | NDArray, src: Any) -> None:
         destination = dst._operand
     elif not isinstance(dst, np.ndarray):
         raise TypeError(f"copyto: the destination must be an Array or an ndarray, not {type(dst)}")
-    elif shared := intake.share(dst):
+    elif shared := Operand.borrowing(dst):
         destination = shared
     else:
         stand_in = intake.native_copy(dst)
         copyto(adopt(stand_in), src)
         return np.copyto(dst, stand_in.ndarray())
 
-    if not isinstance(src, Array):
-        src = asarray(intake.to_ndarray(src, destination.dtype))
+    src = as_source(src, destination.dtype)
     extra = src.ndim - destination.layout.ndim
     if extra > 0 and src.shape[:extra] == (1,) * extra:
         src = src.squeeze(range(extra))

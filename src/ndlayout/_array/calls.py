@@ -12,7 +12,6 @@ from .._layout import LayoutLike
 from .._trace import elementwise
 from .._trace.graph import Claim, Term, Trace
 from .._trace.program import Given, Program
-from . import intake
 from .array import Array, adopt, asarray
 from .methods import Methods
 
@@ -97,7 +96,7 @@ def destination(out: Any) -> Operand:
         return out._operand
     if not isinstance(out, np.ndarray):
         raise TypeError(f"out must be an Array or an ndarray, not {type(out).__name__}")
-    if (shared := intake.share(out)) is None:
+    if (shared := Operand.borrowing(out)) is None:
         raise TypeError(
             f"no layout describes out, with dtype {out.dtype.str!r} and byte strides "
             f"{out.strides}; compute the result first, then nl.copyto(out, result)"

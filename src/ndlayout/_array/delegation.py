@@ -17,6 +17,7 @@ from .._engine import execute, explain
 from .._layout import LayoutLike
 from .._layout.derived import dense_layout
 from .._trace.program import Given, check_out
+from . import intake
 from .array import Array, asarray, copyto
 from .calls import Out, Symbolic, destinations
 
@@ -52,7 +53,7 @@ def delegate(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             return passed[id(value)][1]
         if isinstance(value, Sequence) and not isinstance(value, _FLAT_SEQUENCES):
             return (tuple if isinstance(value, tuple) else list)(map(unwrap, value))
-        return value
+        return intake.readable(value)
 
     def wrap(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -113,6 +114,7 @@ def _for_numpy(value: Array | NDArray, written: bool) -> NDArray:
         return value
     if written:
         execute.check_writable(value._operand)
+        execute.check_distinct(value.layout)
     return value.__array__(copy=(written and value.layout.strides is None) or None)
 
 

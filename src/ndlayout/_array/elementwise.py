@@ -11,7 +11,7 @@ from .._trace import elementwise as rules
 from .array import Array, asarray
 from .calls import Out, apply_ufunc, compute
 from .creation import zeros_like
-from .delegation import delegate
+from .delegation import delegate, deliver
 
 _MOST_TERMS = 32  # in one kernel: more streams than this defeat the prefetchers
 
@@ -141,6 +141,8 @@ def round(
     x: Any, /, decimals: SupportsIndex = 0, out: Out = None, *, layout: LayoutLike | None = None
 ) -> Array:
     """`x` rounded to `decimals` places. Ties go to the even digit."""
+    if decimals and isinstance(x, Array) and x.dtype.kind == "c":  # each part on its own
+        return deliver(delegate(np.round, x, decimals), out, layout)  # type: ignore[no-any-return]
     return compute(rules.round_, (x,), out, layout, decimals=operator.index(decimals))
 
 
@@ -153,7 +155,9 @@ def real(x: Any, /) -> Array:
 def imag(x: Any, /) -> Array:
     """The imaginary part. If `x` is complex and not blocked, it is a view."""
     array = asarray(x)
-    return delegate(np.imag, array) if array.dtype.kind == "c" else zeros_like(array)
+    if array.dtype.kind == "c":
+        return delegate(np.imag, array)  # type: ignore[no-any-return]
+    return zeros_like(array).broadcast_to(array.shape)  # read-only: a write would be lost
 
 
 def axpby(

@@ -1,32 +1,38 @@
-"""DLPack, through NumPy's own capsules."""
+"""Arrays from DLPack and from pickles."""
 
 from typing import Any
 
-import numpy as np
-
-from .._layout.layout import describe
-from .array import Array, asarray, check_device
-
-CPU = 1, 0  # DLPack's device type and number
+from .._interop import dlpack, foreign, pickling
+from .array import Array, adopt, asarray, check_device
 
 
 def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
-    """An array on the memory of any object that has `__dlpack__`."""
-    check_device(device)
+    """An array on the memory of an object that has `__dlpack__`, or of a capsule.
+
+    It is read-only if the producer says so, or speaks only the legacy protocol, which cannot say.
+    """
+    options: dict[str, Any] = {}
+    if device is not None:
+        check_device(device)
+        options["dl_device"] = dlpack.CPU
+    if copy is False:
+        options["copy"] = False
     if isinstance(x, Array):
         return x.copy() if copy else x[...]
-    return asarray(np.from_dlpack(x, copy=copy))
+    if foreign.is_tensor(type(x)):  # type: ignore[arg-type]
+        return asarray(x if device is None or copy is False else x.cpu(), copy=copy)
+    if hasattr(x, "__dlpack__"):
+        shared = adopt(dlpack.share(x, options))
+    elif type(x).__name__ == "PyCapsule":
+        shared = adopt(dlpack.consume(x))
+    else:
+        raise AttributeError(f"from_dlpack: {type(x).__name__} has no __dlpack__; try nl.asarray")
+    return shared.copy() if copy else shared
 
 
-def capsule(array: Array, stream: Any, max_version: Any, device: Any, copy: bool | None) -> Any:
-    """DLPack cannot describe blocks, and PyTorch aborts on negative strides."""
-    strides = array.layout.strides
-    if strides is None or any(s < 0 and extent > 1 for s, extent in zip(strides, array.shape)):
-        if not copy:
-            raise BufferError(
-                f"DLPack cannot share {describe(array.layout)}; pass copy=True, or export "
-                '.physical or .to("C")'
-            )
-        array = array.to("C")
-    values = array._values()
-    return values.__dlpack__(stream=stream, max_version=max_version, dl_device=device, copy=copy)
+def _unpickle_array(*state: Any) -> Array:
+    return adopt(pickling.restore(state))
+
+
+# Pickles name this function, so it lives at a path that no refactoring moves.
+_unpickle_array.__module__ = "ndlayout"

@@ -1,19 +1,20 @@
 """`fuse`: a Python function of arrays, run as the fewest kernels that can do it."""
 
-import contextlib
 import functools
-import operator
 from collections.abc import Callable
-from types import CodeType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._trace.graph import Number, Trace, Value
+from .._dtypes import is_supported
+from .._interop import foreign
+from .._trace.graph import Trace
 from .._trace.program import Program
+from .array import asarray
 from .calls import NUMBERS, Symbolic, build, destinations, returned, take_in
 from .methods import Methods
-from .tracer import NeedsValue, Tracer, term_of
+from .surroundings import Surroundings
+from .tracer import NeedsValue, Tracer, check_nothing_is_stored, term_of
 
 _MOST_PROGRAMS = 256
 _ARRAYS = (Methods, np.ndarray, np.generic)
@@ -56,8 +57,9 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
     def fused(*args: Any, out: Any = None, layout: Any = None, **kwargs: Any) -> Any:
         leaves: list[Any] = []
         nesting = _flatten((args, kwargs), leaves)
-        if any(isinstance(leaf, Symbolic) for leaf in leaves) and out is None and layout is None:
-            return function(*args, **kwargs)  # another fused function is being traced
+        if any(isinstance(leaf, Symbolic) for leaf in leaves):  # within another fused function
+            check_nothing_is_stored(out, layout)
+            return function(*args, **kwargs)
         out, layout = _listed(out), _listed(layout)
         given, targets = destinations(out, layout)
         program, inputs, results = cache.find(nesting, leaves, targets)
@@ -66,71 +68,85 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
     return fused
 
 
+class _Traced(NamedTuple):
+    program: Program
+    results: _Nested | None
+    surroundings: Surroundings
+
+
 class _Cache:
     """The programs of one function."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self.programs: dict[object, tuple[Program, _Nested | None]] = {}
+        self.programs: dict[object, _Traced] = {}
         self.needed: dict[_Nested | None, frozenset[int]] = {}  # scalars whose values it looks at
-        self.names = _global_names(getattr(function, "__code__", None))
-        self.surroundings: list[Any] = []
 
     def find(
         self, nesting: _Nested | None, leaves: list[Any], targets: Any
     ) -> tuple[Program, list[Any], _Nested | None]:
-        surroundings = self._surroundings()
-        if len(surroundings) != len(self.surroundings) or any(
-            map(operator.is_not, surroundings, self.surroundings)
-        ):
-            self.programs, self.surroundings = {}, surroundings
-
         needed = self.needed.get(nesting, frozenset())
         taken = [_take_in(leaf, number in needed) for number, leaf in enumerate(leaves)]
         kinds = tuple(kind for _, kind in taken)
-        if (found := self.programs.get((nesting, kinds, targets))) is None:
+        found = self.programs.get((nesting, kinds, targets))
+        if found is None or not found.surroundings.unchanged():
             try:
-                found = self._trace(nesting, kinds, targets)
+                found = self._trace(nesting, leaves, kinds, targets)
             except NeedsValue as need:
                 self.needed[nesting] = needed | need.positions
                 return self.find(nesting, leaves, targets)
-            if len(self.programs) >= _MOST_PROGRAMS:
-                self.programs = {}
-            self.programs[nesting, kinds, targets] = found
-        return found[0], [value for value, _ in taken], found[1]
+        return found.program, [value for value, _ in taken], found.results
 
     def _trace(
-        self, nesting: _Nested | None, kinds: tuple[Any, ...], targets: Any
-    ) -> tuple[Program, _Nested | None]:
+        self, nesting: _Nested | None, leaves: list[Any], kinds: tuple[Any, ...], targets: Any
+    ) -> _Traced:
         trace = Trace()
-        stand_ins = (
-            kind.value
-            if isinstance(kind, _Fixed)
-            else Tracer(trace.argument(number, kind), frozenset([number]), shared=True)
-            for number, kind in enumerate(kinds)
-        )
-        args, kwargs = _rebuild(nesting, stand_ins)
+
+        def stand_in(number: int) -> Any:
+            if isinstance(kinds[number], _Fixed):
+                return leaves[number]
+            origins = frozenset([number] if _is_scalar(leaves[number]) else [])
+            return Tracer(trace.argument(number, kinds[number]), origins, shared=True)
+
+        args, kwargs = _rebuild(nesting, map(stand_in, range(len(leaves))))
         results: list[Any] = []
-        shape_of_results = _flatten(self.function(*args, **kwargs), results)
+        nesting_of_results = _flatten(self.function(*args, **kwargs), results)
         if not results or not all(isinstance(r, _ARRAYS) or type(r) in NUMBERS for r in results):
             raise TypeError(f"fuse: the function must return one or more arrays, not {results}")
-        terms: list[Value | Number] = [term_of(result, trace) for result in results]
-        return build(trace, terms, targets), shape_of_results
+        program = build(trace, [term_of(result, trace) for result in results], targets)
 
-    def _surroundings(self) -> list[Any]:
-        """The variables that the function names. A program has their old values built in."""
-        variables = getattr(self.function, "__globals__", {})
-        values = [variables.get(name) for name in self.names]
-        for cell in getattr(self.function, "__closure__", None) or ():
-            with contextlib.suppress(ValueError):  # not yet assigned
-                values.append(cell.cell_contents)
-        return values
+        fixed = [kind.value for kind in kinds if isinstance(kind, _Fixed)]
+        traced = _Traced(program, nesting_of_results, Surroundings(self.function, fixed))
+        if len(self.programs) >= _MOST_PROGRAMS:
+            self.programs = {}
+        if _is_reusable(trace, traced.surroundings):
+            self.programs[nesting, kinds, targets] = traced
+        return traced
+
+
+def _is_reusable(trace: Trace, surroundings: Surroundings) -> bool:
+    """Not if it may hold something computed from an outside array, whose values can change."""
+    outside = [asarray(a)._operand.memory for a in surroundings.arrays if is_supported(a.dtype)]
+    read = [operand.memory for operand in trace.captured]
+    return not surroundings.too_many and (
+        not outside
+        or all(
+            any(map(memory.overlaps, others))
+            for memories, others in ((outside, read), (read, outside))
+            for memory in memories
+        )
+    )
+
+
+def _is_scalar(leaf: Any) -> bool:
+    return type(leaf) in NUMBERS or isinstance(leaf, np.generic)
 
 
 def _take_in(leaf: Any, value_needed: bool) -> tuple[Any, Any]:
-    if type(leaf) in NUMBERS:
-        return (None, _Fixed(repr(leaf), leaf)) if value_needed else take_in(leaf)
-    if isinstance(leaf, _ARRAYS) or (hasattr(leaf, "__array__") and not isinstance(leaf, type)):
+    if isinstance(leaf, bool) or (value_needed and _is_scalar(leaf)):
+        return None, _Fixed(repr(leaf), leaf)
+    array_like = hasattr(type(leaf), "__array__") or foreign.importer(type(leaf))  # type: ignore[arg-type]
+    if array_like or type(leaf) in NUMBERS:
         return take_in(leaf)
     try:
         hash(leaf)
@@ -161,10 +177,3 @@ def _rebuild(nesting: _Nested | None, leaves: Any) -> Any:
     if issubclass(nesting.kind, dict):
         return dict(zip(nesting.keys, entries))
     return getattr(nesting.kind, "_make", nesting.kind)(entries)
-
-
-def _global_names(code: CodeType | None) -> list[str]:
-    if code is None:
-        return []
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return [*code.co_names, *(name for nested in inner for name in _global_names(nested))]

@@ -9,7 +9,7 @@ from .._dtypes import NDArray
 from .._engine import execute, explain
 from .._trace import elementwise
 from . import intake
-from .array import Array, asarray
+from .array import Array, as_source, asarray
 from .calls import compute
 
 
@@ -27,9 +27,7 @@ def gather(array: Array, key: Any) -> Array:
 def scatter(array: Array, key: Any, value: Any) -> None:
     operand = array._operand
     execute.check_writable(operand)
-    if not isinstance(value, Array):
-        value = intake.to_ndarray(value, array.dtype)
-    value = asarray(value, dtype=array.dtype)
+    value = as_source(value, array.dtype).to(dtype=array.dtype)
     if _is_mask_of(key, array) and not value.ndim and not array.layout.overlaps_itself:
         compute(elementwise.where, (key, value, array), array)
         return
@@ -38,6 +36,10 @@ def scatter(array: Array, key: Any, value: Any) -> None:
         operand.ndarray()[_for_numpy(key)] = value._values()
     else:
         operand.elements()[_offsets(array, _for_numpy(key))] = value._values()
+
+
+def _compared(ufunc: np.ufunc) -> Any:
+    return lambda flat, other: ufunc(flat.base.ravel(), other)
 
 
 @final
@@ -66,12 +68,19 @@ class Flat:
     def __setitem__(self, key: Any, value: Any) -> None:
         """As in NumPy, too few values are repeated."""
         coordinates = self._coordinates(key)
-        values = asarray(intake.to_ndarray(value, self.base.dtype))._values()
+        values = as_source(value, self.base.dtype)._values()
         if values.size:
             self._at_least_1d()[coordinates] = np.resize(values, np.shape(coordinates[0]))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         return np.asarray(self.base.flatten(), dtype)
+
+    def copy(self) -> Array:
+        return self.base.flatten()
+
+    __eq__, __ne__ = _compared(np.equal), _compared(np.not_equal)
+    __lt__, __le__ = _compared(np.less), _compared(np.less_equal)
+    __gt__, __ge__ = _compared(np.greater), _compared(np.greater_equal)
 
     def _at_least_1d(self) -> Array:
         return self.base if self.base.ndim else self.base[None]
@@ -91,7 +100,9 @@ class Flat:
 
 def _for_numpy(key: Any) -> tuple[Any, ...]:
     entries = key if isinstance(key, tuple) else (key,)
-    return tuple(entry._values() if isinstance(entry, Array) else entry for entry in entries)
+    return tuple(
+        entry._values() if isinstance(entry, Array) else intake.readable(entry) for entry in entries
+    )
 
 
 def _is_mask_of(key: Any, array: Array) -> bool:

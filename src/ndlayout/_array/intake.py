@@ -6,16 +6,39 @@ import numpy as np
 
 from .. import _dtypes
 from .._dtypes import DType, NDArray
-from .._engine import explain
+from .._engine import execute, explain
 from .._engine.operand import Operand
+from .._interop import foreign
 from .._layout import Layout
 
+_NUMBERS = {bool, int, float, complex}
 
-def share(array: NDArray) -> Operand | None:
-    """None if it has a foreign byte order, or strides that are not whole elements."""
-    if not array.dtype.isnative:
-        return None
-    return Operand.borrowing(array, _dtypes.resolve(array.dtype))
+
+def take(obj: Any, dtype: DType | None, copy: bool | None = None) -> tuple[Operand, bool]:
+    """`obj` as an operand, and whether that is a copy. Only Python numbers become `dtype`."""
+    if type(obj) is not np.ndarray:
+        if importer := foreign.importer(type(obj)):  # type: ignore[arg-type]
+            return importer(obj, dtype, copy), False
+        obj = to_ndarray(obj, dtype, None if copy else copy)
+    if operand := Operand.borrowing(obj):
+        return operand, False
+    if copy is not None and not copy:
+        raise ValueError(
+            f"asarray: no layout describes dtype {obj.dtype.str!r} with byte strides "
+            f"{obj.strides}, so it needs a copy, but copy=False; leave it out to allow one"
+        )
+    return native_copy(obj), True
+
+
+def readable(obj: Any) -> Any:
+    """`obj` with the tensors and Mats in it replaced by their values. NumPy can crash on a Mat."""
+    if isinstance(obj, list | tuple):
+        if set(map(type, obj)) <= _NUMBERS:
+            return obj
+        return (tuple if isinstance(obj, tuple) else list)(map(readable, obj))
+    if importer := foreign.importer(type(obj)):  # type: ignore[arg-type]
+        return execute.values(importer(obj, None, None))
+    return obj
 
 
 def native_copy(array: NDArray) -> Operand:
@@ -31,9 +54,11 @@ def to_ndarray(obj: Any, dtype: DType | None, copy: bool | None = None) -> NDArr
 
     NumPy refuses an integer that does not fit, which is kept. Floats are left for our own cast.
     """
-    if isinstance(obj, bytes):
-        obj = memoryview(obj)
-    array = np.asarray(obj, copy=copy)
+    if isinstance(obj, (bytes, bytearray, memoryview)):
+        return np.asarray(memoryview(obj))
+    array = np.asarray(readable(obj), copy=copy)
+    if type(obj) is complex and dtype is not None and dtype.kind not in "cb":
+        raise TypeError(f"the complex number {obj} cannot be stored as {dtype}; pass its .real")
     ours = dtype is not None and type(obj) in (bool, int, list, tuple, range)
     if ours and (array.dtype.kind in "biuO" or _has_only_ints(obj)):
         return np.asarray(obj, dtype)

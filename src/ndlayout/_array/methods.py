@@ -6,7 +6,6 @@ from typing import Any, Protocol, Self, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
-from .. import _dtypes
 from .._dtypes import DType, DTypeLike
 from .._layout import Layout, LayoutLike
 from .._layout.errors import IntsLike, normalize_axes
@@ -56,6 +55,9 @@ class Methods(Operators):
         *,
         copy: bool | None = None,
     ) -> Self:
+        raise NotImplementedError
+
+    def __setitem__(self, key: Any, value: Any) -> None:
         raise NotImplementedError
 
     def _viewed(self, change: Callable[[Layout], Layout], readonly: bool = False) -> Self:
@@ -143,22 +145,23 @@ class Methods(Operators):
 
     # Computing
 
-    def astype(self, dtype: DTypeLike, *, casting: Any = "unsafe", copy: bool = True) -> Self:
-        """The values in another dtype and the same format. See `to`."""
-        wanted = _dtypes.resolve(dtype)
-        if casting != "unsafe" and not np.can_cast(self.dtype, wanted, casting):
-            raise TypeError(f"astype: {self.dtype} to {wanted} is no {casting!r} cast")
-        return self.to(dtype=wanted, copy=copy or None)
-
     @property
     def real(self) -> Self:
         """See `nl.real`."""
         return self.__array_function__(np.real, (), (self,), {})  # type: ignore[no-any-return]
 
+    @real.setter
+    def real(self, values: Any) -> None:
+        self.real[...] = values
+
     @property
     def imag(self) -> Self:
         """See `nl.imag`."""
         return self.__array_function__(np.imag, (), (self,), {})  # type: ignore[no-any-return]
+
+    @imag.setter
+    def imag(self, values: Any) -> None:
+        self.imag[...] = values
 
     def conj(self) -> Self:
         """The complex conjugate."""

@@ -9,6 +9,7 @@ from .. import _dtypes
 from .._dtypes import DType, DTypeLike, NDArray
 from .._engine.operand import Operand
 from .._engine.runtime._native import Memory, borrow
+from .._interop import foreign
 from .._layout import Layout, LayoutError, LayoutLike, formats
 from .._layout.derived import with_strides
 from .._layout.errors import IntsLike, RankError, Shape, as_shape, naming
@@ -61,6 +62,11 @@ def _typed(buffer: Any, dtype: DTypeLike | None) -> tuple[NDArray, DType]:
         )
     if isinstance(buffer, np.ndarray):
         array = np.asarray(buffer)
+    elif importer := foreign.importer(type(buffer)):  # type: ignore[arg-type]
+        operand = importer(buffer, None if dtype is None else _dtypes.resolve(dtype), False)
+        if operand.strided() is None:
+            raise TypeError("from_physical: a packed Mat has a layout already; use nl.asarray")
+        array = operand.ndarray()
     else:
         try:
             array = np.asarray(memoryview(buffer))
@@ -171,8 +177,8 @@ def _with_room(array: NDArray, nbytes: int) -> Memory | None:
     if own.nbytes >= nbytes:
         return own
     owner: Any = array
-    while isinstance(owner, np.ndarray) and owner.base is not None:
-        owner = owner.base
+    while isinstance(owner, memoryview) or getattr(owner, "base", None) is not None:
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
     if not isinstance(owner, np.ndarray | Memory):
         return None
     whole = borrow(owner)

@@ -10,7 +10,7 @@ from .._layout.layout import describe, familiar_name
 
 
 def array_str(operand: Operand) -> str:
-    return _text(operand, " ", "")
+    return _text(operand, " ", "") if operand.layout.ndim else str(operand.ndarray()[()])
 
 
 def array_repr(operand: Operand) -> str:

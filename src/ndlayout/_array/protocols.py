@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
-from . import creation, data_types, elementwise, joining, reductions, views
+from .._interop import foreign
+from . import creation, data_types, elementwise, intake, joining, reductions, views
 from .array import Array, asarray, copyto
 from .calls import NUMBERS, apply_ufunc, traceable
 from .delegation import delegate, deliver
 from .methods import Methods
 
 _PLAIN = NUMBERS | {Array, np.ndarray}
+_NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default  # wrappers pass it on
 
 
 def operate(ufunc: np.ufunc, args: Sequence[Any], out: Array | None = None) -> Any:
@@ -49,6 +51,7 @@ def array_function(
     if not all(issubclass(kind, Methods | np.ndarray) for kind in types):
         return NotImplemented
     ours = _FUNCTIONS.get(function)
+    kwargs = {name: value for name, value in kwargs.items() if value is not _NOT_GIVEN}
     plain = not any(issubclass(kind, np.ma.MaskedArray) for kind in types if kind not in _PLAIN)
     if ours and plain and _accepts(ours, len(args), *kwargs):
         result = ours(*args, **kwargs)
@@ -65,7 +68,9 @@ def _is_operand(value: Any) -> bool:
         return False
     if isinstance(value, list | tuple) and any(isinstance(entry, Methods) for entry in value):
         return True
-    dtype = np.asarray(value).dtype
+    if foreign.importer(type(value)):  # type: ignore[arg-type]
+        return True
+    dtype = np.asarray(intake.readable(value)).dtype
     return _dtypes.is_supported(dtype if dtype.isnative else dtype.newbyteorder())
 
 
@@ -118,7 +123,15 @@ def _memory_of(value: Any) -> Any:
 
 
 def _like(ours: Callable[..., Array]) -> Callable[..., Any]:
-    return lambda x, dtype=None: ours(x, dtype=dtype)
+    return lambda x, dtype=None, order="K": ours(x, dtype=dtype) if order == "K" else NotImplemented
+
+
+def _stacking(axis: int) -> Callable[..., Any]:
+    def stack(arrays: Any) -> Any:
+        plain = all(getattr(array, "ndim", 0) > 1 for array in arrays)
+        return joining.concat(arrays, axis) if plain else NotImplemented
+
+    return stack
 
 
 _FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
@@ -144,6 +157,8 @@ _FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.imag: elementwise.imag,
     np.concatenate: joining.concat,
     np.stack: joining.stack,
+    np.vstack: _stacking(0),
+    np.hstack: _stacking(1),
     np.split: joining.split,
     np.array_split: joining.array_split,
     np.unstack: joining.unstack,

@@ -28,7 +28,14 @@ def sum(
 ) -> Array:
     """The sum. Floats are added in float64, and the bits do not depend on the thread count."""
     return _reduce(
-        rules.total, x, axis, keepdims, out, layout, ufunc=np.add, dtype=_dtype(x, dtype, out)
+        rules.total,
+        x,
+        axis,
+        keepdims,
+        out,
+        layout,
+        ufunc=np.add,
+        dtype=_dtype(x, dtype, out, "fiu"),
     )
 
 
@@ -44,7 +51,14 @@ def prod(
 ) -> Array:
     """The product. Floats are multiplied in float64."""
     return _reduce(
-        rules.total, x, axis, keepdims, out, layout, ufunc=np.multiply, dtype=_dtype(x, dtype, out)
+        rules.total,
+        x,
+        axis,
+        keepdims,
+        out,
+        layout,
+        ufunc=np.multiply,
+        dtype=_dtype(x, dtype, out, "fiu"),
     )
 
 
@@ -152,14 +166,16 @@ def _reduce(
     return compute(rule, (x,), out, layout, axes=axes, keepdims=bool(keepdims), **options)
 
 
-def _dtype(x: Any, dtype: DTypeLike | None, out: Out) -> DType | None:
-    """As in NumPy, a wider float `out` gets the digits that it has room for."""
+def _dtype(x: Any, dtype: DTypeLike | None, out: Out, kinds: str = "f") -> DType | None:
+    """As in NumPy, an `out` of one of these kinds that can hold the terms decides."""
     if dtype is not None:
         return _dtypes.resolve(dtype)
     ours, theirs = getattr(x, "dtype", None), getattr(out, "dtype", None)
-    if isinstance(ours, np.dtype) and isinstance(theirs, np.dtype) and theirs.kind == "f":
-        return theirs if np.can_cast(ours, theirs) else None
-    return None
+    if not (isinstance(ours, np.dtype) and isinstance(theirs, np.dtype) and theirs.kind in kinds):
+        return None
+    if theirs.kind == "f" and ours.kind in "biu":
+        return np.dtype(np.float64)
+    return theirs if np.can_cast(ours, theirs) else None
 
 
 def _correction(ddof: float, correction: float | None) -> float:

@@ -31,6 +31,18 @@ _PYTHON: dict[np.ufunc, Callable[..., Any]] = {
     np.negative: operator.neg,
     np.positive: operator.pos,
     np.absolute: operator.abs,
+    np.invert: operator.invert,
+    np.left_shift: operator.lshift,
+    np.right_shift: operator.rshift,
+    np.bitwise_and: operator.and_,
+    np.bitwise_or: operator.or_,
+    np.bitwise_xor: operator.xor,
+    np.equal: operator.eq,
+    np.not_equal: operator.ne,
+    np.less: operator.lt,
+    np.less_equal: operator.le,
+    np.greater: operator.gt,
+    np.greater_equal: operator.ge,
 }
 
 
@@ -43,7 +55,7 @@ class NeedsValue(BaseException):  # so that no `except Exception` in the traced 
 
 @final
 class Tracer(Symbolic):
-    """`origins` are the positions of the arguments behind a Python number."""
+    """`origins` are the positions of the arguments behind a scalar."""
 
     __slots__ = ("_origins", "_shared", "_term")
 
@@ -72,11 +84,16 @@ class Tracer(Symbolic):
             raise TypeError(
                 "fuse: a traced value has no layout; pass layout= to the fused function instead"
             )
+        wanted = self.dtype if dtype is None else _dtypes.resolve(dtype)
+        if isinstance(self._term, Number) and self._term.kind is int:
+            return Tracer(self._term.cast(wanted))  # refuses what does not fit, as asarray does
         value = elementwise.as_value(self._term)
-        wanted = value.dtype if dtype is None else _dtypes.resolve(dtype)
         if not copy and value is self._term and wanted == value.dtype:
             return self
         return Tracer(value.cast(wanted))
+
+    def astype(self, dtype: DTypeLike, *, copy: bool = True) -> Tracer:
+        return self.to(dtype=dtype, copy=copy)
 
     def copy(self) -> Tracer:
         return self.to(copy=True)
@@ -85,8 +102,15 @@ class Tracer(Symbolic):
         target = views.resolve_shape(unpacked(shape), self.shape)
         try:
             return self._viewed(lambda layout: layout.reshape(target, order))
-        except LayoutError as error:
-            raise LayoutError(f"fuse: {error}; reshape the argument before the call") from None
+        except LayoutError:
+            raise untraceable(
+                f"reshaping {self.shape} to {target}, which is no view of every array behind it,"
+            ) from None
+
+    def ravel(self) -> Tracer:
+        return self.reshape(-1)
+
+    flatten = ravel
 
     def __getitem__(self, key: Any) -> Tracer:
         entries = [_concrete(entry) for entry in (key if isinstance(key, tuple) else (key,))]
@@ -103,8 +127,6 @@ class Tracer(Symbolic):
         )
 
     def __bool__(self) -> bool:
-        if isinstance(self._term, Number) and self._term.kind is bool:
-            raise NeedsValue(self._origins)
         raise TypeError(
             "fuse: cannot branch on a traced value, which is not known until the kernel runs. "
             "Write nl.where(condition, a, b) for `if`, & | ~ for `and`, `or` and `not`, and "
@@ -112,11 +134,12 @@ class Tracer(Symbolic):
         )
 
     def _value(self, *args: Any, **kwargs: Any) -> NoReturn:
-        if isinstance(self._term, Number):
+        if self._origins:
             raise NeedsValue(self._origins)
         raise untraceable("turning a traced array into a Python number, a list or an ndarray")
 
-    __int__ = __float__ = __complex__ = __index__ = __array__ = item = tolist = _value
+    __int__ = __float__ = __complex__ = __index__ = __round__ = __hash__ = _value
+    __array__ = item = tolist = _value
 
     def __repr__(self) -> str:
         return f"<traced {self.dtype} of shape {self.shape}>"
@@ -136,10 +159,8 @@ class Tracer(Symbolic):
         if not all(map(_is_number, args)):
             return protocols.operate(ufunc, args)
         origins = frozenset[int]().union(*(a._origins for a in args if isinstance(a, Tracer)))
-        if ufunc is np.power:  # the type of its result depends on the values
+        if ufunc not in _PYTHON:  # such as a power, whose type depends on the values
             raise NeedsValue(origins)
-        if ufunc not in _PYTHON:
-            return protocols.operate(ufunc, args)
         function, trace = _PYTHON[ufunc], self._term.trace
         numbers = [term for arg in args if isinstance(term := term_of(arg, trace), Number)]
         kind = type(function(*(number.kind(1) for number in numbers)))
@@ -164,13 +185,17 @@ class Tracer(Symbolic):
         return Tracer(self._term.trace.view(elementwise.as_value(self._term), change), shared=True)
 
     def _record(self, rule: Callable[..., Any], args: Sequence[Any], out: Any, layout: Any) -> Any:
-        if out is not None or layout is not None:
-            raise TypeError(
-                "fuse: nothing is stored until the function returns, so out= and layout= belong "
-                "on the fused function, and a += b is written a = a + b"
-            )
+        check_nothing_is_stored(out, layout)
         result = rule(*(term_of(arg, self._term.trace) for arg in args))
         return tuple(map(Tracer, result)) if type(result) is tuple else Tracer(result)
+
+
+def check_nothing_is_stored(out: Any, layout: Any) -> None:
+    if out is not None or layout is not None:
+        raise TypeError(
+            "fuse: nothing is stored until the function returns, so out= and layout= belong "
+            "on the outermost fused function, and a += b is written a = a + b"
+        )
 
 
 def term_of(arg: Any, trace: Trace) -> Term:
@@ -184,6 +209,7 @@ def term_of(arg: Any, trace: Trace) -> Term:
     if type(arg) in NUMBERS:
         return trace.literal(arg)
     operand, (_, _, claim) = take_in(arg)
+    trace.captured.append(operand)
     return trace.constant(operand, claim)
 
 
@@ -192,6 +218,6 @@ def _is_number(arg: Any) -> bool:
 
 
 def _concrete(entry: Any) -> Any:
-    if isinstance(entry, Tracer) and not _is_number(entry):
+    if isinstance(entry, Tracer) and not entry._origins:
         raise untraceable("indexing with an array or a mask")
     return operator.index(entry) if isinstance(entry, Tracer) else entry

@@ -41,13 +41,14 @@ class Compiled:
     def __init__(self, outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> None:
         _check_compilable(outputs)
         self.outputs, self.layouts = outputs, layouts
-        self.large = layouts[0]._form.padded_size * outputs[0].dtype.itemsize >= STREAM_BYTES
+        nbytes = layouts[0]._form.padded_size * outputs[0].dtype.itemsize
+        self.may_stream = nbytes >= STREAM_BYTES and host.target().streams_well
         self.plans: dict[bool, tuple[Launch, ...]] = {}
         self.scratch_bytes = 0
         if reductions(outputs):
             plan = ReductionPlan(outputs, layouts, host.target())
             self.plans[False] = tuple(map(_launch, plan.stages))
-            self.large, self.scratch_bytes = False, plan.scratch_bytes
+            self.may_stream, self.scratch_bytes = False, plan.scratch_bytes
 
     def __call__(self, operands: Sequence[Operand]) -> None:
         memories = [operand.memory for operand in operands]
@@ -65,7 +66,7 @@ class Compiled:
         return Step("jit", signature(operands, len(self.outputs)), lines)
 
     def _launches(self, operands: Sequence[Operand]) -> tuple[Launch, ...]:
-        stream = self.large and _suits_streaming(operands, len(self.outputs))
+        stream = self.may_stream and _suits_streaming(operands, len(self.outputs))
         if stream not in self.plans:
             stages = plan_elementwise(self.outputs, self.layouts, host.target(), stream)
             self.plans[stream] = tuple(map(_launch, stages))

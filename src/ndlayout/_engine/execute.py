@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from .._dtypes import DType
+from .._dtypes import DType, NDArray
 from .._layout import Layout
 from .._layout.derived import dense_layout
 from . import explain
@@ -80,6 +80,15 @@ def converted(source: Operand, layout: Layout, dtype: DType) -> Operand:
     result = Operand.new(layout, dtype)
     copy_into(result, source)
     return result
+
+
+def values(source: Operand) -> NDArray:
+    """A view; or if it is blocked a snapshot in C order, read-only because writes would be lost."""
+    if (view := source.strided()) is not None:
+        return view
+    explain.remark("copy: NumPy cannot view a blocked array, so it gets a snapshot")
+    copy = converted(source, Layout("C", source.layout.shape), source.dtype)
+    return copy.view(copy.layout, readonly=True).ndarray()
 
 
 def duplicate(source: Operand) -> Operand:

@@ -21,7 +21,7 @@ steps: ContextVar[list[Step] | None] = ContextVar("steps", default=None)
 
 
 class Explanation(str):
-    """Text that shows as itself at a prompt. `engines` has "jit" or "numpy" for each pass."""
+    """Text that shows as itself at a prompt. `engines` names who ran each pass, as in "jit"."""
 
     __slots__ = ("engines",)
     engines: tuple[str, ...]

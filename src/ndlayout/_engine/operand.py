@@ -8,7 +8,7 @@ from typing import Any, final
 
 import numpy as np
 
-from .._dtypes import DType, NDArray
+from .._dtypes import DType, NDArray, resolve
 from .._layout import Layout, LayoutError
 from .._layout.errors import MAX_BYTES, as_shape
 from .._layout.form import Form, lowest_offset
@@ -48,15 +48,13 @@ class Operand:
                 f"{layout!r} is too large: it takes {nbytes} bytes of {dtype}, and the limit is "
                 "2**63 - 1"
             )
-        gaps = _gaps(layout)
-        if gaps == ():
+        if _gaps(layout) == ():
             return cls(allocate(nbytes, zeroed), layout, dtype)
-        zeroed = zeroed or gaps is None or nbytes <= _CHEAP_TO_ZERO
-        memory = allocate(nbytes, zeroed)
-        for start, shape, strides in () if zeroed else gaps or ():
-            byte_strides = [stride * itemsize for stride in strides]
-            ndarray_on(memory, shape, dtype, start * itemsize, byte_strides).fill(0)
-        return cls.within(memory, layout, dtype)
+        zeroed = zeroed or _gaps(layout) is None or nbytes <= _CHEAP_TO_ZERO
+        operand = cls.within(allocate(nbytes, zeroed), layout, dtype)
+        if not zeroed:
+            operand.clear_gaps()
+        return operand
 
     @classmethod
     def maker(cls, layout: Layout, dtype: DType) -> Callable[[], Operand]:
@@ -80,12 +78,10 @@ class Operand:
         return with_its_ndarray
 
     @classmethod
-    def borrowing(cls, array: NDArray, dtype: DType) -> Operand | None:
-        """The ndarray's own memory; None if its strides are not whole elements."""
-        layout = _layout_of(array.shape, array.strides, dtype.itemsize)
-        if layout is None:
-            return None
-        return cls(borrow(array), layout, dtype)
+    def borrowing(cls, array: NDArray) -> Operand | None:
+        """The ndarray's own memory; None for a foreign byte order, or strides within items."""
+        layout = _layout_of(array.shape, array.strides, dtype := array.dtype)
+        return layout and cls(borrow(array), layout, dtype)
 
     @classmethod
     def scalar(cls, number: complex, dtype: DType) -> Operand:
@@ -98,6 +94,13 @@ class Operand:
     def view(self, layout: Layout, readonly: bool = False) -> Operand:
         """`layout` is a view of this operand's."""
         return Operand.within(self.memory, layout, self.dtype, readonly)
+
+    def clear_gaps(self) -> None:
+        """Zeroes what lies between the digits, in memory that holds nothing yet."""
+        gaps, itemsize = _gaps(self.layout), self.dtype.itemsize
+        for start, shape, strides in [(0, [self.layout.span], [1])] if gaps is None else gaps:
+            byte_strides = [stride * itemsize for stride in strides]
+            ndarray_on(self.memory, shape, self.dtype, start * itemsize, byte_strides).fill(0)
 
     def elements(self) -> NDArray:
         """The whole span as a flat ndarray."""
@@ -137,8 +140,11 @@ def ndarray_on(
 
 @lru_cache(maxsize=1024)
 def _layout_of(
-    shape: tuple[int, ...], byte_strides: tuple[int, ...], itemsize: int
+    shape: tuple[int, ...], byte_strides: tuple[int, ...], dtype: DType
 ) -> Layout | None:
+    if not dtype.isnative:
+        return None
+    itemsize = resolve(dtype).itemsize
     if 0 in shape:
         return Layout("C", shape)
     if any(stride % itemsize for stride, extent in zip(byte_strides, shape) if extent > 1):

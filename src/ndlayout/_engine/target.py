@@ -14,5 +14,10 @@ class Target(NamedTuple):
     converts_half: bool  # whether it has instructions between float16 and float32
 
     @property
+    def streams_well(self) -> bool:
+        """One core of these servers writes past the cache more slowly than through it."""
+        return self.cpu not in ("skylake-avx512", "cascadelake", "cooperlake")
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")

@@ -108,6 +108,9 @@ class Program:
     def _protect(self, operands: list[Operand], results: Sequence[Operand]) -> None:
         for result in results:
             execute.check_writable(result)
+        places = [(out.memory.address, out.layout) for out in results if out.layout.size]
+        if len(places) > 1 and len(set(places)) < len(places):
+            raise ValueError("out= names one array for two results, so one would be lost")
         for number, operand in enumerate(operands if self.reads_after_writing else ()):
             if any(operand.memory.overlaps(result.memory) for result in results):
                 operands[number] = execute.duplicate(operand)

@@ -117,9 +117,7 @@ def _index(value: Value, axes: Axes, dtype: DType, backwards: bool) -> Value:
         extent = value.shape[axis]
         units = [Axis.strided(1, 0, place) for place in range(1, len(value.shape) - axis)]
         for digits, length, step in _counters(extent):
-            table = Operand.borrowing(
-                (start + np.arange(length) * step * weight).astype(dtype), dtype
-            )
+            table = Operand.borrowing((start + np.arange(length) * step * weight).astype(dtype))
             assert table
             layout = wrap(assemble(0, [Axis(extent, extent, digits), *units]))
             ramps.append(value.trace.constant(table.view(layout)))

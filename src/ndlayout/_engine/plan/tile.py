@@ -22,7 +22,6 @@ TILE_REGISTERS = 16  # larger tiles spill, and compile slowly
 SCALAR_ROWS = 8  # elements of a tile that has to be gathered one by one
 LONG_RUN = 1024  # bytes: enough for the prefetchers to work, whatever comes next
 LONG_SUM = 16  # terms for each result
-REDUCTION_TILE = 64  # elements
 
 
 @dataclass
@@ -84,16 +83,17 @@ class Tiler:
 
     def _unroll(self, terms: int) -> None:
         """Enlarges a reduction's tile, so that each update of the totals takes in more terms."""
+        enough = self.target.vector_bytes  # elements, which fill eight registers of wide totals
         if not any(self.is_reduced(side.loops[0]) and not side.whole for side in self.sides):
             loop = next(filter(self.is_reduced, self.rest), None)
-            if loop and self._elements() <= REDUCTION_TILE:
+            if loop and self._elements() <= enough:
                 self._take(loop).size = SHORT if loop.extent >= SHORT else 2
         for side in sorted(self.sides, key=lambda side: not self.is_reduced(side.loops[0])):
             close = self._adjacent(side.stride(0) or 0, self.windows[0], 0)
-            self._grow(side, REDUCTION_TILE if close else SCALAR_ROWS, REDUCTION_TILE)
+            self._grow(side, enough if close else SCALAR_ROWS, enough)
             # Folding lanes is a large part of a short sum, and is cheaper for several at once.
-            if not self.is_reduced(side.loops[0]) and terms <= SHORT * REDUCTION_TILE:
-                self._grow(side, SHORT, SHORT * REDUCTION_TILE)
+            if not self.is_reduced(side.loops[0]) and terms <= SHORT * enough:
+                self._grow(side, SHORT, SHORT * enough)
 
     def _grow(self, side: Side, most: int, elements: int) -> None:
         most = 0 if side.whole else min(most, side.extent)

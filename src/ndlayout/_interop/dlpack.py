@@ -1,0 +1,114 @@
+"""DLPack, in both directions. The capsules themselves are native: see `_native.pyi`."""
+
+import array
+import atexit
+from functools import lru_cache
+from typing import Any
+
+from .. import _dtypes
+from .._dtypes import DType
+from .._engine import execute
+from .._engine.operand import Operand
+from .._engine.runtime._native import from_capsule, stop_deleters, to_capsule
+from .._layout import Layout, LayoutError
+from .._layout.derived import dense_layout
+from .._layout.errors import MAX_BYTES, as_shape
+from .._layout.form import lowest_offset
+from .._layout.layout import describe, strided
+
+CPU = 1, 0  # the device's type and number
+
+_VERSION = 1, 1
+_LEGACY, _READ_ONLY, _COPIED = -1, 1, 2
+_TYPES = {
+    **{f"int{bits}": (0, bits) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (1, bits) for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": (2, bits) for bits in (16, 32, 64)},
+    **{f"complex{bits}": (5, bits) for bits in (64, 128)},
+    "bfloat16": (4, 16),
+    "bool": (6, 8),
+    "float8_e4m3fn": (10, 8),
+    "float8_e5m2": (12, 8),
+}
+_NAMES = {code: name for name, code in _TYPES.items()}
+
+atexit.register(stop_deleters)
+
+
+def export(
+    operand: Operand,
+    stream: Any,
+    max_version: tuple[int, int] | None,
+    device: tuple[int, int] | None,
+    copy: bool | None,
+) -> object:
+    if stream is not None:
+        raise BufferError(f"the CPU has no streams, so stream must be None, not {stream!r}")
+    if device is not None and tuple(device) != CPU:
+        raise BufferError(f"the array is on the CPU, {CPU}, and cannot be exported to {device}")
+    layout = operand.layout
+    if copy:
+        layout = Layout("C", layout.shape) if layout.strides is None else dense_layout(layout)
+        operand = execute.converted(operand, layout, operand.dtype)
+    memory, description = operand.memory, _description(layout, layout._strides, operand.dtype)
+    if max_version is not None and max_version[0] >= 1:
+        return to_capsule(memory, description, _COPIED if copy else _READ_ONLY * memory.readonly)
+    if memory.readonly:
+        raise BufferError(
+            "the array is read-only, which a legacy DLPack capsule cannot say; "
+            "ask for max_version=(1, 0), or pass a copy"
+        )
+    return to_capsule(memory, description, _LEGACY)
+
+
+def share(producer: Any, options: dict[str, Any]) -> Operand:
+    """`options` are further keywords for `__dlpack__`, which an old producer does without."""
+    try:
+        capsule = producer.__dlpack__(max_version=_VERSION, **options)
+    except TypeError:
+        capsule = producer.__dlpack__()
+    return consume(capsule)
+
+
+def consume(capsule: object, legacy_is_readonly: bool = True) -> Operand:
+    """A legacy capsule cannot say whether its memory may be written."""
+    memory, description = from_capsule(capsule, legacy_is_readonly)
+    return Operand(memory, *_described(description))
+
+
+@lru_cache(maxsize=1024)
+def _description(layout: Layout, strides: tuple[int, ...] | None, dtype: DType) -> bytes:
+    """Equal layouts can differ in the strides of unit axes, so those are part of the key."""
+    shape = layout.shape
+    if strides is None:
+        raise BufferError(
+            f"DLPack cannot describe the blocks of {describe(layout)}; export .physical to share "
+            "the memory, or pass copy=True"
+        )
+    if layout.size and any(stride < 0 and extent > 1 for stride, extent in zip(strides, shape)):
+        raise BufferError(
+            f"the strides {strides} run backwards, on which PyTorch aborts; flip the array back, "
+            "or pass copy=True"
+        )
+    header = CPU[0], *_TYPES[_dtypes.name_of(dtype)], 1, layout._form.base * dtype.itemsize
+    return array.array("q", [*header, *shape, *map(abs, strides)]).tobytes()
+
+
+@lru_cache(maxsize=1024)
+def _described(description: bytes) -> tuple[Layout, DType]:
+    device, code, bits, lanes, _, *words = array.array("q", description)
+    if device not in (CPU[0], 3, 11):  # CUDA's and ROCm's pinned memory is the CPU's too
+        raise BufferError(f"the tensor is on a device of DLPack type {device}; move it to the CPU")
+    if lanes != 1 or (code, bits) not in _NAMES:
+        raise BufferError(
+            f"DLPack's dtype of code {code}, {bits} bits and {lanes} lanes is not supported; "
+            f"cast to one of {', '.join(_TYPES)}"
+        )
+    dtype, ndim = _dtypes.resolve(_NAMES[code, bits]), len(words) // 2
+    shape, strides = as_shape(words[:ndim]), tuple(words[ndim:])
+    if 0 in shape:
+        return Layout("C", shape), dtype
+    layout = strided(shape, strides, -lowest_offset(shape, strides))
+    if layout.span * dtype.itemsize > MAX_BYTES:
+        raise LayoutError(f"shape {shape} with strides {strides} spans 2**63 bytes or more")
+    return layout, dtype

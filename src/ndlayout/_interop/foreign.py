@@ -1,0 +1,35 @@
+"""Objects that NumPy cannot read, or crashes on. A peer counts only if it is already imported."""
+
+import sys
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+from .._dtypes import DType
+from .._engine.operand import Operand
+from . import dlpack, mat, pytorch
+
+Importer: TypeAlias = Callable[[Any, DType | None, bool | None], Operand]  # object, dtype, copy
+
+
+@lru_cache(maxsize=256)
+def importer(kind: type) -> Importer | None:
+    """None if NumPy reads objects of this type well."""
+    if is_tensor(kind):
+        return lambda tensor, dtype, copy: pytorch.share(tensor, copy)
+    if issubclass(kind, getattr(sys.modules.get("ncnn"), "Mat", ())):
+        return _from_mat
+    if hasattr(kind, "__dlpack__") and not hasattr(kind, "__array__"):
+        return lambda producer, dtype, copy: dlpack.share(producer, {})
+    return None
+
+
+@lru_cache(maxsize=256)
+def is_tensor(kind: type) -> bool:
+    return issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _from_mat(source: Any, dtype: DType | None, copy: bool | None) -> Operand:
+    """`dtype` is a cast's. Only two-byte items, which have no default, take it as their own."""
+    names_it = dtype is not None and dtype.itemsize == mat.itemsize(source) == 2
+    return mat.share(source, dtype if names_it else None)

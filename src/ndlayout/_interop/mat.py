@@ -1,0 +1,122 @@
+"""ncnn's Mats as operands, and new Mats. Its binding cannot show the memory of a packed one."""
+
+import sys
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._dtypes import DType
+from .._engine.operand import Operand
+from .._engine.runtime._native import borrow, owned_by
+from .._layout import Layout, LayoutError
+from .._layout.errors import Shape
+
+_DEFAULT_DTYPES: dict[int, DType] = {1: np.dtype(np.int8), 4: np.dtype(np.float32)}
+_LARGEST_EXTENT = 2**31 - 1
+
+
+class Holder(NamedTuple):
+    """Keeps a Mat's storage alive, and remembers what the Mat was."""
+
+    shape: Shape
+    batched: bool
+    owners: tuple[object, ...]
+
+
+def itemsize(mat: Any) -> int:
+    return int(mat.elemsize // mat.elempack) if mat.elempack else 0
+
+
+def share(mat: Any, dtype: DType | None) -> Operand:
+    if mat.empty():
+        return Operand.new(Layout("C", (0,)), dtype or _DEFAULT_DTYPES[4])
+    dims, elemsize, pack, count = mat.dims, mat.elemsize, mat.elempack, getattr(mat, "n", 1)
+    dtype = _named_dtype(elemsize // max(pack, 1), dtype)
+
+    # A second header on the same storage counts as an owner. Unpacked, it shows its address.
+    alias = sys.modules["ncnn"].Mat(mat)
+    alias.dims = alias.elemsize = alias.elempack = 1
+    batch_bytes = 0
+    if count > 1:
+        alias.elemsize = elemsize  # a batch's step counts in it
+        first, second = alias.batch(0), alias.batch(1)
+        first.elemsize = second.elemsize = 1
+        address = borrow(first).address
+        batch_bytes = borrow(second).address - address
+    else:
+        address = borrow(alias).address
+
+    header = dims, mat.w, mat.h, mat.d, mat.c, pack, mat.cstep * elemsize, count, batch_bytes
+    layout = _layout(*header, dtype, mat.refcount is not None)
+    # A Mat that does not own its storage may be of a subclass that does. Nor does it hold its pool.
+    holder = Holder(layout._shape, count > 1, (alias, mat, mat.allocator))
+    return Operand(owned_by(holder, address, layout._form.span * dtype.itemsize), layout, dtype)
+
+
+def new(shape: Shape, dtype: DType, elempack: int, batched: bool) -> tuple[Any, Operand]:
+    """A Mat that owns its storage, with zeros in its gaps, and an operand of `shape` on it."""
+    import ncnn
+
+    count, (packed, *rest) = shape[0] if batched else 1, shape[batched:]
+    if max(shape) > _LARGEST_EXTENT:
+        raise LayoutError(f"shape {shape} is too large: a Mat's extents are 32-bit")
+    mat = ncnn.Mat()
+    sizes = {"elemsize": dtype.itemsize * elempack, "elempack": elempack}
+    mat.create(
+        (*reversed(rest), packed // elempack), **sizes, **({"n": count} if count > 1 else {})
+    )
+    if mat.empty():
+        raise MemoryError(f"ncnn could not allocate a Mat of shape {shape}")
+    operand = share(mat, dtype)
+    operand.clear_gaps()
+    return mat, operand.view(operand.layout[None]) if batched and count == 1 else operand
+
+
+def _named_dtype(size: int, dtype: DType | None) -> DType:
+    if dtype is None:
+        if size not in _DEFAULT_DTYPES:
+            raise TypeError(
+                f"a Mat has no dtype, and its {size}-byte items could be of several; "
+                "name it, as in nl.ncnn.from_mat(mat, 'float16') or 'bfloat16'"
+            )
+        return _DEFAULT_DTYPES[size]
+    if dtype.itemsize != size:
+        raise TypeError(
+            f"the Mat has {size}-byte items, so they are not {dtype}; name the dtype that it "
+            "holds, and cast afterwards with .to(dtype=...)"
+        )
+    return dtype
+
+
+@lru_cache(maxsize=1024)
+def _layout(
+    dims: int,
+    w: int,
+    h: int,
+    d: int,
+    c: int,
+    pack: int,
+    channel_bytes: int,
+    count: int,
+    batch_bytes: int,
+    dtype: DType,
+    owns: bool,
+) -> Layout:
+    """With the steps that the Mat really has. It is an `ncnn` format if they are the usual ones."""
+    if not 1 <= dims <= 4:
+        raise LayoutError(f"a Mat has 1 to 4 dims, but this one says {dims}")
+    packed, *rest = [(w,), (h, w), (c, h, w), (c, d, h, w)][dims - 1]
+    shape = (count,) * (count > 1) + (packed * pack, *rest)
+    letters, axis = "abcde"[: len(shape)], int(count > 1)
+    tag = letters + f"{pack}{letters[axis]}" * (pack > 1)
+    steps = f",stride={letters[axis]}:{channel_bytes}" * (dims > 2)
+    actual = Layout(tag + steps + f",stride=a:{batch_bytes}" * (count > 1), shape, dtype)
+
+    if not pack & (pack - 1):
+        name = "ncnn:batch" + f",pack={pack}" * (pack > 1) if count > 1 else f"ncnn:pack{pack}"
+        usual = Layout(name.removesuffix(":pack1"), shape, dtype)
+        # A Mat over an ndarray claims the gap after its last element, but does not have it.
+        if usual.same_mapping(actual) and (owns or usual.span <= actual.span):
+            return usual
+    return Layout(tag, shape) if actual.span == actual.size else actual

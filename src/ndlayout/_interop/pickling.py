@@ -1,0 +1,54 @@
+"""The pickled form of an array: a version, its layout, its dtype's name, and its bytes."""
+
+from pickle import PickleBuffer
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes
+from .._engine import execute
+from .._engine.operand import Operand
+from .._engine.runtime._native import borrow
+from .._layout import Layout, LayoutError
+from .._layout.derived import copy_layout, dense_layout
+
+VERSION = 1
+
+
+def dump(operand: Operand, protocol: int) -> tuple[Any, ...]:
+    """The bytes lie in a second layout. It is the same, unless that would carry a view's base."""
+    layout, dtype = operand.layout, operand.dtype
+    stored = layout
+    if not _is_self_contained(layout):
+        layout, stored = copy_layout(layout, dtype.itemsize), dense_layout(layout)
+        operand = execute.converted(operand, stored, dtype)
+    raw = operand.elements().view(np.uint8)
+    data = PickleBuffer(raw) if protocol >= 5 else raw.tobytes()  # type: ignore[arg-type]
+    return VERSION, layout, stored, _dtypes.name_of(dtype), data, protocol >= 5
+
+
+def restore(state: tuple[Any, ...]) -> Operand:
+    if state[0] != VERSION:
+        raise ValueError(
+            f"this array was pickled in version {state[0]!r} of the format, and this ndlayout "
+            f"reads version {VERSION}; upgrade ndlayout"
+        )
+    _, layout, stored, name, data, shared = state
+    dtype, memory = _dtypes.resolve(name), borrow(PickleBuffer(data).raw())
+    if memory.nbytes != stored.span * dtype.itemsize:
+        raise LayoutError(
+            f"a pickled {dtype} array with {stored!r} needs {stored.span * dtype.itemsize} bytes, "
+            f"but its buffer has {memory.nbytes}; pass the buffers in the order that pickling gave"
+        )
+    if shared and stored == layout:
+        return Operand.within(memory, layout, dtype)
+    return execute.converted(Operand.within(memory, stored, dtype), layout, dtype)
+
+
+def _is_self_contained(layout: Layout) -> bool:
+    """Whether its span holds its own elements and padding, and at most the gaps of an alignment."""
+    form = layout._form
+    if form.span == form.padded_size:
+        return not layout.overlaps_itself
+    pitched = form.spacing and any(gap and gap.option == "stride" for gap in form.spacing.gaps)
+    return layout.format is not None and not pitched

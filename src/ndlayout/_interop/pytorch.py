@@ -1,0 +1,47 @@
+"""PyTorch's tensors as operands. Its own DLPack export refuses some, and gets others wrong."""
+
+import sys
+from functools import cache
+from typing import Any
+
+from .. import _dtypes
+from .._engine import explain
+from .._engine.operand import Operand
+from . import dlpack
+
+
+def share(tensor: Any, copy: bool | None) -> Operand:
+    """Read-only where a write would be lost, or would go behind autograd's back."""
+    lazy = tensor.is_neg() or tensor.is_conj()
+    if lazy:
+        if copy is not None and not copy:
+            raise BufferError(
+                "the tensor is lazily negated or conjugated, so its values need a copy, but "
+                "copy=False; leave it out to allow one"
+            )
+        explain.remark("copy: the tensor is lazily negated or conjugated")
+        tensor = tensor.resolve_conj().resolve_neg()
+    try:
+        # A detached tensor holds the storage, even if the caller's is later given another.
+        capsule = sys.modules["torch"].to_dlpack(tensor.detach())
+        operand = dlpack.consume(capsule, legacy_is_readonly=False)
+    except (RuntimeError, BufferError, ValueError) as error:
+        raise BufferError(_why_not(tensor, error)) from None
+    if operand.dtype.itemsize == 1:
+        _check(tensor.dtype)
+    return operand.view(operand.layout, readonly=True) if lazy or tensor.requires_grad else operand
+
+
+def _why_not(tensor: Any, error: Exception) -> str:
+    if not tensor.is_cpu:
+        return f"the tensor is on device {tensor.device}; pass tensor.cpu()"
+    if tensor.is_nested or tensor.layout is not sys.modules["torch"].strided:
+        kind = "nested" if tensor.is_nested else tensor.layout
+        return f"the tensor is {kind}, not one strided array; pass tensor.to_dense(), or its parts"
+    return f"PyTorch cannot share this {type(tensor).__name__} of {tensor.dtype}: {error}"
+
+
+@cache
+def _check(dtype: object) -> None:
+    """PyTorch exports its placeholder dtypes, such as int4, as if they were bytes."""
+    _dtypes.resolve(str(dtype).removeprefix("torch."))
