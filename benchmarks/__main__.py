@@ -10,7 +10,7 @@ import sys
 
 from tests.support import dnnl
 
-SUITES = ["conversions", "computing", "exchange"]
+SUITES = ["conversions", "computing", "exchange", "native"]
 
 
 def measure(suite_name, match):

@@ -9,7 +9,13 @@ from ndlayout._engine.runtime import host
 from tests.support import dnnl
 
 DOCS = Path(__file__).parents[1] / "docs"
-PACKAGES = {"NumPy": "numpy", "PyTorch": "torch", "ncnn": "ncnn", "jax.jit": "jax"}
+PACKAGES = {
+    "NumPy": "numpy",
+    "PyTorch": "torch",
+    "ncnn": "ncnn",
+    "jax.jit": "jax",
+    "TVM FFI": "apache-tvm-ffi",
+}
 
 
 def fastest_peer(times):

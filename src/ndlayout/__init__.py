@@ -175,6 +175,7 @@ from ._array.views import (
 )
 from ._engine.explain import explain
 from ._engine.runtime.threads import get_num_threads, set_num_threads
+from ._export import export
 from ._files import load, save
 from ._layout import Layout, LayoutError
 from ._layout.layout import _unpickle_layout as _unpickle_layout
@@ -184,6 +185,7 @@ if _typing.TYPE_CHECKING:
     from ml_dtypes import float8_e4m3fn as float8_e4m3fn
     from ml_dtypes import float8_e5m2 as float8_e5m2
 
+    from . import ffi as ffi
     from . import fft as fft
     from . import linalg as linalg
     from . import ncnn as ncnn
@@ -192,7 +194,7 @@ else:
 
     def __getattr__(name):
         """These are imported on first use, which keeps `import ndlayout` quick."""
-        if name in ("fft", "linalg", "ncnn", "onednn"):
+        if name in ("ffi", "fft", "linalg", "ncnn", "onednn"):
             return _importlib.import_module(f".{name}", __name__)
         if name in ("bfloat16", "float8_e4m3fn", "float8_e5m2"):
             return getattr(_importlib.import_module("ml_dtypes"), name)
@@ -263,6 +265,7 @@ __all__ = [
     "expand_dims",
     "explain",
     "expm1",
+    "export",
     "eye",
     "finfo",
     "flip",

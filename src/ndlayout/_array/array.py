@@ -42,7 +42,8 @@ class Array(Methods, Exporter):
     array([1, 2, 4, 5, 3, 0, 6, 0], dtype=uint8)
     """
 
-    __slots__ = ("__weakref__", "_operand")
+    __slots__ = ("__weakref__", "_native", "_operand")
+    _native: Any
     _operand: Operand
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -332,6 +333,16 @@ class Array(Methods, Exporter):
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU
 
+    def __tvm_ffi_object__(self) -> Any:
+        """A plain tensor if it is strided and writable, else an `ndlayout.Array` handle."""
+        try:
+            return self._native
+        except AttributeError:
+            from .._interop import tvm  # loads TVM FFI
+
+        self._native = tvm.to_object(self._operand)
+        return self._native
+
     def __bool__(self) -> bool:
         return bool(self._values())
 
@@ -418,8 +429,9 @@ def copyto(dst: Array | NDArray, src: Any) -> None:
         copyto(adopt(stand_in), src)
         return np.copyto(dst, stand_in.ndarray())
 
-    src = as_source(src, destination.dtype)
-    extra = src.ndim - destination.layout.ndim
+    if type(src) is not Array:
+        src = as_source(src, destination.dtype)
+    extra = len(src._operand.layout._shape) - len(destination.layout._shape)
     if extra > 0 and src.shape[:extra] == (1,) * extra:
         src = src.squeeze(range(extra))
     try:

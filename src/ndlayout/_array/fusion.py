@@ -1,12 +1,12 @@
 """`fuse`: a Python function of arrays, run as the fewest kernels that can do it."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._dtypes import is_supported
+from .._dtypes import DTypeLike, is_supported
 from .._interop import foreign
 from .._trace.graph import Trace
 from .._trace.program import Program
@@ -66,6 +66,21 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
         return _rebuild(results, iter(returned(program(inputs, given), out)))
 
     return fused
+
+
+def program_of(
+    function: Callable[..., Any], args: Sequence[Any], layout: Any, dtype: DTypeLike | None
+) -> tuple[Program, list[Any]]:
+    """What the fused function would run for these arguments, with its results cast to `dtype`."""
+
+    def with_cast(*args: Any) -> list[Any]:
+        results: list[Any] = []
+        _flatten(function(*args), results)
+        return results if dtype is None else [asarray(result, dtype=dtype) for result in results]
+
+    leaves: list[Any] = []
+    nesting = _flatten((args, {}), leaves)
+    return _Cache(with_cast).find(nesting, leaves, _listed(layout))[:2]
 
 
 class _Traced(NamedTuple):

@@ -6,6 +6,7 @@ import click
 
 from .. import __version__
 from .convert import convert
+from .export import export
 from .formats import formats
 from .terminal import printable
 
@@ -35,4 +36,5 @@ def main() -> None:
 
 
 main.add_command(convert)
+main.add_command(export)
 main.add_command(formats)

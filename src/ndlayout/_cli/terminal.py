@@ -11,7 +11,7 @@ from rich.text import Text
 from .. import _dtypes
 
 
-def shape_option(_: click.Context, __: click.Parameter, text: str | None) -> tuple[int, ...] | None:
+def shape_option(_: object, __: object, text: str | None) -> tuple[int, ...] | None:
     if text is None:
         return None
     words = [word for word in re.split(r"[,xX\s]+", text.strip().strip("()[]")) if word]
@@ -20,7 +20,7 @@ def shape_option(_: click.Context, __: click.Parameter, text: str | None) -> tup
     return tuple(map(int, words))
 
 
-def dtype_option(_: click.Context, __: click.Parameter, text: str | None) -> _dtypes.DType | None:
+def dtype_option(_: object, __: object, text: str | None) -> _dtypes.DType | None:
     try:
         return None if text is None else _dtypes.resolve(text.lower())
     except TypeError as error:

@@ -19,7 +19,7 @@ from .plan.stage import Stage
 from .runtime import compiler, host
 from .runtime._native import allocate, launch
 from .runtime.threads import get_num_threads
-from .target import CACHE_LINE
+from .target import CACHE_LINE, Target
 
 CHUNK_BYTES = 1 << 17  # read and written at a go; less is not worth waking a thread for
 STREAM_BYTES = 8 << 20  # an output this large would only push its own input out of the cache
@@ -39,16 +39,13 @@ class Compiled:
     """No layout is empty. Raises NoKernel if NumPy has to do the call."""
 
     def __init__(self, outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> None:
-        _check_compilable(outputs)
-        self.outputs, self.layouts = outputs, layouts
-        nbytes = layouts[0]._form.padded_size * outputs[0].dtype.itemsize
-        self.may_stream = nbytes >= STREAM_BYTES and host.target().streams_well
+        self.outputs, self.layouts, self.target = outputs, layouts, host.target()
+        self.may_stream = may_stream(outputs, layouts)
         self.plans: dict[bool, tuple[Launch, ...]] = {}
         self.scratch_bytes = 0
-        if reductions(outputs):
-            plan = ReductionPlan(outputs, layouts, host.target())
-            self.plans[False] = tuple(map(_launch, plan.stages))
-            self.may_stream, self.scratch_bytes = False, plan.scratch_bytes
+        _check_compilable(outputs)
+        if not self.may_stream:  # otherwise it depends on the addresses
+            self._plan(stream=False)
 
     def __call__(self, operands: Sequence[Operand]) -> None:
         memories = [operand.memory for operand in operands]
@@ -67,10 +64,33 @@ class Compiled:
 
     def _launches(self, operands: Sequence[Operand]) -> tuple[Launch, ...]:
         stream = self.may_stream and _suits_streaming(operands, len(self.outputs))
-        if stream not in self.plans:
-            stages = plan_elementwise(self.outputs, self.layouts, host.target(), stream)
-            self.plans[stream] = tuple(map(_launch, stages))
+        return self.plans.get(stream) or self._plan(stream)
+
+    def _plan(self, stream: bool) -> tuple[Launch, ...]:
+        stages, self.scratch_bytes = plan_call(self.outputs, self.layouts, self.target, stream)
+        self.plans[stream] = tuple(_launch(stage, self.target) for stage in stages)
         return self.plans[stream]
+
+
+def plan_call(
+    outputs: tuple[Expr, ...], layouts: Sequence[Layout], target: Target, stream: bool
+) -> tuple[list[Stage], int]:
+    """The stages, and how many bytes of scratch memory they need."""
+    _check_compilable(outputs)
+    if reductions(outputs):
+        plan = ReductionPlan(outputs, layouts, target)
+        return plan.stages, plan.scratch_bytes
+    return plan_elementwise(outputs, layouts, target, stream), 0
+
+
+def may_stream(outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> bool:
+    nbytes = layouts[0]._form.padded_size * outputs[0].dtype.itemsize
+    return nbytes >= STREAM_BYTES and not reductions(outputs)
+
+
+def chunks_of(stage: Stage) -> int:
+    moved = sum(plan.nbytes for plan in stage.schedules)
+    return min(max(moved // CHUNK_BYTES, 1), max(plan.tasks for plan in stage.schedules), 1 << 20)
 
 
 def _check_compilable(outputs: tuple[Expr, ...]) -> None:
@@ -92,16 +112,14 @@ def _suits_streaming(operands: Sequence[Operand], destinations: int) -> bool:
     )
 
 
-def _launch(stage: Stage) -> Launch:
+def _launch(stage: Stage, target: Target) -> Launch:
     """Lays out the `Program` of module.c: a count, the steps, then their parameters."""
     schedules = stage.schedules
-    kernels = tuple(compiler.kernel(plan.spec, host.target()) for plan in schedules)
+    kernels = tuple(compiler.kernel(plan.spec, target) for plan in schedules)
     parameters = [encode(plan) for plan in schedules]
     header, start = [len(schedules)], 1 + 3 * len(schedules)
     for plan, kernel, words in zip(schedules, kernels, parameters):
         header += [kernel.address, plan.tasks, start]
         start += len(words)
     program = np.concatenate([np.array(header, np.int64), *parameters]).tobytes()
-    moved = sum(plan.nbytes for plan in schedules)
-    chunks = min(max(moved // CHUNK_BYTES, 1), max(plan.tasks for plan in schedules), 1 << 20)
-    return Launch(stage, kernels, program, chunks)
+    return Launch(stage, kernels, program, chunks_of(stage))

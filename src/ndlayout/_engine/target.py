@@ -15,7 +15,7 @@ class Target(NamedTuple):
 
     @property
     def streams_well(self) -> bool:
-        """One core of these servers writes past the cache more slowly than through it."""
+        """A core of these servers writes a few long runs faster through the cache than past it."""
         return self.cpu not in ("skylake-avx512", "cascadelake", "cooperlake")
 
     @property

@@ -19,6 +19,12 @@ def importer(kind: type) -> Importer | None:
         return lambda tensor, dtype, copy: pytorch.share(tensor, copy)
     if issubclass(kind, getattr(sys.modules.get("ncnn"), "Mat", ())):
         return _from_mat
+    if issubclass(kind, getattr(sys.modules.get("tvm_ffi"), "Tensor", ())) or (
+        kind.__module__ == f"{__package__}.tvm"
+    ):
+        from . import tvm
+
+        return lambda obj, dtype, copy: tvm.from_object(obj)
     if hasattr(kind, "__dlpack__") and not hasattr(kind, "__array__"):
         return lambda producer, dtype, copy: dlpack.share(producer, {})
     return None

@@ -13,14 +13,18 @@ _KEYWORDS = (
 )
 
 
-def c_header(form: Form, name: str, title: str) -> str:
+def check_identifier(operation: str, name: str) -> None:
     if not isinstance(name, str):
-        raise TypeError(f"to_c: the name must be a string, not {name!r}")
+        raise TypeError(f"{operation}: the name must be a string, not {name!r}")
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) or re.fullmatch(_KEYWORDS, name):
         raise ValueError(
-            f"to_c: {name!r} is not a C identifier; use ASCII letters, digits and underscores, "
-            "starting with a letter, and no keyword"
+            f"{operation}: {name!r} is not a C identifier; use ASCII letters, digits and "
+            "underscores, starting with a letter, and no keyword"
         )
+
+
+def c_header(form: Form, name: str, title: str) -> str:
+    check_identifier("to_c", name)
     numbers = range(len(form.axes))
     constants = {"NDIM": str(len(form.axes))}
     constants |= {f"EXTENT{n}": f"INT64_C({form.axes[n].extent})" for n in numbers}

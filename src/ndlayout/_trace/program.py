@@ -77,6 +77,7 @@ class Program:
                 layout = layout if domain.keepdims else layout.expand_dims(domain.axes)
             groups.setdefault(key, []).append(_Write(value.cast(dtype).expr, Source(slot, layout)))
 
+        self.temporaries = set(levels)
         self.makers = [Operand.maker(*result) for result in self.results]
         self.getters = [slot.get for slot in trace.slots]
         layouts = [slot.layout for slot in trace.slots] + [layout for layout, _ in self.results]

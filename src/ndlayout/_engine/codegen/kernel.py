@@ -6,7 +6,7 @@ does tasks `first` to `end`. A task is one block, or in a reduction all blocks t
 results. `operands` holds the start and the end of each operand's memory.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 
 from ..plan.spec import KernelSpec
@@ -21,23 +21,28 @@ SYMBOL = "kernel"
 
 
 def generate(spec: KernelSpec, target: Target) -> str:
+    return module({signature(SYMBOL): body(spec, target)}, target)
+
+
+def signature(symbol: str) -> str:
+    return f"void @{symbol}(ptr %parameters, ptr %operands, i64 %first, i64 %end)"
+
+
+def body(spec: KernelSpec, target: Target) -> Builder:
     b = Builder()
     _Kernel(b, spec, target).emit()
+    return b
+
+
+def module(functions: Mapping[str, Builder], target: Target, constants: Sequence[str] = ()) -> str:
+    """`functions` has the body for each signature."""
+    lines = [f'target triple = "{target.triple}"', *constants]
+    for head, b in functions.items():
+        lines += [f"define {head} #0 {{", "entry:", *b.stack_slots, *b.lines, "  ret void", "}"]
+    lines += sorted(set().union(*(b.declarations for b in functions.values())))
     bits = 8 * target.vector_bytes
-    return "\n".join(
-        [
-            f'target triple = "{target.triple}"',
-            f"define void @{SYMBOL}(ptr %parameters, ptr %operands, i64 %first, i64 %end) #0 {{",
-            "entry:",
-            *b.stack_slots,
-            *b.lines,
-            "  ret void",
-            "}",
-            *sorted(b.declarations),
-            f'attributes #0 = {{ nounwind "prefer-vector-width"="{bits}" '
-            f'"min-legal-vector-width"="{bits}" }}',
-        ]
-    )
+    widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
+    return "\n".join([*lines, f"attributes #0 = {{ nounwind {widths} }}"])
 
 
 class _Kernel:

@@ -41,16 +41,15 @@ def _load(spec: KernelSpec, target: Target) -> Kernel:
     key = f"{_generator_version()} {target} {spec}"
     code = disk_cache.read(key)
     if code is None:
-        code = compile_object(spec, target)
+        code = emit_object(generate(spec, target), target)
         disk_cache.write(key, code)
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     library = builder.export_symbol(SYMBOL).link(_linker(), f"kernel{next(_library_numbers)}")
     return Kernel(library[SYMBOL], library)
 
 
-def compile_object(spec: KernelSpec, target: Target) -> bytes:
-    text = generate(spec, target)
-    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+def emit_object(text: str, target: Target) -> bytes:
+    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.verify()
         return bytes(machine(target).emit_object(module))
 
@@ -58,6 +57,9 @@ def compile_object(spec: KernelSpec, target: Target) -> bytes:
 @cache
 def machine(target: Target) -> Any:
     _initialize()
+    if target.triple != llvm.get_process_triple():
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
     )

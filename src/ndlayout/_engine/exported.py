@@ -1,0 +1,105 @@
+"""Passes as one object file: their kernels, their constants, and a function that runs them in turn.
+
+The function takes one pointer for each parameter, then one to a workspace if it needs any.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._layout import Layout
+from .codegen import kernel
+from .codegen.ir import Builder
+from .codegen.parameters import encode
+from .compiled import chunks_of, may_stream, plan_call
+from .expr import Expr
+from .plan.spec import KernelSpec
+from .plan.stage import Stage
+from .runtime.compiler import emit_object
+from .target import CACHE_LINE, Target
+
+
+class Place(NamedTuple):
+    """Some bytes: from `start` within what a pointer points to."""
+
+    pointer: str
+    start: int
+    nbytes: int
+
+
+class ObjectFile:
+    def __init__(self, target: Target, parameters: int) -> None:
+        self.target, self.b = target, Builder()
+        self.parameters = [f"%parameter{number}" for number in range(parameters)]
+        self.workspace_bytes = 0
+        self._kernels: dict[KernelSpec, str] = {}
+        self._globals: list[str] = []
+
+    def constant(self, data: bytes) -> str:
+        name, escaped = (
+            f"@ndlayout.constant{len(self._globals)}",
+            "".join(f"\\{byte:02x}" for byte in data),
+        )
+        self._globals.append(
+            f'{name} = private constant [{len(data)} x i8] c"{escaped}", align {CACHE_LINE}'
+        )
+        return name
+
+    def temporary(self, nbytes: int) -> Place:
+        place = Place("%workspace", self.workspace_bytes, nbytes)
+        self.workspace_bytes += -(-nbytes // CACHE_LINE) * CACHE_LINE
+        return place
+
+    def add_pass(
+        self, outputs: tuple[Expr, ...], layouts: Sequence[Layout], places: Sequence[Place]
+    ) -> None:
+        b = self.b
+        stages, scratch_bytes = plan_call(outputs, layouts, self.target, stream=False)
+        places = [*places, self.temporary(scratch_bytes)]
+        if not may_stream(outputs, layouts):
+            return self._run(stages, places)
+        addresses = (b.advance(place.pointer, place.start) for place in places[: len(outputs)])
+        low_bits = (
+            b.scalar("and", b.pure(f"ptrtoint ptr {a} to i64"), CACHE_LINE - 1) for a in addresses
+        )
+        aligned = b.every([b.scalar("icmp eq", bits, 0) for bits in low_bits])
+        with b.when(aligned):
+            self._run(plan_call(outputs, layouts, self.target, stream=True)[0], places)
+        with b.when(b.pure(f"xor i1 {aligned}, true")):
+            self._run(stages, places)
+        return None
+
+    def compile(self, name: str) -> bytes:
+        pointers = [*self.parameters, *["%workspace"] * (self.workspace_bytes > 0)]
+        signature = f"void @{name}({', '.join(f'ptr {pointer}' for pointer in pointers)})"
+        functions = {signature: self.b} | {
+            f"internal {kernel.signature(symbol)}": kernel.body(spec, self.target)
+            for spec, symbol in self._kernels.items()
+        }
+        text = kernel.module(functions, self.target, self._globals)
+        if name in ("memcpy", "memset", "memmove") or text.count(f"@{name}(") > 1:
+            raise ValueError(f"the kernels call the C library's {name}; choose another name")
+        return emit_object(text, self.target)
+
+    def _run(self, stages: Sequence[Stage], places: Sequence[Place]) -> None:
+        """As `launch` does on one thread."""
+        b = self.b
+        for stage in stages:
+            operands = b.stack_slot(16 * len(stage.operands))
+            for index, number in enumerate(stage.operands):
+                pointer, start, nbytes = places[number]
+                for side, offset in enumerate((start, start + nbytes)):
+                    to = b.advance(operands, 8 * (2 * index + side))
+                    b.do(f"store ptr {b.advance(pointer, offset)}, ptr {to}")
+            chunks = chunks_of(stage)
+            with b.loop(0, chunks) as chunk:
+                for plan in stage.schedules:
+                    symbol = self._kernels.setdefault(
+                        plan.spec, f"ndlayout.kernel{len(self._kernels)}"
+                    )
+                    first, end = (
+                        b.scalar("udiv", b.scalar("mul", number, plan.tasks), chunks)
+                        for number in (chunk, b.scalar("add", chunk, 1))
+                    )
+                    parameters = self.constant(encode(plan).tobytes())
+                    arguments = f"ptr {parameters}, ptr {operands}, i64 {first}, i64 {end}"
+                    b.do(f"call void @{symbol}({arguments})")

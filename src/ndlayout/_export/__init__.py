@@ -1,0 +1,104 @@
+"""`export`: a conversion or fused function as an object file and a C header."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .._array.array import asarray
+from .._array.calls import NUMBERS
+from .._array.fusion import program_of
+from .._dtypes import DTypeLike
+from .._engine.operand import Operand
+from .._engine.plan.spec import NoKernel
+from .._engine.target import Target
+from .._layout.c_header import check_identifier
+from .._trace.graph import Inputs
+from .._trace.program import Given, Program
+from .header import header
+
+
+class Exported(NamedTuple):
+    object_file: Path
+    header: Path
+
+
+def export(
+    path: str | os.PathLike[str],
+    /,
+    *examples: Any,
+    function: Callable[..., Any] | None = None,
+    layout: Any = None,
+    dtype: DTypeLike | None = None,
+    name: str | None = None,
+    target: str | None = None,
+    cpu: str | None = None,
+) -> Exported:
+    """Writes `path`.o and `path`.h, which need nothing but the C library to run.
+
+    The C function, by default named after the file, does `function(*examples)`, or without
+    `function` converts its one example. The examples give only layouts, shapes and dtypes, but
+    Python numbers among them are built in. `layout` and `dtype` are those of the results.
+    `target` is an LLVM triple and `cpu` an LLVM CPU name; by default they are this machine's.
+    """
+    from .._engine.runtime import host  # loads LLVM
+
+    stem = Path(path).with_suffix("") if Path(path).suffix in (".o", ".h") else Path(path)
+    name = stem.name if name is None else name
+    check_identifier("export", name)
+    if function is None and (len(examples) != 1 or callable(examples[0])):
+        raise TypeError("export: a conversion takes one example array; for more, pass function=")
+    machine = host.target() if target is None and cpu is None else host.named_target(target, cpu)
+
+    # Each gets an operand of its own, by which it is recognised later.
+    args = [a if type(a) in NUMBERS or isinstance(a, str) else asarray(a).view() for a in examples]
+    program, inputs = program_of(function or asarray, args, layout, dtype)
+    arrays = [operand for operand in inputs if isinstance(operand, Operand)]
+    try:
+        code, workspace_bytes = _compile(program, inputs, arrays, name, machine)
+    except NoKernel as refusal:
+        raise TypeError(f"export: {refusal}, and exported code has no NumPy to do it") from None
+
+    given = [Given(operand.layout, operand.dtype) for operand in arrays]
+    text = header(name, program.results, given, workspace_bytes, machine)
+    files = Exported(*(stem.with_name(stem.name + suffix) for suffix in (".o", ".h")))
+    files.object_file.write_bytes(code)
+    files.header.write_text(text)
+    return files
+
+
+def _compile(
+    program: Program, inputs: Inputs, arrays: list[Operand], name: str, target: Target
+) -> tuple[bytes, int]:
+    from .._engine.exported import ObjectFile, Place
+
+    file = ObjectFile(target, len(program.results) + len(arrays))
+    operands = [get(inputs) for get in program.getters]
+    places = {
+        len(operands) + number: Place(file.parameters[number], 0, layout.span * dtype.itemsize)
+        for number, (layout, dtype) in enumerate(program.results)
+    }
+    for slot in sorted(
+        {use.operand for step in program.passes for use in step.uses} - places.keys()
+    ):
+        operand, nbytes = operands[slot], operands[slot].memory.nbytes
+        if operand in arrays:
+            pointer = file.parameters[len(program.results) + arrays.index(operand)]
+            places[slot] = Place(pointer, 0, nbytes)
+        elif slot in program.temporaries:
+            places[slot] = file.temporary(nbytes)
+        else:
+            places[slot] = Place(file.constant(bytes(operand.memory)), 0, nbytes)
+
+    dtypes = [operand.dtype for operand in operands] + [dtype for _, dtype in program.results]
+    for run, uses, refusals in program.passes:
+        if refusals:
+            raise NoKernel("an array of signed exponents has to be checked for negative ones")
+        if not all(layout.size for layout in run.layouts):
+            raise ValueError("export: an array is empty, so there is nothing to compile")
+        seen = []
+        for use, layout in zip(uses, run.layouts):
+            (pointer, start, _), itemsize = places[use.operand], dtypes[use.operand].itemsize
+            seen.append(Place(pointer, start + use.lowest * itemsize, layout.span * itemsize))
+        file.add_pass(run.outputs, run.layouts, seen)
+    return file.compile(name), file.workspace_bytes

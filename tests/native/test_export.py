@@ -1,0 +1,148 @@
+"""Exported kernels, linked into C programs: on this machine, and on AArch64 under qemu."""
+
+import platform
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import ndlayout as nl
+from ndlayout._cli import main
+from tests.support import oracle
+from tests.support.arrays import dirty
+from tests.support.peers import require
+
+RNG = np.random.default_rng(0)
+X = RNG.standard_normal((2, 21, 9, 11), np.float32)
+TABLE = np.linspace(1, 2, 11, dtype=np.float32)
+MACHINES = {
+    "here": ({}, ["cc"], []),
+    "x86-64-v2": ({"cpu": "x86-64-v2"}, ["cc"], []),
+    "aarch64": (
+        {"target": "aarch64-linux-gnu", "cpu": "cortex-a72"},
+        ["aarch64-linux-gnu-gcc", "-static"],
+        ["qemu-aarch64"],
+    ),
+}
+
+
+@pytest.fixture(params=MACHINES)
+def machine(request):
+    if request.param == "x86-64-v2" and platform.machine() != "x86_64":
+        pytest.skip("this is no x86 machine")
+    options, compiler, emulator = MACHINES[request.param]
+    for tool in compiler[0], *emulator:
+        require(shutil.which(tool), tool)
+    return options, compiler, emulator
+
+
+def run_in_c(files, inputs, outputs, compiler=("cc",), emulator=(), misalignment=0):
+    """Each output's bytes. Outputs and the workspace start out dirty."""
+    name, header = files.header.stem, files.header.read_text()
+    labels = [f"OUT{n}" for n in range(outputs)] + [f"IN{n}" for n in range(len(inputs))]
+    labels += ["WORKSPACE"] * ("WORKSPACE" in header)
+    sizes = {label: f"{name}_{label}_BYTES" for label in labels}
+    lines = [f"char *{label} = dirty({size});" for label, size in sizes.items()]
+    read = {label: size for label, size in sizes.items() if "IN" in label}
+    lines += [f"if (!fread({label}, {size}, 1, stdin)) return 1;" for label, size in read.items()]
+    lines += [f"{name}({', '.join(f'(void *){label}' for label in labels)});"]
+    lines += [f"fwrite({k}, {size}, 1, stdout);" for k, size in sizes.items() if "OUT" in k]
+    source, program = files.header.with_name("main.c"), files.header.with_name("main")
+    source.write_text(
+        f'#include <stdio.h>\n#include <stdlib.h>\n#include <string.h>\n#include "{name}.h"\n'
+        "static char *dirty(size_t n) { char *start = aligned_alloc(64, n / 64 * 64 + 128);"
+        f" return memset(start + {misalignment}, 0xFF, n); }}\n"
+        f"int main(void) {{ {' '.join(lines)} return 0; }}\n"
+    )
+    flags = ["-std=c11", "-Wall", "-Werror", "-Wl,--fatal-warnings", "-lm", "-o", program]
+    subprocess.run([*compiler, source, files.object_file, *flags], check=True)
+    data = b"".join(nl.asarray(x).storage.tobytes() for x in inputs)
+    return subprocess.run([*emulator, program], input=data, capture_output=True, check=True).stdout
+
+
+@pytest.mark.parametrize(
+    ("source", "tag", "dtype"),
+    [
+        (X, "aBcd16b", "bfloat16"),
+        (X.astype(np.float16), "acdb", "float64"),
+        (RNG.integers(0, 256, (1, 50, 37, 3), np.uint8).transpose(0, 3, 1, 2), "abcd", "float16"),
+    ],
+    ids=["blocks", "transpose", "pixels"],
+)
+def test_conversions(machine, tmp_path, source, tag, dtype):
+    options, *tools = machine
+    files = nl.export(tmp_path / "convert", source, layout=tag, dtype=dtype, **options)
+    assert run_in_c(files, [source], 1, *tools) == oracle.pack(source.astype(dtype), tag).tobytes()
+
+
+def test_fused_functions_with_views_constants_and_reductions(machine, tmp_path):
+    def function(x, y, shift, power):
+        scaled = x[:, 1:] * TABLE + y[:, :0:-1] * shift
+        return (scaled - scaled.max(1, keepdims=True)) * 2**power, scaled.argmax(1), x % 0.25
+
+    options, *tools = machine
+    args = dirty(X, "aBcd8b"), dirty(X * X, "acdb"), np.float32(0.5)
+    files = nl.export(
+        tmp_path / "fused.o", *args, 3, function=nl.fuse(function), layout="C", **options
+    )
+    expected = function(X, X * X, np.float32(1.5), 3)
+    assert run_in_c(files, [*args[:2], np.float32(1.5)], 3, *tools) == b"".join(
+        part.tobytes() for part in expected
+    )
+
+
+def test_our_own_functions_are_accurate_there_too(machine, tmp_path):
+    def function(x):
+        return np.exp(x), np.log(abs(x)), np.tanh(x), np.sin(x * 1e6), abs(x) ** x, x.sum()
+
+    options, *tools = machine
+    files = nl.export(tmp_path / "maths", X, function=function, **options)
+    with np.errstate(all="ignore"):
+        expected = np.concatenate([np.ravel(part) for part in function(X)])
+    np.testing.assert_allclose(np.frombuffer(run_in_c(files, [X], 6, *tools), "f4"), expected, 2e-6)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it names an x86 CPU")
+@pytest.mark.parametrize("misalignment", [0, 4])
+def test_a_large_output_may_lie_anywhere(tmp_path, misalignment):
+    x = RNG.integers(0, 256, (2048, 1024), np.uint8)
+    files = nl.export(tmp_path / "large", x, dtype="float32", cpu="x86-64-v2")
+    assert run_in_c(files, [x], 1, misalignment=misalignment) == x.astype(np.float32).tobytes()
+
+
+def test_the_command_line(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "ops.py").write_text("def add(x, y):\n    return x + y\n")
+    for command, inputs, expected in [
+        ("--shape 2,21,9,11 --to nhwc", [X], oracle.pack(X, "acdb")),
+        ("--function ops.py:add --input C 2x21x9x11 f32 --input C 11 f32", [X, TABLE], X + TABLE),
+    ]:
+        done = CliRunner().invoke(main, ["export", "kernel", *command.split()])
+        assert done.output == "Wrote kernel.o and kernel.h.\n"
+        files = nl._export.Exported(tmp_path / "kernel.o", tmp_path / "kernel.h")
+        assert run_in_c(files, inputs, 1) == expected.tobytes()
+    subprocess.run(["c++", "-fsyntax-only", "-Wall", "-Werror", "-xc++", "kernel.h"], check=True)
+    for command in "", "--shape 2 --function ops.py:absent", "--shape 2 --target mips":
+        assert CliRunner().invoke(main, ["export", "bad", *command.split()]).exit_code == 2
+
+
+@pytest.mark.parametrize(
+    ("example", "options", "error", "words"),
+    [
+        (X, {"name": "x*/y"}, ValueError, "C identifier"),
+        (X, {"name": "sinf", "function": np.sin}, ValueError, "C library"),
+        (X, {"target": 'aarch64-"'}, ValueError, "triple"),
+        (X, {"target": "aarch64-linux-gnu", "cpu": "haswell"}, ValueError, "cortex"),
+        (X, {"function": np.arctan}, TypeError, "no kernel for arctan"),
+        (X, {"layout": "hwc"}, nl.LayoutError, "hwc"),
+        (X[:0], {}, ValueError, "empty"),
+        (np.ones(3, int), {"function": lambda x: x**x}, TypeError, "exponents"),
+        (np.sin, {}, TypeError, "function="),
+    ],
+)
+def test_mistakes_write_nothing(tmp_path, example, options, error, words):
+    with pytest.raises(error, match=words):
+        nl.export(tmp_path / "kernel", example, **options)
+    assert not list(tmp_path.iterdir())
