@@ -21,7 +21,8 @@ def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     shutil.copytree(ROOT, tmp_path / "source", ignore=litter)
     python("-m", "build", "--outdir", "dist", "source")
     (wheel,) = (tmp_path / "dist").glob("*-cp311-abi3-*.whl")
-    assert "ndlayout/py.typed" in zipfile.ZipFile(wheel).namelist()
+    shipped = set(zipfile.ZipFile(wheel).namelist())
+    assert {"ndlayout/py.typed", "ndlayout/include/ndlayout/view.h"} <= shipped
     python("-m", "pip", "install", "--no-deps", "--target", "site", wheel)
 
     logical = np.arange(90_000.0).reshape(300, 300)

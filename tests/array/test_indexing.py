@@ -41,6 +41,16 @@ def test_arrays_as_keys_and_values():
     oracle.assert_same_bits(x, a)
 
 
+def test_updating_a_slice_takes_one_pass(engine):
+    x = dirty(A, "aBc4b")
+
+    def update():
+        x[:, 1:7] += 1
+
+    assert nl.explain(update).engines == (engine,)
+    assert (x - A).sum(axis=(0, 2)).tolist() == [0, *[12] * 6, 0, 0, 0]
+
+
 def test_a_mask_on_a_slice_leaves_its_neighbours():
     x = nl.ones((2, 16), layout="aB16b")
     part = x[:, :3]

@@ -14,21 +14,20 @@ from .. import _dtypes
 from .._dtypes import DType, DTypeLike, NDArray
 from .._engine import execute
 from .._engine.operand import Operand
-from .._engine.runtime._native import Exporter
-from .._interop import buffer, dlpack, pickling
+from .._interop import pickling
 from .._layout import Layout, LayoutError, LayoutLike, views
 from .._layout.derived import copy_layout
 from .._layout.errors import IntsLike, check_order
 from .._layout.layout import Order, describe, resolve, wrap
 from .._layout.recipe import recipe_of
 from . import intake
+from .contents import Contents
 from .methods import Methods, unpacked
-from .printing import array_repr, array_str
 from .subarrays import Subarrays
 
 
 @final
-class Array(Methods, Exporter):
+class Array(Methods, Contents):
     """An n-dimensional array in any layout. Make one with `asarray`, `from_physical` or `zeros`.
 
     Its shape and indices are logical: they do not depend on the layout.
@@ -42,9 +41,7 @@ class Array(Methods, Exporter):
     array([1, 2, 4, 5, 3, 0, 6, 0], dtype=uint8)
     """
 
-    __slots__ = ("__weakref__", "_native", "_operand")
-    _native: Any
-    _operand: Operand
+    __slots__ = ("__weakref__",)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         raise TypeError("make an Array with nl.asarray, nl.from_physical, nl.zeros or the like")
@@ -144,10 +141,6 @@ class Array(Methods, Exporter):
         flat = self.ravel(order)
         return flat.copy() if flat._operand.memory.overlaps(self._operand.memory) else flat
 
-    def tofile(self, *args: Any, **kwargs: Any) -> None:
-        """Writes the logical values in C order, as `ndarray.tofile` does."""
-        self._values().tofile(*args, **kwargs)
-
     def _order(self, order: str) -> Order:
         if order == "A":
             return self.layout.order or "C"
@@ -167,37 +160,12 @@ class Array(Methods, Exporter):
             )
         return asarray(operand.ndarray().view(wanted))
 
-    def tolist(self) -> Any:
-        """The values as nested lists of Python numbers."""
-        return self._values().tolist()
-
-    def tobytes(self, order: Order = "C") -> bytes:
-        """The logical values, densely in `order`. `storage` has the bytes as they lie."""
-        return self._values().tobytes(order)
-
     def item(self, *index: Any) -> Any:
         """One element as a Python number."""
         if index and self.layout.strides is None:
             key = unpacked(index)
             return (self[key] if isinstance(key, tuple) else self.flat[key]).item()
         return self._values().item(*index)
-
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray:
-        """The same memory if it is strided; if it is blocked, a read-only snapshot in C order."""
-        operand = self._operand
-        wanted = operand.dtype if dtype is None else np.dtype(dtype)
-        if operand.strided() is not None:
-            return np.array(operand.ndarray().view(), wanted, copy=copy)
-        if copy:
-            return self.to("C", copy=True)._values().astype(wanted, copy=False)
-        return self._values().astype(wanted, copy=False)
-
-    def _values(self) -> NDArray:
-        """The logical values, to be read only."""
-        return execute.values(self._operand)
-
-    def _buffer_for(self, flags: int) -> NDArray:
-        return buffer.stand_in(self._operand, flags)
 
     # Views
 
@@ -218,10 +186,10 @@ class Array(Methods, Exporter):
         return asarray(view._values().copy())
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        if views.is_basic(key):
-            copyto(self._view(self.layout[key]), value)
-        else:
+        if not views.is_basic(key):
             indexing.scatter(self, key, value)
+        elif not _is_written_back(view := self._view(self.layout[key]), value):
+            copyto(view, value)
 
     def __iter__(self) -> Iterator[Array]:
         return map(self.__getitem__, range(len(self)))
@@ -319,53 +287,11 @@ class Array(Methods, Exporter):
             raise ValueError(f"the CPU has no streams, so stream must be None, not {stream!r}")
         return self
 
-    def __dlpack__(
-        self,
-        /,
-        *,
-        stream: Any = None,
-        max_version: tuple[int, int] | None = None,
-        dl_device: tuple[int, int] | None = None,
-        copy: bool | None = None,
-    ) -> Any:
-        return dlpack.export(self._operand, stream, max_version, dl_device, copy)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CPU
-
-    def __tvm_ffi_object__(self) -> Any:
-        """A plain tensor if it is strided and writable, else an `ndlayout.Array` handle."""
-        try:
-            return self._native
-        except AttributeError:
-            from .._interop import tvm  # loads TVM FFI
-
-        self._native = tvm.to_object(self._operand)
-        return self._native
-
-    def __bool__(self) -> bool:
-        return bool(self._values())
-
-    def __int__(self) -> int:
-        return int(self._values())
-
-    def __float__(self) -> float:
-        return float(self._values())
-
-    def __complex__(self) -> complex:
-        return complex(self._values())
-
-    def __index__(self) -> int:
-        return operator.index(self._values())
-
     def __contains__(self, value: Any) -> bool:
         return bool((self == value).any())
 
     def __round__(self, ndigits: int | None = None) -> Any:
         return round(self.item()) if ndigits is None else self.round(ndigits)
-
-    def __format__(self, spec: str) -> str:
-        return format(self._values(), spec) if spec else str(self)
 
     def __reduce_ex__(self, protocol: SupportsIndex, /) -> tuple[Any, ...]:
         return exchange._unpickle_array, pickling.dump(self._operand, operator.index(protocol))
@@ -375,12 +301,6 @@ class Array(Methods, Exporter):
 
     def __deepcopy__(self, memo: object) -> Array:
         return self.copy()
-
-    def __repr__(self) -> str:
-        return array_repr(self._operand)
-
-    def __str__(self) -> str:
-        return array_str(self._operand)
 
 
 def adopt(operand: Operand) -> Array:
@@ -443,6 +363,14 @@ def copyto(dst: Array | NDArray, src: Any) -> None:
 def check_device(device: Any) -> None:
     if device is not None and device != "cpu":
         raise ValueError(f"device must be 'cpu' or None, not {device!r}")
+
+
+def _is_written_back(view: Array, value: Any) -> bool:
+    """`x[key] += y` ends by assigning the view to itself, which need not take a pass."""
+    if not isinstance(value, Array) or (value.layout, value.dtype) != (view.layout, view.dtype):
+        return False
+    memory, unpadded = view._operand.memory, view.layout._form.padded_size == view.size
+    return unpadded and not memory.readonly and memory.address == value._operand.memory.address
 
 
 def _is_relabelling(old: Layout, new: Layout) -> bool:

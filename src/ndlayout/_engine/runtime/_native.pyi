@@ -32,6 +32,8 @@ def owned_by(owner: object, address: int, nbytes: int, /) -> Memory:
 class Exporter:
     """A base class. A request for its buffer is passed on to what `_buffer_for(flags)` returns."""
 
+    __slots__ = ()
+
     def __buffer__(self, flags: int, /) -> memoryview: ...
 
 def to_capsule(memory: Memory, description: bytes, flags: int, /) -> object:

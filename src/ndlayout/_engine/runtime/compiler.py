@@ -81,6 +81,7 @@ def _generator_version() -> str:
     """Changes whenever the same description could give other code."""
     digest = hashlib.sha256(f"{llvm.llvm_version_info}".encode())
     folder = Path(codegen.__file__).parent
-    for path in [Path(__file__), folder.parent / "plan" / "spec.py", *sorted(folder.glob("*.py*"))]:
+    described_by = [folder.parent / name for name in ("expr.py", "target.py", "plan/spec.py")]
+    for path in [Path(__file__), *described_by, *sorted(folder.glob("*.py*"))]:
         digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -1,0 +1,99 @@
+"""The ways in which an array gives out its contents: to Python, NumPy and native code."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from .._dtypes import DTypeLike, NDArray
+from .._engine import execute
+from .._engine.operand import Operand
+from .._engine.runtime._native import Exporter
+from .._interop import buffer, dlpack
+from .._layout import Layout
+from .._layout.layout import Order
+from .printing import array_repr, array_str
+
+
+class Contents(Exporter):
+    __slots__ = ("_native", "_operand")
+    _native: Any
+    _operand: Operand
+
+    def _values(self) -> NDArray:
+        """The logical values, to be read only."""
+        return execute.values(self._operand)
+
+    def tolist(self) -> Any:
+        """The values as nested lists of Python numbers."""
+        return self._values().tolist()
+
+    def tobytes(self, order: Order = "C") -> bytes:
+        """The logical values, densely in `order`. `storage` has the bytes as they lie."""
+        return self._values().tobytes(order)
+
+    def tofile(self, *args: Any, **kwargs: Any) -> None:
+        """Writes the logical values in C order, as `ndarray.tofile` does."""
+        self._values().tofile(*args, **kwargs)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray:
+        """The same memory if it is strided; if it is blocked, a read-only snapshot in C order."""
+        operand = self._operand
+        wanted = operand.dtype if dtype is None else np.dtype(dtype)
+        if operand.strided() is not None:
+            return np.array(operand.ndarray().view(), wanted, copy=copy)
+        if copy:
+            own = execute.converted(operand, Layout("C", operand.layout.shape), operand.dtype)
+            return own.ndarray().astype(wanted, copy=False)
+        return self._values().astype(wanted, copy=False)
+
+    def _buffer_for(self, flags: int) -> NDArray:
+        return buffer.stand_in(self._operand, flags)
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        return dlpack.export(self._operand, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CPU
+
+    def __tvm_ffi_object__(self) -> Any:
+        """A plain tensor if it is strided and writable, else an `ndlayout.Array` handle."""
+        try:
+            return self._native
+        except AttributeError:
+            from .._interop import tvm  # loads TVM FFI
+
+        self._native = tvm.to_object(self._operand)
+        return self._native
+
+    def __bool__(self) -> bool:
+        return bool(self._values())
+
+    def __int__(self) -> int:
+        return int(self._values())
+
+    def __float__(self) -> float:
+        return float(self._values())
+
+    def __complex__(self) -> complex:
+        return complex(self._values())
+
+    def __index__(self) -> int:
+        return operator.index(self._values())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._values(), spec) if spec else str(self)
+
+    def __repr__(self) -> str:
+        return array_repr(self._operand)
+
+    def __str__(self) -> str:
+        return array_str(self._operand)
