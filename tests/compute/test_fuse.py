@@ -173,6 +173,44 @@ def test_nothing_that_it_reads_goes_stale():
     assert (model.forward(x).tolist(), derived(x).tolist()) == ([20, 20], [6, 6])
 
 
+class Scale:
+    def __init__(self, value):
+        self.value = value
+
+    def __mul__(self, x):
+        return x * self.value
+
+    def __eq__(self, other):
+        return self.value == other.value
+
+    def __hash__(self):
+        return 0
+
+
+@pytest.mark.parametrize(
+    ("state", "use", "change"),
+    [
+        (np.ones(2), lambda x, w: x * w / float(w.sum()), lambda w: w.put(0, 3)),
+        (np.ones(2, ">f8"), lambda x, w: x * w, lambda w: w.fill(3)),
+        (np.ones(10**5), lambda x, w: x * w[0], lambda w: w.fill(3)),
+        (collections.UserDict(k=1), lambda x, d: x * d["k"], lambda d: d.update(k=3)),
+        (collections.deque([1]), lambda x, d: x * d[-1], lambda d: d.append(3)),
+        ([1, 2], lambda x, own: x * own[-1], list.pop),
+        (Scale(1), lambda x, scale: scale * x, lambda scale: setattr(scale, "value", 3)),
+    ],
+)
+def test_outside_state_of_every_kind(state, use, change):
+    fused, x = nl.fuse(lambda x: use(x, state)), np.ones(2)
+    before = fused(x).tolist()
+    change(state)
+    assert before != fused(x).tolist() == use(x, state).tolist()
+
+
+def test_equal_arguments_need_not_be_the_same():
+    fused, x = nl.fuse(lambda x, scale: scale * x), np.ones(2, np.int8)
+    assert [fused(x, Scale(value)).dtype for value in (2, 2.0)] == ["int8", "float64"]
+
+
 def test_a_function_that_counts_its_calls_is_traced_once():
     calls = 0
 
@@ -180,7 +218,7 @@ def test_a_function_that_counts_its_calls_is_traced_once():
     def function(x):
         nonlocal calls
         calls += 1
-        return x * CHANNELS[:, None, None]
+        return softmax(nl.exp(x) * CHANNELS[:, None, None], 1) * math.pi
 
     function(A), function(B)
     assert calls == 1

@@ -181,6 +181,14 @@ def test_tensors_as_operands():
     assert nl.asarray([tensor, tensor]).dtype == oracle.BFLOAT16
 
 
+def test_a_fused_function_keeps_no_view_of_an_outside_tensor():
+    tensor = torch.ones(2)
+    fused = nl.fuse(lambda x: x * tensor)
+    fused(np.ones(2))
+    tensor.data = torch.full((2,), 5.0)
+    assert fused(np.ones(2)).tolist() == [5, 5]
+
+
 def test_lifetimes():
     def with_its_storage_replaced():
         tensor = torch.full((48,), 7.0)

@@ -1,5 +1,6 @@
 """oneDNN's descriptors against its own reorder, and its layers against PyTorch."""
 
+import copy
 import pickle
 import subprocess
 import sys
@@ -55,6 +56,8 @@ def test_what_onednn_cannot_describe():
     for layout in *odd, blocked[:, 3:], blocked[:, :35], blocked[::-1]:
         with pytest.raises(nl.LayoutError, match="oneDNN"):
             nl.onednn.to_memory_desc(layout, "float32")
+    with pytest.raises(TypeError, match="copied"):
+        copy.copy(nl.onednn.to_memory_desc(blocked, "float32"))
     with pytest.raises(TypeError, match="complex64"):
         nl.onednn.to_memory_desc(blocked, "complex64")
 

@@ -132,6 +132,7 @@ def test_the_command_line(tmp_path, monkeypatch):
     ("example", "options", "error", "words"),
     [
         (X, {"name": "x*/y"}, ValueError, "C identifier"),
+        (X, {"name": "new"}, ValueError, "another name"),
         (X, {"name": "sinf", "function": np.sin}, ValueError, "C library"),
         (X, {"target": 'aarch64-"'}, ValueError, "triple"),
         (X, {"target": "aarch64-linux-gnu", "cpu": "haswell"}, ValueError, "cortex"),

@@ -1,5 +1,6 @@
 """Packed functions, with real C++ on the other side."""
 
+import enum
 import gc
 import pickle
 import sys
@@ -54,6 +55,7 @@ def test_values_come_back_with_their_types():
     values += [{"a": [1, (0.5, None)], (1, "b"): {2: b"c"}, None: [[]], 2.5: 2**70}]
     for value in values:
         assert repr(echo(value)) == repr(nl.ffi.unbox(nl.ffi.box(value))) == repr(value)
+    assert echo([enum.Enum("Tag", {"a": "nhwc"}, type=str).a]) == ["nhwc"]
     scalars = np.int64(2**53 + 1), np.bool_(True), np.float16(0.5), oracle.BFLOAT16.type(3)
     assert repr(echo(scalars)) == repr((2**53 + 1, True, 0.5, 3.0))
 
@@ -87,7 +89,7 @@ def test_only_a_writable_strided_array_passes_for_a_tensor(native):
     x = nl.asarray(A.copy())
     raw = native.first_stride.__tvm_ffi_object__()
     assert [call(v) for call in (native.first_stride, raw) for v in (x, x.T)] == [10, 1] * 2
-    for other in x.to("aB4b"), x.broadcast_to(x.shape):
+    for other in x.to("aB4b"), x.broadcast_to(x.shape), x[::-1]:
         for call in native.first_stride, raw:
             with pytest.raises(TypeError, match=r"ndlayout\.Array"):
                 call(other)
@@ -127,6 +129,8 @@ def test_native_code_uses_our_engine(native):
     target = nl.zeros(A.shape, layout="Ab2a")
     nl.ffi.get("ndlayout.copyto")(target, A)
     assert target.tolist() == A.tolist() and nl.ffi.get("ndlayout.nop")(1, target) is None
+    with pytest.raises(ValueError, match="read-only"):  # it would write to a copy
+        nl.ffi.get("ndlayout.copyto")(A.astype(">i4"), A)
     with pytest.raises(nl.LayoutError, match="nchw"):
         nl.ffi.get("ndlayout.convert")(A, "nchw")
 

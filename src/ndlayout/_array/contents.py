@@ -65,7 +65,7 @@ class Contents(Exporter):
         return dlpack.CPU
 
     def __tvm_ffi_object__(self) -> Any:
-        """A plain tensor if it is strided and writable, else an `ndlayout.Array` handle."""
+        """A plain tensor if DLPack can share it for writing, else an `ndlayout.Array` handle."""
         try:
             return self._native
         except AttributeError:

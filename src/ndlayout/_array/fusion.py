@@ -1,19 +1,20 @@
 """`fuse`: a Python function of arrays, run as the fewest kernels that can do it."""
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._dtypes import DTypeLike, is_supported
+from .._dtypes import DTypeLike
 from .._interop import foreign
 from .._trace.graph import Trace
 from .._trace.program import Program
 from .array import asarray
 from .calls import NUMBERS, Symbolic, build, destinations, returned, take_in
 from .methods import Methods
-from .surroundings import Surroundings
+from .surroundings import UNCHANGING, Surroundings
 from .tracer import NeedsValue, Tracer, check_nothing_is_stored, term_of
 
 _MOST_PROGRAMS = 256
@@ -134,23 +135,9 @@ class _Cache:
         traced = _Traced(program, nesting_of_results, Surroundings(self.function, fixed))
         if len(self.programs) >= _MOST_PROGRAMS:
             self.programs = {}
-        if _is_reusable(trace, traced.surroundings):
+        if traced.surroundings.complete:
             self.programs[nesting, kinds, targets] = traced
         return traced
-
-
-def _is_reusable(trace: Trace, surroundings: Surroundings) -> bool:
-    """Not if it may hold something computed from an outside array, whose values can change."""
-    outside = [asarray(a)._operand.memory for a in surroundings.arrays if is_supported(a.dtype)]
-    read = [operand.memory for operand in trace.captured]
-    return not surroundings.too_many and (
-        not outside
-        or all(
-            any(map(memory.overlaps, others))
-            for memories, others in ((outside, read), (read, outside))
-            for memory in memories
-        )
-    )
 
 
 def _is_scalar(leaf: Any) -> bool:
@@ -170,7 +157,8 @@ def _take_in(leaf: Any, value_needed: bool) -> tuple[Any, Any]:
             f"fuse: an argument must be an array, a number or hashable, not {type(leaf).__name__}; "
             "nl.asarray makes an array"
         ) from None
-    return None, _Fixed(type(leaf), leaf)
+    # Equal objects of other kinds can still differ, as Scale(1) and Scale(1.0) do.
+    return None, _Fixed(type(leaf) if isinstance(leaf, UNCHANGING) else id(leaf), leaf)
 
 
 def _listed(given: Any) -> Any:
@@ -178,7 +166,7 @@ def _listed(given: Any) -> Any:
 
 
 def _flatten(value: Any, leaves: list[Any]) -> _Nested | None:
-    if not isinstance(value, list | tuple | dict):
+    if type(value) not in (list, tuple, dict, OrderedDict) and not hasattr(type(value), "_make"):
         leaves.append(value)
         return None
     keys, entries = (tuple(value), value.values()) if isinstance(value, dict) else ((), value)
@@ -190,5 +178,5 @@ def _rebuild(nesting: _Nested | None, leaves: Any) -> Any:
         return next(leaves)
     entries = [_rebuild(entry, leaves) for entry in nesting.entries]
     if issubclass(nesting.kind, dict):
-        return dict(zip(nesting.keys, entries))
+        return nesting.kind(zip(nesting.keys, entries))
     return getattr(nesting.kind, "_make", nesting.kind)(entries)

@@ -209,7 +209,6 @@ def term_of(arg: Any, trace: Trace) -> Term:
     if type(arg) in NUMBERS:
         return trace.literal(arg)
     operand, (_, _, claim) = take_in(arg)
-    trace.captured.append(operand)
     return trace.constant(operand, claim)
 
 

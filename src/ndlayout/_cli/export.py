@@ -1,6 +1,7 @@
 """`ndlayout export`."""
 
 import runpy
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -76,6 +77,7 @@ def _function(reference: str) -> Callable[..., Any]:
     file, _, name = reference.rpartition(":")
     if not file:
         raise click.BadParameter(f"write {reference!r} as FILE.py:NAME", param_hint="--function")
+    sys.path.insert(0, str(Path(file).absolute().parent))  # as when Python runs the file
     found: Callable[..., Any] | None = runpy.run_path(file).get(name)
     if not callable(found):
         raise click.BadParameter(f"{file!r} defines no function {name!r}", param_hint="--function")

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._array.array import asarray
-from .._array.calls import NUMBERS
+from .._array.array import Array, asarray
 from .._array.fusion import program_of
 from .._dtypes import DTypeLike
 from .._engine.operand import Operand
@@ -15,7 +14,7 @@ from .._engine.target import Target
 from .._layout.c_header import check_identifier
 from .._trace.graph import Inputs
 from .._trace.program import Given, Program
-from .header import header
+from .header import RESERVED, header
 
 
 class Exported(NamedTuple):
@@ -46,12 +45,14 @@ def export(
     stem = Path(path).with_suffix("") if Path(path).suffix in (".o", ".h") else Path(path)
     name = stem.name if name is None else name
     check_identifier("export", name)
+    if name in RESERVED or name.endswith("_t"):
+        raise ValueError(f"export: C or C++ already gives {name!r} a meaning; pass another name=")
     if function is None and (len(examples) != 1 or callable(examples[0])):
         raise TypeError("export: a conversion takes one example array; for more, pass function=")
     machine = host.target() if target is None and cpu is None else host.named_target(target, cpu)
 
     # Each gets an operand of its own, by which it is recognised later.
-    args = [a if type(a) in NUMBERS or isinstance(a, str) else asarray(a).view() for a in examples]
+    args = [example.view() if isinstance(example, Array) else example for example in examples]
     program, inputs = program_of(function or asarray, args, layout, dtype)
     arrays = [operand for operand in inputs if isinstance(operand, Operand)]
     try:

@@ -7,6 +7,12 @@ from .._engine.target import Target
 from .._layout.layout import describe, wrap
 from .._trace.program import Given
 
+_RESERVED = """
+    alignas alignof and asm bool catch class constexpr decltype delete explicit export false
+    friend linux main mutable namespace new noexcept not nullptr operator or private protected
+    public template this throw true try typeid typename unix using virtual xor
+"""
+RESERVED = frozenset(_RESERVED.split())
 _C_TYPES = {"float32": "float", "float64": "double", "complex64": "float", "complex128": "double"}
 
 

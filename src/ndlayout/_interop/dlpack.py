@@ -2,7 +2,6 @@
 
 import array
 import atexit
-from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -62,13 +61,6 @@ def export(
     return to_capsule(memory, description, _LEGACY)
 
 
-def unchecked_capsule(operand: Operand) -> object:
-    """For a consumer that takes negative strides, and hears of read-only in some other way."""
-    layout = operand.layout
-    assert layout.strides is not None
-    return to_capsule(operand.memory, _words(layout, layout.strides, operand.dtype), _LEGACY)
-
-
 def share(producer: Any, options: dict[str, Any]) -> Operand:
     """`options` are further keywords for `__dlpack__`, which an old producer does without."""
     try:
@@ -98,12 +90,8 @@ def _description(layout: Layout, strides: tuple[int, ...] | None, dtype: DType) 
             f"the strides {strides} run backwards, on which PyTorch aborts; flip the array back, "
             "or pass copy=True"
         )
-    return _words(layout, map(abs, strides), dtype)
-
-
-def _words(layout: Layout, strides: Iterable[int], dtype: DType) -> bytes:
     header = CPU[0], *_TYPES[_dtypes.name_of(dtype)], 1, layout._form.base * dtype.itemsize
-    return array.array("q", [*header, *layout.shape, *strides]).tobytes()
+    return array.array("q", [*header, *shape, *map(abs, strides)]).tobytes()
 
 
 @lru_cache(maxsize=1024)

@@ -36,10 +36,11 @@ class Handle(tvm_ffi.Object):
 
 def to_object(operand: Operand) -> Any:
     layout, memory, dtype = operand.layout, operand.memory, operand.dtype
-    if layout.strides is not None and not memory.readonly:
-        return tvm_ffi.from_dlpack(dlpack.unchecked_capsule(operand))
+    # What DLPack refuses must not become a tensor, which TVM FFI may hand on to PyTorch.
+    with contextlib.suppress(BufferError):
+        return tvm_ffi.from_dlpack(dlpack.export(operand, None, None, None, None))
     flat = Operand(memory, Layout("C", layout.span), dtype)
-    storage = tvm_ffi.from_dlpack(dlpack.unchecked_capsule(flat))
+    storage = tvm_ffi.from_dlpack(dlpack.export(flat, None, (1, 0), None, None))
     return Handle(
         storage=storage,
         dtype=name_of(dtype),

@@ -103,7 +103,6 @@ class Trace:
         self.sources: list[Source] = []
         self.temporaries: dict[int, Value] = {}  # what each of these slots holds
         self.refusals: dict[int, str] = {}  # slots that, if true, end the call with a ValueError
-        self.captured: list[Operand] = []  # the arrays that a fused function names
         self._known: dict[object, Any] = {}
 
     # Leaves

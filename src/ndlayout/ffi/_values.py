@@ -6,7 +6,9 @@ from typing import Any, final
 
 import numpy as np
 
+from .._array import intake
 from .._array.array import Array, adopt, asarray
+from .._dtypes import is_supported
 from .._interop import foreign, tvm
 from .._interop.tvm import tvm_ffi
 from . import _errors
@@ -77,13 +79,16 @@ def _box(value: Any, parents: tuple[int, ...]) -> Any:
         return value
     if hasattr(type(value), "__tvm_ffi_object__"):
         return value.__tvm_ffi_object__()
-    if isinstance(value, np.generic) and type(value.item()) in _PASSED_AS_THEY_ARE:
+    if isinstance(value, str):
+        return tvm_ffi.convert(str.__str__(value))  # an enum's own `str` is its name
+    if isinstance(value, np.generic) and is_supported(value.dtype):
         return box(value.item())
     if isinstance(value, list | tuple | dict):
         return _box_container(value, parents)
     if isinstance(value, np.ndarray) or foreign.importer(type(value)):  # type: ignore[arg-type]
-        return asarray(value).__tvm_ffi_object__()
-    if isinstance(value, str | bytes | bytearray | int | float | np.dtype | ctypes.c_void_p):
+        operand, copied = intake.take(value, None)
+        return tvm.to_object(operand.view(operand.layout, readonly=True) if copied else operand)
+    if isinstance(value, bytes | bytearray | int | float | np.dtype | ctypes.c_void_p):
         return tvm_ffi.convert(value)
     if callable(value):
         return packed(value)

@@ -43,6 +43,9 @@ class Handle:
         finalizer = weakref.finalize(self, destroy, self._as_parameter_)
         finalizer.atexit = False  # another thread may still be using it
 
+    def __reduce__(self) -> Any:
+        raise TypeError("oneDNN's objects cannot be copied or pickled; keep the Layout instead")
+
 
 def set_library(path: str | os.PathLike[str]) -> None:
     """Names the libdnnl to use. It must be called before the first use of oneDNN."""

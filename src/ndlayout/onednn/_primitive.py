@@ -10,7 +10,7 @@ import numpy as np
 
 from .._array.array import Array, adopt, asarray
 from .._array.calls import Out, destination
-from .._array.delegation import deliver
+from .._array.delegation import deliver, untraceable
 from .._array.reductions import any as any_of
 from .._engine import execute, explain
 from .._engine.operand import Operand
@@ -132,6 +132,8 @@ class Primitive:
 
     def _source(self, x: Array) -> Operand:
         name = type(self).__name__
+        if not isinstance(x, Array):
+            raise untraceable(name)
         if x.shape != self.src_layout.shape:
             raise ValueError(
                 f"{name}: the input has shape {x.shape}, but input_shape is "
