@@ -21,7 +21,7 @@ from .tile import Side, Tiler
 BLOCK_BYTES = 16384  # of all operands together: this block and the next fit the first cache
 UNCACHED_BYTES = 4 << 20  # beyond a core's own caches
 LONGEST_TABLE = 1024
-PREFETCHED_RUNS = 32  # as many as a core's own prefetcher follows
+SHORT_RUN = 4 * CACHE_LINE  # bytes: too few for a core's own prefetcher to follow
 MOST_STACK_BYTES = 1 << 19  # for the totals of a reduction
 
 
@@ -93,7 +93,7 @@ def schedule(
         plan = _blocked(spec, nest, tiler, room, plan.nbytes)
     if _totals_in_block(plan, False) * total_bytes > MOST_STACK_BYTES:
         raise NoKernel("the operands' blocks and steps make the kept axes too irregular")
-    stream = stream and (target.streams_well or _runs_written(plan) > PREFETCHED_RUNS)
+    stream = stream and (target.streams_well or _run_written(plan) <= SHORT_RUN)
     if stream and all(_stores_lines(plan, output, target) for output in range(len(outputs))):
         return plan._replace(spec=plan.spec._replace(streams=True))
     return plan
@@ -205,13 +205,15 @@ def _row_offsets(loops: Sequence[Loop], operand: int) -> Offsets:
     return offsets
 
 
-def _runs_written(plan: Schedule) -> int:
-    """Into how many separate stretches of the first destination a block writes."""
+def _run_written(plan: Schedule) -> int:
+    """How many bytes of the first destination a block writes in a row, on average."""
     terms = [
         np.arange(sweep.length) * (dim.strides[0] or 0) if sweep.rows[0] is None else sweep.rows[0]
         for dim, sweep in zip(plan.spec.dims, plan.sweeps)
     ]
-    return 1 + int(np.count_nonzero(np.diff(np.sort(outer_sum(0, terms), axis=None)) > 1))
+    offsets = np.sort(outer_sum(0, terms), axis=None)
+    runs = 1 + int(np.count_nonzero(np.diff(offsets) > 1))
+    return offsets.size * plan.spec.itemsizes[0] // runs
 
 
 def _stores_lines(plan: Schedule, output: int, target: Target) -> bool:
