@@ -119,8 +119,8 @@ def test_bad_settings(monkeypatch, name, value, message):
 
 COUNT_COMPILATIONS = """
         from ndlayout._engine.runtime import compiler
-        compiled, compile_object = [], compiler.compile_object
-        compiler.compile_object = lambda *args: compiled.append(args) or compile_object(*args)
+        compiled, emit_object = [], compiler.emit_object
+        compiler.emit_object = lambda *args: compiled.append(args) or emit_object(*args)
 """
 
 
