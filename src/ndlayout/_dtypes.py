@@ -9,6 +9,8 @@ DType: TypeAlias = np.dtype[Any]
 DTypeLike: TypeAlias = npt.DTypeLike
 NDArray: TypeAlias = npt.NDArray[Any]
 
+NUMBERS = frozenset([bool, int, float, complex])  # Python's own, which have no dtype
+
 _NUMPY_NAMES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128"),

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._dtypes import DType, NDArray
+from .._dtypes import NUMBERS, DType, NDArray
 from .._engine.operand import Operand
 from .._layout import LayoutLike
 from .._trace import elementwise
@@ -17,8 +17,6 @@ from .methods import Methods
 
 Out: TypeAlias = Array | NDArray | None
 Rule: TypeAlias = Callable[..., Any]  # from Terms and options to a Value, or a tuple of them
-
-NUMBERS = frozenset([bool, int, float, complex])
 
 
 class Symbolic(Methods):

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple, final
 import numpy as np
 
 from .. import _dtypes
-from .._dtypes import DType, DTypeLike
+from .._dtypes import NUMBERS, DType, DTypeLike
 from .._layout import LayoutLike
 from .._layout.errors import MAX_RANK
 from .array import Array, asarray, check_device
-from .calls import NUMBERS
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 

@@ -16,7 +16,7 @@ from .._dtypes import NDArray
 from .._engine import execute, explain
 from .._layout import LayoutLike
 from .._layout.derived import dense_layout
-from .._trace.program import Given, check_out
+from .._trace.program import check_out
 from . import intake
 from .array import Array, asarray, copyto
 from .calls import Out, Symbolic, destinations
@@ -97,7 +97,7 @@ def deliver(result: Array, out: Out, layout: LayoutLike | None) -> Any:
     if out is None:
         return result.to(layout)
     _, (given,) = destinations(out, layout)
-    check_out(result.shape, result.dtype, Given(*given))
+    check_out(result.shape, result.dtype, given)
     copyto(out, result)
     return out
 

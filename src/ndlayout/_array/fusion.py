@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._dtypes import DTypeLike
+from .._dtypes import NUMBERS, DTypeLike
 from .._interop import foreign
 from .._trace.graph import Trace
 from .._trace.program import Program
 from .array import asarray
-from .calls import NUMBERS, Symbolic, build, destinations, returned, take_in
+from .calls import Symbolic, build, destinations, returned, take_in
 from .methods import Methods
 from .surroundings import UNCHANGING, Surroundings
 from .tracer import NeedsValue, Tracer, check_nothing_is_stored, term_of

@@ -5,13 +5,11 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
-from .._dtypes import DType, NDArray
+from .._dtypes import NUMBERS, DType, NDArray
 from .._engine import execute, explain
 from .._engine.operand import Operand
 from .._interop import foreign
 from .._layout import Layout
-
-_NUMBERS = {bool, int, float, complex}
 
 
 def take(obj: Any, dtype: DType | None, copy: bool | None = None) -> tuple[Operand, bool]:
@@ -33,7 +31,7 @@ def take(obj: Any, dtype: DType | None, copy: bool | None = None) -> tuple[Opera
 def readable(obj: Any) -> Any:
     """`obj` with the tensors and Mats in it replaced by their values. NumPy can crash on a Mat."""
     if isinstance(obj, list | tuple):
-        if set(map(type, obj)) <= _NUMBERS:
+        if set(map(type, obj)) <= NUMBERS:
             return obj
         return (tuple if isinstance(obj, tuple) else list)(map(readable, obj))
     if importer := foreign.importer(type(obj)):  # type: ignore[arg-type]

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
+from .._dtypes import NUMBERS
 from .._interop import foreign
 from . import creation, data_types, elementwise, intake, joining, reductions, views
 from .array import Array, asarray, copyto
-from .calls import NUMBERS, apply_ufunc, traceable
+from .calls import apply_ufunc, traceable
 from .delegation import delegate, deliver
 from .methods import Methods
 

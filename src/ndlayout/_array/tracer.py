@@ -9,14 +9,14 @@ from typing import Any, NoReturn, final
 import numpy as np
 
 from .. import _dtypes
-from .._dtypes import DType, DTypeLike
+from .._dtypes import NUMBERS, DType, DTypeLike
 from .._layout import Layout, LayoutError, LayoutLike, views
 from .._layout.layout import Order
 from .._trace import elementwise
 from .._trace.graph import Number, Term, Trace, Value
 from .._trace.program import Given, check_out
 from . import protocols
-from .calls import NUMBERS, Symbolic, take_in
+from .calls import Symbolic, take_in
 from .delegation import untraceable
 from .methods import unpacked
 

@@ -15,7 +15,7 @@ from .expr import Expr
 from .plan.spec import KernelSpec
 from .plan.stage import Stage
 from .runtime.compiler import emit_object
-from .target import CACHE_LINE, Target
+from .target import CACHE_LINE, Target, whole_lines
 
 
 class Place(NamedTuple):
@@ -46,7 +46,7 @@ class ObjectFile:
 
     def temporary(self, nbytes: int) -> Place:
         place = Place("%workspace", self.workspace_bytes, nbytes)
-        self.workspace_bytes += -(-nbytes // CACHE_LINE) * CACHE_LINE
+        self.workspace_bytes += whole_lines(nbytes)
         return place
 
     def add_pass(

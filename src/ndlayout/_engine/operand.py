@@ -16,7 +16,7 @@ from .._layout.layout import strided, wrap
 from .runtime._native import Memory, allocate, borrow
 
 _CHEAP_TO_ZERO = 1 << 16  # bytes
-_SCALAR = Layout("C", ())
+SCALAR = Layout("C", ())
 
 
 @final
@@ -87,7 +87,7 @@ class Operand:
     def scalar(cls, number: complex, dtype: DType) -> Operand:
         """NumPy converts it, and refuses an integer that does not fit."""
         array = np.array(number, dtype)
-        operand = cls(borrow(array), _SCALAR, dtype)
+        operand = cls(borrow(array), SCALAR, dtype)
         operand._strided = array
         return operand
 

@@ -5,6 +5,10 @@ from typing import NamedTuple
 CACHE_LINE = 64
 
 
+def whole_lines(nbytes: int) -> int:
+    return -(-nbytes // CACHE_LINE) * CACHE_LINE
+
+
 class Target(NamedTuple):
     triple: str
     cpu: str

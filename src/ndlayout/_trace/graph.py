@@ -11,7 +11,7 @@ import numpy as np
 
 from .._dtypes import DType
 from .._engine.expr import Expr, cast, load, loads, rewrite
-from .._engine.operand import Operand
+from .._engine.operand import SCALAR, Operand
 from .._layout import Layout
 from .._layout.derived import reduced_layout
 from .._layout.errors import Shape
@@ -89,12 +89,10 @@ class Number(NamedTuple):
         def operand(inputs: Inputs) -> Operand:
             return Operand.scalar(self.get(inputs), dtype)
 
-        return self.trace.once((self.get, dtype), operand, _SCALAR, dtype)
+        return self.trace.once((self.get, dtype), operand, SCALAR, dtype)
 
 
 Term: TypeAlias = Value | Number
-
-_SCALAR = Layout("C", ())
 
 
 class Trace:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from ..expr import Expr, identity, reductions
-from ..target import CACHE_LINE
+from ..target import whole_lines
 from .body import TileBody
 from .casts import element_of
 from .ir import Vector, constant, like
@@ -32,7 +32,7 @@ class Accumulators:
         for node in self.nodes:
             for results in self.groups:
                 self.offsets[node, results] = self.nbytes
-                self.nbytes += -(-len(results) * node.dtype.itemsize // CACHE_LINE) * CACHE_LINE
+                self.nbytes += whole_lines(len(results) * node.dtype.itemsize)
 
     def reset(self, at: str) -> None:
         for node in self.nodes:

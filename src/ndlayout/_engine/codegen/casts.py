@@ -40,7 +40,7 @@ def cast(b: Builder, x: Vector, source: DType, to: DType, target: Target) -> Vec
         exact = name_of(to) == "bfloat16" and x.bits > 16
         if exact and x.bits == 64:
             x = _to_53_bits(b, x, signed)
-        x = _int_to_float(b, x, signed, "double" if exact or to.itemsize == 8 else "float")
+        x = int_to_float(b, x, signed, "double" if exact or to.itemsize == 8 else "float")
     if to.itemsize > 2:
         return b.convert("fpext" if to.itemsize == 8 else "fptrunc", x, element_of(to))
     x = _round_to_odd(b, x) if x.bits == 64 else x
@@ -70,7 +70,7 @@ def _to_53_bits(b: Builder, x: Vector, signed: bool) -> Vector:
     return b.select(large, b.op("and", b.op("or", x, sticky), ~0x7FF), x)
 
 
-def _int_to_float(b: Builder, x: Vector, signed: bool, element: str) -> Vector:
+def int_to_float(b: Builder, x: Vector, signed: bool, element: str) -> Vector:
     if x.bits < 32:  # every CPU converts signed 32-bit lanes
         x, signed = b.convert("sext" if signed else "zext", x, "i32"), True
     return b.convert("sitofp" if signed else "uitofp", x, element)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from .casts import int_to_float
 from .elementary import multiply_add, negated
 from .ir import Builder, Vector, like
 from .power import halves
@@ -33,9 +34,8 @@ def _truncated_quotient(b: Builder, x: Vector, y: Vector, signed: bool) -> Vecto
         return b.op("sdiv" if signed else "udiv", x, y)
     # CPUs divide vectors only of floats. With this many spare digits, truncating is exact.
     element = "double" if x.bits == 32 else "float"
-    wide = [b.convert("sext" if signed else "zext", v, "i32") for v in (x, y)]
+    exact = b.op("fdiv", *(int_to_float(b, v, signed, element) for v in (x, y)))
     signed = signed or x.bits < 32
-    exact = b.op("fdiv", *(b.convert("sitofp" if signed else "uitofp", v, element) for v in wide))
     return b.convert("trunc", b.convert("fptosi" if signed else "fptoui", exact, "i32"), x.element)
 
 

@@ -8,11 +8,11 @@ import numpy as np
 from ..._layout import Layout
 from ..._layout.axis import Axis, Digit
 from ..._layout.form import Form
-from ..expr import Expr, load, loads
+from ..expr import Expr, load
 from ..target import Target
 from .cut import cut
 from .schedule import schedule
-from .stage import Stage, padding_stages
+from .stage import Stage, itemsizes_of, padding_stages
 
 
 def plan_elementwise(
@@ -22,8 +22,7 @@ def plan_elementwise(
     forms = [layout._form for layout in layouts]
     if len(outputs) == 1 and not outputs[0].args:
         outputs, forms = _as_words(outputs[0], forms)
-    sources = sorted(loads(outputs), key=lambda node: node.value)
-    itemsizes = tuple(node.dtype.itemsize for node in (*outputs, *sources))
+    itemsizes = itemsizes_of(outputs)
 
     nests, reached = cut(forms, pads=len(set(layouts[: len(outputs)])) == 1)
     schedules = tuple(schedule(nest, outputs, itemsizes, target, stream) for nest in nests)

@@ -21,11 +21,11 @@ from ..._layout.errors import Shape
 from ..._layout.form import Form, assemble
 from ..._layout.layout import wrap
 from ..expr import Expr, load, loads, reductions, renumbered, rewrite
-from ..target import CACHE_LINE, Target
+from ..target import Target, whole_lines
 from .cut import cut_apart
 from .nest import Loop, Nest
 from .schedule import Schedule, schedule
-from .stage import Stage, padding_stages
+from .stage import Stage, itemsizes_of, padding_stages
 
 ENOUGH_TASKS = 64
 TASK_BYTES = 1 << 17  # a share smaller than this is not worth a total of its own
@@ -51,19 +51,17 @@ class ReductionPlan:
         kept, reduced = cut_apart(call.forms, call.axes)
         totals_bytes = call.results * sum(node.dtype.itemsize for node in call.totals)
         shares = min(ENOUGH_TASKS, call.nbytes // TASK_BYTES)
+        room = min(SCRATCH_BYTES, call.nbytes // 8) // totals_bytes  # for this many shares
         if len(reduced) == 1:
             schedules = call.schedules(kept, reduced, self.target)
             shares //= max(plan.tasks for plan in schedules)
-            shares = min(shares, min(SCRATCH_BYTES, call.nbytes // 8) // totals_bytes)
-            if shares < 2:
+            if min(shares, room) < 2:
                 return self.stages.append(Stage("reduction", call.numbers, schedules))
         elif len(reduced) * totals_bytes > SCRATCH_BYTES:
             for half in call.halves():
                 self._plan(outputs, half)
             return None
-        else:
-            shares = min(shares, min(SCRATCH_BYTES, call.nbytes // 8) // totals_bytes)
-        return self._through_scratch(call, shares)
+        return self._through_scratch(call, min(shares, room))
 
     def _through_scratch(self, call: "_Call", wanted: int) -> None:
         totals, sources = renumbered(call.totals)
@@ -82,7 +80,7 @@ class ReductionPlan:
         starts, end = [], 0
         for node in totals:
             starts.append(end // node.dtype.itemsize)
-            end += -(-count * call.results * node.dtype.itemsize // CACHE_LINE) * CACHE_LINE
+            end += whole_lines(count * call.results * node.dtype.itemsize)
         self.scratch_bytes = max(self.scratch_bytes, end)
         origin = Nest((0, *starts, *[0] * len(sources)))
         schedules = first.schedules(list(map(origin.times, kept)), boxes, self.target)
@@ -126,8 +124,7 @@ class _Call:
         self.numbers = (0, *(number for number, _ in operands))
         self.forms: list[Form] = [self.guide._form]
         self.forms += [layout.broadcast_to(self.shape)._form for _, layout in operands]
-        nodes = *outputs, *sorted(loads(outputs), key=lambda node: node.value)
-        self.itemsizes = (itemsize, *(node.dtype.itemsize for node in nodes))
+        self.itemsizes = (itemsize, *itemsizes_of(outputs))
 
     def schedules(
         self, kept: list[Nest], reduced: list[Nest], target: Target

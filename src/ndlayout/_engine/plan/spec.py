@@ -41,9 +41,7 @@ class KernelSpec(NamedTuple):
     reduces: bool = False
     accumulates: bool = False  # whether a result's terms are spread over several tiles
     streams: bool = False  # whether whole tiles are stored past the cache
-    prefetched: tuple[
-        int, ...
-    ] = ()  # operands in which a tile asks for its place in the next block
+    prefetched: tuple[int, ...] = ()  # operands whose next block a tile asks for
 
     @property
     def first_destination(self) -> int:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._layout.form import Form
-from ..expr import Expr, zero
+from ..expr import Expr, loads, zero
 from ..target import Target
 from .cut import cut_padding
 from .schedule import Schedule, schedule
@@ -18,6 +18,12 @@ class Stage(NamedTuple):
     title: str
     operands: tuple[int, ...]  # the call's, by number; -1 is its scratch memory
     schedules: tuple[Schedule, ...]
+
+
+def itemsizes_of(outputs: Sequence[Expr]) -> tuple[int, ...]:
+    """Of the destinations, then of the sources."""
+    sources = sorted(loads(outputs), key=lambda node: node.value)
+    return tuple(node.dtype.itemsize for node in (*outputs, *sources))
 
 
 def padding_stages(
