@@ -34,7 +34,6 @@ from numpy import (
     uint64,
 )
 
-from . import nd4j
 from ._array.array import Array, asarray, copyto
 from ._array.creation import empty, empty_like, full, full_like, ones, ones_like, zeros, zeros_like
 from ._array.data_types import API_VERSIONS as _API_VERSIONS
@@ -175,8 +174,6 @@ from ._array.views import (
 )
 from ._engine.explain import explain
 from ._engine.runtime.threads import get_num_threads, set_num_threads
-from ._export import export
-from ._files import load, save
 from ._layout import Layout, LayoutError
 from ._layout.layout import _unpickle_layout as _unpickle_layout
 
@@ -189,16 +186,31 @@ if _typing.TYPE_CHECKING:
     from . import fft as fft
     from . import linalg as linalg
     from . import ncnn as ncnn
+    from . import nd4j as nd4j
     from . import onednn as onednn
+    from ._export import export
+    from ._files import load, save
 else:
+    # These are imported on first use, which keeps `import ndlayout` quick.
+    _SUBMODULES = "ffi", "fft", "image", "linalg", "ncnn", "nd4j", "onednn"
+    _HOMES = {
+        "compare": "._debug",
+        "guess_layout": "._debug",
+        "export": "._export",
+        "load": "._files",
+        "save": "._files",
+        **dict.fromkeys(["bfloat16", "float8_e4m3fn", "float8_e5m2", "int4", "uint4"], "ml_dtypes"),
+    }
 
     def __getattr__(name):
-        """These are imported on first use, which keeps `import ndlayout` quick."""
-        if name in ("ffi", "fft", "linalg", "ncnn", "onednn"):
+        if name in _SUBMODULES:
             return _importlib.import_module(f".{name}", __name__)
-        if name in ("bfloat16", "float8_e4m3fn", "float8_e5m2"):
-            return getattr(_importlib.import_module("ml_dtypes"), name)
+        if name in _HOMES:
+            return getattr(_importlib.import_module(_HOMES[name], __name__), name)
         raise AttributeError(f"module 'ndlayout' has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *_SUBMODULES, *_HOMES})
 
 
 __version__ = "0.1.0"

@@ -17,8 +17,7 @@ _NUMPY_NAMES = (
 )
 _ML_NAMES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 _ABBREVIATIONS = {
-    **{f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (32, 64)},
-    "fp16": "float16",
+    **{f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)},
     "bf16": "bfloat16",
 }
 

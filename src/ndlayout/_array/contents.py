@@ -74,6 +74,11 @@ class Contents(Exporter):
         self._native = tvm.to_object(self._operand)
         return self._native
 
+    def __dask_tokenize__(self) -> object:
+        from .._interop import dask
+
+        return dask.token(self._operand)
+
     def __bool__(self) -> bool:
         return bool(self._values())
 

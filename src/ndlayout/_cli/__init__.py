@@ -1,14 +1,15 @@
 """The `ndlayout` command."""
 
+import importlib
 from typing import Any
 
 import click
 
 from .. import __version__
-from .convert import convert
-from .export import export
-from .formats import formats
 from .terminal import printable
+
+# Each is the function of that name in the module of that name.
+_COMMANDS = "convert", "inspect", "compare", "guess", "show", "formats", "export"
 
 
 class _Failure(click.ClickException):
@@ -16,6 +17,14 @@ class _Failure(click.ClickException):
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
+        if cmd_name not in _COMMANDS:
+            return None
+        return getattr(importlib.import_module(f".{cmd_name}", __name__), cmd_name)
+
     def invoke(self, ctx: click.Context) -> Any:
         """Bad input gets one line, not a traceback."""
         try:
@@ -33,8 +42,3 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="ndlayout")
 def main() -> None:
     """Converts tensors between memory layouts and dtypes."""
-
-
-main.add_command(convert)
-main.add_command(export)
-main.add_command(formats)

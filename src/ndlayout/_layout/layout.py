@@ -311,6 +311,12 @@ class Layout:
             details.append(f"offset {first}")
         return f"<Layout {', '.join(details)}>"
 
+    def _repr_svg_(self) -> str:
+        """What a notebook shows: the logical grid beside memory order."""
+        from .picture import svg
+
+        return svg(self._form, repr(self)[1:-1])
+
 
 LayoutLike: TypeAlias = str | Layout
 
