@@ -12,13 +12,13 @@ from .._array.array import asarray
 from .._dtypes import DTypeLike
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike
-from . import npy, safetensors
+from . import npy, raw, safetensors
 from .describe import described
 from .tensors import UNNAMED, Contents, Reader, Tensor, replacing
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_FORMATS = {".npy": npy, ".safetensors": safetensors}
+_FORMATS = {".npy": npy, ".safetensors": safetensors, ".bin": raw, ".raw": raw}
 
 
 def load(
@@ -28,6 +28,7 @@ def load(
     layout: LayoutLike | None = None,
     shape: IntsLike | None = None,
     dtype: DTypeLike | None = None,
+    offset: int | None = None,
 ) -> Any:
     """The Array in a .npy file, or the dict of Arrays in a .safetensors file.
 
@@ -35,7 +36,7 @@ def load(
     arrays are read-only views of the file. `layout`, `shape` and `dtype` convert nothing: they say
     that the file holds a physical array, and mean what they do in `from_physical`.
     """
-    with opened(path, mmap, layout, shape, dtype) as contents:
+    with opened(path, mmap, layout, shape, dtype, offset) as contents:
         arrays = {name: tensor.fetch() for name, tensor in contents.tensors.items()}
     return arrays if contents.named else arrays.popitem()[1]
 
@@ -57,12 +58,19 @@ def opened(
     layout: LayoutLike | None,
     shape: IntsLike | None,
     dtype: DTypeLike | None,
+    offset: int | None = None,
 ) -> Iterator[Contents]:
     """A file's tensors, checked but not yet read."""
     reader, wanted = format_of(path), None if dtype is None else _dtypes.resolve(dtype)
     with open(path, "rb") as file:
         with _naming_file(path):
-            contents = described(reader.read(Reader(file, mapped), wanted), layout, shape, wanted)
+            if reader is raw:
+                contents = raw.read(Reader(file, mapped), layout, shape, wanted, offset)
+            elif offset is not None:
+                raise ValueError("an offset is only for raw dumps (.bin or .raw); leave it out")
+            else:
+                contents = reader.read(Reader(file, mapped), wanted)
+                contents = described(contents, layout, shape, wanted)
         yield contents
 
 
