@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench sanitize fuzz portability clean
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
@@ -21,6 +21,20 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
+sanitize: $(VENV)/.test
+	tests/safety/sanitize.sh $(BIN)/python $(ARGS)
+
+FUZZ_SECONDS ?= 60
+FUZZ_TARGETS ?= formats shape_info safetensors
+fuzz: $(VENV)/.fuzz
+	for target in $(FUZZ_TARGETS); do \
+	  $(BIN)/python -m fuzz $$target -max_total_time=$(FUZZ_SECONDS) $(ARGS) || exit; \
+	done
+
+PYTHONS ?= python3.11 python3.12 python3.13
+portability: | $(BIN)/python
+	$(BIN)/python tests/portability/check.py $(PYTHONS)
+
 clean:
 	rm -rf $(VENV) build dist src/*.egg-info src/ndlayout/_engine/runtime/*.so
 
@@ -32,6 +46,6 @@ $(VENV)/.core: $(BUILD_INPUTS) | $(BIN)/python
 	touch $@
 
 # One stamp for each extra in pyproject.toml.
-$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: $(BUILD_INPUTS) | $(BIN)/python
+$(VENV)/.test $(VENV)/.lint $(VENV)/.bench $(VENV)/.fuzz: $(VENV)/.%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/pip install -q -e ".[$*]"
 	touch $@

@@ -11,6 +11,19 @@
 #define POOL_BYTES ((size_t)256 << 20)
 #define POOL_BLOCKS 16
 
+/* AddressSanitizer knows only malloc's blocks. It is told of the slack and of pooled blocks, and
+   every block gets some slack. */
+#ifdef NDLAYOUT_ASAN
+#include <sanitizer/asan_interface.h>
+#define RED_ZONE ALIGNMENT
+#define FORBID ASAN_POISON_MEMORY_REGION
+#define ALLOW ASAN_UNPOISON_MEMORY_REGION
+#else
+#define RED_ZONE 0
+#define FORBID(address, size) ((void)0)
+#define ALLOW(address, size) ((void)0)
+#endif
+
 static Block pool[POOL_BLOCKS]; /* oldest first */
 static int pooled;
 static size_t pooled_bytes;
@@ -24,43 +37,51 @@ static Block remove_at(int index) {
     return block;
 }
 
-static void unmap_oldest(void) {
-    Block block = remove_at(0);
+static void unmap(Block block) {
+    ALLOW(block.address, block.capacity);
     platform_unmap(block.address, block.capacity);
 }
 
-Block allocator_take(size_t size, bool zeroed) {
-    size_t capacity = round_up(size ? size : 1, ALIGNMENT);
+static Block take(size_t size, bool zeroed) {
+    size_t capacity = round_up(size ? size + RED_ZONE : 1, ALIGNMENT);
     if (capacity < SMALLEST_MAPPED) {
         void *address = aligned_alloc(ALIGNMENT, capacity);
         if (address && zeroed) memset(address, 0, size);
         return (Block){address, capacity};
     }
 
-    capacity = round_up(size, SMALLEST_MAPPED);
+    capacity = round_up(capacity, SMALLEST_MAPPED);
     /* The newest block is the likeliest to be in cache. */
     for (int index = pooled - 1; index >= 0; index--) {
         if (pool[index].capacity < capacity || pool[index].capacity - capacity > capacity / 8)
             continue;
         Block block = remove_at(index);
+        ALLOW(block.address, size);
         if (zeroed) memset(block.address, 0, size);
         return block;
     }
-    void *address = platform_map(capacity);
-    if (!address && pooled) {
-        while (pooled) unmap_oldest();
-        address = platform_map(capacity);
+    return (Block){platform_map(capacity), capacity};
+}
+
+Block allocator_take(size_t size, bool zeroed) {
+    Block block = take(size, zeroed);
+    if (!block.address && pooled) {
+        while (pooled) unmap(remove_at(0));
+        block = take(size, zeroed);
     }
-    return (Block){address, capacity};
+    if (block.address) FORBID((char *)block.address + size, block.capacity - size);
+    return block;
 }
 
 void allocator_give(Block block) {
     if (block.capacity < SMALLEST_MAPPED) {
         free(block.address);
     } else if (block.capacity > POOL_BYTES) {
-        platform_unmap(block.address, block.capacity);
+        unmap(block);
     } else {
-        while (pooled == POOL_BLOCKS || pooled_bytes + block.capacity > POOL_BYTES) unmap_oldest();
+        while (pooled == POOL_BLOCKS || pooled_bytes + block.capacity > POOL_BYTES)
+            unmap(remove_at(0));
+        FORBID(block.address, block.capacity);
         pool[pooled++] = block;
         pooled_bytes += block.capacity;
     }

@@ -1,6 +1,5 @@
 #include "dlpack.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -196,6 +195,6 @@ static PyMethodDef functions[] = {
 };
 
 int dlpack_register(PyObject *module) {
-    if (pthread_atfork(NULL, NULL, forget_other_threads) != 0) return PyErr_NoMemory(), -1;
+    if (platform_after_fork(forget_other_threads) != 0) return PyErr_NoMemory(), -1;
     return PyModule_AddFunctions(module, functions);
 }

@@ -71,6 +71,20 @@ static PyObject *allocate(PyObject *Py_UNUSED(module), PyObject *args) {
     return (PyObject *)self;
 }
 
+/* From the lowest address of the borrowed view to its highest. False if that overflows. */
+static bool cover_strides(Memory *self) {
+    const Py_buffer *view = &self->borrowed;
+    self->nbytes = view->itemsize;
+    for (int axis = 0; axis < view->ndim; axis++) {
+        Py_ssize_t stride = view->strides[axis], steps = view->shape[axis] - 1, reach;
+        if (__builtin_mul_overflow(stride < 0 ? -steps : steps, stride, &reach) ||
+            __builtin_add_overflow(self->nbytes, reach, &self->nbytes))
+            return false;
+        if (stride < 0) self->address = (char *)((uintptr_t)self->address - (uintptr_t)reach);
+    }
+    return true;
+}
+
 static PyObject *borrow(PyObject *Py_UNUSED(module), PyObject *exporter) {
     Memory *self = memory_new();
     if (!self) return NULL;
@@ -83,13 +97,9 @@ static PyObject *borrow(PyObject *Py_UNUSED(module), PyObject *exporter) {
     self->address = view->buf;
     self->nbytes = view->len;
     self->readonly = view->readonly != 0;
-    if (view->len && view->strides) {
-        self->nbytes = view->itemsize;
-        for (int axis = 0; axis < view->ndim; axis++) {
-            Py_ssize_t reach = (view->shape[axis] - 1) * view->strides[axis];
-            if (reach < 0) self->address += reach;
-            self->nbytes += reach < 0 ? -reach : reach;
-        }
+    if (view->len && view->strides && !cover_strides(self)) {
+        Py_DECREF(self);
+        return PyErr_Format(PyExc_BufferError, "a buffer's strides reach over 2**63 bytes or more");
     }
     return (PyObject *)self;
 }

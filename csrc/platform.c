@@ -2,13 +2,13 @@
 #define _DARWIN_C_SOURCE
 #include "platform.h"
 
-#include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <time.h>
 
 #define HUGE_PAGE ((size_t)2 << 20)
+#define SMALLEST_STACK ((size_t)2 << 20) /* for kernels' spills; musl's default is 128 KiB */
 
 static void *map_anonymous(size_t size) {
     void *address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -16,11 +16,10 @@ static void *map_anonymous(size_t size) {
 }
 
 void *platform_map(size_t size) {
-#ifdef MADV_HUGEPAGE
+#if defined(MADV_HUGEPAGE) && !defined(NDLAYOUT_POSIX_ONLY)
     /* Transposes touch many pages at once, and only aligned ranges get huge ones. */
-    if (size >= HUGE_PAGE) {
-        char *wide = map_anonymous(size + HUGE_PAGE);
-        if (!wide) return NULL;
+    char *wide = size >= HUGE_PAGE ? map_anonymous(size + HUGE_PAGE) : NULL;
+    if (wide) {
         size_t head = -(uintptr_t)wide % HUGE_PAGE;
         if (head) munmap(wide, head);
         munmap(wide + head + size, HUGE_PAGE - head);
@@ -34,15 +33,35 @@ void *platform_map(size_t size) {
 void platform_unmap(void *address, size_t size) { munmap(address, size); }
 
 int platform_start_thread(void *(*body)(void *), void *argument) {
+    pthread_attr_t attributes;
+    int error = pthread_attr_init(&attributes);
+    if (error) return error;
+    size_t stack = 0;
+    pthread_attr_getstacksize(&attributes, &stack);
+    if (stack < SMALLEST_STACK) pthread_attr_setstacksize(&attributes, SMALLEST_STACK);
+    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+
     sigset_t all, before;
     pthread_t thread;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&thread, NULL, body, argument);
+    error = pthread_create(&thread, &attributes, body, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (!error) pthread_detach(thread);
+    pthread_attr_destroy(&attributes);
     return error;
 }
+
+int platform_after_fork(void (*handler)(void)) { return pthread_atfork(NULL, NULL, handler); }
+
+void platform_monitor_init(Monitor *monitor) {
+    pthread_mutex_init(&monitor->lock, NULL);
+    pthread_cond_init(&monitor->condition, NULL);
+}
+
+void platform_lock(Monitor *monitor) { pthread_mutex_lock(&monitor->lock); }
+void platform_unlock(Monitor *monitor) { pthread_mutex_unlock(&monitor->lock); }
+void platform_wait(Monitor *monitor) { pthread_cond_wait(&monitor->condition, &monitor->lock); }
+void platform_wake_all(Monitor *monitor) { pthread_cond_broadcast(&monitor->condition); }
 
 int64_t platform_nanoseconds(void) {
     struct timespec now;

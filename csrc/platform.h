@@ -1,7 +1,8 @@
-/* What the C core asks of the operating system beyond C11 and POSIX mutexes. */
+/* All that the C core asks of the operating system. It needs POSIX, and anonymous mappings. */
 #ifndef NDLAYOUT_PLATFORM_H
 #define NDLAYOUT_PLATFORM_H
 
+#include <pthread.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -11,6 +12,21 @@ void platform_unmap(void *address, size_t size);
 
 /* Starts a detached thread that receives no signals. Returns 0 on success. */
 int platform_start_thread(void *(*body)(void *), void *argument);
+
+/* Has `handler` called in every forked child. Returns 0 on success. */
+int platform_after_fork(void (*handler)(void));
+
+/* A lock with one condition. Waiting and waking need the lock. */
+typedef struct {
+    pthread_mutex_t lock;
+    pthread_cond_t condition;
+} Monitor;
+
+void platform_monitor_init(Monitor *monitor);
+void platform_lock(Monitor *monitor);
+void platform_unlock(Monitor *monitor);
+void platform_wait(Monitor *monitor);
+void platform_wake_all(Monitor *monitor);
 
 int64_t platform_nanoseconds(void);
 void platform_yield(void);

@@ -1,6 +1,5 @@
 #include "workers.h"
 
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 
@@ -30,8 +29,7 @@ static struct {
     atomic_int sleepers;
     atomic_bool taken; /* its holder owns `shares` and `started` */
     int started;
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
+    Monitor bed;
 } pool;
 
 /* Finishes this seat's share, then helps with the others'. */
@@ -49,11 +47,11 @@ static void await_job(unsigned seen, bool spin) {
         if (atomic_load(&pool.generation) != seen) return;
         platform_pause();
     }
-    pthread_mutex_lock(&pool.lock);
+    platform_lock(&pool.bed);
     atomic_fetch_add(&pool.sleepers, 1);
-    while (atomic_load(&pool.generation) == seen) pthread_cond_wait(&pool.wake, &pool.lock);
+    while (atomic_load(&pool.generation) == seen) platform_wait(&pool.bed);
     atomic_fetch_sub(&pool.sleepers, 1);
-    pthread_mutex_unlock(&pool.lock);
+    platform_unlock(&pool.bed);
 }
 
 static void *worker(void *argument) {
@@ -74,8 +72,7 @@ static void *worker(void *argument) {
 
 /* Also the state of a forked child, which inherits no worker and maybe a held lock. */
 static void reset(void) {
-    pthread_mutex_init(&pool.lock, NULL);
-    pthread_cond_init(&pool.wake, NULL);
+    platform_monitor_init(&pool.bed);
     atomic_store(&pool.job, NULL);
     atomic_store(&pool.inside, 0);
     atomic_store(&pool.sleepers, 0);
@@ -85,7 +82,7 @@ static void reset(void) {
 
 int workers_init(void) {
     reset();
-    return pthread_atfork(NULL, NULL, reset);
+    return platform_after_fork(reset);
 }
 
 void workers_run(ChunkFunction function, const void *context, int64_t chunks, int threads) {
@@ -111,9 +108,9 @@ void workers_run(ChunkFunction function, const void *context, int64_t chunks, in
     atomic_store(&pool.wanted, threads);
     atomic_fetch_add(&pool.generation, 1);
     if (atomic_load(&pool.sleepers)) {
-        pthread_mutex_lock(&pool.lock);
-        pthread_cond_broadcast(&pool.wake);
-        pthread_mutex_unlock(&pool.lock);
+        platform_lock(&pool.bed);
+        platform_wake_all(&pool.bed);
+        platform_unlock(&pool.bed);
     }
     work(&job, 0);
 

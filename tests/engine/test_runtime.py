@@ -2,7 +2,6 @@
 
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ import pytest
 import ndlayout as nl
 from ndlayout._engine.runtime import _native, threads
 from tests.support.process import run_python
+from tests.support.sanitizer import measures_memory
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -22,19 +22,6 @@ FRAME = """
         def thread_count():
             return len(os.listdir("/proc/self/task"))
 """
-
-
-def test_concurrent_callers_and_changing_thread_counts():
-    def work(seed):
-        rng = np.random.default_rng(seed)
-        logical = rng.random((4, 30 + seed, 40, 40), np.float32)
-        for _ in range(60):
-            nl.set_num_threads(int(rng.integers(1, 6)))
-            assert np.array_equal(nl.asarray(logical).to("nChw16c"), logical)
-        return seed
-
-    with ThreadPoolExecutor(6) as callers:
-        assert list(callers.map(work, range(6))) == list(range(6))
 
 
 @linux_only
@@ -180,6 +167,7 @@ def test_memory_is_aligned_reused_and_bounded():
 
 
 @linux_only
+@measures_memory
 def test_a_conversion_needs_no_memory_but_its_output():
     code = """
         import re

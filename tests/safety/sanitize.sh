@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Runs the pool stress and the tests under the sanitizers, on a copy of the package.
+# usage: sanitize.sh PYTHON [pytest's arguments]. Needs Linux and GCC.
+set -euo pipefail
+python=$(realpath --no-symlinks "$1")
+shift
+cd "$(dirname "$0")/../.."
+out=$PWD/build/sanitize
+rm -rf "$out"
+mkdir -p "$out"
+
+compile() { gcc -std=c11 -O1 -g -pthread -fno-omit-frame-pointer -Wall -Wextra -Werror "$@"; }
+address=(-fsanitize=address,undefined -fno-sanitize-recover=all -DNDLAYOUT_ASAN)
+stress=(-Icsrc tests/safety/pool_stress.c csrc/workers.c csrc/platform.c -o "$out/stress")
+
+# These runtimes cannot cope with the widest address randomisation of recent kernels.
+fixed=(setarch --addr-no-randomize)
+"${fixed[@]}" true 2>/dev/null || fixed=()
+
+compile "${address[@]}" "${stress[@]}"
+ASAN_OPTIONS=detect_stack_use_after_return=1:detect_leaks=0 "${fixed[@]}" "$out/stress"
+compile -fsanitize=thread -DSTRESS_WITHOUT_FORK "${stress[@]}"
+TSAN_OPTIONS=halt_on_error=1 "${fixed[@]}" "$out/stress"
+
+cp -R src/ndlayout "$out"
+rm -f "$out"/ndlayout/_engine/runtime/*.so
+compile "${address[@]}" -shared -fPIC -DPy_LIMITED_API=0x030B0000 -DPY_SSIZE_T_CLEAN \
+  -I"$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+  csrc/*.c -o "$out/ndlayout/_engine/runtime/_native.abi3.so"
+
+# The C++ runtime must be there first too, or the peers' exceptions cannot be thrown.
+# Python and the peers leave memory to the exit on purpose, so leaks are not looked for.
+cat >"$out/python" <<END
+#!/bin/sh
+export LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)"
+export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=4
+export UBSAN_OPTIONS=print_stacktrace=1 PYTHONMALLOC=malloc PYTHONPATH="\${PYTHONPATH:+\$PYTHONPATH:}$out"
+exec "$python" "\$@"
+END
+chmod +x "$out/python"
+# The Pythons that tests start are sanitized as well; their compilers and emulators are not.
+cat >"$out/sitecustomize.py" <<END
+import os, sys
+os.environ.pop("LD_PRELOAD", None)
+sys.executable = "$out/python"
+END
+
+# Only Python's streams are captured, so that a sanitizer's last words are seen.
+[ $# -gt 0 ] || set -- tests "$out/ndlayout"
+"${fixed[@]}" "$out/python" -m pytest -q --capture=sys -m "not network" "$@"
