@@ -14,6 +14,7 @@ from .._layout import Layout, LayoutError, LayoutLike, formats
 from .._layout.derived import with_strides
 from .._layout.errors import IntsLike, RankError, Shape, as_shape, naming
 from .._layout.layout import context, describe, resolve
+from .._layout.wrong_size import readings_of_size
 from .array import Array, adopt
 
 
@@ -134,13 +135,13 @@ def _wrong_length(layout: Layout, dtype: DType, nbytes: int, offset: int | None)
     text += f" ({', '.join(pads)})" * bool(pads) + f", but the buffer has {nbytes}"
     if offset:
         return LayoutError(f"{text}, of which offset= skips {offset}")
-    if nbytes == layout.size * dtype.itemsize:
-        return LayoutError(f"{text}. That is the size of a layout without padding, such as 'C'")
-    if layout.span and nbytes / layout.span in (1, 2, 4, 8):
-        return LayoutError(f"{text}. That would fit a dtype of {nbytes // layout.span} bytes")
+    if readings := readings_of_size(layout, dtype.itemsize, nbytes):
+        text += f". That is the size of {'; or of '.join(readings)}"
+    elif nbytes < needed:
+        text += ". No usual layout or dtype has that size: check the shape, and that it is whole"
     if nbytes > needed:
-        return LayoutError(f"{text}. If the array is only a part of it, pass offset=")
-    return LayoutError(f"{text}. Check the shape, dtype and format")
+        text += ". If the array is only a part of it, pass offset="
+    return LayoutError(text)
 
 
 def _shaped(array: NDArray, layout: Layout, own_strides: bool) -> Operand:

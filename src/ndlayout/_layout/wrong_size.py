@@ -1,0 +1,49 @@
+"""Says what a buffer of an unexpected size might hold."""
+
+from .derived import copy_layout
+from .errors import LayoutError
+from .layout import Layout, familiar_name
+from .usual import of_size, pitched_formats, usual_formats
+
+_DTYPES = {4: "float32", 2: "float16", 1: "int8", 8: "float64"}
+_MOST = 3  # formats for each item size
+
+
+def readings_of_size(layout: Layout, itemsize: int, nbytes: int) -> list[str]:
+    """Phrases for the layouts and dtypes in which `layout`'s shape takes `nbytes`.
+
+    Those that change one thing come first: the layout, and then the dtype.
+    """
+    if not layout.size:
+        return []
+    usual = list(usual_formats(layout.shape))
+    pitched = pitched_formats(layout.shape, itemsize, nbytes)
+    one_change, two_changes = [_fitting([*usual, *pitched], layout, itemsize, nbytes)], []
+    for size, name in _DTYPES.items():
+        if size == itemsize:
+            continue
+        dtype = f"a dtype of {size} byte{'s' * (size > 1)} ({name})"
+        if _nbytes_as(layout, size) == nbytes:
+            one_change.append(f"{dtype} in this layout")
+        elif layouts := _fitting(usual, layout, size, nbytes):
+            two_changes.append(f"{dtype} in {layouts}")
+    return [phrase for phrase in one_change + two_changes if phrase]
+
+
+def _fitting(names: list[str], like: Layout, itemsize: int, nbytes: int) -> str:
+    if nbytes == like.size * itemsize:
+        return "any layout without padding, such as 'C'"
+    found: list[Layout] = []
+    for layout in of_size(names, like.shape, itemsize, nbytes):
+        if not any(map(layout.same_mapping, found)):
+            found.append(layout)
+        if len(found) == _MOST:
+            break
+    return " or ".join(repr(familiar_name(layout)) for layout in found)
+
+
+def _nbytes_as(layout: Layout, itemsize: int) -> int | None:
+    try:
+        return (copy_layout(layout, itemsize) if layout.itemsize else layout).span * itemsize
+    except LayoutError:  # too large with wider items
+        return None
