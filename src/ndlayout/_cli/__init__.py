@@ -1,6 +1,11 @@
 """The `ndlayout` command."""
 
 import importlib
+import re
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -10,6 +15,10 @@ from .terminal import printable
 
 # Each is the function of that name in the module of that name.
 _COMMANDS = "convert", "inspect", "compare", "guess", "show", "formats", "export"
+
+# Where a message asks for one of the library's keywords, as in "pass shape=".
+_OPTIONS = {"shape": "--shape", "dtype": "--from-dtype", "offset": "--offset"}
+_KEYWORD = re.compile(rf"(?<= )({'|'.join(_OPTIONS)})=(?=[ ,;.]|$)")
 
 
 class _Failure(click.ClickException):
@@ -28,17 +37,45 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         """Bad input gets one line, not a traceback."""
         try:
-            return super().invoke(ctx)
+            with _unwinding_on(signal.SIGTERM, signal.SIGHUP):
+                return super().invoke(ctx)
+        except KeyboardInterrupt:  # click would exit with 1, which says that arrays differ
+            ctx.exit(128 + signal.SIGINT)
         except BrokenPipeError:
             raise
         except OSError as error:
             named = f"{error.filename!r}: {error.strerror}" if error.filename else str(error)
             raise _Failure(printable(named)) from None
         except (ValueError, TypeError, MemoryError) as error:
-            raise _Failure(printable(str(error) or "out of memory")) from None
+            message = _KEYWORD.sub(lambda keyword: _OPTIONS[keyword[1]], str(error))
+            raise _Failure(printable(message or "out of memory")) from None
+
+
+@contextmanager
+def _unwinding_on(*numbers: signal.Signals) -> Iterator[None]:
+    """These signals would end the process with unfinished files in place. `nohup` is respected."""
+
+    def stop(number: int, _: object) -> None:
+        raise SystemExit(128 + number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    taken = [n for n in numbers if is_main and signal.getsignal(n) is signal.SIG_DFL]
+    for number in taken:
+        signal.signal(number, stop)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="ndlayout")
 def main() -> None:
-    """Converts tensors between memory layouts and dtypes."""
+    """Converts, inspects, compares and draws tensors in any memory layout.
+
+    \b
+    Examples:
+      ndlayout inspect model.safetensors
+      ndlayout convert --help
+    """

@@ -3,74 +3,82 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 
 from .. import _dtypes, _files
-from .._array.array import Array
-from .._array.physical import from_physical
 from .._dtypes import DType
+from .._files import npy, npz, raw
+from .._files.errors import quoted
 from .._files.tensors import Tensor
 from .._layout import Layout, LayoutError
 from .._layout.derived import copy_layout
 from .._layout.errors import RankError
-from .._layout.layout import familiar_name
-from .terminal import dtype_option, print_table, printable, shape_option
-
-_FILE = click.Path(dir_okay=False, path_type=Path)
+from .inputs import FILE, Input, input_options
+from .progress import progress_bar
+from .terminal import counted, dtype_option, layout_name, print_table, printable, size_option
 
 
 @click.command(short_help="Change the layout or dtype of the tensors in a file.")
-@click.argument("source", metavar="IN", type=_FILE)
-@click.argument("destination", metavar="OUT", type=_FILE)
-@click.option("--from", "held", metavar="FORMAT", help="IN holds a physical array in this format.")
-@click.option("--shape", callback=shape_option, metavar="1,3,8,8", help="Its logical shape.")
-@click.option("--from-dtype", callback=dtype_option, metavar="DTYPE", help="What its bytes hold.")
+@click.argument("path", metavar="IN", type=FILE)
+@click.argument("destination", metavar="OUT", type=FILE)
+@input_options
+@click.option("--extract", is_flag=True, help="Leave out the tensors that are not chosen.")
 @click.option("--to", "layout", metavar="FORMAT", help="The format to convert to.")
 @click.option("--dtype", callback=dtype_option, metavar="DTYPE", help="The dtype to cast to.")
+@click.option(
+    "--shard-size", callback=size_option, metavar="5GB", help="Split a sharded OUT at this size."
+)
 def convert(
-    source: Path,
     destination: Path,
-    held: str | None,
-    shape: tuple[int, ...] | None,
-    from_dtype: DType | None,
+    extract: bool,
     layout: str | None,
     dtype: DType | None,
+    shard_size: int | None,
+    **given: Any,
 ) -> None:
-    """Converts the tensors in IN and writes them to OUT. Each is a .npy or .safetensors file.
+    """Converts the tensors in IN and writes them to OUT, which may be IN.
 
-    Among many tensors, --to applies to those whose rank fits and --dtype to the floating ones. A
-    .safetensors file records its layouts. A .npy file cannot: with --to it holds the physical
-    array, and without, the logical values.
+    Each is a .npy, .npz, .safetensors or .safetensors.index.json file, or a raw dump (.bin or
+    .raw), and may be larger than memory. OUT changes only once it is whole.
+
+    Among many chosen tensors, --to applies to those whose rank fits and --dtype to the floating
+    ones. The rest pass through. NumPy's files cannot record a layout: with --to they hold the
+    physical array, and without, the logical values.
 
     \b
     Examples:
-      ndlayout convert model.safetensors packed.safetensors --to OIhw16i16o --dtype bfloat16
-      ndlayout convert dump.npy logical.npy --from nChw16c --shape 1,85,80,80
+      ndlayout convert model.safetensors packed.safetensors --to OIhw16i16o --dtype bf16
+      ndlayout convert model.safetensors model.safetensors --skip '*norm*' --dtype f16
+      ndlayout convert dump.bin logical.npy --from nChw16c --shape 1,85,80,80 --from-dtype i8
     """
-    to_npy = _files.format_of(destination) is _files.npy
-    with _files.opened(source, True, held, shape, from_dtype) as contents:
+    kind = _files.format_of(destination)
+    with Input(**given).opened() as (contents, names):
         before = contents.tensors
-        after, changes = _converted(before, layout, dtype)
-        written = after
-        if to_npy and layout is not None:
-            written = {name: _physical(tensor) for name, tensor in after.items()}
-        elif to_npy:
-            written = after = {
-                n: t.to(Layout("C", t.layout.shape), t.dtype) for n, t in after.items()
-            }
-        _files.write(destination, replace(contents, tensors=written))
+        if extract or kind in (npy, raw):
+            before = {name: before[name] for name in names}
+        converted, notes = _converted({name: before[name] for name in names}, layout, dtype)
+        after = before | converted
+        if kind in (npy, npz):
+            after = {name: _for_numpy(tensor) for name, tensor in after.items()}
+        with progress_bar("Converting", sum(t.layout.size for t in after.values())) as advance:
+            written = replace(contents, tensors=after)
+            _files.write(destination, written, shard_size=shard_size, progress=advance)
 
-    rows = Counter((_label(before[name]), _label(after[name]), changes[name]) for name in before)
+    rows = Counter((_label(before[n]), _label(after[n]), notes.get(n, "not chosen")) for n in after)
     print_table(
         ["tensors", "from", "to", "note"], ((str(n), *row) for row, n in rows.most_common())
     )
-    changed = sum(_label(before[name]) != _label(after[name]) for name in before)
-    summary = f"{changed} converted, {len(before) - changed} passed through unchanged"
-    if written is not after:
-        (name,) = after
-        summary = f"shape {after[name].layout.shape}, stored as {after[name].stored_shape}"
-    click.echo(printable(f"Wrote {destination} ({destination.stat().st_size:,} bytes): {summary}."))
+    changed = sum(n for (old, new, _), n in rows.items() if old != new)
+    summary = f"{changed} converted, {len(after) - changed} passed through unchanged"
+    if left_out := len(contents.tensors) - len(after):
+        summary += f", {left_out} left out"
+    if kind in (npy, raw):
+        (tensor,) = after.values()
+        summary = f"shape {tensor.layout.shape}, stored as {tensor.stored_shape}"
+    size = counted(sum(tensor.nbytes for tensor in after.values()), "byte")
+    click.echo(printable(f"Wrote {size} of tensors to {destination}: {summary}."))
 
 
 def _converted(
@@ -78,9 +86,9 @@ def _converted(
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The new tensors, and why an option passed each one by."""
     many = len(tensors) != 1
-    results, reasons, fitted = {}, {}, False
+    results, reasons = {}, {}
     for name, tensor in tensors.items():
-        skipped = []
+        skipped, fitted = [], False
         new_dtype = tensor.dtype if dtype is None else dtype
         if dtype is not None and many and not _dtypes.is_floating(tensor.dtype):
             new_dtype = tensor.dtype
@@ -93,26 +101,19 @@ def _converted(
                 if not many:
                     raise
                 if not isinstance(error, RankError):
-                    raise LayoutError(f"tensor {name!r}: {error}") from None
+                    raise LayoutError(f"tensor {quoted(name)}: {error}") from None
                 skipped.insert(0, f"layout kept: rank {target.ndim} does not fit")
-        results[name], reasons[name] = tensor.to(target, new_dtype), "; ".join(skipped)
-    if layout is not None and tensors and not fitted:
+        results[name] = replace(tensor, layout=target, dtype=new_dtype, physical=fitted)
+        reasons[name] = "; ".join(skipped)
+    if layout is not None and tensors and not any(t.physical for t in results.values()):
         ranks = sorted({tensor.layout.ndim for tensor in tensors.values()})
         raise LayoutError(f"--to {layout!r} fits none of the tensors, whose ranks are {ranks}")
     return results, reasons
 
 
-def _physical(tensor: Tensor) -> Tensor:
-    """The tensor's memory as an ordinary array."""
-    stored = tensor.storable()
-    plain = Layout("C", stored.stored_shape)
-
-    def fetch() -> Array:
-        return from_physical(stored.fetch().storage, plain, dtype=tensor.dtype)
-
-    return Tensor(plain, tensor.dtype, fetch)
+def _for_numpy(tensor: Tensor) -> Tensor:
+    return tensor if tensor.physical else replace(tensor, layout=Layout("C", tensor.layout.shape))
 
 
 def _label(tensor: Tensor) -> str:
-    plain = tensor.layout == Layout("C", tensor.layout.shape)
-    return f"{tensor.dtype} {'C' if plain else familiar_name(tensor.layout)}"
+    return f"{tensor.dtype} {layout_name(tensor.layout)}"

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 
 import click
 from rich.console import Console
@@ -9,22 +10,81 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from .. import _dtypes
+from .._layout import Layout
+from .._layout.layout import familiar_name
+
+# Here a number counts bits, as it does in ML. In NumPy's "i8" it counts bytes.
+_KINDS = {"i": "int", "s": "int", "u": "uint", "f": "float", "fp": "float", "c": "complex"}
+_DTYPE_WORDS = {
+    "half": "float16",
+    "float": "float32",
+    "single": "float32",
+    "double": "float64",
+    "short": "int16",
+    "int": "int32",
+    "long": "int64",
+    **{
+        f"{prefix}{word}": name
+        for prefix in ("", "f8", "f8_", "fp8", "fp8_", "float8_")
+        for word, name in [
+            ("e4m3", "float8_e4m3fn"),
+            ("e4m3fn", "float8_e4m3fn"),
+            ("e5m2", "float8_e5m2"),
+        ]
+    },
+}
+_UNITS = {"": 1} | {
+    f"{letter}{kind}": base**power
+    for power, letter in enumerate("kmgt", 1)
+    for kind, base in [("", 1000), ("i", 1024)]
+}
 
 
 def shape_option(_: object, __: object, text: str | None) -> tuple[int, ...] | None:
     if text is None:
         return None
-    words = [word for word in re.split(r"[,xX\s]+", text.strip().strip("()[]")) if word]
+    inside = text.strip().removeprefix("torch.Size").strip("()[] ").removesuffix(",")
+    words = re.split(r"\s*[,xX\N{MULTIPLICATION SIGN}]\s*|\s+", inside) if inside else []
     if not all(word.isascii() and word.isdigit() for word in words):
         raise click.BadParameter(f"{text!r} is not a shape; write it as 1,3,8,8 or 1x3x8x8")
     return tuple(map(int, words))
 
 
 def dtype_option(_: object, __: object, text: str | None) -> _dtypes.DType | None:
+    if text is None:
+        return None
+    name = re.sub(r"^(torch|numpy|np)\.", "", text.strip().lower())
+    name, note = _DTYPE_WORDS.get(name, name), ""
+    if (short := re.fullmatch(r"([a-z]+)(\d+)", name)) and short[1] in _KINDS:
+        name, note = _KINDS[short[1]] + short[2], f"the number in {text!r} counts bits, and "
     try:
-        return None if text is None else _dtypes.resolve(text.lower())
+        return _dtypes.resolve(name)
     except TypeError as error:
-        raise click.BadParameter(str(error)) from None
+        raise click.BadParameter(f"{note}{error}") from None
+
+
+def size_option(_: object, __: object, text: str | None) -> int | None:
+    """A number of bytes, such as 4096, 0x1000, 4KiB or 1.5GB."""
+    if text is None:
+        return None
+    word = text.strip().lower()
+    if re.fullmatch(r"0x[0-9a-f]+", word):
+        return int(word, 16)
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?)?b?", word, re.ASCII)
+    if not found or (size := Fraction(found[1]) * _UNITS[found[2] or ""]).denominator != 1:
+        raise click.BadParameter(
+            f"{text!r} is not a number of bytes; write it as 4096, 0x1000, 4KiB or 2GB"
+        )
+    return int(size)
+
+
+def layout_name(layout: Layout) -> str:
+    plain = layout == Layout("C", layout.shape)
+    return "C" if plain else familiar_name(layout) or repr(layout)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def printable(text: str) -> str:

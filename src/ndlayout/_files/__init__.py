@@ -1,8 +1,8 @@
 """Loads and saves arrays. A file's extension says its format."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -12,13 +12,24 @@ from .._array.array import asarray
 from .._dtypes import DTypeLike
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike
-from . import npy, raw, safetensors
-from .describe import described
-from .tensors import UNNAMED, Contents, Reader, Tensor, replacing
+from . import npy, npz, raw, safetensors, sharded
+from .describe import Description, described
+from .drafts import replacing
+from .errors import naming_file
+from .reader import Reader
+from .streaming import Progress, Streamer
+from .tensors import UNNAMED, Contents, Tensor
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-_FORMATS = {".npy": npy, ".safetensors": safetensors, ".bin": raw, ".raw": raw}
+_FORMATS = {
+    ".npy": npy,
+    ".npz": npz,
+    ".safetensors": safetensors,
+    sharded.EXTENSION: sharded,
+    ".bin": raw,
+    ".raw": raw,
+}
 
 
 def load(
@@ -30,70 +41,82 @@ def load(
     dtype: DTypeLike | None = None,
     offset: int | None = None,
 ) -> Any:
-    """The Array in a .npy file, or the dict of Arrays in a .safetensors file.
+    """The Array in a .npy file or raw dump, or the dict of Arrays in any other file.
 
     A .safetensors file that `save` wrote from one array gives that Array back. With `mmap`, the
-    arrays are read-only views of the file. `layout`, `shape` and `dtype` convert nothing: they say
-    that the file holds a physical array, and mean what they do in `from_physical`.
+    arrays are read-only views of the file. The other keywords convert nothing: they say that the
+    file holds a physical array, and mean what they do in `from_physical`. A raw dump (.bin or .raw)
+    needs `dtype`, and only it takes `offset`.
     """
     with opened(path, mmap, layout, shape, dtype, offset) as contents:
         arrays = {name: tensor.fetch() for name, tensor in contents.tensors.items()}
     return arrays if contents.named else arrays.popitem()[1]
 
 
-def save(path: PathLike, array_or_dict: Any) -> None:
+def save(path: PathLike, array_or_dict: Any, *, shard_size: int | None = None) -> None:
     """Writes an array, or a dict of them by name. An earlier file is replaced only on success.
 
-    A .npy file holds the logical values. A .safetensors file holds each array in its layout.
+    .npy and .npz files hold the logical values, a raw dump the storage, and a .safetensors file
+    each array in its layout. A .safetensors.index.json gets shards of up to `shard_size` bytes
+    beside it, by default 5 GB. No array is ever copied whole.
     """
     named = isinstance(array_or_dict, Mapping)
     arrays = array_or_dict if named else {UNNAMED: array_or_dict}
-    write(path, Contents({name: Tensor.of(asarray(a)) for name, a in arrays.items()}, named))
+    tensors = {name: Tensor.of(asarray(array)) for name, array in arrays.items()}
+    write(path, Contents(tensors, named), shard_size=shard_size)
 
 
 @contextmanager
 def opened(
     path: PathLike,
     mapped: bool,
-    layout: LayoutLike | None,
-    shape: IntsLike | None,
-    dtype: DTypeLike | None,
+    layout: LayoutLike | None = None,
+    shape: IntsLike | None = None,
+    dtype: DTypeLike | None = None,
     offset: int | None = None,
+    *,
+    choose: Callable[[Collection[str]], Collection[str]] = list,
 ) -> Iterator[Contents]:
-    """A file's tensors, checked but not yet read."""
-    reader, wanted = format_of(path), None if dtype is None else _dtypes.resolve(dtype)
-    with open(path, "rb") as file:
-        with _naming_file(path):
-            if reader is raw:
-                contents = raw.read(Reader(file, mapped), layout, shape, wanted, offset)
-            elif offset is not None:
+    """A file's tensors, checked but not yet read. `choose` picks those that are being described."""
+    path, kind = Path(path), format_of(path)
+    said = Description(layout, shape, None if dtype is None else _dtypes.resolve(dtype), offset)
+    with ExitStack() as stack:
+
+        def open_file(path: Path) -> Reader:
+            return stack.enter_context(closing(Reader(path, mapped)))
+
+        with naming_file(path):
+            if offset is not None and kind is not raw:
                 raise ValueError("an offset is only for raw dumps (.bin or .raw); leave it out")
-            else:
-                contents = reader.read(Reader(file, mapped), wanted)
-                contents = described(contents, layout, shape, wanted)
+            contents = kind.read(open_file(path), open_file if kind is sharded else said)
+            if kind is not raw:
+                contents = described(contents, said, choose(contents.tensors))
         yield contents
 
 
-def write(path: PathLike, contents: Contents) -> None:
-    writer = format_of(path)
-    with _naming_file(path), replacing(Path(path)) as file:
-        writer.write(file, contents)
+def write(
+    path: PathLike,
+    contents: Contents,
+    *,
+    shard_size: int | None = None,
+    progress: Progress | None = None,
+) -> None:
+    path, kind = Path(path), format_of(path)
+    streamer = Streamer(path.parent, progress)
+    with naming_file(path):
+        if kind is sharded:
+            return sharded.write(path, contents, streamer, shard_size)
+        if shard_size is not None:
+            raise ValueError(f"a shard size is only for a {sharded.EXTENSION}; leave it out")
+        with replacing(Path(os.path.realpath(path)) if path.is_symlink() else path) as file:
+            return kind.write(file, contents, streamer)  # type: ignore[no-any-return]
 
 
 def format_of(path: PathLike) -> ModuleType:
-    try:
-        return _FORMATS[Path(path).suffix.lower()]
-    except KeyError:
-        raise ValueError(
-            f"{os.fspath(path)!r} has no known extension; use {' or '.join(_FORMATS)}"
-        ) from None
-
-
-@contextmanager
-def _naming_file(path: PathLike) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeError as error:
-        raise ValueError(f"{os.fspath(path)!r}: {error}") from None
-    except (ValueError, TypeError) as error:
-        raise type(error)(f"{os.fspath(path)!r}: {error}") from None
+    name = Path(path).name.lower()
+    for extension, kind in _FORMATS.items():
+        if name.endswith(extension):
+            return kind
+    raise ValueError(
+        f"{os.fspath(path)!r} has no known extension; use one of {', '.join(_FORMATS)}"
+    )

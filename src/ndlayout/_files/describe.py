@@ -1,50 +1,98 @@
 """Applies what a user says that a file holds."""
 
+import mmap
+from collections.abc import Collection
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
+from .._array.array import Array
 from .._array.physical import from_physical
-from .._dtypes import DType
+from .._dtypes import DType, NDArray
 from .._layout import Layout, LayoutError, LayoutLike
+from .._layout.derived import with_strides
 from .._layout.errors import IntsLike, RankError
+from .sources import InFile
 from .tensors import Contents, Tensor
 
 
-def described(
-    contents: Contents, layout: LayoutLike | None, shape: IntsLike | None, dtype: DType | None
-) -> Contents:
-    """Among many tensors, `layout` applies to those whose rank fits."""
-    if layout is None and shape is None and dtype is None:
+class Description(NamedTuple):
+    """The arguments of `from_physical`, where they were given."""
+
+    layout: LayoutLike | None = None
+    shape: IntsLike | None = None
+    dtype: DType | None = None
+    offset: int | None = None
+
+
+def described(contents: Contents, said: Description, names: Collection[str]) -> Contents:
+    """`said` is about the tensors in `names`. Among many, a layout is for those of its rank."""
+    tensors = dict(contents.tensors)
+    many = len(names) != 1
+    if many and said.dtype is not None and _only_names_items(contents, said.dtype):
+        said = said._replace(dtype=None)
+    if all(given is None for given in said):
         return contents
-    many = len(contents.tensors) != 1
-    if many and (shape is not None or dtype is not None):
+    if many and (said.shape is not None or said.dtype is not None):
         raise ValueError(
-            f"a shape or dtype describes one tensor, but it has {len(contents.tensors)}; "
-            "leave them out"
+            f"a shape or dtype describes one tensor, but it has {len(names)}; leave them out"
         )
-    tensors, fitted = dict(contents.tensors), False
-    for name, tensor in contents.tensors.items():
+    fitted = False
+    for name in names:
         try:
-            tensors[name], fitted = _as_physical(tensor, layout, shape, dtype or tensor.dtype), True
+            tensors[name], fitted = as_physical(tensors[name], said), True
         except RankError:
             if not many:
                 raise
     if not fitted:
-        raise LayoutError(f"none of its {len(tensors)} tensors has the rank of {layout!r}")
+        raise LayoutError(f"none of its {len(names)} tensors has the rank of {said.layout!r}")
     return replace(contents, tensors=tensors)
 
 
-def _as_physical(
-    tensor: Tensor, layout: LayoutLike | None, shape: IntsLike | None, dtype: DType
-) -> Tensor:
+def as_physical(tensor: Tensor, said: Description) -> Tensor:
+    """The tensor whose physical array or storage is `tensor`."""
+    layout, shape, dtype, _ = said
+    dtype = tensor.dtype if dtype is None else dtype
     if tensor.layout not in (Layout(order, tensor.layout.shape) for order in "CF"):
-        said = tensor.layout.shape if shape is None else shape
-        if dtype == tensor.dtype and Layout(layout or tensor.layout, said, dtype) == tensor.layout:
+        shape = tensor.layout.shape if shape is None else shape
+        if dtype == tensor.dtype and Layout(layout or tensor.layout, shape, dtype) == tensor.layout:
             return tensor
         raise LayoutError(f"it records its own layout, {tensor.layout!r}; do not give it another")
     if layout is None and shape is None and dtype == tensor.dtype:
         return tensor
-    # Wrapping checks the description, and a mapped file is not read to be wrapped.
-    stored = np.asarray(tensor.fetch().to("C"))
-    return Tensor.of(from_physical(stored, "C" if layout is None else layout, shape, dtype))
+
+    source = tensor.source
+    if isinstance(source, InFile):
+        blank = _blank(tensor)
+        wrapped = _wrapped(blank, said)
+        found, in_order = wrapped.layout, tensor.layout.is_contiguous("C")
+        start = source.start + (wrapped.storage.ctypes.data - blank.ctypes.data) * bool(found.size)
+        same_items = dtype.itemsize == tensor.dtype.itemsize
+        same_words = same_items and (dtype.kind == "c") == (tensor.dtype.kind == "c")
+        if found.format and (same_words or (in_order and not source.swapped)):
+            strides = tensor.layout.strides or ()
+            held = found if in_order else with_strides(found, strides, dtype.itemsize)
+            return Tensor(replace(source, start=start, layout=held, dtype=dtype), found, dtype)
+    # No layout over the file's own bytes says this, so they are put in order first.
+    return Tensor.of(_wrapped(np.asarray(tensor.fetch().to("C")), said))
+
+
+def _wrapped(stored: NDArray, said: Description) -> Array:
+    layout = "C" if said.layout is None else said.layout
+    try:
+        return from_physical(stored, layout, said.shape, said.dtype, offset=said.offset)
+    except LayoutError as error:
+        raise type(error)(str(error).removeprefix("from_physical: ")) from None
+
+
+def _blank(tensor: Tensor) -> NDArray:
+    """A stand-in to check a description against. Read-only pages of zeros take no memory."""
+    zeros = mmap.mmap(-1, tensor.nbytes or 1, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    return np.ndarray(tensor.layout.shape, tensor.dtype, zeros)
+
+
+def _only_names_items(contents: Contents, dtype: DType) -> bool:
+    """Whether `dtype` has served to say what a file's untyped items are."""
+    sources = (tensor.source for tensor in contents.tensors.values())
+    return {s.dtype for s in sources if isinstance(s, InFile) and s.untyped} == {dtype}

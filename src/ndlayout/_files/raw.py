@@ -1,51 +1,39 @@
 """Raw dumps: one array's `.storage`, and nothing that describes it."""
 
+import operator
 from typing import BinaryIO
 
 import numpy as np
 
-from .._array.physical import from_physical
-from .._dtypes import DType
-from .._layout import Layout, LayoutLike
-from .._layout.errors import IntsLike
-from .tensors import UNNAMED, Contents, Reader, Tensor
+from .._layout import Layout
+from .describe import Description, as_physical
+from .reader import Reader
+from .sizes import byte_count
+from .sources import InFile
+from .streaming import Streamer
+from .tensors import UNNAMED, Contents, Tensor
 
 
-def read(
-    reader: Reader,
-    layout: LayoutLike | None,
-    shape: IntsLike | None,
-    dtype: DType | None,
-    offset: int | None,
-) -> Contents:
-    if dtype is None:
+def read(reader: Reader, said: Description) -> Contents:
+    """With neither a layout nor a shape, it is a flat array."""
+    if said.dtype is None:
         raise ValueError(
-            "a raw dump does not say what it holds; pass dtype= and shape= "
-            "(--from-dtype and --shape on the command line)"
+            f"a raw dump does not say what its {reader.size} bytes hold; pass dtype= and shape="
         )
-    if shape is None and layout is None:
-        shape = max(reader.size - (offset or 0), 0) // dtype.itemsize
-    data = Reader(reader.file, True).bytes_at(0, reader.size)
-    array = from_physical(data, layout or "C", shape, dtype, offset=offset)
-    found: Layout = array.layout
-    return Contents(
-        {
-            UNNAMED: Tensor(
-                found,
-                dtype,
-                lambda: from_physical(
-                    reader.bytes_at(offset or 0, found.span * dtype.itemsize), found, dtype=dtype
-                ),
+    offset = operator.index(said.offset or 0)
+    if not 0 <= offset <= reader.size:
+        raise ValueError(f"offset {offset} is outside the file, which has {reader.size} bytes")
+    if said.layout is None and said.shape is None:
+        count, rest = divmod(reader.size - offset, byte_count(1, said.dtype))
+        if rest:
+            raise ValueError(
+                f"its {reader.size - offset} bytes are not a whole number of {said.dtype} items; "
+                "check the dtype, or pass shape= and offset="
             )
-        },
-        named=False,
-    )
+        said = said._replace(shape=count)
+    dump = Tensor.stored(InFile(reader, 0, Layout("C", reader.size), np.dtype(np.uint8)))
+    return Contents({UNNAMED: as_physical(dump, said)}, named=False)
 
 
-def write(file: BinaryIO, contents: Contents) -> None:
-    if len(contents.tensors) != 1:
-        raise ValueError(
-            f"a raw dump holds one array, not {len(contents.tensors)}; use .safetensors"
-        )
-    (tensor,) = contents.tensors.values()
-    file.write(np.asarray(tensor.storable().fetch().storage).data)
+def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
+    streamer.append(file, contents.only("a raw dump").storable())

@@ -3,19 +3,22 @@
 The metadata's "ndlayout" entry is JSON, described in docs/files.md.
 """
 
-import json
 import math
 from collections.abc import Sequence
 from typing import Any, BinaryIO, TypeGuard
 
 from .. import _dtypes
-from .._array.array import Array
-from .._array.physical import from_physical
 from .._layout import Layout, LayoutError
-from .tensors import Contents, Reader, Tensor
+from .describe import Description
+from .errors import naming_tensor, quoted
+from .jsons import compact, json_object
+from .reader import Reader, require
+from .sizes import LARGEST_HEADER, byte_count
+from .sources import InFile
+from .streaming import Streamer
+from .tensors import Contents, Tensor
 
 KEY, VERSION = "ndlayout", 1
-LARGEST_HEADER = 100_000_000
 
 _METADATA = "__metadata__"
 _DTYPES = {
@@ -31,16 +34,18 @@ _DTYPES = {
 _CODES = {name: code for code, name in _DTYPES.items()}
 
 
-def read(reader: Reader, dtype: _dtypes.DType | None) -> Contents:
-    reader.require(8, "the length of its header")
+def read(reader: Reader, said: Description) -> Contents:
+    require(reader, 8, "the length of its header")
     length = int.from_bytes(reader.file.read(8), "little")
     if length > LARGEST_HEADER:
         raise ValueError(
             f"it is not a .safetensors file: its header would have {length} bytes, and the limit "
             f"is {LARGEST_HEADER}"
         )
-    reader.require(8 + length, "its header")
-    header = _json_object(reader.file.read(length), "its header")
+    require(reader, 8 + length, "its header")
+    if not reader.file.peek().lstrip().startswith(b"{"):  # spares reading up to the limit
+        raise ValueError("its header is damaged: it is not a JSON object")
+    header = json_object(reader.file.read(length), "its header")
     metadata = header.pop(_METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise ValueError("its metadata is damaged: it must map strings to strings")
@@ -48,23 +53,21 @@ def read(reader: Reader, dtype: _dtypes.DType | None) -> Contents:
 
     tensors = {}
     for name, entry in header.items():
-        try:
+        with naming_tensor(name):
             tensors[name] = _tensor(reader, 8 + length, entry, ours["tensors"].get(name))
-        except ValueError as error:
-            raise type(error)(f"tensor {name[:200]!r}: {error}") from None
     _check_tiling(
         sorted(entry["data_offsets"] for entry in header.values()), reader.size - 8 - length
     )
     return Contents(tensors, not (ours.get("unnamed") and len(tensors) == 1), metadata)
 
 
-def write(file: BinaryIO, contents: Contents) -> None:
+def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
     tensors = {name: tensor.storable() for name, tensor in contents.tensors.items()}
     # With the widest items first, every tensor is aligned to its item size.
     order = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
     ranges, end = {}, 0
     for name in order:
-        start, end = end, end + tensors[name].layout.span * tensors[name].dtype.itemsize
+        start, end = end, end + tensors[name].nbytes
         ranges[name] = [start, end]
 
     described = {
@@ -73,7 +76,7 @@ def write(file: BinaryIO, contents: Contents) -> None:
     ours = {"version": VERSION, "tensors": described} | (
         {} if contents.named else {"unnamed": True}
     )
-    header: dict[str, Any] = {_METADATA: contents.metadata | {KEY: _compact(ours)}}
+    header: dict[str, Any] = {_METADATA: contents.metadata | {KEY: compact(ours)}}
     for name, tensor in tensors.items():
         if not isinstance(name, str) or name == _METADATA:
             raise ValueError(f"{name!r} cannot name a tensor; use a string other than {_METADATA}")
@@ -82,11 +85,16 @@ def write(file: BinaryIO, contents: Contents) -> None:
         code = _CODES[tensor.dtype.name]
         header[name] = {"dtype": code, "shape": tensor.stored_shape, "data_offsets": ranges[name]}
 
-    text = _compact(header).encode()
+    text = compact(header).encode()
     text += b" " * (-(8 + len(text)) % 64)
+    if len(text) > LARGEST_HEADER:
+        raise ValueError(
+            f"its header would have {len(text)} bytes, and readers stop at {LARGEST_HEADER}; "
+            "write a sharded checkpoint"
+        )
     file.write(len(text).to_bytes(8, "little") + text)
     for name in order:
-        file.write(tensors[name].fetch().storage.data)
+        streamer.append(file, tensors[name])
 
 
 def _tensor(reader: Reader, data: int, entry: Any, ours: Any) -> Tensor:
@@ -97,14 +105,14 @@ def _tensor(reader: Reader, data: int, entry: Any, ours: Any) -> Tensor:
     ):
         raise ValueError("its entry is damaged: it needs a dtype, a shape and two data_offsets")
     if code not in _DTYPES:
-        raise ValueError(f"dtype {code[:40]!r} is not one of {', '.join(_DTYPES)}")
+        raise ValueError(f"dtype {quoted(code)} is not one of {', '.join(_DTYPES)}")
     dtype, layout = _dtypes.resolve(_DTYPES[code]), Layout("C", shape)
-    start, nbytes = data + offsets[0], math.prod(shape) * dtype.itemsize
+    start, nbytes = data + offsets[0], byte_count(math.prod(shape), dtype)
     if offsets[1] - offsets[0] != nbytes:
         raise ValueError(
             f"shape {tuple(shape)} of {dtype} takes {nbytes} bytes, but its offsets are {offsets}"
         )
-    reader.require(start + nbytes, "its data")
+    require(reader, start + nbytes, "its data")
     if ours is not None:
         if not (
             isinstance(ours, dict)
@@ -114,10 +122,7 @@ def _tensor(reader: Reader, data: int, entry: Any, ours: Any) -> Tensor:
             raise ValueError("its layout in the metadata is damaged: it needs a format and a shape")
         layout = Layout(ours["format"], ours["shape"], dtype)
 
-    def fetch() -> Array:
-        return from_physical(reader.bytes_at(start, nbytes), layout, dtype=dtype)
-
-    tensor = Tensor(layout, dtype, fetch)
+    tensor = Tensor.stored(InFile(reader, start, layout, dtype))
     if tensor.stored_shape != tuple(shape):
         raise LayoutError(
             f"the metadata says {layout!r}, which is stored with shape {tensor.stored_shape}, but "
@@ -129,7 +134,7 @@ def _tensor(reader: Reader, data: int, entry: Any, ours: Any) -> Tensor:
 def _our_metadata(text: str | None) -> dict[str, Any]:
     if text is None:
         return {"tensors": {}}
-    ours = _json_object(text, f"its {KEY!r} metadata")
+    ours = json_object(text, f"its {KEY!r} metadata")
     if ours.get("version") != VERSION:
         raise ValueError(
             f"its layouts are in version {str(ours.get('version'))[:40]} of the format, and this "
@@ -151,26 +156,5 @@ def _check_tiling(ranges: Sequence[list[int]], size: int) -> None:
         end = stop
 
 
-def _json_object(text: str | bytes, what: str) -> dict[str, Any]:
-    def distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            raise ValueError("a name appears twice")
-        return found
-
-    try:
-        value = json.loads(text, object_pairs_hook=distinct)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(
-            f"{what} is damaged, or this is not a .safetensors file: {error}"
-        ) from None
-    if not isinstance(value, dict):
-        raise ValueError(f"{what} is damaged: it is not a JSON object")
-    return value
-
-
 def _are_counts(value: object) -> TypeGuard[list[int]]:
     return isinstance(value, list) and all(type(item) is int and item >= 0 for item in value)
-
-
-def _compact(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)

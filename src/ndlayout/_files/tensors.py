@@ -1,43 +1,50 @@
 """What every file format is read into and written from."""
 
-import mmap
-import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from .._array.array import Array
-from .._array.creation import empty
-from .._dtypes import DType, NDArray
+from .._dtypes import DType
 from .._layout import Layout
 from .._layout.derived import copy_layout
+from .sizes import byte_count
+from .sources import InFile, InMemory, Source
+
+# The name of an array that was saved on its own.
+UNNAMED = "array"
 
 
-class Tensor(NamedTuple):
-    """An array that is described now and fetched later, so a file is never in memory whole."""
+@dataclass(frozen=True)
+class Tensor:
+    """The values of `source` in a layout and dtype. Nothing is read until they are needed."""
 
+    source: Source
     layout: Layout
     dtype: DType
-    fetch: Callable[[], Array]
+    physical: bool = False  # a format that records no layout gets this, not the logical values
 
     @classmethod
     def of(cls, array: Array) -> "Tensor":
-        return cls(array.layout, array.dtype, lambda: array)
+        return cls(InMemory(array), array.layout, array.dtype)
 
-    def to(self, layout: Layout, dtype: DType) -> "Tensor":
-        return Tensor(layout, dtype, lambda: self.fetch().to(layout, dtype))
+    @classmethod
+    def stored(cls, source: InFile) -> "Tensor":
+        return cls(source, source.layout, source.dtype)
+
+    def fetch(self) -> Array:
+        return self.source.whole().to(self.layout, self.dtype)
 
     def storable(self) -> "Tensor":
-        """In a layout that a format names, with nothing but zeros in its padding and gaps."""
+        """In a layout that a format names."""
         layout = copy_layout(self.layout, self.dtype.itemsize)
-        if layout.format is None:
-            layout = Layout("C", layout.shape)
-        dirty = layout.span > layout.size or None
-        return Tensor(layout, self.dtype, lambda: self.fetch().to(layout, copy=dirty))
+        return replace(self, layout=layout if layout.format else Layout("C", layout.shape))
+
+    @property
+    def nbytes(self) -> int:
+        """With padding and gaps."""
+        return byte_count(self.layout.span, self.dtype)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -46,58 +53,25 @@ class Tensor(NamedTuple):
         return self.layout.physical_shape if form.span == form.padded_size else (form.span,)
 
 
+class Sharding(NamedTuple):
+    """How a checkpoint was split."""
+
+    path: Path  # of its index
+    shards: Mapping[str, str]  # each tensor's file
+    metadata: Mapping[str, Any]  # of the index
+
+
 @dataclass
 class Contents:
     tensors: dict[str, Tensor]
     named: bool  # False for one array that was saved on its own
     metadata: dict[str, str] = field(default_factory=dict)
+    sharding: Sharding | None = None
 
-
-# The name of an array that was saved on its own.
-UNNAMED = "array"
-
-
-class Reader:
-    """Ranges of an open file, mapped or read into aligned memory."""
-
-    def __init__(self, file: BinaryIO, mapped: bool) -> None:
-        self.file = file
-        self.size = os.fstat(file.fileno()).st_size
-        self._map = None
-        if mapped and self.size:
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-    def require(self, end: int, what: str) -> None:
-        if end > self.size:
+    def only(self, holder: str) -> Tensor:
+        if len(self.tensors) != 1:
             raise ValueError(
-                f"the file is truncated: {what} ends at byte {end}, but it has only {self.size}; "
-                "write or download it again"
+                f"{holder} holds one array, not {len(self.tensors)}; choose one, or use "
+                ".safetensors"
             )
-
-    def bytes_at(self, start: int, nbytes: int) -> NDArray:
-        if self._map is not None:
-            return np.frombuffer(self._map, np.uint8, nbytes, start)
-        buffer = empty(nbytes, dtype=np.uint8).storage
-        self.file.seek(start)
-        if self.file.readinto(buffer) != nbytes:  # type: ignore[attr-defined]
-            raise ValueError("the file was truncated while it was being read")
-        return buffer
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it has been written whole."""
-    final = path.resolve()
-    temporary = final.with_name(f".{final.name[:40]}.{os.urandom(6).hex()}.tmp")
-    try:
-        with open(temporary, "xb") as file:
-            if final.exists():
-                os.chmod(temporary, final.stat().st_mode)
-            yield file
-        os.replace(temporary, final)
-    except OSError as error:
-        if error.filename in (None, str(temporary)):
-            raise type(error)(error.errno, error.strerror, str(path)) from None
-        raise
-    finally:
-        temporary.unlink(missing_ok=True)
+        return next(iter(self.tensors.values()))

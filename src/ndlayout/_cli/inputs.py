@@ -1,0 +1,78 @@
+"""The options that say what an input file holds, and which of its tensors are meant."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import click
+
+from .. import _files
+from .._dtypes import DType
+from .._files.errors import quoted
+from .._files.tensors import Contents
+from .terminal import dtype_option, shape_option, size_option
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+FILE = click.Path(dir_okay=False, path_type=Path)
+
+_OPTIONS = [
+    click.option("--from", "held", metavar="FORMAT", help="IN holds memory in this format."),
+    click.option("--shape", callback=shape_option, metavar="1,3,8,8", help="Its logical shape."),
+    click.option("--from-dtype", callback=dtype_option, metavar="DTYPE", help="Its dtype."),
+    click.option(
+        "--offset", callback=size_option, metavar="BYTES", help="Where it starts in a raw dump."
+    ),
+    click.option(
+        "--only", multiple=True, metavar="GLOB", help="Choose the tensors with such names."
+    ),
+    click.option("--skip", multiple=True, metavar="GLOB", help="Choose all but these."),
+]
+
+
+def input_options(command: _Command) -> _Command:
+    """Their values are the fields of `Input`."""
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+class Input(NamedTuple):
+    path: Path
+    held: str | None
+    shape: tuple[int, ...] | None
+    from_dtype: DType | None
+    offset: int | None
+    only: Sequence[str]
+    skip: Sequence[str]
+
+    @contextmanager
+    def opened(self) -> Iterator[tuple[Contents, list[str]]]:
+        """Its tensors, and the names of the chosen ones."""
+        said = self.held, self.shape, self.from_dtype, self.offset
+        with _files.opened(self.path, False, *said, choose=self._chosen) as contents:
+            yield contents, self._chosen(contents.tensors)
+
+    def _chosen(self, names: Collection[str]) -> list[str]:
+        wanted = _matching(names, self.only, "--only") if self.only else set(names)
+        wanted -= _matching(names, self.skip, "--skip")
+        if names and not wanted:
+            raise ValueError("--skip leaves no tensor; narrow it")
+        return [name for name in names if name in wanted]
+
+
+def _matching(names: Collection[str], patterns: Sequence[str], option: str) -> set[str]:
+    """A name also matches itself, whatever brackets it has. A pattern that finds none is a typo."""
+    found: set[str] = set()
+    for pattern in patterns:
+        matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+        if not matches:
+            examples = ", ".join(map(quoted, list(names)[:3]))
+            raise ValueError(
+                f"{option} {pattern!r} matches none of the {len(names)} tensors, such as "
+                f"{examples}; a pattern must match a whole name"
+            )
+        found.update(matches)
+    return found

@@ -1,0 +1,38 @@
+"""Format code states the fact; `naming_file` adds which file it is about."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def naming_file(path: Path) -> Iterator[None]:
+    """The innermost one wins, so a bad input is not blamed on the output being written."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None and error.errno:
+            error.filename = os.fspath(path)
+        raise
+    except (ValueError, TypeError) as error:
+        if hasattr(error, "path"):
+            raise
+        kind = ValueError if isinstance(error, UnicodeError) else type(error)
+        named = kind(f"{os.fspath(path)!r}: {error}")
+        named.path = path  # type: ignore[union-attr]
+        raise named from None
+
+
+@contextmanager
+def naming_tensor(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise type(error)(f"tensor {quoted(name)}: {error}") from None
+
+
+def quoted(name: object) -> str:
+    """A name from a file, which may be of any length."""
+    text = repr(name)
+    return text if len(text) <= 200 else f"{text[:200]}..."

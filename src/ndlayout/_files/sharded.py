@@ -1,0 +1,182 @@
+"""Sharded checkpoints: .safetensors files, and a JSON index that says which has each tensor."""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from . import safetensors
+from .describe import Description
+from .drafts import Draft, hidden_beside, replacing
+from .errors import naming_file, quoted
+from .jsons import json_object
+from .reader import Reader
+from .streaming import Streamer
+from .tensors import Contents, Sharding, Tensor
+
+EXTENSION = ".safetensors.index.json"
+SHARD_SIZE = 5 * 10**9  # bytes
+
+
+def read(index: Reader, open_shard: Callable[[Path], Reader]) -> Contents:
+    shards, metadata = _parsed(index)
+    files = {}
+    for shard in dict.fromkeys(shards.values()):
+        path = _inside_folder(index.path, shard)
+        with naming_file(path):
+            files[shard] = safetensors.read(open_shard(path), Description())
+    for name, shard in shards.items():
+        if name not in files[shard].tensors:
+            raise ValueError(f"it puts {quoted(name)} in {quoted(shard)}, which has no such tensor")
+    shared: dict[str, str] = {}
+    for shard, contents in files.items():
+        shared |= contents.metadata
+        for name in contents.tensors:  # one that the index forgot must survive a rewrite
+            shards.setdefault(name, shard)
+    tensors = {name: files[shard].tensors[name] for name, shard in shards.items()}
+    return Contents(tensors, True, shared, Sharding(index.path, shards, metadata))
+
+
+def write(path: Path, contents: Contents, streamer: Streamer, shard_size: int | None) -> None:
+    """Whenever this stops, the index describes a whole checkpoint: the earlier or the new one."""
+    tensors = {name: tensor.storable() for name, tensor in contents.tensors.items()}
+    groups = _groups(path, tensors, contents.sharding, shard_size)
+    metadata = dict(contents.sharding.metadata if contents.sharding else {})
+    metadata["total_size"] = sum(tensor.nbytes for tensor in tensors.values())
+    stale = _own_shards(path) - set(groups)
+
+    def write_index(files: Mapping[str, str]) -> None:
+        where = {name: files[shard] for shard, names in groups.items() for name in names}
+        index = {"metadata": metadata, "weight_map": {name: where[name] for name in tensors}}
+        with replacing(path) as file:
+            file.write(f"{json.dumps(index, indent=2)}\n".encode())
+
+    def hidden(draft: Draft) -> str:
+        return str(draft.hidden.relative_to(path.parent))
+
+    drafts: dict[str, Draft] = {}
+    try:
+        for shard, names in groups.items():
+            drafts[shard] = draft = Draft(path.parent / shard)
+            part = Contents({name: tensors[name] for name in names}, True, contents.metadata)
+            with naming_file(draft.path):
+                safetensors.write(draft.file, part, streamer)
+        for draft in drafts.values():
+            draft.finish()
+        # Only one file can change at a time. While the shards do, the index names their drafts.
+        write_index({shard: hidden(draft) for shard, draft in drafts.items()})
+        for draft in drafts.values():
+            _also_name(draft.hidden, draft.path)
+        write_index({shard: shard for shard in groups})
+    finally:
+        in_use = _listed(path)
+        for draft in drafts.values():
+            if hidden(draft) not in in_use:
+                draft.close()
+    for shard in stale:
+        (path.parent / shard).unlink(missing_ok=True)
+
+
+def _parsed(index: Reader) -> tuple[dict[str, str], dict[str, Any]]:
+    fields = json_object(index.file.read(index.size), "the index")
+    shards, metadata = fields.get("weight_map"), fields.get("metadata")
+    if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
+        raise ValueError("the index needs a 'weight_map' from tensor names to file names")
+    return shards, metadata if isinstance(metadata, dict) else {}
+
+
+def _inside_folder(index: Path, shard: str) -> Path:
+    """A link may also lead to where the index really is, as it does in Hugging Face's cache."""
+    name, path = PurePosixPath(shard), index.parent / shard
+    if name.parts and not (name.is_absolute() or ".." in name.parts or "\0" in shard):
+        real = _real(path)
+        if real.is_relative_to(_real(index.parent)) or real.parent == _real(index).parent:
+            return path
+    raise ValueError(
+        f"shard {quoted(shard)} is not a file inside the index's folder; move it there, and give "
+        "its name alone"
+    )
+
+
+def _groups(
+    path: Path, tensors: Mapping[str, Tensor], earlier: Sharding | None, shard_size: int | None
+) -> dict[str, list[str]]:
+    """The tensors of each file. A checkpoint keeps its split unless a size is given."""
+    in_place = earlier is not None and _entry(earlier.path) == _entry(path)
+    if earlier and shard_size is None:
+        kept: dict[str, list[str]] = {}
+        for name in tensors:
+            kept.setdefault(earlier.shards[name], []).append(name)
+        if in_place:
+            return kept
+        parts = [kept[shard] for shard in sorted(kept)]
+    else:
+        parts = _filled(tensors, SHARD_SIZE if shard_size is None else shard_size)
+    groups = {
+        f"{_stem(path)}-{number:05}-of-{len(parts):05}.safetensors": names
+        for number, names in enumerate(parts, 1)
+    }
+    if earlier and not in_place:
+        inputs = {_entry(earlier.path.parent / shard) for shard in set(earlier.shards.values())}
+        for shard in {*groups, *_own_shards(path)}:
+            if _entry(path.parent / shard) in inputs:
+                raise ValueError(
+                    f"writing it would replace {shard!r}, which belongs to the input; choose "
+                    "another name or folder"
+                )
+    return groups
+
+
+def _filled(tensors: Mapping[str, Tensor], shard_size: int) -> list[list[str]]:
+    if shard_size <= 0:
+        raise ValueError(f"a shard size must be a positive number of bytes, not {shard_size}")
+    parts: list[list[str]] = []
+    room = 0
+    for name, tensor in tensors.items():
+        if tensor.nbytes > room or not parts:
+            parts.append([])
+            room = shard_size
+        parts[-1].append(name)
+        room -= tensor.nbytes
+    return parts
+
+
+def _own_shards(path: Path) -> set[str]:
+    """The files of the index now at `path` that are named after it. Others may be shared."""
+    ours = re.compile(rf"{re.escape(_stem(path))}-\d+-of-\d+\.safetensors|\.[^/]+\.\w{{12}}\.tmp")
+    return set(filter(ours.fullmatch, _listed(path)))
+
+
+def _listed(path: Path) -> set[str]:
+    with suppress(FileNotFoundError, ValueError), closing(Reader(path, mapped=False)) as index:
+        return set(_parsed(index)[0].values())
+    return set()
+
+
+def _also_name(file: Path, path: Path) -> None:
+    second = hidden_beside(path)
+    try:
+        try:
+            os.link(file, second)
+        except OSError:  # FAT has no links
+            shutil.copy(file, second)
+        os.replace(second, path)
+    finally:
+        second.unlink(missing_ok=True)
+
+
+def _stem(path: Path) -> str:
+    return path.name[: -len(EXTENSION)]
+
+
+def _entry(path: Path) -> Path:
+    """The folder entry that writing `path` replaces."""
+    return _real(path.parent) / path.name
+
+
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))  # unlike `resolve`, it does not raise on a loop of links

@@ -1,0 +1,92 @@
+"""Where a tensor's values are: in memory or in a file. Either gives them whole or slab by slab."""
+
+from collections.abc import Generator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from .._array.array import Array
+from .._array.creation import empty
+from .._array.physical import from_physical
+from .._dtypes import DType, NDArray
+from .._layout import Layout
+from .._layout.derived import dense_layout
+from .._layout.errors import Shape
+from .reader import Bytes
+from .sizes import byte_count
+from .slabs import Box, Side, boxes, is_one_run, runs_of
+
+Slabs: TypeAlias = Generator[tuple[Box, Array], None, None]
+
+
+class Buffer:
+    """One block for slab after slab. Fresh ones of many sizes would fill the allocator's pool."""
+
+    def __init__(self) -> None:
+        self._bytes = np.empty(0, np.uint8)
+
+    def holding(self, layout: Layout, dtype: DType) -> Array:
+        """It has whatever the last slab left, in its padding too."""
+        nbytes = byte_count(layout.span, dtype)
+        if nbytes > self._bytes.size:
+            self._bytes = empty(1 << (nbytes - 1).bit_length(), dtype=np.uint8).storage
+        return from_physical(self._bytes[:nbytes], layout, dtype=dtype)
+
+
+@dataclass(frozen=True)
+class InMemory:
+    array: Array
+
+    @property
+    def side(self) -> Side:
+        return Side(dense_layout(self.array.layout), self.array.dtype)
+
+    def whole(self) -> Array:
+        return self.array
+
+    def slabs(self, shape: Shape, buffer: Buffer) -> Slabs:
+        for box in boxes(self.side.layout, shape):
+            yield box, self.array[(*box, ...)]
+
+
+@dataclass(frozen=True)
+class InFile:
+    data: Bytes
+    start: int
+    layout: Layout
+    dtype: DType
+    swapped: bool = False  # it has the foreign byte order
+    untyped: bool = False  # the file gave only the item size, and the user the dtype
+
+    @property
+    def side(self) -> Side:
+        return Side(self.layout, self.dtype)
+
+    def whole(self) -> Array:
+        stored = self.data.bytes_at(self.start, byte_count(self.layout.span, self.dtype))
+        if self.swapped:
+            stored = stored if stored.flags.writeable else stored.copy()
+            self._swap(stored)
+        return from_physical(stored, self.layout, dtype=self.dtype)
+
+    def slabs(self, shape: Shape, buffer: Buffer) -> Slabs:
+        """Each is valid until the next."""
+        if not self.layout.size:
+            return
+        with self.data.gathering(is_one_run(self.layout, shape)) as gather:
+            for box in boxes(self.layout, shape):
+                layout, starts = runs_of(self.layout, box)
+                slab = buffer.holding(layout, self.dtype)
+                gather(slab.storage, (self.start + byte_count(starts, self.dtype)).tolist())
+                if self.swapped:
+                    self._swap(slab.storage)
+                yield box, slab
+
+    def _swap(self, stored: NDArray) -> None:
+        # A cast in place is several times as fast as `byteswap`. Integers keep a NaN's bits.
+        words = np.dtype(f"u{self.dtype.itemsize // (2 if self.dtype.kind == 'c' else 1)}")
+        np.copyto(stored.view(words), stored.view(words.newbyteorder()))
+
+
+Source: TypeAlias = InMemory | InFile

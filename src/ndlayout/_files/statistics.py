@@ -1,0 +1,87 @@
+"""What a tensor's values and padding are like, found slab by slab."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .. import _dtypes
+from .._array.array import asarray
+from .._dtypes import NDArray
+from .._layout import Layout
+from .slabs import slab_shape
+from .sources import Buffer, InFile, Source
+from .streaming import Progress
+from .tensors import Tensor
+
+
+@dataclass
+class Statistics:
+    """The first three are of the finite values, or None. Complex ones count by magnitude."""
+
+    min: float | None = None
+    max: float | None = None
+    mean: float | None = None
+    nans: int = 0
+    infinities: int = 0
+    dirty_padding: int = 0  # elements of padding and gaps with any bit set
+
+
+def statistics(tensor: Tensor, progress: Progress) -> Statistics:
+    found, source, counted = Statistics(), tensor.source, 0
+    padded = tensor.layout.span > tensor.layout.size
+    for values in _values(source):
+        progress(values.size)
+        if padded:
+            found.dirty_padding -= _count_set(values)
+        counted = _include(found, counted, values)
+    if padded:
+        # Whatever is set in the storage, and is no element, is in padding or a gap.
+        found.dirty_padding += sum(map(_count_set, _storage(source)))
+    return found
+
+
+def _include(found: Statistics, counted: int, values: NDArray) -> int:
+    """Adds `values` to the `counted` finite ones so far, and returns the new count."""
+    with np.errstate(all="ignore"):
+        if values.dtype.kind == "c":
+            values = np.abs(values, dtype=np.float64)
+        elif _dtypes.is_floating(values.dtype) and values.itemsize < 4:
+            values = np.asarray(asarray(values, dtype=np.float32))  # NumPy is slow on narrow ones
+        low, high = values.min().item(), values.max().item()
+        if not (math.isfinite(low) and math.isfinite(high)):
+            found.nans += int(np.count_nonzero(np.isnan(values)))
+            found.infinities += int(np.count_nonzero(np.isinf(values)))
+            if not (values := values[np.isfinite(values)]).size:
+                return counted
+            low, high = values.min().item(), values.max().item()
+        mean = float(values.mean(dtype=np.float64))
+        if not math.isfinite(mean):  # the sum overflowed
+            mean = float((values / values.size).sum())
+    share = values.size / (counted + values.size)
+    found.mean = (found.mean or 0) * (1 - share) + mean * share
+    found.min = low if found.min is None else min(found.min, low)
+    found.max = high if found.max is None else max(found.max, high)
+    return counted + values.size
+
+
+def _values(source: Source) -> Iterator[NDArray]:
+    """The elements in flat pieces, in no particular order."""
+    for _, slab in source.slabs(slab_shape([source.side]), Buffer()):
+        dense = slab if slab.layout.span == slab.size else slab.to("C")
+        yield dense.storage.view(slab.dtype)
+
+
+def _storage(source: Source) -> Iterator[NDArray]:
+    if isinstance(source, InFile):
+        yield from _values(replace(source, layout=Layout("C", source.layout.span)))
+    else:
+        yield source.array.storage.view(source.array.dtype)
+
+
+def _count_set(values: NDArray) -> int:
+    """By their bits, so that -0.0 counts."""
+    if values.itemsize > 8:
+        return int(np.count_nonzero(values.view(np.uint64).reshape(values.size, -1).any(axis=1)))
+    return int(np.count_nonzero(values.view(f"u{values.itemsize}")))
