@@ -1,0 +1,147 @@
+"""Whatever is in the kernel cache's place, a read gives the right code or none."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from ndlayout._engine.runtime import disk_cache
+from tests.support.process import run_python
+
+CODE = bytes(range(256)) * 8
+NOBODY = 65534
+
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="gives files away")
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("NDLAYOUT_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def entry(folder):
+    disk_cache.write("key", CODE)
+    assert disk_cache.read("key") == CODE
+    (path,) = folder.iterdir()
+    assert (folder.stat().st_mode | path.stat().st_mode) & 0o077 == 0
+    return path
+
+
+def another_keys(path):
+    disk_cache.write("another", CODE)
+    (other,) = set(path.parent.iterdir()) - {path}
+    other.replace(path)
+
+
+def link_to_a_sound_copy(path):
+    path.symlink_to(path.rename(path.parent.parent / "elsewhere"))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        pytest.param(lambda path: path.write_bytes(b""), id="empty"),
+        pytest.param(lambda path: os.truncate(path, 100), id="cut short"),
+        pytest.param(lambda path: os.truncate(path, 1 << 36), id="huge"),
+        pytest.param(lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?"), id="changed"),
+        pytest.param(lambda path: path.chmod(0o666), id="open to all"),
+        pytest.param(lambda path: path.chmod(0o620), id="open to the group"),
+        pytest.param(lambda path: os.chown(path, NOBODY, -1), id="foreign", marks=as_root),
+        pytest.param(lambda path: (path.unlink(), os.mkfifo(path, 0o600)), id="pipe"),
+        pytest.param(lambda path: (path.unlink(), path.symlink_to(path)), id="loop"),
+        pytest.param(lambda path: shutil.rmtree(path.parent), id="deleted"),
+        another_keys,
+        link_to_a_sound_copy,
+    ],
+)
+def test_a_bad_entry_is_missed_and_then_replaced(entry, damage):
+    damage(entry)
+    assert disk_cache.read("key") is None
+    disk_cache.write("key", CODE)
+    assert disk_cache.read("key") == CODE
+    assert list(entry.parent.iterdir()) == [entry]
+
+
+def test_a_folder_in_an_entrys_place(entry):
+    entry.unlink()
+    entry.mkdir()
+    disk_cache.write("key", CODE)
+    assert disk_cache.read("key") is None
+    assert list(entry.parent.iterdir()) == [entry]
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        pytest.param(lambda path: path.chmod(0o777), id="open to all"),
+        pytest.param(lambda path: path.chmod(0o1777), id="sticky"),
+        pytest.param(lambda path: path.chmod(0o770), id="open to the group"),
+        pytest.param(lambda path: os.chown(path, NOBODY, -1), id="foreign", marks=as_root),
+    ],
+)
+def test_a_folder_that_others_can_write_is_not_used(entry, spoil):
+    spoil(entry.parent)
+    assert disk_cache.read("key") is None
+    disk_cache.write("another", CODE)
+    assert list(entry.parent.iterdir()) == [entry]
+
+
+@pytest.mark.parametrize("make", [os.mkfifo, lambda p: p.touch(), lambda p: p.symlink_to(p)])
+def test_something_else_in_the_folders_place(folder, make):
+    make(folder)
+    disk_cache.write("key", CODE)
+    assert disk_cache.read("key") is None
+
+
+def test_a_full_or_read_only_folder_still_serves_what_it_has(entry):
+    code = f"""
+        import os, resource
+        from ndlayout._engine.runtime import disk_cache
+        os.chdir(os.environ["NDLAYOUT_CACHE_DIR"])
+        os.environ["NDLAYOUT_CACHE_DIR"] = "."
+        def attempt():
+            disk_cache.write("another", bytes(5000))
+            print(len(disk_cache.read("key")), disk_cache.read("another"), len(os.listdir()))
+
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
+        attempt()
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+        os.chmod({entry.name!r}, 0o444)
+        os.chmod(".", 0o555)
+        if os.geteuid() == 0:  # root could write anyway
+            os.seteuid({NOBODY})
+        attempt()
+    """
+    assert run_python(code).splitlines() == [f"{len(CODE)} None 1"] * 2
+
+
+def test_readers_never_see_half_of_a_concurrent_write(entry):
+    versions = [bytes([number]) * 20_000 * number for number in range(1, 5)]
+
+    def work(code):
+        for _ in range(30):
+            disk_cache.write("key", code)
+            assert disk_cache.read("key") in versions
+
+    with ThreadPoolExecutor(len(versions)) as writers:
+        list(writers.map(work, versions))
+    assert list(entry.parent.iterdir()) == [entry]
+
+
+def test_it_is_bounded_and_deletes_only_its_own_oldest_files(entry, monkeypatch):
+    monkeypatch.setattr(disk_cache, "SHARE_BYTES", 3 * 4096)
+    unfinished = entry.with_name(f"{entry.name}.{'0' * 16}")
+    users = [entry.with_name(f"{digit:x}.kernel") for digit in range(16)]
+    for path in (entry, unfinished, *users):
+        path.touch()
+        os.utime(path, (0, 0))
+    for number in range(200):
+        disk_cache.write(f"key {number}", CODE)
+    left = set(entry.parent.iterdir())
+    assert left > set(users)
+    assert not left & {entry, unfinished}
+    assert len(left) == len(users) + 16 * 3
