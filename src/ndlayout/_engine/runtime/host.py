@@ -10,24 +10,30 @@ import llvmlite.binding as llvm
 
 from ..target import Target
 
-# llvmlite cannot list a named CPU's features, but the code that it makes for one shows them.
-# An unknown name aborts inside LLVM, so another process asks.
+# llvmlite cannot list a named CPU's features, but LLVM inlines a function only into one that has
+# all of its features. An unknown name aborts inside LLVM, so another process asks.
 _PROBE = '''
-import sys, llvmlite.binding as llvm
-llvm.initialize_all_targets(); llvm.initialize_all_asmprinters()
-machine = llvm.Target.from_triple(sys.argv[1]).create_target_machine(cpu=sys.argv[2])
-print(machine.emit_assembly(llvm.parse_assembly("""
-define void @f(ptr %p, ptr %q) "min-legal-vector-width"="512" {
-  %x = load <64 x i8>, ptr %p
-  %sum = add <64 x i8> %x, %x
-  store <64 x i8> %sum, ptr %p
-  %h = load <8 x half>, ptr %q
-  %f = fpext <8 x half> %h to <8 x float>
-  store <8 x float> %f, ptr %q
+import resource, sys, llvmlite.binding as llvm
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+triple, cpu, *features = sys.argv[1:]
+llvm.initialize_all_targets()
+machine = llvm.Target.from_triple(triple).create_target_machine(cpu=cpu)
+module = llvm.parse_assembly(f'target triple = "{triple}"' + "".join(f"""
+define void @"needs {feature}"(ptr %p) "target-features"="+{feature}" {{
+  store volatile i8 0, ptr %p
   ret void
-}""")))
+}}
+define void @"{feature}"(ptr %p) {{
+  call void @"needs {feature}"(ptr %p)
+  ret void
+}}""" for feature in features))
+builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=1))
+builder.getModulePassManager().run(module, builder)
+print(*(feature for feature in features if "call" not in str(module.get_function(feature))))
 '''
-_EVIDENCE = {"avx512bw": r"vpaddb.*zmm", "avx2": r"vpaddb.*[yz]mm", "f16c": r"vcvtph2ps"}
+# The features that code for arithmetic may use. Virtual machines often hide the others.
+_ARITHMETIC = re.compile(r"avx|s?sse|sve|fma|f16c|xop|gfni|bmi|tbm|lzcnt|popcnt|movbe|egpr")
+_PLANNED_FOR = ("avx2", "avx512bw", "f16c")
 
 
 def target() -> Target:
@@ -43,7 +49,7 @@ def _target(cpu: str) -> Target:
         host = {}
     has = {feature for feature, present in host.items() if present}
     if cpu:
-        needs = _features_of(triple, cpu, "NDLAYOUT_CPU")
+        needs = _features_of(triple, cpu, "NDLAYOUT_CPU", *filter(_ARITHMETIC.match, host))
         if needs - has:
             raise ValueError(
                 f"NDLAYOUT_CPU={cpu!r} needs {', '.join(sorted(needs - has))}, which this "
@@ -68,7 +74,8 @@ def named_target(triple: str | None, cpu: str | None) -> Target:
         r"^(\w+)(-linux.*|-none-elf)?$", lambda m: f"{m[1]}-unknown{m[2] or '-linux-gnu'}", triple
     )
     cpu = cpu or ("x86-64-v2" if triple.startswith("x86") else "generic")
-    return _with_features(triple, cpu, "", _features_of(triple, cpu, "cpu"))
+    asked = _PLANNED_FOR if triple.startswith("x86") else ()
+    return _with_features(triple, cpu, "", _features_of(triple, cpu, "cpu", *asked))
 
 
 def _with_features(triple: str, cpu: str, features: str, has: set[str]) -> Target:
@@ -84,13 +91,19 @@ def _with_features(triple: str, cpu: str, features: str, has: set[str]) -> Targe
 
 
 @cache
-def _features_of(triple: str, cpu: str, setting: str) -> set[str]:
-    command = [sys.executable, "-c", _PROBE, triple, cpu]
-    probe = subprocess.run(command, capture_output=True, text=True)
-    if probe.returncode or "not a recognized processor" in probe.stderr or cpu == "help":
+def _features_of(triple: str, cpu: str, setting: str, *asked: str) -> set[str]:
+    """Those of `asked` that the CPU has."""
+    command = [sys.executable, "-P", "-c", _PROBE, triple, cpu, *asked]
+    probe = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if re.search(r"not a recognized processor|LLVM ERROR|Available CPUs", probe.stderr):
         example = "haswell" if triple.startswith("x86") else "cortex-a76"
         raise ValueError(
             f"{setting}={cpu!r} is not a CPU that LLVM knows for {triple}; "
             f"use a name such as {example!r}, or leave it out"
         )
-    return {feature for feature, sign in _EVIDENCE.items() if re.search(sign, probe.stdout)}
+    if probe.returncode:
+        raise ValueError(
+            f"{setting}={cpu!r} could not be checked, so use another name or leave it out: "
+            f"{sys.executable} ended with {probe.returncode} and {probe.stderr[-200:]!r}"
+        )
+    return set(probe.stdout.split())
