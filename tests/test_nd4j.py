@@ -62,6 +62,8 @@ def test_what_is_tolerated_on_input():
         ([1, 2, 1, 1 << 20, 1, 99], "utf8"),
         ([1, 2, 1, FLOAT32 + EMPTY, 1, 99], "empty flag"),
         ([1, 5, 2**62, FLOAT32, 1, 99], "too large"),
+        ([1, 2, 2**61, FLOAT32, 1, 99], "bytes of float32"),
+        ([2, 0, 2**62, 1, 1, FLOAT32, 1, 99], "bytes; the limit"),
     ],
 )
 def test_corrupt_words(words, message):

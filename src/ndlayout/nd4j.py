@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from . import _dtypes
 from ._layout import Layout, LayoutError
-from ._layout.errors import MAX_RANK, as_ints, as_shape, naming
+from ._layout.errors import MAX_BYTES, MAX_RANK, as_ints, as_shape, naming
 from ._layout.form import lowest_offset
 
 __all__ = ["describe", "from_shape_info", "is_view", "to_shape_info"]
@@ -133,8 +133,13 @@ def _parse(given: npt.ArrayLike) -> _ShapeInfo:
     if flags & _EMPTY and 0 not in shape:
         raise LayoutError(f"the empty flag is set, but shape {shape} has elements")
     layout = Layout.strided(shape, strides, -lowest_offset(shape, strides))
+    if layout.span * dtype.itemsize > MAX_BYTES:
+        raise LayoutError(
+            f"shape {shape} with strides {strides} is too large: it takes "
+            f"{layout.span * dtype.itemsize} bytes of {dtype}, and the limit is 2**63 - 1"
+        )
     # Where strides cannot tell the two orders apart, the order word does.
-    ordered = Layout(chr(order).upper(), shape)
+    ordered = Layout(chr(order).upper(), shape, dtype)
     return _ShapeInfo(ordered if ordered.strides == strides else layout, dtype, flags, chr(order))
 
 

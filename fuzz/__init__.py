@@ -1,0 +1,1 @@
+"""Fuzz targets. Each has SEEDS, WORDS, and a `check(data)` that raises on a finding."""
