@@ -1,0 +1,64 @@
+"""Memory stays bounded, and running out of it is an exception."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from ndlayout._engine.runtime import _native
+from tests.support.process import run_python
+from tests.support.sanitizer import measures_memory
+
+
+@measures_memory
+@pytest.mark.parametrize("engine", ["jit", "numpy"])
+def test_new_shapes_leave_nothing_behind_once_the_caches_are_full(engine):
+    shapes = 168  # at both reports, the caches hold the entries of the same calls
+    command = [sys.executable, Path(__file__).with_name("many_shapes.py"), str(shapes), "2", "4"]
+    output = subprocess.check_output(command, env={**os.environ, "NDLAYOUT_ENGINE": engine})
+    halfway, end = (int(line.split()[1]) for line in output.splitlines())
+    assert end - halfway < shapes // 2  # a layout alone is over twenty blocks
+
+
+@measures_memory
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_running_out_of_address_space():
+    code = """
+        import os, resource, pytest
+        def leave(megabytes):
+            used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + (megabytes << 20), hard))
+        def thread_count():
+            return len(os.listdir("/proc/self/task"))
+        _, hard = resource.getrlimit(resource.RLIMIT_AS)
+        logical = np.arange(1 << 22, dtype="f4").reshape(4, 64, 128, 128)
+        x, out = nl.asarray(logical), nl.empty(logical.shape, dtype="f4", layout="nhwc")
+        nl.set_num_threads(1)
+        nl.copyto(out, x)
+        held = x + x
+        out.storage[:], before = 0, thread_count()
+
+        leave(1)  # too little for a thread's stack: the caller does all the work
+        nl.set_num_threads(4)
+        nl.copyto(out, x)
+        assert thread_count() == before
+        for call in (lambda: x.to("nhwc"), lambda: x + x, lambda: nl.zeros(1 << 20)):
+            with pytest.raises(MemoryError):
+                call()
+        del held  # the pool gives this back to make room for another size
+        nl.zeros(1 << 20)
+
+        leave(1000)
+        assert np.array_equal(out, logical) and np.array_equal(x.to("nhwc"), logical)
+        assert thread_count() == before + 3
+    """
+    run_python(code)
+
+
+def test_strides_that_overflow_are_refused():
+    for strides in [(2**62, 1), (-(2**63), 1), (2**61, -(2**61))]:
+        with pytest.raises(BufferError, match="strides"):
+            _native.borrow(np.lib.stride_tricks.as_strided(np.zeros(1, "u1"), (3, 3), strides))
