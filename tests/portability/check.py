@@ -1,0 +1,84 @@
+"""Builds the sdist and one wheel, and tries both on each Python named. It downloads packages.
+
+The first Python also gets the oldest dependencies that the metadata admits, and runs the tests
+that need no heavy peer. Zig compiles the C core for other systems.
+"""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+LIGHT_PEERS = ["pytest", "einops", "ncnn", "safetensors"]
+LIGHT_TESTS = ["layout", "array", "engine", "compute", "files", "cli", "test_nd4j.py"]
+LIGHT_TESTS += ["interop/test_buffer.py", "interop/test_pickling.py"]
+OTHER_SYSTEMS = ["x86_64-linux-musl", "aarch64-linux-gnu", "x86_64-macos", "aarch64-macos"]
+
+
+def run(*command, cwd=None):
+    subprocess.run(command, cwd=cwd, check=True)
+
+
+def environment(python, folder, *requirements):
+    run(python, "-m", "venv", folder)
+    install(folder / "bin" / "python", *requirements)
+    return folder / "bin" / "python"
+
+
+def install(python, *arguments):
+    run(python, "-m", "pip", "install", "-q", "--disable-pip-version-check", *arguments)
+
+
+def smoke_test(python, what):
+    print(f"{what}: ", end="", flush=True)
+    os.environ["NDLAYOUT_CACHE_DIR"] = str(python.parents[1] / f"kernels of {what}")
+    run(python, "-I", "-W", "error", Path(__file__).with_name("smoke.py"))
+
+
+def compile_elsewhere(tools, source):
+    """With this system's Python headers. Linking the pool's stress shows that its calls exist."""
+    flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-DNDLAYOUT_POSIX_ONLY", "-Icsrc"]
+    flags += ["-DPy_LIMITED_API=0x030B0000", f"-I{sysconfig.get_path('include')}"]
+    stress = ["tests/safety/pool_stress.c", "csrc/workers.c", "csrc/platform.c"]
+    for system in OTHER_SYSTEMS:
+        cc = [tools, "-m", "ziglang", "cc", "-target", system, *flags, "-o", system]
+        for path in sorted(source.glob("csrc/*.c")):
+            run(*cc, "-c", path, cwd=source)
+        run(*cc, *stress, cwd=source)
+        print(f"the C core compiles for {system}", flush=True)
+        if system == f"{platform.machine()}-{sys.platform}-musl":
+            run(source / system)
+
+
+def main(pythons, work):
+    source = work / "source"
+    litter = shutil.ignore_patterns(".*", "*.so", "*.egg-info", "build", "dist", "__pycache__")
+    shutil.copytree(ROOT, source, ignore=litter)
+    tools = environment(pythons[0], work / "tools", "build", "ziglang")
+    run(tools, "-m", "build", "--quiet", "--outdir", work, source)
+    (wheel,), (sdist,) = work.glob("*-cp311-abi3-*.whl"), work.glob("*.tar.gz")
+    compile_elsewhere(tools, source)
+
+    for number, base in enumerate(pythons):
+        python = environment(base, work / f"newest-{number}", wheel)
+        smoke_test(python, "the wheel")
+        install(python, "--force-reinstall", "--no-deps", "--no-cache-dir", sdist)
+        smoke_test(python, "the sdist")
+
+    project = tomllib.loads((source / "pyproject.toml").read_text())["project"]
+    oldest = [requirement.replace(">=", "==") for requirement in project["dependencies"]]
+    python = environment(pythons[0], work / "oldest", wheel, *LIGHT_PEERS, *oldest)
+    smoke_test(python, " ".join(oldest))
+    tests = [f"tests/{name}" for name in LIGHT_TESTS]
+    run(python, "-m", "pytest", "-q", "-m", "not network", *tests, cwd=source)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(sys.argv[1:], Path(folder))
