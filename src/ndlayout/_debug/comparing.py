@@ -1,0 +1,123 @@
+"""`compare`: whether two arrays hold the same logical values, and where they do not."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, overload
+
+from .._array.array import Array, asarray
+from . import guessing, slabs
+from .guesses import Guess
+from .reports import Comparison, Comparisons
+from .tally import Tally
+from .tolerance import Tolerance
+
+_SEARCHES = 3  # of many tensors, so many get a search for their layout
+_CONVINCING = 0.8
+
+
+@overload
+def compare(  # type: ignore[overload-overlap]
+    a: Mapping[str, Any],
+    b: Mapping[str, Any],
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Comparisons: ...
+@overload
+def compare(
+    a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None
+) -> Comparison: ...
+def compare(
+    a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None
+) -> Comparison | Comparisons:
+    """Compares logical values, across layouts and dtypes. The report is true if they are equal.
+
+    An element matches if `|a - b| <= atol + rtol * |b|`, or if both are NaN or the same infinity.
+    By default integers must be identical, and floats get `np.allclose`'s tolerances or one rounding
+    of the narrower dtype, whichever is more. Two dicts of arrays are compared name by name.
+
+    >>> import numpy as np
+    >>> golden = np.ones((1, 85, 4, 4), np.float32)
+    >>> result = asarray(golden).to("nChw16c", "float16")
+    >>> compare(result, golden)
+    Equal: all 1,360 elements are the same
+    >>> result[:, 80:] = 0
+    >>> compare(result, golden).where
+    ('axis 1: only channels 80-84 of 85',)
+    """
+    if isinstance(a, Mapping) != isinstance(b, Mapping):
+        raise TypeError(
+            f"compare: cannot compare a {type(a).__name__} with a {type(b).__name__}; "
+            "pass two arrays, or two dicts of them"
+        )
+    if not isinstance(a, Mapping):
+        return _compare(asarray(a), asarray(b), rtol, atol, may_search=True)[0]
+    reports, searches = {}, 0
+    for name in filter(b.__contains__, a):
+        pair = asarray(a[name]), asarray(b[name])
+        reports[name], searched = _compare(*pair, rtol, atol, may_search=searches < _SEARCHES)
+        searches += searched
+    only_in_a, only_in_b = (tuple(name for name in side if name not in reports) for side in (a, b))
+    return Comparisons(reports, only_in_a, only_in_b)
+
+
+def _compare(
+    a: Array, b: Array, rtol: float | None, atol: float | None, may_search: bool
+) -> tuple[Comparison, bool]:
+    """The report, and whether it took a search."""
+    tolerance = Tolerance.of(rtol, atol, a.dtype, b.dtype)
+    report = Comparison((a.shape, b.shape), *tolerance)
+    if a.shape == b.shape:
+        tally = Tally(a.shape, tolerance)
+        for box in slabs.boxes(a.layout, b.layout):
+            # Whatever turns stored items into values, such as a scale, belongs here.
+            tally.add(box, slabs.read(a, box), slabs.read(b, box))
+        report = replace(
+            report,
+            mismatches=tally.mismatches,
+            nonfinite=tally.nonfinite,
+            largest=tally.largest,
+            cosine=tally.cosine,
+            first=tuple(tally.first),
+            axes=tuple(axis.runs() for axis in tally.axes),
+            suspect_layout=_is_shuffled(tally, tolerance),
+        )
+    if not (may_search and _is_far_off(report)):
+        return report, False
+    guess = _better_reading(a, b)
+    return replace(report, guess=guess, suspect_layout=report.suspect_layout or bool(guess)), True
+
+
+def _is_shuffled(tally: Tally, tolerance: Tolerance) -> bool:
+    """Moving elements about changes their direction, but neither their norm nor their sum."""
+    slack = min(max(tolerance.rtol, 1e-9), 1e-3)
+    return (
+        tally.mismatches > len(tally.first)
+        and tally.cosine is not None
+        and tally.cosine < 1 - slack
+        and math.isclose(*tally.norms, rel_tol=slack)
+        and bool(abs(tally.sums[0] - tally.sums[1]) <= 4 * slack * tally.norms[1])
+    )
+
+
+def _is_far_off(report: Comparison) -> bool:
+    """Whether it is more than noise or a few bad elements."""
+    if report.shapes[0] != report.shapes[1] or report.suspect_layout:
+        return True
+    worst = report.largest
+    is_gross = report.nonfinite > 0 or (worst is not None and worst.error > abs(worst.b) / 10)
+    return is_gross and report.mismatches > report.size / 100
+
+
+def _better_reading(a: Array, b: Array) -> Guess | None:
+    """From a brief search, briefer still where each look may have to wait for a disk."""
+    storage = a.storage
+    budget = 100_000 if storage.size < 2**30 else 1_000
+    guesses = guessing.search(storage, b, guessing.likely_dtypes(b.dtype, a.dtype), 0, budget)
+    if not guesses or guesses[0].score < _CONVINCING:
+        return None
+    for guess in guesses.ties or guesses[:1]:
+        if guess.dtype == a.dtype and guess.scale is None and guess.layout.same_mapping(a.layout):
+            return None
+    return guesses[0]

@@ -1,0 +1,123 @@
+"""How well a dump's items follow the reference, once a scale and a zero point are allowed for."""
+
+import math
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from .. import _dtypes
+from .._dtypes import DType, NDArray
+from .sample import Sample, as_real
+
+_SAMPLES = 2048
+_ROUNDING = 0.6  # of a step: a half, and some room for the error of the fitted scale
+_WORTH_A_PARAMETER = 0.85  # a scale or a zero point must shrink the error to this
+
+
+class Fit(NamedTuple):
+    """The reference is about `(item - zero_point) * scale`."""
+
+    errors: NDArray  # of each sample beyond rounding, where 1 is what chance gives on average
+    scale: float | None = None
+    zero_point: float | None = None
+
+    @property
+    def error(self) -> float:
+        return float(self.errors.mean())
+
+    def ties_with(self, best: "Fit") -> bool:
+        """Whether these samples cannot show that it is worse."""
+        if not best.error:
+            return not self.error
+        excess = self.errors - best.errors
+        return bool(excess.mean() <= 3 * excess.std() / math.sqrt(excess.size) + best.error / 100)
+
+
+class Fitter:
+    """Fits to samples that cover the reference's range, and scores on random ones as well."""
+
+    def __init__(self, pool: Sample, dtype: DType) -> None:
+        spread = pool.spread(_SAMPLES)
+        others = pool.take(slice(_SAMPLES if pool.values.size > _SAMPLES else 0))
+        self.indices = np.hstack([spread.indices, others.indices])
+        self._values = np.concatenate([spread.values, others.values])
+        self._fitted = slice(spread.values.size)
+        self._telling = spread.telling
+        self._epsilon = float(ml_dtypes.finfo(dtype).eps) if _dtypes.is_floating(dtype) else 0.0
+        count = self._values.size
+        self._strangers = np.random.default_rng(0).integers(count, size=(2, _SAMPLES))
+
+    def fit(self, items: NDArray) -> Fit:
+        """The simplest map that explains `items`, which are the dump's at `indices`."""
+        stored, is_integer = as_real(items), items.dtype.kind in "biu"
+        with np.errstate(all="ignore"):
+            best = Fit(self._errors(self._values, stored, items.dtype))
+            if not best.error:
+                return best
+            for gain, zero in _lines(self._values[self._fitted], stored[self._fitted], is_integer):
+                errors = self._errors(self._values * gain + zero, stored, items.dtype)
+                if errors.mean() < _WORTH_A_PARAMETER * best.error:
+                    best = Fit(errors, 1 / gain, zero)
+        return best
+
+    def is_beyond_chance(self, fit: Fit, tried: int) -> bool:
+        """Among many layouts of a tiny array, one will fit loosely by luck."""
+        free = self._telling - 2 * (fit.scale is not None)
+        evidence = -free * math.log(max(fit.error, 1e-6)) / 2
+        return evidence > math.log(tried) + 2
+
+    def _errors(self, predicted: NDArray, stored: NDArray, dtype: DType) -> NDArray:
+        if dtype.kind in "biu":
+            # A quantiser may saturate short of the dtype's limits.
+            predicted = predicted.clip(stored.min(), stored.max())
+            step = np.maximum(1, self._epsilon * abs(predicted))
+        else:
+            info = ml_dtypes.finfo(dtype)
+            predicted = predicted.clip(float(info.min), float(info.max))
+            step = max(float(info.eps), self._epsilon) * abs(predicted)
+            step += float(info.smallest_subnormal)
+        rising = predicted[self._fitted]
+        # Capped, so that a NaN or a wild item counts as just one wrong sample.
+        cap = rising[-1 - rising.size // 10] - rising[rising.size // 10] or rising[-1] - rising[0]
+
+        def between(here: NDArray | slice, there: NDArray | slice) -> NDArray:
+            beyond = abs(stored[there] - predicted[here]) - _ROUNDING * step[here]
+            return np.fmin(np.maximum(beyond, 0), cap)  # type: ignore[no-any-return]
+
+        chance = between(*self._strangers).mean()
+        if not 0 < chance < np.inf:
+            return np.ones_like(stored)
+        return between(slice(None), slice(None)) / chance  # type: ignore[no-any-return]
+
+
+def _lines(x: NDArray, y: NDArray, is_integer: bool) -> list[tuple[float, float]]:
+    """Rising lines (gain, zero) through most of the points: with a round zero, and with any."""
+    usable = np.isfinite(y)
+    if is_integer:
+        unsaturated = (y > y.min()) & (y < y.max())
+        if np.unique(x[unsaturated]).size > 2:
+            usable = unsaturated
+    x, y = x[usable], y[usable]
+    # Theil and Sen's median of slopes finds the line among outliers, and least squares refines it.
+    half = x.size // 2
+    run, rise = x[x.size - half :] - x[:half], y[x.size - half :] - y[:half]
+    if not run.any():
+        return []
+    gain = np.median(rise[run > 0] / run[run > 0])
+    zero = np.median(y - gain * x)
+    for _ in range(2):
+        distance = abs(y - gain * x - zero)
+        near = distance <= 6 * np.median(distance) + is_integer
+        if not near.any() or not np.ptp(x[near]):
+            break
+        x_near, y_near = x[near], y[near]
+        centred = x_near - x_near.mean()
+        gain = (centred * y_near).sum() / (centred * centred).sum()
+        zero = y_near.mean() - gain * x_near.mean()
+    if not (0 < gain < np.inf and np.isfinite(zero)):
+        return []
+    whole = round(zero) if is_integer else 0
+    pinned = (x[near] * (y[near] - float(whole))).sum() / (x[near] * x[near]).sum()
+    lines = (float(pinned), whole), (float(gain), float(zero))
+    return [line for line in lines if 0 < line[0] < np.inf]

@@ -1,0 +1,102 @@
+"""Turns a layout that a search found into a format, and finds what vendors call it."""
+
+import math
+from collections.abc import Iterator
+
+from .._layout import Layout, formats
+from .._layout.errors import Shape
+from .._layout.form import Gap
+from .._layout.layout import resolve
+from .._layout.recipe import Piece, Recipe, build, recipe_of, spell
+from .._layout.usual import of_size, usual_formats, vendor_formats
+from .._layout.vendors import VENDORS
+from .screening import Finalist
+from .space import Digit
+
+_ALIGNMENTS = 64, 16, 32, 128, 256, 512, 1024, 4096, 8, 4
+
+
+def layout_of(finalist: Finalist, shape: Shape, itemsize: int, nbytes: int) -> Layout:
+    """Under its usual name if it has one, and filling `nbytes` if a format can say how."""
+    recipe = _recipe(finalist, shape, itemsize)
+    needed = build(recipe, shape, itemsize).span * itemsize
+    if needed < nbytes and (tail := _alignment(needed, nbytes)):
+        recipe = recipe._replace(tail=tail)
+    name = formats.familiar_name(recipe) or spell(recipe)
+    if name is None:  # more axes than letters
+        raise ValueError(f"guess_layout: no format names a layout of shape {shape}; squeeze it")
+    found = resolve(name, shape, itemsize)
+    usual = of_size(usual_formats(shape), shape, itemsize, nbytes)
+    return next(filter(found.same_mapping, usual), found)
+
+
+def vendor_names(layout: Layout, itemsize: int) -> tuple[str, ...]:
+    """For each vendor's format that has the same offsets and size, its shortest spelling."""
+    recipe = recipe_of(layout._form)
+    assert recipe is not None
+    names = [*vendor_formats(), *_padded_rknn(recipe), *_xla(recipe)]
+    found: dict[str, str] = {}
+    for other in of_size(names, layout.shape, itemsize, layout.span * itemsize):
+        if other._name and layout.same_mapping(other):
+            found.setdefault(other._name.partition(",")[0], other._name)
+    return tuple(found.values())
+
+
+def _recipe(finalist: Finalist, shape: Shape, itemsize: int) -> Recipe:
+    family, frame = finalist.family, finalist.frame
+    tile = family.tiles[finalist.tile]
+    outer = [family.digits[number] for number in family.frames.orders[frame]]
+    plain = Recipe.plain(range(len(shape)))
+    pads, gaps = list(plain.pads), list(plain.gaps)
+
+    run = math.prod(digit.count for digit in tile)
+    inner: Digit | None = None
+    for digit, stride in zip(outer, map(int, family.frames.strides[frame])):
+        if stride > run:
+            alignment = _alignment(run * itemsize, stride * itemsize)
+            step = run // inner.count if inner else 0
+            # Bytes suit a pitch of single items, and an extent one of whole blocks or rows.
+            if inner and stride % step == 0 and (step > 1 or not alignment):
+                pads[inner.axis] = stride // step * inner.weight
+            elif alignment:
+                gaps[digit.axis] = Gap("align", alignment)
+            else:
+                gaps[digit.axis] = Gap("stride", stride * itemsize)
+        run, inner = stride * digit.count, digit
+    return Recipe(_pieces([*tile, *outer][::-1], len(shape)), tuple(pads), tuple(gaps))
+
+
+def _pieces(digits: list[Digit], ndim: int) -> tuple[Piece, ...]:
+    def level(digit: Digit) -> int:
+        return sum(d.block and d.axis == digit.axis and d.weight >= digit.weight for d in digits)
+
+    pieces = [Piece(d.axis, level(d), d.count) if d.block else Piece(d.axis) for d in digits]
+    for axis in range(ndim):
+        if Piece(axis) not in pieces:  # it never moves, so it follows its logical predecessor
+            pieces.insert(pieces.index(Piece(axis - 1)) + 1 if axis else 0, Piece(axis))
+    return tuple(pieces)
+
+
+def _alignment(nbytes: int, aligned: int) -> int | None:
+    return next((unit for unit in _ALIGNMENTS if -(-nbytes // unit) * unit == aligned), None)
+
+
+def _padded_rknn(recipe: Recipe) -> Iterator[str]:
+    """RKNN's w_stride and h_stride are part of its format."""
+    (vendor,) = (vendor for vendor in VENDORS if vendor.name.startswith("rknn:"))
+    pads = "".join(f",pad={axis}:{pad}" for axis, pad in zip(vendor.axes, recipe.pads) if pad)
+    if pads:
+        yield from (name + pads for name in vendor_formats() if name.startswith(vendor.name))
+
+
+def _xla(recipe: Recipe) -> Iterator[str]:
+    """A tile over the two fastest axes, with or without one that pairs up its rows."""
+    blocks = [piece for piece in recipe.pieces if piece.level]
+    if len({piece.axis for piece in blocks}) != 2:
+        return
+    rows, columns = blocks[0].axis, blocks[1].axis
+    others = [p.axis for p in recipe.pieces[::-1] if not p.level and p.axis not in (rows, columns)]
+    order = ",".join(map(str, [columns, rows, *others]))
+    tile = f"({recipe.weight(Piece(rows))},{recipe.weight(Piece(columns))})"
+    yield f"xla:{{{order}:T{tile}}}"
+    yield f"xla:{{{order}:T{tile}({blocks[-1].block},1)}}"

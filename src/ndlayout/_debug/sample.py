@@ -1,0 +1,75 @@
+"""The few elements of a reference that a search looks at."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._array.array import Array
+from .._dtypes import NDArray
+from . import slabs
+
+_POOL = 1 << 15
+_ENOUGH = 64  # elements that differ from the commonest value
+
+
+class Sample(NamedTuple):
+    """Finite values, in random order unless `spread` chose them."""
+
+    indices: NDArray  # (ndim, count)
+    values: NDArray  # float64
+
+    @classmethod
+    def of(cls, reference: Array) -> Sample:
+        rng = np.random.default_rng(0)
+        chosen = rng.choice(reference.size, min(reference.size, _POOL), replace=False)
+        pool = cls._at(reference, chosen)
+        if reference.size > _POOL and pool.telling < _ENOUGH:
+            # Almost all of it is one value, so chance found too few of the others.
+            usual = np.median(pool.values) if pool.values.size else np.nan
+            rare = _other_than(usual, reference)
+            pool = cls._at(reference, rng.permutation(np.union1d(chosen, rare)))
+        return pool
+
+    @classmethod
+    def _at(cls, reference: Array, linear: NDArray) -> Sample:
+        form = reference.layout._form
+        indices = np.array(np.unravel_index(linear, reference.shape), np.int64)
+        offsets = form.base + sum(axis.offset(own) for axis, own in zip(form.axes, indices))
+        values = as_real(reference._operand.elements()[offsets])
+        return cls(indices, values).take(np.flatnonzero(np.isfinite(values)))
+
+    @property
+    def telling(self) -> int:
+        """How many differ from the commonest value. Only those tell one layout from another."""
+        return self.values.size - int(np.unique_counts(self.values).counts.max(initial=0))
+
+    def take(self, which: NDArray | slice) -> Sample:
+        return Sample(self.indices[:, which], self.values[which])
+
+    def spread(self, count: int) -> Sample:
+        """Up to `count` in rising order, repeating a value only when there are too few others."""
+        rising = self.take(np.argsort(self.values, kind="stable"))
+        if self.values.size <= count:
+            return rising
+        repeat = np.arange(self.values.size) - np.searchsorted(rising.values, rising.values)
+        allowed = np.flatnonzero(repeat <= np.partition(repeat, count - 1)[count - 1])
+        return rising.take(allowed[np.arange(count) * (allowed.size - 1) // (count - 1)])
+
+
+def as_real(values: NDArray) -> NDArray:
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        return values.real.astype(np.float64)
+
+
+def _other_than(usual: float, reference: Array) -> NDArray:
+    """The linear indices of some finite elements with another value, from all over the array."""
+    found = []
+    most = max(_POOL * slabs.SLAB // reference.size, 1)
+    for box in slabs.boxes(reference.layout):
+        values = as_real(slabs.read(reference, box))
+        inside = np.argwhere(np.isfinite(values) & (values != usual))
+        indices = inside[:: len(inside) // most + 1] + [part.start for part in box]
+        found.append(np.ravel_multi_index(tuple(indices.T), reference.shape))
+    return np.concatenate(found)

@@ -1,0 +1,293 @@
+"""The layouts that a search tries, simplest first, as arrays rather than as objects.
+
+There can be millions. Memory is a dense *tile* of blocks, and around it the remaining digits in
+some order. A `Family` holds all orders and all tiles for one choice of block sizes, since those
+vary independently. The size of the dump settles one gap, so a pitch is solved for, not tried.
+"""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from functools import cache
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from .._dtypes import NDArray
+from .._layout.errors import Shape
+
+_USUAL_BLOCKS = 16, 8, 4, 32, 64, 2, 128
+_PAIRED_BLOCKS = *_USUAL_BLOCKS, 256, 3, 6, 12, 24, 48
+_SINGLE_BLOCKS = *_PAIRED_BLOCKS, 5, 7, 10, 14, 96, 512, 1024
+_SUB_BLOCKS = 2, 4, 8, 16
+_ALIGNMENTS = 4, 8, 16, 32, 64, 128, 256, 512, 1024, 4096  # bytes
+_PERMUTED = 6  # the digits before the last so many keep their order
+
+
+class Digit(NamedTuple):
+    """Its value is `index[axis] // weight % count`. An outermost digit has no `block`."""
+
+    axis: int
+    weight: int
+    count: int
+    block: bool
+
+
+Tile: TypeAlias = tuple[Digit, ...]  # fastest first
+
+
+class Frames(NamedTuple):
+    """Ways to arrange digits around a tile, one in each row, with the fastest digit first."""
+
+    orders: NDArray  # which digit
+    strides: NDArray
+    bases: NDArray  # the length of a header, in items
+
+
+class Family(NamedTuple):
+    """The layouts made of any of `frames` around any of `tiles`."""
+
+    digits: tuple[Digit, ...]
+    frames: Frames
+    tiles: tuple[Tile, ...]
+
+
+class _Blocking(NamedTuple):
+    sizes: dict[int, int]  # for each blocked axis, the product of its blocks
+    tiles: tuple[Tile, ...]
+    loose: tuple[Digit, ...] = ()  # blocks that go among the outer digits
+
+
+class _Room(NamedTuple):
+    span: int
+    itemsize: int
+
+
+# From dense frames, the counts of their digits and the room, the frames to try.
+_Spacing: TypeAlias = Callable[[Frames, NDArray, _Room], Frames]
+
+
+class Stage(NamedTuple):
+    """A kind of layout."""
+
+    blockings: Callable[[Shape], Iterator[_Blocking]]
+    spacing: _Spacing
+    fills: bool = False  # whether only a blocking that fills the dump is of use
+
+    def families(self, shape: Shape, span: int, itemsize: int) -> Iterator[Family]:
+        for sizes, tiles, loose in self.blockings(shape):
+            counts = [-(-extent // sizes.get(axis, 1)) for axis, extent in enumerate(shape)]
+            needed = math.prod(counts) * math.prod(sizes.values())
+            if needed > span or (self.fills and needed < span):
+                continue
+            outer = (Digit(axis, sizes.get(axis, 1), n, False) for axis, n in enumerate(counts))
+            digits = (*(digit for digit in outer if digit.count > 1), *loose)
+            orders = _orders(len(digits))
+            ordered = np.array([digit.count for digit in digits], np.int64)[orders]
+            tile = math.prod(digit.count for digit in tiles[0])
+            strides = tile * np.cumprod(ordered, axis=1) // ordered
+            frames = Frames(orders, strides, np.full(len(orders), span - needed))
+            frames = self.spacing(frames, ordered, _Room(span, itemsize))
+            if len(frames.orders):
+                yield Family(digits, frames, tiles)
+
+
+class Basis:
+    """Every offset is linear in the terms `index[axis] // weight`, and a constant.
+
+    So a layout is a vector of coefficients, and a product of matrices gives the offsets of many
+    indices in many layouts. The terms are independent: equal offsets mean equal vectors.
+    """
+
+    def __init__(self, shape: Shape) -> None:
+        terms = [
+            (axis, weight)
+            for axis, extent in enumerate(shape)
+            for weight in (1, *_SINGLE_BLOCKS)
+            if weight < extent
+        ]
+        self._columns = {term: column for column, term in enumerate(terms)}
+        self._tiles: dict[tuple[Tile, ...], NDArray] = {}
+
+    def terms(self, indices: NDArray) -> NDArray:
+        """A row for each index. Floats hold any offset exactly, and multiply much faster."""
+        columns = [indices[axis] // weight for axis, weight in self._columns]
+        return np.stack([*columns, np.ones(indices.shape[1])], axis=1)
+
+    def frames(self, family: Family, which: NDArray | slice = slice(None)) -> NDArray:
+        """A row of coefficients for each of those frames."""
+        orders, strides, bases = (column[which] for column in family.frames)
+        by_digit = np.empty(strides.shape)
+        np.put_along_axis(by_digit, orders, strides, axis=1)
+        rows = np.zeros((len(family.digits), len(self._columns) + 1))
+        for row, digit in zip(rows, family.digits):
+            self._add(row, digit, 1)
+        coefficients: NDArray = by_digit @ rows
+        coefficients[:, -1] = bases
+        return coefficients
+
+    def tiles(self, family: Family) -> NDArray:
+        """A row of coefficients for each tile. A layout's are its frame's plus its tile's."""
+        if family.tiles not in self._tiles:
+            rows = self._tiles[family.tiles] = np.zeros((len(family.tiles), len(self._columns) + 1))
+            for row, tile in zip(rows, family.tiles):
+                stride = 1
+                for digit in tile:
+                    self._add(row, digit, stride)
+                    stride *= digit.count
+        return self._tiles[family.tiles]
+
+    def _add(self, row: NDArray, digit: Digit, stride: int) -> None:
+        # i // w % n is i // w - n * (i // (w * n)), and a term without a column is always zero.
+        if (column := self._columns.get((digit.axis, digit.weight))) is not None:
+            row[column] += stride
+        above = self._columns.get((digit.axis, digit.weight * digit.count))
+        if digit.block and above is not None:
+            row[above] -= stride * digit.count
+
+
+# Blockings
+
+
+def _unblocked(shape: Shape) -> Iterator[_Blocking]:
+    yield _Blocking({}, ((),))
+
+
+def _one_block(shape: Shape, blocks: tuple[int, ...] = _SINGLE_BLOCKS) -> Iterator[_Blocking]:
+    for block, axis in itertools.product(blocks, range(len(shape))):
+        if shape[axis] > 1:  # or else it is only a gap
+            yield _Blocking({axis: block}, ((Digit(axis, 1, block, True),),))
+
+
+def _one_usual_block(shape: Shape) -> Iterator[_Blocking]:
+    yield from _unblocked(shape)
+    yield from _one_block(shape, _USUAL_BLOCKS)
+
+
+def _one_rare_block(shape: Shape) -> Iterator[_Blocking]:
+    return _one_block(shape, _SINGLE_BLOCKS[len(_USUAL_BLOCKS) :])
+
+
+def _loose_block(shape: Shape) -> Iterator[_Blocking]:
+    for sizes, (tile,), _ in _one_block(shape):
+        yield _Blocking(sizes, ((),), tile)
+
+
+def _two_blocks(shape: Shape, pieces: tuple[int, ...] = (2, 3)) -> Iterator[_Blocking]:
+    blocks = _USUAL_BLOCKS if 4 in pieces else _PAIRED_BLOCKS
+    for m, n in sorted(itertools.product(blocks, blocks), key=lambda p: max(map(blocks.index, p))):
+        for x, y in itertools.combinations(range(len(shape)), 2):
+            tiles = _tiles(x, m, y, n, pieces)
+            if tiles and shape[x] * shape[y] > 1:
+                yield _Blocking({x: m, y: n}, tiles)
+
+
+def _both_split(shape: Shape) -> Iterator[_Blocking]:
+    return _two_blocks(shape, (4,))
+
+
+@cache
+def _tiles(x: int, m: int, y: int, n: int, pieces: tuple[int, ...]) -> tuple[Tile, ...]:
+    """The ways to interleave `m` of axis x with `n` of axis y, as in 16i16o and 4i16o4i."""
+
+    def splits(axis: int, size: int) -> list[Tile]:
+        return [(Digit(axis, 1, size, True),)] + [
+            (Digit(axis, 1, sub, True), Digit(axis, sub, size // sub, True))
+            for sub in _SUB_BLOCKS
+            if sub < size and size % sub == 0
+        ]
+
+    tiles = [
+        (fast[0], slow[0], *fast[1:], *slow[1:])
+        for pair in itertools.product(splits(y, n), splits(x, m))
+        for fast, slow in (pair, pair[::-1])
+        if len(fast) >= len(slow) and len(fast) + len(slow) in pieces
+    ]
+    return tuple(sorted(tiles, key=len))
+
+
+@cache
+def _orders(count: int) -> NDArray:
+    kept = max(count - _PERMUTED, 0)
+    orders = [(*range(kept), *rest)[::-1] for rest in itertools.permutations(range(kept, count))]
+    return np.array(orders + [tuple(range(count))] * bool(kept), np.intp)
+
+
+# Spacings
+
+
+def _dense(frames: Frames, counts: NDArray, room: _Room) -> Frames:
+    return frames
+
+
+def _one_gap(frames: Frames, counts: NDArray, room: _Room) -> Frames:
+    """What is left over lies between two digits, or after them all, or before them all."""
+    if not frames.bases[0]:
+        return frames
+    return _joined(_filling(frames, counts, room), _without_header(frames), frames)
+
+
+def _two_gaps(frames: Frames, counts: NDArray, room: _Room) -> Frames:
+    """One stride is aligned or one extent is padded, and the rest is left over further out."""
+    units = [nbytes // room.itemsize for nbytes in _ALIGNMENTS if nbytes > room.itemsize]
+    multiples = np.array(_USUAL_BLOCKS)
+    found = []
+    for level in range(counts.shape[1]):
+        dense = frames.strides[:, level, None]
+        options = [-(-dense // units) * units]
+        if level:
+            count, stride = counts[:, level - 1, None], frames.strides[:, level - 1, None]
+            options += [
+                stride * -(-count // multiples) * multiples,
+                stride * (count + (1, 2, 3, 4)),
+            ]
+        wider = np.sort(np.hstack(options), axis=1)
+        is_new = np.diff(wider, axis=1, prepend=dense) > 0
+        rows, columns = np.nonzero(is_new & (wider <= _widest(counts, room)[:, level, None]))
+        inner = _widened(frames, rows, np.full(len(rows), level), wider[rows, columns])
+        found += [_filling(inner, counts[rows], room, level + 1), inner]
+    return _joined(*found)
+
+
+def _widest(counts: NDArray, room: _Room) -> NDArray:
+    """The longest stride that each digit can have."""
+    return room.span // np.cumprod(counts[:, ::-1], axis=1)[:, ::-1]
+
+
+def _filling(frames: Frames, counts: NDArray, room: _Room, first: int = 0) -> Frames:
+    """Each frame with each stride from level `first` on that can grow to fill the room exactly."""
+    outside = np.cumprod(counts[:, ::-1], axis=1)[:, ::-1]
+    widest = room.span // outside
+    fills = (widest * outside == room.span) & (widest > frames.strides)
+    fills[:, :first] = False
+    rows, levels = np.nonzero(fills)
+    return _widened(frames, rows, levels, widest[rows, levels])
+
+
+def _widened(frames: Frames, rows: NDArray, levels: NDArray, strides: NDArray) -> Frames:
+    """Those rows, each with a new stride at its level, which the slower digits follow."""
+    old = frames.strides[rows]
+    scaled = old // frames.strides[rows, levels][:, None] * strides[:, None]
+    slower = np.arange(old.shape[1]) >= levels[:, None]
+    return Frames(frames.orders[rows], np.where(slower, scaled, old), np.zeros_like(rows))
+
+
+def _without_header(frames: Frames) -> Frames:
+    return frames._replace(bases=np.zeros_like(frames.bases))
+
+
+def _joined(*parts: Frames) -> Frames:
+    return Frames(*map(np.concatenate, zip(*parts)))
+
+
+STAGES = (
+    Stage(_unblocked, _one_gap),
+    Stage(_one_block, _dense, fills=True),
+    Stage(_two_blocks, _dense, fills=True),
+    Stage(_one_block, _one_gap),
+    Stage(_both_split, _dense, fills=True),
+    Stage(_loose_block, _dense, fills=True),
+    Stage(_one_usual_block, _two_gaps),
+    Stage(_two_blocks, _one_gap),
+    Stage(_one_rare_block, _two_gaps),
+)
