@@ -64,8 +64,11 @@ def delegate(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not _is_supported(value):
             return value
         result = asarray(value if isinstance(value, np.ndarray) else np.array(value))
+        operands = [original for original, _ in passed.values()]
         if layout is None and _is_elementwise(function):
-            return _in_layout_of_first(result, [original for original, _ in passed.values()])
+            return _in_layout_of_first(result, operands)
+        if layout is None and kwargs.get("keepdims") and operands:
+            return _reduced_like(result, operands[0])
         return result.to(layout)
 
     if isinstance(kwargs.get("dtype"), str):
@@ -160,4 +163,11 @@ def _in_layout_of_first(result: Array, operands: Sequence[Any]) -> Array:
         whole = isinstance(operand, Array) and not operand.layout._form.is_broadcast
         if whole and operand.shape == result.shape:
             return result.to(dense_layout(operand.layout))
+    return result
+
+
+def _reduced_like(result: Array, operand: Any) -> Array:
+    """As a kernel's reduction does, one that keeps its axes keeps their order and blocks."""
+    if isinstance(operand, Array) and operand.ndim == result.ndim:
+        return result.to(dense_layout(operand.layout, result.shape))
     return result

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._dtypes import NUMBERS
-from .._interop import foreign
+from .._interop import dask, foreign
 from . import creation, data_types, elementwise, intake, joining, reductions, views
 from .array import Array, asarray, copyto
 from .calls import apply_ufunc, traceable
@@ -24,7 +24,7 @@ def operate(ufunc: np.ufunc, args: Sequence[Any], out: Array | None = None) -> A
     for arg in args:
         if type(arg) not in _PLAIN and not _is_operand(arg):
             if _has_own_say(arg) or ufunc not in (np.equal, np.not_equal):
-                return NotImplemented
+                return _defer_ufunc(ufunc, "__call__", args, {}) if out is None else NotImplemented
             compare = np.ndarray.__eq__ if ufunc is np.equal else np.ndarray.__ne__
             return delegate(compare, *args)  # with None or a string, as NumPy does
     if ufunc is np.matmul:
@@ -36,7 +36,7 @@ def operate(ufunc: np.ufunc, args: Sequence[Any], out: Array | None = None) -> A
 def array_ufunc(ufunc: np.ufunc, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     out = kwargs.get("out")
     if any(map(_overrides_ufuncs, (*args, *(out or ())))):
-        return NotImplemented
+        return _defer_ufunc(ufunc, method, args, kwargs)
     plain = method == "__call__" and traceable(ufunc) and kwargs.keys() <= {"out", "dtype"}
     if plain and all(map(_is_operand, args)) and all(map(_is_destination, out or ())):
         dtype = kwargs.get("dtype")
@@ -50,7 +50,11 @@ def array_function(
     function: Callable[..., Any], types: Sequence[type], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Any:
     if not all(issubclass(kind, Methods | np.ndarray) for kind in types):
-        return NotImplemented
+        return dask.hand_over(
+            Array,
+            (*args, *kwargs.values()),
+            lambda lazy: lazy.__array_function__(function, types, args, kwargs),
+        )
     ours = _FUNCTIONS.get(function)
     kwargs = {name: value for name, value in kwargs.items() if value is not _NOT_GIVEN}
     plain = not any(issubclass(kind, np.ma.MaskedArray) for kind in types if kind not in _PLAIN)
@@ -59,6 +63,12 @@ def array_function(
         if result is not NotImplemented:
             return result
     return delegate(function, *args, **kwargs)
+
+
+def _defer_ufunc(ufunc: np.ufunc, method: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return dask.hand_over(
+        Array, args, lambda lazy: lazy.__array_ufunc__(ufunc, method, *args, **kwargs)
+    )
 
 
 def _is_operand(value: Any) -> bool:

@@ -1,0 +1,65 @@
+"""What Dask needs of a chunk beyond NumPy's protocols. Dask itself is never imported here."""
+
+import hashlib
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from .. import _dtypes
+from .._engine import execute
+from .._engine.operand import Operand
+from .._layout.derived import dense_layout
+
+
+def token(operand: Operand) -> object:
+    """The same in every process for the same layout, dtype and values, whatever padding holds."""
+    layout = operand.layout
+    raw = _without_junk(operand).elements().view(np.uint8)
+    digest = hashlib.sha1(raw.data, usedforsecurity=False)
+    described = layout._form.identity(), layout.format, _dtypes.name_of(operand.dtype)
+    return "ndlayout.Array", *described, digest.hexdigest()
+
+
+def footprint(operand: Operand) -> int:
+    """The bytes that a worker is charged. What a view skips belongs to its neighbours."""
+    layout = operand.layout
+    elements = layout.span if layout.format else min(layout.span, layout._form.padded_size)
+    return elements * operand.dtype.itemsize
+
+
+def hand_over(chunk_type: type, operands: Iterable[Any], call: Callable[[Any], Any]) -> Any:
+    """`call` of the first dask.array among the operands, or else NotImplemented.
+
+    Dask declines operands whose type is not registered with it, and has no hook for registering
+    when it is imported. So that is done when the two meet, and Dask gets another turn.
+    """
+    dask = sys.modules.get("dask.array")
+    collection = _first(getattr(dask, "Array", ()), operands)
+    if dask is None or collection is None:
+        return NotImplemented
+    if not dask.chunk_types.is_valid_chunk_type(chunk_type):
+        dask.register_chunk_type(chunk_type)
+    return call(collection)
+
+
+def _first(kind: Any, values: Iterable[Any]) -> Any:
+    for value in values:
+        found = _first(kind, value) if isinstance(value, list | tuple) else value
+        if isinstance(found, kind):
+            return found
+    return None
+
+
+def _without_junk(operand: Operand) -> Operand:
+    """Memory that the values alone decide. A broadcast axis is not spelled out."""
+    once = [
+        slice(None if any(digit.stride for digit in axis.digits) else 1)
+        for axis in operand.layout._form.axes
+    ]
+    operand = operand.view(operand.layout[tuple(once)])
+    layout = operand.layout
+    if layout.span == layout.size and not layout.overlaps_itself:
+        return operand
+    return execute.converted(operand, dense_layout(layout), operand.dtype)
