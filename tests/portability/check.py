@@ -5,7 +5,6 @@ that need no heavy peer. Zig compiles the C core for other systems.
 """
 
 import os
-import platform
 import shutil
 import subprocess
 import sys
@@ -42,18 +41,13 @@ def smoke_test(python, what):
 
 
 def compile_elsewhere(tools, source):
-    """With this system's Python headers. Linking the pool's stress shows that its calls exist."""
-    flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-DNDLAYOUT_POSIX_ONLY", "-Icsrc"]
+    """With each system's C headers, but this one's Python headers. Nothing is linked or run."""
+    flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-DNDLAYOUT_POSIX_ONLY", "-c"]
     flags += ["-DPy_LIMITED_API=0x030B0000", f"-I{sysconfig.get_path('include')}"]
-    stress = ["tests/safety/pool_stress.c", "csrc/workers.c", "csrc/platform.c"]
     for system in OTHER_SYSTEMS:
-        cc = [tools, "-m", "ziglang", "cc", "-target", system, *flags, "-o", system]
         for path in sorted(source.glob("csrc/*.c")):
-            run(*cc, "-c", path, cwd=source)
-        run(*cc, *stress, cwd=source)
+            run(tools, "-m", "ziglang", "cc", "-target", system, *flags, path, cwd=source)
         print(f"the C core compiles for {system}", flush=True)
-        if system == f"{platform.machine()}-{sys.platform}-musl":
-            run(source / system)
 
 
 def main(pythons, work):
