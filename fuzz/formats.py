@@ -41,7 +41,7 @@ def check(data):
     except LayoutError:
         return
     check_layout(layout, dtype)
-    if layout.ndim <= 26:
+    if layout.format is not None:
         assert Layout(layout.format, shape, dtype) == layout
     if layout.size:
         last = tuple(extent - 1 for extent in shape)
