@@ -10,7 +10,7 @@ import sys
 
 from tests.support import dnnl
 
-SUITES = ["conversions", "computing", "exchange", "native"]
+SUITES = ["conversions", "computing", "images", "quantization", "exchange", "native"]
 
 
 def measure(suite_name, match):

@@ -14,6 +14,9 @@ PACKAGES = {
     "PyTorch": "torch",
     "ncnn": "ncnn",
     "jax.jit": "jax",
+    "OpenCV": "opencv-python-headless",
+    "kornia-rs": "kornia-rs",
+    "ONNX Runtime": "onnxruntime",
     "TVM FFI": "apache-tvm-ffi",
 }
 

@@ -145,6 +145,7 @@ from ._array.long_tail import (
     vecdot,
 )
 from ._array.physical import from_physical
+from ._array.quantization import dequantize, quantize
 from ._array.reductions import (
     all,
     any,
@@ -181,9 +182,12 @@ if _typing.TYPE_CHECKING:
     from ml_dtypes import bfloat16 as bfloat16
     from ml_dtypes import float8_e4m3fn as float8_e4m3fn
     from ml_dtypes import float8_e5m2 as float8_e5m2
+    from ml_dtypes import int4 as int4
+    from ml_dtypes import uint4 as uint4
 
     from . import ffi as ffi
     from . import fft as fft
+    from . import image as image
     from . import linalg as linalg
     from . import ncnn as ncnn
     from . import nd4j as nd4j
@@ -267,6 +271,7 @@ __all__ = [
     "count_nonzero",
     "cumulative_prod",
     "cumulative_sum",
+    "dequantize",
     "diff",
     "divide",
     "e",
@@ -344,6 +349,7 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "quantize",
     "real",
     "reciprocal",
     "remainder",

@@ -15,7 +15,9 @@ _NUMPY_NAMES = (
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128"),
 )
-_ML_NAMES = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+_ML_FLOATS = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+_PACKED_LIMITS = {"int4": (-8, 7), "uint4": (0, 15)}
+_ML_NAMES = (*_ML_FLOATS, *_PACKED_LIMITS)
 _ABBREVIATIONS = {
     **{f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)},
     "bf16": "bfloat16",
@@ -60,7 +62,33 @@ def is_from_ml_dtypes(dtype: DType) -> bool:
 
 
 def is_floating(dtype: DType) -> bool:
-    return dtype.kind == "f" or is_from_ml_dtypes(dtype)
+    return dtype.kind == "f" or name_of(dtype) in _ML_FLOATS
+
+
+def is_packed(dtype: DType) -> bool:
+    """Whether an Array holds two to a byte. An ndarray gives each a byte of its own."""
+    return dtype.kind == "V" and name_of(dtype) in _PACKED_LIMITS
+
+
+def is_integer(dtype: DType) -> bool:
+    return dtype.kind in "iu" or is_packed(dtype)
+
+
+def limits_of(dtype: DType) -> tuple[int, int]:
+    """The least and the greatest value of an integer dtype."""
+    if is_packed(dtype):
+        return _PACKED_LIMITS[name_of(dtype)]
+    return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+
+
+def size_of(dtype: DType) -> float:
+    """The bytes that an element takes in an Array."""
+    return 0.5 if is_packed(dtype) else dtype.itemsize
+
+
+def bytes_for(count: int, dtype: DType) -> int:
+    """The whole bytes that this many elements take in an Array."""
+    return (count + 1) // 2 if is_packed(dtype) else count * dtype.itemsize
 
 
 def _admit(dtype: DType) -> None:

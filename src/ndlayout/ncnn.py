@@ -44,7 +44,7 @@ def to_mat(
         raise ImportError("to_mat needs ncnn: pip install 'ndlayout[ncnn]'") from None
     array = asarray(x)
     wanted = array.dtype if dtype is None else _dtypes.resolve(dtype)
-    if wanted.itemsize > 4:
+    if _dtypes.size_of(wanted) not in (1, 2, 4):
         raise TypeError(
             f"to_mat: ncnn has no {wanted}; pass dtype='float32', or another of 1, 2 or 4 bytes"
         )

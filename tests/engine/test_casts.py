@@ -5,12 +5,14 @@ import pytest
 
 import ndlayout as nl
 from tests.support import generate, oracle
-from tests.support.oracle import BFLOAT16
+from tests.support.oracle import BFLOAT16, FLOAT8, NIBBLES
 
 
 def hard_values(dtype):
     if dtype.kind == "b":
         return np.arange(67) % 3 == 0
+    if dtype in NIBBLES:
+        return (np.arange(261, dtype="u2") % 16).astype("u1").view(dtype)
     if dtype.itemsize <= 2:
         return np.arange(256**dtype.itemsize + 5).astype(f"u{dtype.itemsize}").view(dtype)
     random = generate.values(np.random.default_rng(0), (4001,), dtype)
@@ -28,31 +30,42 @@ def hard_values(dtype):
         pairs = (np.arange(0, 0x7FFF, 7)[:, None] + [0, 1]).astype("u2")
         ties = [pairs.view(narrow).astype("f8").mean(axis=1) for narrow in ("f2", BFLOAT16)]
         powers = 2.0 ** np.arange(-30, 66)
+        ties += [pairs.astype("u1").view(narrow).astype("f8").mean(axis=1) for narrow in FLOAT8]
         marks = np.concatenate(
-            [*ties, powers, powers - 1, powers - 0.5, [0, 65520, np.inf, np.nan]]
+            [*ties, powers, powers - 1, powers - 0.5, [0, 464, 61440, 65520, np.inf, np.nan]]
         )
         marks = np.concatenate([marks, -marks]).astype(dtype)
         near = [np.nextafter(marks, dtype.type(towards)) for towards in (-np.inf, np.inf)]
     return np.concatenate([marks, *near, random])
 
 
-def check_all_casts_from(source, engine):
+def check_casts(source, dtypes, engine):
     values = hard_values(source)
-    for dtype in oracle.COMPILED:
+    array = nl.asarray(values)
+    for dtype in dtypes:
         result = nl.empty(values.shape, dtype=dtype)
-        assert nl.explain(nl.copyto, result, values).engines == (engine,)
+        assert nl.explain(nl.copyto, result, array).engines[0] == engine
         oracle.assert_same_bits(result, oracle.cast(values, dtype), f"{source} to {dtype}")
 
 
 @pytest.mark.parametrize("source", oracle.COMPILED, ids=str)
 def test_kernels(cpu, source):
-    check_all_casts_from(source, "jit")
+    check_casts(source, oracle.COMPILED, "jit")
 
 
-@pytest.mark.parametrize("source", oracle.COMPILED, ids=str)
+@pytest.mark.parametrize("narrow", FLOAT8 + NIBBLES, ids=str)
+def test_kernels_for_float8_and_4_bits(cpu, narrow):
+    others = [*oracle.FLOATS, *map(np.dtype, ["?", "i1", "u2", "i4", "u8"]), *FLOAT8, *NIBBLES]
+    others = others if cpu == "native" else [np.dtype("f4")]
+    check_casts(narrow, others, "jit")
+    for source in others:
+        check_casts(source, [narrow], "jit")
+
+
+@pytest.mark.parametrize("source", oracle.COMPILED + FLOAT8 + NIBBLES, ids=str)
 def test_reference(monkeypatch, source):
     monkeypatch.setenv("NDLAYOUT_ENGINE", "numpy")
-    check_all_casts_from(source, "numpy")
+    check_casts(source, oracle.COMPILED + FLOAT8 + NIBBLES, "numpy")
 
 
 def test_known_roundings_in_the_body_and_the_tail(engine):
@@ -71,8 +84,8 @@ def test_any_nonzero_byte_is_true(engine):
     assert flags.to(dtype="float32").tolist() == [0, 1, 1, 1]
 
 
-@pytest.mark.parametrize("dtype", ["complex64", "complex128", "float8_e5m2"])
-def test_other_dtypes_are_moved_by_kernels_and_cast_by_numpy(jit, dtype):
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_complex_numbers_are_moved_by_kernels_and_cast_by_numpy(jit, dtype):
     dtype = nl.empty((), dtype=dtype).dtype
     values = generate.values(np.random.default_rng(0), (3, 21, 19), dtype)
     x = nl.asarray(values)

@@ -9,6 +9,8 @@ import numpy as np
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 FLOATS = [np.dtype("f2"), BFLOAT16, np.dtype("f4"), np.dtype("f8")]
+FLOAT8 = [np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)]
+NIBBLES = [np.dtype(ml_dtypes.int4), np.dtype(ml_dtypes.uint4)]
 COMPILED = [np.dtype(bool), *INTEGERS, *FLOATS]
 
 
@@ -30,14 +32,20 @@ def pack(logical, tag, fill=0):
     return split.transpose(order).copy()
 
 
+def two_to_a_byte(values):
+    """The bytes of 4-bit values in C order, low half first. An odd one out is joined by 0."""
+    halves = np.pad(values.reshape(-1).view(np.uint8) & 15, (0, values.size % 2))
+    return halves[::2] | halves[1::2] << 4
+
+
 def cast(values, dtype):
     """NumPy's cast; from float to integer, Python's exact integers saturate it."""
     dtype = np.dtype(dtype)
     with np.errstate(all="ignore"):
-        if dtype.kind not in "iu" or values.dtype not in FLOATS:
+        if dtype not in INTEGERS + NIBBLES or values.dtype not in FLOATS + FLOAT8:
             return values.astype(dtype)
         unique, inverse = np.unique(values.astype(np.float64), return_inverse=True)
-    low, high = int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
+    low, high = int(ml_dtypes.iinfo(dtype).min), int(ml_dtypes.iinfo(dtype).max)
     exact = [0 if math.isnan(v) else int(min(max(v, low), high)) for v in unique.tolist()]
     return np.array(exact, dtype)[inverse].reshape(values.shape)
 

@@ -11,7 +11,7 @@ from typing import Any, SupportsIndex, final
 import numpy as np
 
 from .. import _dtypes
-from .._dtypes import DType, DTypeLike, NDArray
+from .._dtypes import DType, DTypeLike, NDArray, is_packed, size_of
 from .._engine import execute
 from .._engine.operand import Operand
 from .._interop import pickling
@@ -53,7 +53,7 @@ class Array(Methods, Contents):
 
     @property
     def dtype(self) -> DType:
-        """A NumPy dtype; bfloat16 and float8 are those of ml_dtypes."""
+        """A NumPy dtype; bfloat16, float8 and 4-bit ones are those of ml_dtypes."""
         return self._operand.dtype
 
     @property
@@ -66,12 +66,16 @@ class Array(Methods, Contents):
         """In bytes, as an ndarray's are. A blocked array has none."""
         if self.layout.strides is None:
             raise AttributeError(f"{self.layout!r} is blocked, so it has no strides; see .physical")
+        if is_packed(self.dtype):
+            raise AttributeError(f"{self.dtype} has no strides in bytes; see .layout.strides")
         return self._operand.ndarray().strides
 
     @property
     def physical(self) -> NDArray:
         """The same memory as an ndarray, with the axes as the format writes them."""
         form = self.layout._form
+        if is_packed(self.dtype):
+            raise TypeError(f"physical: no ndarray has {self.dtype} two to a byte; use .storage")
         if recipe_of(form) is None:
             raise LayoutError(
                 f"physical: no format names {self.layout!r}; use .storage with "
@@ -85,7 +89,7 @@ class Array(Methods, Contents):
     @property
     def storage(self) -> NDArray:
         """The bytes that the layout spans, from the lowest address: a flat uint8 view."""
-        return self._operand.elements().view(np.uint8)
+        return self._operand.storage()
 
     # Converting
 
@@ -107,10 +111,10 @@ class Array(Methods, Contents):
         if layout is None:
             if may_share:
                 return self
-            target = copy_layout(source.layout, dtype.itemsize)
+            target = copy_layout(source.layout, size_of(dtype))
         else:
             try:
-                target = resolve(layout, source.layout._shape, dtype.itemsize)
+                target = resolve(layout, source.layout._shape, size_of(dtype))
             except LayoutError as error:
                 raise LayoutError(f"to: {error}") from None
             if may_share and _is_relabelling(source.layout, target):
@@ -151,8 +155,12 @@ class Array(Methods, Contents):
         """The same bytes as another dtype. A blocked array cannot change its item size."""
         operand = self._operand
         wanted = operand.dtype if dtype is None else _dtypes.resolve(dtype)
-        if wanted.itemsize == operand.dtype.itemsize:
+        if size_of(wanted) == size_of(operand.dtype):
             return adopt(Operand(operand.memory, operand.layout, wanted))
+        if is_packed(operand.dtype) or is_packed(wanted):
+            raise LayoutError(
+                f"view: {operand.dtype} and {wanted} differ in size; use .storage and from_physical"
+            )
         if operand.strided() is None:
             raise LayoutError(
                 f"view: {self.layout!r} is blocked, so it cannot go from {operand.dtype} to "
@@ -162,7 +170,7 @@ class Array(Methods, Contents):
 
     def item(self, *index: Any) -> Any:
         """One element as a Python number."""
-        if index and self.layout.strides is None:
+        if index and self._operand.strided() is None:
             key = unpacked(index)
             return (self[key] if isinstance(key, tuple) else self.flat[key]).item()
         return self._values().item(*index)
@@ -347,7 +355,7 @@ def copyto(dst: Array | NDArray, src: Any) -> None:
     else:
         stand_in = intake.native_copy(dst)
         copyto(adopt(stand_in), src)
-        return np.copyto(dst, stand_in.ndarray())
+        return np.copyto(dst, execute.values(stand_in))
 
     if type(src) is not Array:
         src = as_source(src, destination.dtype)

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._dtypes import NUMBERS, DType, NDArray
+from .._dtypes import NUMBERS, DType, DTypeLike, NDArray, resolve
 from .._engine.operand import Operand
 from .._layout import LayoutLike
 from .._trace import elementwise
@@ -100,6 +100,16 @@ def destination(out: Any) -> Operand:
             f"{out.strides}; compute the result first, then nl.copyto(out, result)"
         )
     return shared
+
+
+def result_dtype(operation: str, dtype: DTypeLike | None, out: Out, default: str) -> DType:
+    """For a function whose values depend on the dtype, so that `out=` must not cast them."""
+    own = None if out is None else destination(out).dtype
+    if dtype is None:
+        return resolve(default) if own is None else own
+    if (wanted := resolve(dtype)) != (wanted if own is None else own):
+        raise TypeError(f"{operation}: dtype is {wanted}, but out is {own}; leave dtype out")
+    return wanted
 
 
 def build(trace: Trace, terms: Sequence[Term], targets: Any) -> Program:

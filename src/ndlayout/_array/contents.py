@@ -10,7 +10,6 @@ from .._engine import execute
 from .._engine.operand import Operand
 from .._engine.runtime._native import Exporter
 from .._interop import buffer, dlpack
-from .._layout import Layout
 from .._layout.layout import Order
 from .printing import array_repr, array_str
 
@@ -42,10 +41,7 @@ class Contents(Exporter):
         wanted = operand.dtype if dtype is None else np.dtype(dtype)
         if operand.strided() is not None:
             return np.array(operand.ndarray().view(), wanted, copy=copy)
-        if copy:
-            own = execute.converted(operand, Layout("C", operand.layout.shape), operand.dtype)
-            return own.ndarray().astype(wanted, copy=False)
-        return self._values().astype(wanted, copy=False)
+        return (execute.snapshot(operand) if copy else self._values()).astype(wanted, copy=False)
 
     def _buffer_for(self, flags: int) -> NDArray:
         return buffer.stand_in(self._operand, flags)

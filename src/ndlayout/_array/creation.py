@@ -128,7 +128,7 @@ def _like(
     dtype = model.dtype if dtype is None else _dtypes.resolve(dtype)
     if not isinstance(model, Array):  # in a fused function, where it need not exist
         return asarray(fill_value, dtype=dtype).broadcast_to(model.shape)
-    layout = layout or copy_layout(model.layout, dtype.itemsize)
+    layout = layout or copy_layout(model.layout, _dtypes.size_of(dtype))
     return make(model.shape, dtype=dtype, device=device, layout=layout)
 
 
@@ -138,7 +138,7 @@ def _allocate(
     check_device(device)
     dtype = _dtypes.resolve(np.float64 if dtype is None else dtype)
     with naming(operation):
-        target = resolve("C" if layout is None else layout, as_shape(shape), dtype.itemsize)
+        target = resolve("C" if layout is None else layout, as_shape(shape), _dtypes.size_of(dtype))
         check_distinct(target)
         padded = target._form.padded_size > target.size
         zeroed = operation == "zeros" or (operation == "empty" and padded)

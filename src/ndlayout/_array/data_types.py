@@ -59,7 +59,11 @@ def finfo(type: Any, /) -> FloatInfo:
 
 def iinfo(type: Any, /) -> "np.iinfo[Any]":
     """The limits of an integer dtype."""
-    return np.iinfo(_dtype_of(type))
+    dtype = _dtype_of(type)
+    describe: Any = np.iinfo
+    if _dtypes.is_packed(dtype):
+        from ml_dtypes import iinfo as describe
+    return describe(dtype)  # type: ignore[no-any-return]
 
 
 def isdtype(dtype: DTypeLike, kind: Any) -> bool:
@@ -69,7 +73,9 @@ def isdtype(dtype: DTypeLike, kind: Any) -> bool:
     found = _dtype_of(dtype)
     if not isinstance(kind, str):
         return bool(found == _dtype_of(kind))
-    return np.isdtype(np.dtype("float32") if _dtypes.is_from_ml_dtypes(found) else found, kind)
+    if _dtypes.is_from_ml_dtypes(found):  # NumPy knows only its own
+        found = np.dtype({"int4": "int8", "uint4": "uint8"}.get(found.name, "float32"))
+    return np.isdtype(found, kind)
 
 
 @final

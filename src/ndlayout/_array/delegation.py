@@ -76,7 +76,7 @@ def delegate(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     result = function(*map(unwrap, args), **{key: unwrap(value) for key, value in kwargs.items()})
     explain.record("numpy", f"{name}, on the logical values")
     for key, (original, ndarray) in passed.items():
-        if key in written and isinstance(original, Array) and original.layout.strides is None:
+        if key in written and isinstance(original, Array) and original._operand.strided() is None:
             copyto(original, ndarray)
     return wrap(result)
 
@@ -118,7 +118,7 @@ def _for_numpy(value: Array | NDArray, written: bool) -> NDArray:
     if written:
         execute.check_writable(value._operand)
         execute.check_distinct(value.layout)
-    return value.__array__(copy=(written and value.layout.strides is None) or None)
+    return value.__array__(copy=(written and value._operand.strided() is None) or None)
 
 
 def _written(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:

@@ -19,9 +19,9 @@ def gather(array: Array, key: Any) -> Array:
     explain.record("numpy", "indexing with arrays")
     # Finding an offset costs about as much as converting ten elements.
     many = 10 * max(getattr(entry, "size", 0) for entry in key) > array.size
-    if array.layout.strides is not None or many:
+    if array._operand.strided() is not None or many:
         return asarray(np.asarray(array._values()[key], order="C"))
-    return asarray(np.asarray(array._operand.elements()[_offsets(array, key)], order="C"))
+    return asarray(np.asarray(array._operand.take(_offsets(array, key)), order="C"))
 
 
 def scatter(array: Array, key: Any, value: Any) -> None:
@@ -32,10 +32,10 @@ def scatter(array: Array, key: Any, value: Any) -> None:
         compute(elementwise.where, (key, value, array), array)
         return
     explain.record("numpy", "indexing with arrays")
-    if array.layout.strides is not None:
+    if array._operand.strided() is not None:
         operand.ndarray()[_for_numpy(key)] = value._values()
     else:
-        operand.elements()[_offsets(array, _for_numpy(key))] = value._values()
+        operand.put(_offsets(array, _for_numpy(key)), value._values())
 
 
 def _compared(ufunc: np.ufunc) -> Any:

@@ -22,7 +22,7 @@ def take(obj: Any, dtype: DType | None, copy: bool | None = None) -> tuple[Opera
         return operand, False
     if copy is not None and not copy:
         raise ValueError(
-            f"asarray: no layout describes dtype {obj.dtype.str!r} with byte strides "
+            f"asarray: no layout describes dtype {obj.dtype} with byte strides "
             f"{obj.strides}, so it needs a copy, but copy=False; leave it out to allow one"
         )
     return native_copy(obj), True
@@ -40,6 +40,9 @@ def readable(obj: Any) -> Any:
 
 
 def native_copy(array: NDArray) -> Operand:
+    if _dtypes.is_packed(array.dtype):
+        explain.remark("copy: this ndarray has a byte for each 4-bit item")
+        return execute.packed(array)
     explain.remark("copy: no layout describes this ndarray's byte order or strides")
     dtype = _dtypes.resolve(array.dtype.newbyteorder("="))
     result = Operand.new(Layout("F" if np.isfortran(array) else "C", array.shape), dtype)

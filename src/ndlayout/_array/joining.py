@@ -12,7 +12,7 @@ from .._dtypes import DTypeLike
 from .._engine import execute
 from .._engine.operand import Operand
 from .._layout import LayoutLike
-from .._layout.derived import dense_layout, padding_of
+from .._layout.derived import dense_layout
 from .._layout.errors import IntsLike, as_ints, normalize_axes
 from .._layout.layout import resolve
 from .._trace.program import Given, check_out
@@ -56,7 +56,9 @@ def concat(
         raise TypeError(f"concat: not all of {sorted(map(str, dtypes))} cast safely to {wanted}")
 
     if out is None:
-        target = resolve(layout or dense_layout(first.layout, shape), shape, wanted.itemsize)
+        target = resolve(
+            layout or dense_layout(first.layout, shape), shape, _dtypes.size_of(wanted)
+        )
         execute.check_distinct(target)
         result = Operand.new(target, wanted)
     else:
@@ -76,7 +78,7 @@ def concat(
             if piece.size:
                 place = result.view(result.layout[_along(axis, slice(start, stop))])
                 execute.copy_into(place, piece._operand)
-        _zero_padding(result, axis)
+        execute.zero_padding(result, axis)
     return adopt(result) if out is None else out  # type: ignore[return-value]
 
 
@@ -136,12 +138,6 @@ def _pieces(operation: str, arrays: Iterable[Any]) -> list[Array]:
     if any(isinstance(piece, Symbolic) for piece in pieces):
         raise untraceable(operation)
     return pieces
-
-
-def _zero_padding(whole: Operand, axis: int) -> None:
-    """The pieces are slices, so none of them owns the padding of the joined axis."""
-    if whole.layout.size and (padding := padding_of(whole.layout, axis)):
-        execute.copy_into(whole.view(padding), Operand.scalar(0, whole.dtype))
 
 
 def _is_count(indices_or_sections: IntsLike) -> bool:

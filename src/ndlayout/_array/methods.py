@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
-from .._dtypes import DType, DTypeLike
+from .._dtypes import DType, DTypeLike, bytes_for
 from .._interop import dask
 from .._layout import Layout, LayoutLike
 from .._layout.errors import IntsLike, normalize_axes
@@ -84,13 +84,13 @@ class Methods(Operators):
 
     @property
     def itemsize(self) -> int:
-        """The bytes of one element."""
+        """The bytes of one element. It is 1 for 4-bit ones, as it is in NumPy."""
         return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
         """The bytes of all elements. `storage.nbytes` counts padding and gaps too."""
-        return self.size * self.itemsize
+        return bytes_for(self.size, self.dtype)
 
     @property
     def base(self) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
-from .._dtypes import DType, DTypeLike, NDArray
+from .._dtypes import DType, DTypeLike, NDArray, bytes_for, is_packed, size_of
 from .._engine.operand import Operand
 from .._engine.runtime._native import Memory, borrow
 from .._interop import foreign
@@ -46,7 +46,9 @@ def from_physical(
             shape = layout.shape
         else:
             shape = _logical_shape(layout, array, dtype, offset)
-        target = resolve(layout, shape, dtype.itemsize)
+        target = resolve(layout, shape, size_of(dtype))
+        if is_packed(dtype) and array.flags.c_contiguous:  # bytes have no physical shape to check
+            array = array.reshape(-1)
         if array.ndim == 1 and (offset is not None or array.flags.c_contiguous):
             return adopt(_flat(array, target, dtype, offset))
         if offset is not None:
@@ -80,10 +82,17 @@ def _typed(buffer: Any, dtype: DTypeLike | None) -> tuple[NDArray, DType]:
             raise LayoutError("raw bytes do not say what they hold; pass dtype=, as in 'float32'")
     if array.dtype.hasobject or not array.dtype.isnative:
         _dtypes.resolve(array.dtype)
+    if is_packed(array.dtype):
+        raise TypeError(
+            f"from_physical: an ndarray of {array.dtype} has a byte for each item; use nl.asarray "
+            "to pack it, or pass packed uint8 with dtype="
+        )
     return array, _dtypes.resolve(array.dtype if dtype is None else dtype)
 
 
 def _reinterpreted(array: NDArray, dtype: DType) -> NDArray:
+    if is_packed(dtype):
+        raise LayoutError(f"{dtype} needs a contiguous buffer of packed bytes, and its shape=")
     try:
         return array.view(dtype)
     except ValueError:
@@ -116,7 +125,7 @@ def _logical_shape(text: str, array: NDArray, dtype: DType, offset: int | None) 
 def _flat(array: NDArray, layout: Layout, dtype: DType, offset: int | None) -> Operand:
     if not array.flags.c_contiguous:
         raise LayoutError(f"a flat buffer must be contiguous, but its stride is {array.strides[0]}")
-    start, needed = operator.index(offset or 0), layout.span * dtype.itemsize
+    start, needed = operator.index(offset or 0), bytes_for(layout.span, dtype)
     if start < 0:
         raise LayoutError(f"offset={start} is negative; it counts bytes from the buffer's start")
     if array.nbytes - start < needed or (offset is None and array.nbytes != needed):
@@ -130,12 +139,14 @@ def _wrong_length(layout: Layout, dtype: DType, nbytes: int, offset: int | None)
         for number, axis in enumerate(layout._form.axes)
         if axis.padded > axis.extent
     ]
-    needed = layout.span * dtype.itemsize
+    needed = bytes_for(layout.span, dtype)
     text = f"{describe(layout)} with shape {layout.shape} needs {needed} bytes of {dtype}"
     text += f" ({', '.join(pads)})" * bool(pads) + f", but the buffer has {nbytes}"
     if offset:
         return LayoutError(f"{text}, of which offset= skips {offset}")
-    if readings := readings_of_size(layout, dtype.itemsize, nbytes):
+    if is_packed(dtype):
+        text += ". Two items share each byte"
+    elif readings := readings_of_size(layout, dtype.itemsize, nbytes):
         text += f". That is the size of {'; or of '.join(readings)}"
     elif nbytes < needed:
         text += ". No usual layout or dtype has that size: check the shape, and that it is whole"

@@ -10,7 +10,7 @@ from .._layout.layout import describe, familiar_name
 
 
 def array_str(operand: Operand) -> str:
-    return _text(operand, " ", "") if operand.layout.ndim else str(operand.ndarray()[()])
+    return _text(operand, " ", "") if operand.layout.ndim else str(_corners(operand, None)[()])
 
 
 def array_repr(operand: Operand) -> str:
@@ -47,4 +47,4 @@ def _corners(operand: Operand, edge: int | None) -> NDArray:
         else np.append(axis.offsets(0, edge + 1), axis.offsets(axis.extent - edge, axis.extent))
         for axis in form.axes
     ]
-    return np.asarray(operand.elements()[outer_sum(form.base, terms)])
+    return operand.take(outer_sum(form.base, terms))

@@ -130,7 +130,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **optio
 def _memory_of(value: Any) -> Any:
     if not isinstance(value, Array):
         return value
-    return value.storage if value.layout.strides is None else np.asarray(value)
+    return value.storage if value._operand.strided() is None else np.asarray(value)
 
 
 def _like(ours: Callable[..., Array]) -> Callable[..., Any]:

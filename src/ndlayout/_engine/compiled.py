@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._dtypes import name_of
+from .._dtypes import bytes_for, is_packed, name_of
 from .._layout import Layout
 from .codegen.operations import has_kernel
 from .codegen.parameters import encode
@@ -13,16 +13,19 @@ from .explain import Step, signature
 from .expr import Expr, reductions, walk
 from .operand import Operand
 from .plan.elementwise import plan_elementwise
+from .plan.nibbles import HALVES, plan_nibbles
 from .plan.reduction import ReductionPlan
 from .plan.spec import NoKernel as NoKernel
 from .plan.stage import Stage
 from .runtime import compiler, host
-from .runtime._native import allocate, launch
+from .runtime._native import allocate, borrow, launch
 from .runtime.threads import get_num_threads
 from .target import CACHE_LINE, Target
 
 CHUNK_BYTES = 1 << 17  # read and written at a go; less is not worth waking a thread for
 STREAM_BYTES = 8 << 20  # an output this large would only push its own input out of the cache
+
+_HALVES = borrow(HALVES)
 
 
 class Launch(NamedTuple):
@@ -49,8 +52,7 @@ class Compiled:
 
     def __call__(self, operands: Sequence[Operand]) -> None:
         memories = [operand.memory for operand in operands]
-        if self.scratch_bytes:
-            memories.append(allocate(self.scratch_bytes))
+        memories += _HALVES, allocate(self.scratch_bytes) if self.scratch_bytes else _HALVES
         for step in self._launches(operands):
             used = map(memories.__getitem__, step.stage.operands)
             launch(step.program, step.chunks, step.threads(), *used)
@@ -77,6 +79,8 @@ def plan_call(
 ) -> tuple[list[Stage], int]:
     """The stages, and how many bytes of scratch memory they need."""
     _check_compilable(outputs)
+    if any(is_packed(node.dtype) for node in walk(outputs)):
+        return plan_nibbles(outputs, layouts, target, stream), 0
     if reductions(outputs):
         plan = ReductionPlan(outputs, layouts, target)
         return plan.stages, plan.scratch_bytes
@@ -84,7 +88,7 @@ def plan_call(
 
 
 def may_stream(outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> bool:
-    nbytes = layouts[0]._form.padded_size * outputs[0].dtype.itemsize
+    nbytes = bytes_for(layouts[0]._form.padded_size, outputs[0].dtype)
     return nbytes >= STREAM_BYTES and not reductions(outputs)
 
 
@@ -97,7 +101,7 @@ def _check_compilable(outputs: tuple[Expr, ...]) -> None:
     if len(outputs) == 1 and outputs[0].op == "load":
         return
     for node in walk(outputs):
-        if name_of(node.dtype).startswith(("complex", "float8")):
+        if name_of(node.dtype).startswith("complex"):
             raise NoKernel(f"kernels only move {node.dtype}, and do not compute with it")
         if not has_kernel(node):
             raise NoKernel(f"there is no kernel for {node.op} of {node.args[0].dtype}")

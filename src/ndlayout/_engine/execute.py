@@ -7,9 +7,9 @@ from typing import Protocol
 
 import numpy as np
 
-from .._dtypes import DType, NDArray
+from .._dtypes import DType, NDArray, is_packed, resolve, size_of
 from .._layout import Layout
-from .._layout.derived import dense_layout
+from .._layout.derived import dense_layout, padding_of
 from . import explain
 from .expr import Expr, cast, load, reductions
 from .operand import Operand
@@ -19,6 +19,7 @@ from .runtime._native import allocate, getenv
 # Below this many elements NumPy takes some tens of microseconds, and a compilation never pays.
 SMALL = 1 << 14
 
+_BYTE = np.dtype(np.uint8)
 _SET_ASIDE = "copy: a source overlaps the destination, so it is set aside first"
 
 
@@ -86,16 +87,39 @@ def values(source: Operand) -> NDArray:
     """A view; or if it is blocked a snapshot in C order, read-only because writes would be lost."""
     if (view := source.strided()) is not None:
         return view
-    explain.remark("copy: NumPy cannot view a blocked array, so it gets a snapshot")
-    copy = converted(source, Layout("C", source.layout.shape), source.dtype)
-    return copy.view(copy.layout, readonly=True).ndarray()
+    explain.remark("copy: NumPy cannot view a blocked or packed array, so it gets a snapshot")
+    return snapshot(source, readonly=True)
+
+
+def snapshot(source: Operand, readonly: bool = False) -> NDArray:
+    """A copy of the values in C order."""
+    plain, dtype = Layout("C", source.layout.shape), source.dtype
+    if is_packed(dtype):  # an ndarray has the same bits in the low half of a byte
+        copy = converted(Operand(source.memory, source.layout, resolve("uint4")), plain, _BYTE)
+    else:
+        copy = converted(source, plain, dtype)
+    return copy.view(plain, readonly).ndarray().view(dtype)
+
+
+def packed(array: NDArray) -> Operand:
+    """A copy of an ndarray of 4-bit items, with two to a byte."""
+    bytewise = Operand.borrowing(array.view(_BYTE))
+    assert bytewise
+    copy = converted(bytewise, dense_layout(bytewise.layout), resolve("uint4"))
+    return Operand(copy.memory, copy.layout, resolve(array.dtype))
+
+
+def zero_padding(whole: Operand, axis: int) -> None:
+    """For an array that is written in slices, none of which owns the padding of that axis."""
+    if whole.layout.size and (padding := padding_of(whole.layout, axis)):
+        copy_into(whole.view(padding), Operand.scalar(0, whole.dtype))
 
 
 def duplicate(source: Operand) -> Operand:
     """A copy with the same layout, for a source that a later pass reads after it is overwritten."""
     explain.remark(_SET_ASIDE)
     copy = Operand(allocate(source.memory.nbytes), source.layout, source.dtype)
-    np.copyto(copy.elements(), source.elements())
+    np.copyto(copy.storage(), source.storage())
     return copy
 
 
@@ -123,7 +147,7 @@ def _coincide(source: Operand, destination: Operand) -> bool:
     """Whether each element is written just where it is read, which is safe."""
     return (
         source.memory.address == destination.memory.address
-        and source.dtype.itemsize == destination.dtype.itemsize
+        and size_of(source.dtype) == size_of(destination.dtype)
         and (source.layout == destination.layout or source.layout.same_mapping(destination.layout))
     )
 

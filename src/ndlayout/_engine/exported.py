@@ -6,13 +6,14 @@ The function takes one pointer for each parameter, then one to a workspace if it
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .._dtypes import is_packed
 from .._layout import Layout
 from .codegen import kernel
 from .codegen.ir import Builder
 from .codegen.parameters import encode
 from .compiled import chunks_of, may_stream, plan_call
-from .expr import Expr
-from .plan.spec import KernelSpec
+from .expr import Expr, walk
+from .plan.spec import KernelSpec, NoKernel
 from .plan.stage import Stage
 from .runtime.compiler import emit_object
 from .target import CACHE_LINE, Target, whole_lines
@@ -54,6 +55,8 @@ class ObjectFile:
     ) -> None:
         b = self.b
         stages, scratch_bytes = plan_call(outputs, layouts, self.target, stream=False)
+        if any(is_packed(node.dtype) for node in walk(outputs)):
+            raise NoKernel("4-bit arrays are converted only from Python")
         places = [*places, self.temporary(scratch_bytes)]
         if not may_stream(outputs, layouts):
             return self._run(stages, places)

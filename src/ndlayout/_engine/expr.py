@@ -16,8 +16,14 @@ class Expr:
     """A node of an expression. Nodes are interned, so equal ones are identical and hash fast.
 
     `op` is the name of a NumPy ufunc whose arguments already have the dtypes of its loop, or a
-    reduction such as "add.reduce", or one of "load", "const", "cast", "where", "view" (the same
-    bits as another dtype) and "join" (the high and the low half of an int64).
+    reduction such as "add.reduce", or one of "load", "const", "cast", "where", and:
+
+        "view"    the same bits as another dtype
+        "join"    the high and the low half of an int64
+        "gather"  the word at a byte offset in the memory of a load's source, which is at least a
+                  word long; bytes past its end are 0
+        "shared"  its argument, computed once for all elements to which that is broadcast
+
     `value` is the source's number for a "load", and the bits of a "const".
     """
 
@@ -63,6 +69,10 @@ def zero(dtype: DType) -> Expr:
     return Expr("const", dtype)
 
 
+def constant(number: float, dtype: DType) -> Expr:
+    return Expr("const", dtype, value=int.from_bytes(np.array(number, dtype).tobytes(), "little"))
+
+
 def cast(value: Expr, dtype: DType) -> Expr:
     return value if value.dtype == dtype else Expr("cast", dtype, value)
 
@@ -79,12 +89,18 @@ def identity(reduction: Expr) -> NDArray:
     return np.array(complex(far, far) if dtype.kind == "c" else far, dtype)
 
 
-def walk(roots: Iterable[Expr], into_reductions: bool = True) -> list[Expr]:
+def walk(
+    roots: Iterable[Expr], into_reductions: bool = True, into_shared: bool = True
+) -> list[Expr]:
     """Every node once, each after its arguments."""
     done: dict[Expr, None] = {}
     stack = list(roots)[::-1]
     while stack:
-        args = stack[-1].args if into_reductions or not stack[-1].combiner else ()
+        node = stack[-1]
+        closed = (not into_reductions and node.combiner) or (
+            not into_shared and node.op == "shared"
+        )
+        args = () if closed else node.args
         waiting = [arg for arg in reversed(args) if arg not in done]
         if waiting:
             stack += waiting
@@ -95,6 +111,10 @@ def walk(roots: Iterable[Expr], into_reductions: bool = True) -> list[Expr]:
 
 def reductions(roots: Iterable[Expr]) -> list[Expr]:
     return [node for node in walk(roots) if node.combiner]
+
+
+def shared_nodes(roots: Iterable[Expr]) -> list[Expr]:
+    return [node for node in walk(roots) if node.op == "shared"]
 
 
 def loads(roots: Iterable[Expr]) -> list[Expr]:

@@ -8,20 +8,22 @@ from typing import Any, final
 
 import numpy as np
 
-from .._dtypes import DType, NDArray, resolve
+from .._dtypes import DType, NDArray, bytes_for, is_packed, resolve
 from .._layout import Layout, LayoutError
+from .._layout.axis import Offsets
 from .._layout.errors import MAX_BYTES, as_shape
 from .._layout.form import Form, lowest_offset
 from .._layout.layout import strided, wrap
 from .runtime._native import Memory, allocate, borrow
 
 _CHEAP_TO_ZERO = 1 << 16  # bytes
+_BYTE = np.dtype(np.uint8)
 SCALAR = Layout("C", ())
 
 
 @final
 class Operand:
-    """`memory` is exactly the layout's span, and starts at the lowest offset that it uses."""
+    """`memory` is exactly the layout's span, and starts at the lowest byte that it uses."""
 
     __slots__ = ("_strided", "dtype", "layout", "memory")
 
@@ -34,20 +36,21 @@ class Operand:
         cls, memory: Memory, layout: Layout, dtype: DType, readonly: bool = False
     ) -> Operand:
         """Joins a layout to the memory that it counts from. `Memory.part` checks that it fits."""
-        form, lowest = layout._form.rebased()
-        part = memory.part(lowest * dtype.itemsize, form.span * dtype.itemsize, readonly)
-        return cls(part, wrap(form) if lowest else layout, dtype)
+        own, start, nbytes = placed(layout, dtype)
+        return cls(memory.part(start, nbytes, readonly), own, dtype)
 
     @classmethod
     def new(cls, layout: Layout, dtype: DType, zeroed: bool = False) -> Operand:
         """Fresh memory with zeros in its gaps. Unless `zeroed`, the caller writes the padding."""
-        form, itemsize = layout._form, dtype.itemsize
-        nbytes = form.span * itemsize
+        nbytes = bytes_for(layout._form.span, dtype)
         if nbytes > MAX_BYTES:
             raise LayoutError(
                 f"{layout!r} is too large: it takes {nbytes} bytes of {dtype}, and the limit is "
                 "2**63 - 1"
             )
+        if is_packed(dtype):  # a gap may share its byte with an element
+            zeroed = zeroed or _gaps(layout) != () or layout.span % 2 == 1
+            return cls.within(allocate(nbytes, zeroed), layout, dtype)
         if _gaps(layout) == ():
             return cls(allocate(nbytes, zeroed), layout, dtype)
         zeroed = zeroed or _gaps(layout) is None or nbytes <= _CHEAP_TO_ZERO
@@ -60,7 +63,7 @@ class Operand:
     def maker(cls, layout: Layout, dtype: DType) -> Callable[[], Operand]:
         """`new`, for making many alike: what they share is worked out once."""
         nbytes, shape = layout.span * dtype.itemsize, layout.shape
-        if _gaps(layout) != () or nbytes > MAX_BYTES:
+        if _gaps(layout) != () or nbytes > MAX_BYTES or is_packed(dtype):
             return partial(cls.new, layout, dtype)
         if (
             nbytes > _CHEAP_TO_ZERO
@@ -79,14 +82,14 @@ class Operand:
 
     @classmethod
     def borrowing(cls, array: NDArray) -> Operand | None:
-        """The ndarray's own memory; None for a foreign byte order, or strides within items."""
+        """The ndarray's own memory; None for a foreign byte order, 4-bit or split items."""
         layout = _layout_of(array.shape, array.strides, dtype := array.dtype)
         return layout and cls(borrow(array), layout, dtype)
 
     @classmethod
     def scalar(cls, number: complex, dtype: DType) -> Operand:
         """NumPy converts it, and refuses an integer that does not fit."""
-        array = np.array(number, dtype)
+        array = np.array(number, dtype)  # a lone 4-bit item lies in the low half, as ours do
         operand = cls(borrow(array), SCALAR, dtype)
         operand._strided = array
         return operand
@@ -102,18 +105,42 @@ class Operand:
             byte_strides = [stride * itemsize for stride in strides]
             ndarray_on(self.memory, shape, self.dtype, start * itemsize, byte_strides).fill(0)
 
-    def elements(self) -> NDArray:
-        """The whole span as a flat ndarray."""
+    def storage(self) -> NDArray:
+        """The whole span as flat bytes."""
+        return ndarray_on(self.memory, (self.memory.nbytes,), _BYTE)
+
+    def take(self, offsets: Offsets) -> NDArray:
+        """The elements at these offsets."""
+        if not is_packed(self.dtype):
+            return np.asarray(self._elements().take(offsets))
+        nibbles = self.storage().take(offsets >> 1) >> (offsets & 1).astype(_BYTE) * 4 & 15
+        return np.asarray(nibbles).view(self.dtype)
+
+    def put(self, offsets: Offsets, values: Any) -> None:
+        """Sets the elements at these offsets. The values broadcast to them."""
+        if not is_packed(self.dtype):
+            self._elements()[offsets] = values
+            return
+        nibbles, storage = np.empty(offsets.shape, self.dtype), self.storage()
+        nibbles[...] = values
+        for shift in 0, 4:  # one half at a time, so that no byte is named twice
+            chosen = offsets & 1 == shift // 4
+            places, new = offsets[chosen] >> 1, nibbles[chosen].view(_BYTE) & 15
+            storage[places] = storage[places] & 0xF0 >> shift | new << shift
+
+    def _elements(self) -> NDArray:
         return ndarray_on(self.memory, (self.layout._form.span,), self.dtype)
 
     def strided(self) -> NDArray | None:
-        """The same memory as an ndarray; None if it is blocked. It is shared: do not reshape it."""
-        if self._strided is None and (strides := self.layout._strides) is not None:
-            self._strided = self.window(self.layout._shape, strides)
+        """The same memory as an ndarray, unless it is blocked or packed. Do not reshape it."""
+        if self._strided is None:
+            strides = self.layout._strides
+            if strides is not None and not is_packed(self.dtype):
+                self._strided = self.window(self.layout._shape, strides)
         return self._strided
 
     def ndarray(self) -> NDArray:
-        """`strided`, for an operand that is known not to be blocked."""
+        """`strided`, for an operand that is known to be neither blocked nor packed."""
         view = self.strided()
         assert view is not None
         return view
@@ -125,6 +152,12 @@ class Operand:
         # The stride of an axis that is never stepped along can be anything, even out of range.
         steps = [stride * itemsize if abs(stride) < 2**59 else 0 for stride in strides]
         return ndarray_on(self.memory, shape, self.dtype, start, steps)
+
+
+def placed(view: Layout, dtype: DType) -> tuple[Layout, int, int]:
+    """A view as an operand of its own: its layout, and the start and length of its bytes."""
+    form, lowest = view._form.rebased(2 if is_packed(dtype) else 1)
+    return wrap(form) if lowest else view, bytes_for(lowest, dtype), bytes_for(form.span, dtype)
 
 
 def ndarray_on(
@@ -142,7 +175,7 @@ def ndarray_on(
 def _layout_of(
     shape: tuple[int, ...], byte_strides: tuple[int, ...], dtype: DType
 ) -> Layout | None:
-    if not dtype.isnative:
+    if not dtype.isnative or is_packed(dtype):
         return None
     itemsize = resolve(dtype).itemsize
     if 0 in shape:

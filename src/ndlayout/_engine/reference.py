@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from .._dtypes import DType, NDArray, is_floating
+from .._dtypes import DType, NDArray, is_floating, is_integer, is_packed, limits_of
 from .._layout import Layout, index_maths
 from .._layout.axis import Offsets
 from .._layout.errors import Shape
@@ -47,7 +47,10 @@ class Reference:
         count = len(self.outputs)
         sources = operands[count:]
         if not self.small:  # otherwise NumPy broadcasts, which is quicker
-            sources = list(map(Operand.view, sources, self.broadcast))
+            sources = [
+                Operand(source.memory, layout, source.dtype)
+                for source, layout in zip(sources, self.broadcast)
+            ]
         for key in [()] if self.small else _slabs(self.layouts[0]._shape):
             values = self._reduce(sources, key) if self.totals else {}
             if self.totals and not self.small:
@@ -90,6 +93,7 @@ def _lone_ufunc(outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> np.ufun
     """The ufunc that is the whole call, as in `x + y`. It can write its result directly."""
     (node, *others), ufunc = outputs, getattr(np, outputs[0].op, None)
     plain = all(layout.strides is not None for layout in layouts)
+    plain &= not any(is_packed(arg.dtype) for arg in node.args)
     unpadded = layouts[0]._form.padded_size == layouts[0].size
     in_order = all(arg.op == "load" and arg.value == n for n, arg in enumerate(node.args))
     lone = isinstance(ufunc, np.ufunc) and in_order and plain and unpadded and not others
@@ -102,6 +106,9 @@ def _evaluate(
     for node in nodes:
         if node.op == "load":
             values[node] = read(sources[node.value], key)
+        elif node.op == "gather":
+            whole, index = node.args
+            values[node] = _gather(sources[whole.value].storage(), values[index], node.dtype)
         else:
             values[node] = _compute(node, [values[arg] for arg in node.args])
 
@@ -110,22 +117,29 @@ def read(operand: Operand, key: _Key = ()) -> NDArray:
     view = operand.strided()
     if view is not None:
         return view[key] if key else view
-    return operand.elements().take(_offsets(operand.layout, key))
+    return operand.take(_offsets(operand.layout, key))
+
+
+def _gather(memory: NDArray, index: NDArray, dtype: DType) -> NDArray:
+    places = np.asarray(index, np.int64)[..., None] + np.arange(dtype.itemsize)
+    return (memory.take(places, mode="clip") * (places < memory.size)).view(dtype)[..., 0]
 
 
 def _cast(values: NDArray, dtype: DType) -> NDArray:
     """`astype`, but from float to integer it saturates, and NaN gives 0."""
-    if dtype.kind not in "iu" or not (is_floating(values.dtype) or values.dtype.kind == "c"):
+    if not is_integer(dtype) or not (is_floating(values.dtype) or values.dtype.kind == "c"):
         return values.astype(dtype)
-    limits, wide = np.iinfo(dtype), values.astype(np.float64)
-    too_high = wide >= float(limits.max + 1)
-    inside = np.where(too_high | np.isnan(wide), 0, np.maximum(wide, limits.min))
-    return np.where(too_high, dtype.type(limits.max), inside.astype(dtype))
+    (low, high), wide = limits_of(dtype), values.astype(np.float64)
+    too_high = wide >= float(high + 1)
+    inside = np.where(too_high | np.isnan(wide), 0, np.maximum(wide, low))
+    return np.where(too_high, dtype.type(high), inside.astype(dtype))
 
 
 def _compute(node: Expr, args: list[NDArray]) -> NDArray:
     if node.op == "cast":
         return _cast(args[0], node.dtype)
+    if node.op == "shared":
+        return args[0]
     if node.op == "view":
         return args[0].view(node.dtype)
     if node.op == "join":
@@ -141,7 +155,7 @@ def _write(operand: Operand, key: _Key, values: NDArray) -> None:
     if view is not None:
         view[key] = values
     else:
-        operand.elements()[_offsets(operand.layout, key)] = values
+        operand.put(_offsets(operand.layout, key), values)
 
 
 def _zero_padding(operand: Operand) -> None:
@@ -152,7 +166,7 @@ def _zero_padding(operand: Operand) -> None:
             terms = [a.offsets(start, a.padded) for a, start in zip(form.axes, starts)]
             for key in _slabs(tuple(map(len, terms))):
                 chosen = [term[part] for term, part in zip(terms, key)] + terms[len(key) :]
-                operand.elements()[index_maths.outer_sum(form.base, chosen)] = 0
+                operand.put(index_maths.outer_sum(form.base, chosen), 0)
 
 
 def _offsets(layout: Layout, key: _Key) -> Offsets:

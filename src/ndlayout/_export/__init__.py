@@ -91,15 +91,14 @@ def _compile(
         else:
             places[slot] = Place(file.constant(bytes(operand.memory)), 0, nbytes)
 
-    dtypes = [operand.dtype for operand in operands] + [dtype for _, dtype in program.results]
     for run, uses, refusals in program.passes:
         if refusals:
             raise NoKernel("an array of signed exponents has to be checked for negative ones")
         if not all(layout.size for layout in run.layouts):
             raise ValueError("export: an array is empty, so there is nothing to compile")
         seen = []
-        for use, layout in zip(uses, run.layouts):
-            (pointer, start, _), itemsize = places[use.operand], dtypes[use.operand].itemsize
-            seen.append(Place(pointer, start + use.lowest * itemsize, layout.span * itemsize))
+        for use in uses:
+            pointer, start, _ = whole = places[use.operand]
+            seen.append(Place(pointer, start + use.start, use.nbytes) if use.view else whole)
         file.add_pass(run.outputs, run.layouts, seen)
     return file.compile(name), file.workspace_bytes

@@ -25,8 +25,8 @@ def stand_in(operand: Operand, flags: int) -> NDArray:
     if view is None:
         if flags & _WRITABLE:
             raise BufferError(
-                f"{describe(operand.layout)} is blocked, so its buffer is a snapshot and writes "
-                "to it would be lost; pass .physical or .storage"
+                f"{describe(operand.layout)} is blocked or packed, so its buffer is a snapshot and "
+                "writes to it would be lost; pass .physical or .storage"
             )
         view = execute.values(operand)
 

@@ -80,6 +80,8 @@ def consume(capsule: object, legacy_is_readonly: bool = True) -> Operand:
 def _description(layout: Layout, strides: tuple[int, ...] | None, dtype: DType) -> bytes:
     """Equal layouts can differ in the strides of unit axes, so those are part of the key."""
     shape = layout.shape
+    if _dtypes.is_packed(dtype):
+        raise BufferError(f"DLPack's consumers disagree on how {dtype} is packed; export .storage")
     if strides is None:
         raise BufferError(
             f"DLPack cannot describe the blocks of {describe(layout)}; export .physical to share "

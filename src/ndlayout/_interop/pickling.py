@@ -3,8 +3,6 @@
 from pickle import PickleBuffer
 from typing import Any
 
-import numpy as np
-
 from .. import _dtypes
 from .._engine import execute
 from .._engine.operand import Operand
@@ -20,9 +18,9 @@ def dump(operand: Operand, protocol: int) -> tuple[Any, ...]:
     layout, dtype = operand.layout, operand.dtype
     stored = layout
     if not _is_self_contained(layout):
-        layout, stored = copy_layout(layout, dtype.itemsize), dense_layout(layout)
+        layout, stored = copy_layout(layout, _dtypes.size_of(dtype)), dense_layout(layout)
         operand = execute.converted(operand, stored, dtype)
-    raw = operand.elements().view(np.uint8)
+    raw = operand.storage()
     data = PickleBuffer(raw) if protocol >= 5 else raw.tobytes()  # type: ignore[arg-type]
     return VERSION, layout, stored, _dtypes.name_of(dtype), data, protocol >= 5
 
@@ -35,9 +33,9 @@ def restore(state: tuple[Any, ...]) -> Operand:
         )
     _, layout, stored, name, data, shared = state
     dtype, memory = _dtypes.resolve(name), borrow(PickleBuffer(data).raw())
-    if memory.nbytes != stored.span * dtype.itemsize:
+    if memory.nbytes != (needed := _dtypes.bytes_for(stored.span, dtype)):
         raise LayoutError(
-            f"a pickled {dtype} array with {stored!r} needs {stored.span * dtype.itemsize} bytes, "
+            f"a pickled {dtype} array with {stored!r} needs {needed} bytes, "
             f"but its buffer has {memory.nbytes}; pass the buffers in the order that pickling gave"
         )
     if shared and stored == layout:

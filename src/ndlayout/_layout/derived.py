@@ -9,13 +9,13 @@ from .layout import Layout, from_recipe, strided, wrap
 from .recipe import dense_recipe, recipe_of
 
 
-def copy_layout(layout: Layout, itemsize: int) -> Layout:
+def copy_layout(layout: Layout, itemsize: float) -> Layout:
     """The layout of a copy or cast: the same format, or else the same order and blocks, dense."""
     return _copy_layout(layout._form, itemsize)
 
 
 @lru_cache(maxsize=1024)
-def _copy_layout(form: Form, itemsize: int) -> Layout:
+def _copy_layout(form: Form, itemsize: float) -> Layout:
     recipe = recipe_of(form) or dense_recipe(form)
     if form.spacing and form.spacing.itemsize != itemsize:
         # An alignment holds for any item size. A fixed stride was chosen for the old one.

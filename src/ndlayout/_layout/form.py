@@ -18,7 +18,7 @@ class Gap(NamedTuple):
 class Spacing(NamedTuple):
     """The byte rules behind a layout's gaps. They name its format and carry over to a cast."""
 
-    itemsize: int
+    itemsize: float  # 0.5 for 4-bit items
     gaps: tuple[Gap | None, ...]  # one for each axis
     tail: int = 1  # the whole is rounded up to this many bytes
 
@@ -81,9 +81,9 @@ class Form(NamedTuple):
             self.base + sum(high for _, high in ranges) + 1,
         )
 
-    def rebased(self) -> tuple["Form", int]:
-        """The same layout with its lowest offset at 0, and how far down it moved."""
-        lowest, _ = self.bounds()
+    def rebased(self, grain: int = 1) -> tuple["Form", int]:
+        """The same layout moved down as far as it goes in steps of `grain`, and how far that is."""
+        lowest = self.bounds()[0] // grain * grain
         return self._replace(base=self.base - lowest, span=self.span - lowest), lowest
 
     def identity(self) -> object:

@@ -64,7 +64,7 @@ class Layout:
     _strides: tuple[int, ...] | None
 
     def __new__(cls, format: LayoutLike, shape: IntsLike, dtype: DTypeLike | None = None) -> Layout:
-        itemsize = None if dtype is None else _dtypes.resolve(dtype).itemsize
+        itemsize = None if dtype is None else _dtypes.size_of(_dtypes.resolve(dtype))
         return resolve(format, as_shape(shape), itemsize)
 
     @staticmethod
@@ -101,8 +101,8 @@ class Layout:
         return self._form.span
 
     @property
-    def itemsize(self) -> int | None:
-        """The item size that it was made for; None if it suits any."""
+    def itemsize(self) -> float | None:
+        """The item size that it was made for, 0.5 for 4-bit items; None if it suits any."""
         return self._form.spacing.itemsize if self._form.spacing else None
 
     @property
@@ -332,7 +332,7 @@ def wrap(form: Form, name: str | None = None) -> Layout:
     return layout
 
 
-def resolve(layout: LayoutLike, shape: Shape, itemsize: int | None) -> Layout:
+def resolve(layout: LayoutLike, shape: Shape, itemsize: float | None) -> Layout:
     """The Layout that a `layout` argument stands for, checked against a shape and an item size."""
     if isinstance(layout, str):
         return _named(layout, shape, itemsize)
@@ -349,7 +349,7 @@ def resolve(layout: LayoutLike, shape: Shape, itemsize: int | None) -> Layout:
 
 
 @lru_cache(maxsize=1024)
-def _named(text: str, shape: Shape, itemsize: int | None) -> Layout:
+def _named(text: str, shape: Shape, itemsize: float | None) -> Layout:
     with naming(context(text, shape)):
         return wrap(build(formats.parse(text, shape, itemsize), shape, itemsize), text)
 
@@ -364,7 +364,7 @@ def strided(shape: Shape, strides: tuple[int, ...], offset: int) -> Layout:
 
 
 @lru_cache(maxsize=1024)
-def from_recipe(recipe: Recipe, shape: Shape, itemsize: int) -> Layout:
+def from_recipe(recipe: Recipe, shape: Shape, itemsize: float) -> Layout:
     return wrap(build(recipe, shape, itemsize))
 
 

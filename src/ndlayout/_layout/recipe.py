@@ -54,7 +54,7 @@ class Recipe(NamedTuple):
         )
 
 
-def build(recipe: Recipe, shape: Shape, itemsize: int | None) -> Form:
+def build(recipe: Recipe, shape: Shape, itemsize: float | None) -> Form:
     """Lays `shape` out from the fastest digit to the slowest."""
     if recipe.needs_itemsize and itemsize is None:
         raise needs_dtype()
@@ -72,7 +72,7 @@ def build(recipe: Recipe, shape: Shape, itemsize: int | None) -> Form:
             run = _spaced(run, gap, unit, axis)
         digits[axis][level] = Digit(recipe.weight(Piece(axis, level)), run, position)
         run *= max(block or padded[axis] // blocks[axis], 1)
-    run = _aligned(run, recipe.tail, unit)
+    run = _aligned(run, recipe.tail, unit) if recipe.tail > 1 else run
     if run * unit > MAX_BYTES:
         raise LayoutError(
             f"it takes {run * unit} {'bytes' if itemsize else 'elements'}; the limit is 2**63 - 1"
@@ -155,24 +155,25 @@ def _padded_extent(axis: int, extent: int, pad: int | None, block: int) -> int:
     return _round_up(pad or extent, block)
 
 
-def _spaced(run: int, gap: Gap, itemsize: int, axis: int) -> int:
+def _spaced(run: int, gap: Gap, itemsize: float, axis: int) -> int:
     if gap.option == "align":
         return _aligned(run, gap.nbytes, itemsize)
-    if gap.nbytes % itemsize:
+    stride, rest = divmod(8 * gap.nbytes, int(8 * itemsize))
+    if rest:
         raise LayoutError(
             f"a stride of {gap.nbytes} bytes on axis {axis} is not a whole number of "
             f"{itemsize}-byte items"
         )
-    if gap.nbytes < run * itemsize:
+    if stride < run:
         raise LayoutError(
             f"a stride of {gap.nbytes} bytes on axis {axis} is too short for what lies inside "
-            f"it; make it {run * itemsize} or more"
+            f"it; make it {math.ceil(run * itemsize)} or more"
         )
-    return gap.nbytes // itemsize
+    return stride
 
 
-def _aligned(elements: int, nbytes: int, itemsize: int) -> int:
-    return _round_up(elements, nbytes // math.gcd(nbytes, itemsize))
+def _aligned(elements: int, nbytes: int, itemsize: float) -> int:
+    return _round_up(elements, 8 * nbytes // math.gcd(8 * nbytes, int(8 * itemsize)))
 
 
 def _round_up(value: int, unit: int) -> int:

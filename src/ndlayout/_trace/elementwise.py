@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _dtypes
 from .._dtypes import DType, is_floating
-from .._engine.expr import Expr
+from .._engine import expr
 from .graph import Number, Term, Value
 
 BOOL = np.dtype(bool)
@@ -103,8 +103,7 @@ def as_value(term: Term) -> Value:
 
 def constant(model: Value, number: float) -> Value:
     """A number of `model`'s dtype that is part of the kernel's code."""
-    bits = int.from_bytes(np.array(number, model.dtype).tobytes(), "little")
-    return Value(model.trace, Expr("const", model.dtype, value=bits), ())
+    return Value(model.trace, expr.constant(number, model.dtype), ())
 
 
 def result_type(terms: Sequence[Term]) -> DType:

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._dtypes import DType
+from .._dtypes import DType, NDArray, is_packed
 from .._engine.expr import Expr, cast, load, loads, rewrite
 from .._engine.operand import SCALAR, Operand
 from .._layout import Layout
 from .._layout.derived import reduced_layout
 from .._layout.errors import Shape
+from .._layout.form import Form
+from .._layout.layout import wrap
 
 Inputs: TypeAlias = Sequence[Any]  # a call's arguments: Operands and Python numbers
 
@@ -102,6 +104,7 @@ class Trace:
         self.temporaries: dict[int, Value] = {}  # what each of these slots holds
         self.refusals: dict[int, str] = {}  # slots that, if true, end the call with a ValueError
         self._known: dict[object, Any] = {}
+        self._gathered: set[Expr] = set()  # loads that stand for all of an operand's memory
 
     # Leaves
 
@@ -128,6 +131,13 @@ class Trace:
     def constant(self, operand: Operand, claim: Claim = Claim.NONE) -> Value:
         return self.array(lambda inputs: operand, operand.layout, operand.dtype, claim)
 
+    def table(self, values: NDArray) -> Value:
+        """A constant. Equal ones are one operand, so that what is computed from them is shared."""
+        operand = Operand.borrowing(values)
+        assert operand
+        key = values.shape, values.dtype, values.tobytes()
+        return self.once(key, lambda inputs: operand, operand.layout, operand.dtype)
+
     def literal(self, number: complex) -> Number:
         """It too reaches the kernel as an operand, so that another value compiles nothing."""
         key = type(number), repr(number)
@@ -137,6 +147,8 @@ class Trace:
     # Operations
 
     def apply(self, op: str, dtype: DType, *values: Value) -> Value:
+        if op != "where":
+            _check_not_packed(op, values)
         shape = broadcast(op, [value.shape for value in values])
         pending = {(value.domain, value.shape) for value in values if value.domain}
         domain, its_shape = pending.pop() if len(pending) == 1 else (None, None)
@@ -146,6 +158,7 @@ class Trace:
         return Value(self, Expr(op, dtype, *(self.settled(v).expr for v in values)), shape)
 
     def reduce(self, combiner: str, value: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
+        _check_not_packed(combiner, [value])
         domain = Domain(value.shape, tuple(sorted(axes)), keepdims)
         expr = Expr(f"{combiner}.reduce", value.dtype, self.settled(value).expr)
         return Value(self, expr, domain.result_shape, domain)
@@ -154,13 +167,24 @@ class Trace:
         """The view of a result is the result of its sources' views."""
 
         def viewed(node: Expr) -> Expr | None:
-            if node.op != "load":
+            if node.op != "load" or node in self._gathered:
                 return None
             slot, layout = self.sources[node.value]
             return self._load(Source(slot, change(layout.broadcast_to(value.shape))), node.dtype)
 
         shape = change(Layout("C", value.shape)).shape
         return Value(self, rewrite([self.settled(value).expr], viewed)[0], shape)
+
+    def through(self, array: Value, layout: Layout) -> Value:
+        """The memory of an array that the call is given, seen through another layout."""
+        source = Source(self.sources[array.expr.value].slot, layout)
+        return Value(self, self._load(source, array.dtype), layout.shape)
+
+    def gather(self, array: Value, index: Value, dtype: DType) -> Value:
+        """The words at byte offsets `index` in the memory of an array that the call is given."""
+        span = self.sources[array.expr.value].layout.span
+        self._gathered.add(whole := self.through(array, wrap(Form(0, (), span))).expr)
+        return Value(self, Expr("gather", dtype, whole, index.expr), index.shape)
 
     def refuse_if(self, condition: Value, message: str) -> None:
         """Makes the call fail, before it writes anything, if any element is true."""
@@ -214,3 +238,12 @@ def broadcast(operation: str, shapes: Sequence[Shape]) -> Shape:
             f"{operation}: shapes {' and '.join(map(str, shapes))} do not broadcast: counting from "
             "the last axis, extents must be equal or 1. Shapes are logical, whatever the layout"
         ) from None
+
+
+def _check_not_packed(operation: str, values: Sequence[Value]) -> None:
+    for value in values:
+        if is_packed(value.dtype):
+            raise TypeError(
+                f"{operation}: {value.dtype} is only for storage; "
+                "use .to(dtype='int8') or nl.dequantize first"
+            )

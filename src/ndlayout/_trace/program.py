@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._dtypes import DType
+from .._dtypes import DType, size_of
 from .._engine import execute
 from .._engine.expr import Expr, loads, renumbered
-from .._engine.operand import Operand
+from .._engine.operand import Operand, placed
 from .._layout import Layout, LayoutLike
 from .._layout.derived import dense_layout
 from .._layout.errors import Shape
-from .._layout.layout import resolve, wrap
+from .._layout.layout import resolve
 from .graph import Inputs, Source, Trace, Value
 
 
@@ -28,14 +28,13 @@ class _Use(NamedTuple):
 
     operand: int
     view: Layout | None = None
-    lowest: int = 0  # where the view starts in the operand
+    start: int = 0  # the view's bytes in the operand
+    nbytes: int = 0
 
     def of(self, operands: Sequence[Operand]) -> Operand:
         whole = operands[self.operand]
         assert self.view
-        itemsize = whole.dtype.itemsize
-        memory = whole.memory.part(self.lowest * itemsize, self.view._form.span * itemsize)
-        return Operand(memory, self.view, whole.dtype)
+        return Operand(whole.memory.part(self.start, self.nbytes), self.view, whole.dtype)
 
 
 class _Pass(NamedTuple):
@@ -122,7 +121,7 @@ def _result(trace: Trace, value: Value, target: Given | LayoutLike | None) -> Gi
         check_out(value.shape, value.dtype, target, broadcasts=value.domain is None)
         return target
     if target is not None:
-        layout = resolve(target, value.shape, value.dtype.itemsize)
+        layout = resolve(target, value.shape, size_of(value.dtype))
     elif value.domain is None:
         layout = dense_layout(trace.leader(value, value.shape))
     elif value.domain.keepdims:
@@ -171,9 +170,9 @@ def _pass(trace: Trace, writes: Sequence[_Write], layouts: Sequence[Layout]) -> 
     outputs, numbers = renumbered([write.expr for write in writes])
     written = [write.destination for write in writes]
     uses = []
-    for slot, layout in [*written, *(trace.sources[number] for number in numbers)]:
-        form, lowest = layout._form.rebased()
-        uses.append(_Use(slot) if layout == layouts[slot] else _Use(slot, wrap(form), lowest))
+    dtypes = [node.dtype for node in (*outputs, *loads(outputs))]
+    for (slot, layout), dtype in zip([*written, *(trace.sources[n] for n in numbers)], dtypes):
+        uses.append(_Use(slot) if layout == layouts[slot] else _Use(slot, *placed(layout, dtype)))
     refusals = [(slot, trace.refusals[slot]) for slot, _ in written if slot in trace.refusals]
     seen = [use.view or layouts[use.operand] for use in uses]
     return _Pass(execute.Prepared(outputs, seen), tuple(uses), tuple(refusals))

@@ -246,5 +246,24 @@ class Access:
         self.b.do(self.b.call_text("void", "llvm.memcpy.p0.p0.i64", *args))
 
 
+def gather(b: Builder, at: Address, index: Vector, element: str) -> Vector:
+    """The words at these byte offsets. Whatever a spare lane holds, it reads within the memory."""
+    words = Vector("poison", element, index.lanes)
+    start, end = (b.pure(f"ptrtoint ptr {pointer} to i64") for pointer in (at.lowest, at.end))
+    last = b.scalar("sub", b.scalar("sub", end, start), words.bits // 8)
+    index = index._replace(name=b.pure(f"freeze {index}"))
+    inside = b.intrinsic("umin", index, b.splat(last, index.element, index.lanes))
+    pointers = f"<{index.lanes} x ptr>", b.pure(f"getelementptr i8, ptr {at.lowest}, {inside}")
+    every = constant("i1", [True] * index.lanes)
+    args = pointers, (every.type, every.name), (words.type, words.name)
+    function = f"llvm.masked.gather.{words.suffix}.v{index.lanes}p0"
+    words = words._replace(name=b.pure(b.call_text(words.type, function, *args)))
+    # A word that would reach past the end has been read from further down.
+    excess = b.op("and", b.op("shl", b.op("sub", index, inside), 3), words.bits - 1)
+    return b.op(
+        "lshr", words, b.convert("zext" if excess.bits < words.bits else "trunc", excess, element)
+    )
+
+
 def _in_row(ids: Ids, row: int) -> Ids:
     return tuple(None if element is None else element + row for element in ids)

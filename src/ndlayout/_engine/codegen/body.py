@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from ..expr import Expr, walk
+from ..expr import Expr, loads, walk
 from ..plan.spec import KernelSpec
 from ..target import Target
-from .access import Access, Address, Tile
+from .access import Access, Address, Tile, gather
 from .casts import as_stored, element_of
 from .ir import Vector
 from .operations import compute
@@ -45,13 +45,18 @@ class TileBody:
         self, roots: Sequence[Expr], order: Arrangement, known: dict[Expr, list[Vector]]
     ) -> list[list[Vector]]:
         """For each root, its values in the registers of `order`."""
-        nodes = walk(roots, into_reductions=False)
+        nodes = walk(roots, into_reductions=False, into_shared=False)
         known |= (self._input(node, nodes, roots, order) for node in nodes if node.op == "load")
+        known |= self._shared([node for node in nodes if node.op == "shared"], order)
         results = []
         for number, ids in enumerate(order):
             values = {node: vectors[number] for node, vectors in known.items()}
             for node in nodes:
-                if node not in values and node.op != "load":
+                if node.op == "gather":
+                    whole, index = node.args
+                    at = self.addresses[self.spec.first_source + whole.value]
+                    values[node] = gather(self.b, at, values[index], element_of(node.dtype))
+                elif node not in values and node.op != "load":
                     args = [values[arg] for arg in node.args]
                     values[node] = compute(self.b, node, args, len(ids), self.target)
             results.append([values[root] for root in roots])
@@ -83,6 +88,27 @@ class TileBody:
             registers = Registers(self.b, list(zip(map(self.b.bytes_of, vectors), start)))
             registers = registers.routed(start, packed(goal, lanes))
         return node, [registers.take(ids) for ids in wanted]
+
+    def _shared(self, nodes: list[Expr], order: Arrangement) -> dict[Expr, list[Vector]]:
+        """Each is computed for the elements that differ, then spread over the registers."""
+        tile, groups = self.tile, dict[tuple[int, ...], list[Expr]]()
+        for node in nodes:
+            operands = [self.spec.first_source + load.value for load in loads([node])]
+            moving = [any(dim.strides[n] != 0 for n in operands) for dim in tile.dims]
+            groups.setdefault(tuple(n for n, moves in enumerate(moving) if moves), []).append(node)
+
+        results = {}
+        for dims, group in groups.items():
+            wanted = [
+                tuple(sum(tile.step(n, tile.index(e, n)) for n in dims) for e in ids)
+                for ids in order
+            ]
+            elements = tuple(sorted({element for ids in wanted for element in ids}))
+            own = packed([elements], self.target.vector_bytes // group[0].dtype.itemsize)
+            for node, vectors in zip(group, self.evaluate([n.args[0] for n in group], own, {})):
+                registers = Registers(self.b, list(zip(vectors, own)))
+                results[node] = [registers.take(ids) for ids in wanted]
+        return results
 
     def _without_padding(self, vector: Vector, ids: tuple[int, ...]) -> Vector:
         tile = self.tile

@@ -9,6 +9,7 @@ import numpy as np
 from ..._dtypes import DType, name_of
 from ..target import Target
 from .ir import Builder, Vector
+from .narrow import FORMATS, narrowed, widened
 
 _ELEMENTS = {"float32": "float", "float64": "double"}
 
@@ -23,8 +24,8 @@ def cast(b: Builder, x: Vector, source: DType, to: DType, target: Target) -> Vec
         x = b.bytes_of(b.truth(x))
     elif name_of(source) == "bfloat16" and not x.is_float:
         x = b.convert("bitcast", b.op("shl", b.convert("zext", x, "i32"), 16), "float")
-    elif name_of(source) == "float16":
-        x = _from_half(b, x, target)
+    elif name_of(source) in FORMATS:
+        x = widened(b, x, FORMATS[name_of(source)], target)
 
     if to.kind == "b":
         return b.truth(x)
@@ -36,7 +37,7 @@ def cast(b: Builder, x: Vector, source: DType, to: DType, target: Target) -> Vec
 
     if not x.is_float:
         signed = source.kind == "i"
-        # Rounding twice could break a tie the wrong way. (float16 overflows before that matters.)
+        # Rounding twice could break a tie the wrong way. (The others overflow before that matters.)
         exact = name_of(to) == "bfloat16" and x.bits > 16
         if exact and x.bits == 64:
             x = _to_53_bits(b, x, signed)
@@ -44,7 +45,9 @@ def cast(b: Builder, x: Vector, source: DType, to: DType, target: Target) -> Vec
     if to.itemsize > 2:
         return b.convert("fpext" if to.itemsize == 8 else "fptrunc", x, element_of(to))
     x = _round_to_odd(b, x) if x.bits == 64 else x
-    return _to_half(b, x, target) if name_of(to) == "float16" else _to_bfloat(b, x)
+    return (
+        narrowed(b, x, FORMATS[name_of(to)], target) if name_of(to) in FORMATS else _to_bfloat(b, x)
+    )
 
 
 def as_stored(b: Builder, x: Vector, dtype: DType) -> Vector:
@@ -103,32 +106,3 @@ def _round_to_odd(b: Builder, x: Vector) -> Vector:
     truncated = b.op("add", b.bits_of(near), b.convert("sext", b.compare("ogt", back, size), "i32"))
     sticky = b.convert("zext", b.compare("one", back, size), "i32")
     return b.convert("bitcast", b.op("or", truncated, sticky), "float")
-
-
-def _to_half(b: Builder, x: Vector, target: Target) -> Vector:
-    if target.converts_half:
-        return b.bits_of(b.convert("fptrunc", x, "half"))
-    size = b.intrinsic("fabs", x)
-    bits = b.bits_of(size)
-    # Adding 0.5 leaves a subnormal's rounded significand in the low bits.
-    subnormal = b.op("sub", b.bits_of(b.op("fadd", size, 0.5)), 126 << 23)
-    odd = b.op("and", b.op("lshr", bits, 13), 1)
-    normal = b.op("lshr", b.op("add", b.op("sub", bits, (112 << 23) - 0xFFF), odd), 13)
-    half = b.select(b.compare("olt", size, 2.0**-14), subnormal, normal)
-    half = b.select(b.compare("oge", size, 2.0**16), 0x7C00, half)
-    half = b.select(b.compare("uno", x, x), 0x7E00, half)
-    sign = b.op("and", b.op("lshr", b.bits_of(x), 16), 0x8000)
-    return b.convert("trunc", b.op("or", half, sign), "i16")
-
-
-def _from_half(b: Builder, x: Vector, target: Target) -> Vector:
-    if target.converts_half:
-        return b.convert("fpext", b.convert("bitcast", x, "half"), "float")
-    wide = b.convert("zext", x, "i32")
-    size = b.op("and", wide, 0x7FFF)
-    shifted = b.op("shl", size, 13)
-    subnormal = b.bits_of(b.op("fmul", b.convert("sitofp", size, "float"), 2.0**-24))
-    bits = b.select(b.compare("slt", size, 0x400), subnormal, b.op("add", shifted, 112 << 23))
-    bits = b.select(b.compare("sge", size, 0x7C00), b.op("or", shifted, 0x7F800000), bits)
-    sign = b.op("shl", b.op("and", wide, 0x8000), 16)
-    return b.convert("bitcast", b.op("or", bits, sign), "float")

@@ -21,15 +21,16 @@ from .ir import Builder, Vector, constant, like
 Emitter: TypeAlias = Callable[..., Vector]  # takes the Builder, then the arguments
 
 _FLOAT32, _INT64 = np.dtype(np.float32), np.dtype(np.int64)
-_STRUCTURAL = ("load", "const", "cast", "view", "join", "where")
+_STRUCTURAL = ("load", "const", "cast", "view", "join", "where", "gather", "shared")
 _EXACT = ("absolute", "negative", "maximum", "minimum", "floor", "ceil", "trunc", "rint")
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "square", "reciprocal", "sqrt")
 
 
 def has_kernel(node: Expr) -> bool:
-    return (
-        node.op in _STRUCTURAL or node.combiner is not None or node.op in _table(node.args[0].dtype)
-    )
+    if node.op in _STRUCTURAL or node.combiner:
+        return True
+    dtype = node.args[0].dtype
+    return node.op in _table(dtype) and not (is_from_ml_dtypes(dtype) and dtype.itemsize == 1)
 
 
 def compute(b: Builder, node: Expr, args: Sequence[Vector], lanes: int, target: Target) -> Vector:

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..._layout.axis import Offsets
 from ..._layout.index_maths import outer_sum
-from ..expr import Expr, reductions
+from ..expr import Expr, loads, reductions, shared_nodes
 from ..target import CACHE_LINE, Target
 from .nest import Loop, Nest
 from .spec import Dim, KernelSpec, NoKernel
@@ -77,7 +77,9 @@ def schedule(
     """`stream` says that the destinations are large and start on a cache line."""
     total_bytes = sum(node.dtype.itemsize for node in reductions(outputs))
     spec = KernelSpec(outputs, itemsizes, (), reduces=total_bytes > 0)
-    tiler = Tiler(nest, itemsizes, spec.first_source, target, spec.reduces)
+    shared = loads(shared_nodes(outputs))
+    sharing = [spec.first_source + node.value for node in shared]
+    tiler = Tiler(nest, itemsizes, spec.first_source, target, spec.reduces, sharing)
     touched = {
         operand: nest.footprint(operand) * itemsizes[operand]
         for operand in range(spec.first_destination, len(itemsizes))

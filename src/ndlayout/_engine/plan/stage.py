@@ -16,7 +16,7 @@ class Stage(NamedTuple):
     """Kernels that run together."""
 
     title: str
-    operands: tuple[int, ...]  # the call's, by number; -1 is its scratch memory
+    operands: tuple[int, ...]  # the call's, by number; -1 is scratch memory, -2 `nibbles.HALVES`
     schedules: tuple[Schedule, ...]
 
 

@@ -52,11 +52,17 @@ class Tiler:
     """Moves loops from `rest` into `sides`.
 
     The first `stored` operands are written. With `reduces`, operand 0 is the guide, and the loops
-    that do not move operand 1 are reduced.
+    that do not move operand 1 are reduced. `shared` are the sources behind "shared" nodes.
     """
 
     def __init__(
-        self, nest: Nest, itemsizes: Sequence[int], stored: int, target: Target, reduces: bool
+        self,
+        nest: Nest,
+        itemsizes: Sequence[int],
+        stored: int,
+        target: Target,
+        reduces: bool,
+        shared: Sequence[int] = (),
     ) -> None:
         self.rest = list(nest.loops)
         self.sides: list[Side] = []
@@ -67,6 +73,8 @@ class Tiler:
         self.operands = [operand for operand in range(len(itemsizes)) if operand not in rare]
         # For each operand, how many elements one row of the tile reaches over so far.
         self.windows = [1 for _ in itemsizes]
+        if shared:
+            self._share(shared)
         self._choose()
         if reduces:
             self._unroll(terms)
@@ -99,6 +107,13 @@ class Tiler:
         most = 0 if side.whole else min(most, side.extent)
         while 2 * side.size <= most and self._elements() < elements:
             side.size *= 2
+
+    def _share(self, shared: Sequence[int]) -> None:
+        """Takes in a short loop along which shared values repeat, so they are computed once."""
+        for loop in self.rest[1:]:
+            if loop.extent <= SHORT and not any(loop.strides[operand] for operand in shared):
+                return self._take_whole(loop)
+        return None
 
     def _choose(self) -> None:
         while self.rest:

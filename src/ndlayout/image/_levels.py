@@ -1,0 +1,85 @@
+"""Between pixel values and a model's: `(pixel * scale - mean) / std`, and back."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._dtypes import DType, is_floating
+from .._trace.elementwise import call
+from .._trace.graph import Value
+from ._frames import INTERLEAVED
+from ._sampling import table
+
+Numbers = tuple[float, ...]
+
+
+class Levels(NamedTuple):
+    """Each has one number, or one for each channel of the tensor."""
+
+    scale: Numbers
+    mean: Numbers
+    std: Numbers
+
+    def check(self, channels: int) -> None:
+        for name, values in zip(self._fields, self):
+            check_numbers(name, values, channels)
+            with np.errstate(all="ignore"):
+                if name != "mean" and not np.array(values, np.float32).all():
+                    raise ValueError(f"{name} is {_shown(values)}, but it must not be zero")
+
+    def to_tensor(self, pixels: Value, dtype: DType) -> Value:
+        steps = (np.multiply, self.scale, 1), (np.subtract, self.mean, 0), (np.divide, self.std, 1)
+        return _through(pixels, steps, working_dtype(dtype), dtype)
+
+    def to_pixels(self, tensor: Value) -> Value:
+        steps = (np.multiply, self.std, 1), (np.add, self.mean, 0), (np.divide, self.scale, 1)
+        return _through(tensor, steps, working_dtype(tensor.dtype), np.dtype(np.uint8))
+
+
+def numbers(name: str, given: Any) -> Numbers:
+    try:
+        if type(given) in (int, float):
+            return (given,)
+        return tuple(map(float, given if type(given) in (tuple, list) else np.ravel(given)))
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"{name} must be a number, or one for each channel, not {given!r}"
+        ) from None
+
+
+def check_numbers(name: str, values: Numbers, channels: int) -> None:
+    if len(values) not in (1, channels):
+        raise ValueError(
+            f"{name} has {len(values)} values, {values}, but the tensor has {channels} "
+            f"channel{'s' * (channels > 1)}; give one value, or one for each channel"
+        )
+    if not all(map(math.isfinite, values)):
+        raise ValueError(f"{name} is {_shown(values)}, but it must be finite")
+
+
+def channels_of(name: str, given: str) -> int:
+    if given not in INTERLEAVED:
+        raise ValueError(f"{name} must be one of {', '.join(INTERLEAVED)}, not {given!r}")
+    return INTERLEAVED[given]
+
+
+def working_dtype(dtype: DType) -> DType:
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def _through(
+    value: Value, steps: tuple[tuple[np.ufunc, Numbers, int], ...], real: DType, dtype: DType
+) -> Value:
+    """Steps that change nothing are left out. An integer result is rounded, and saturates."""
+    if value.dtype == dtype and all(set(values) == {neutral} for _, values, neutral in steps):
+        return value
+    value = value.cast(real)
+    for ufunc, values, neutral in steps:
+        if set(values) != {neutral}:
+            value = call(ufunc, value, table(value.trace, values, real, 1))
+    return (value if is_floating(dtype) else call(np.rint, value)).cast(dtype)
+
+
+def _shown(values: Numbers) -> object:
+    return values[0] if len(values) == 1 else values

@@ -1,0 +1,140 @@
+"""`quantize` and `dequantize` give the bits that ONNX Runtime's operators give."""
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from onnx import helper, numpy_helper
+
+import ndlayout as nl
+from tests.support import oracle
+from tests.support.arrays import dirty
+from tests.support.oracle import FLOAT8, NIBBLES
+
+SHAPE = 2, 21, 5, 19
+GRANULARITIES = {
+    "tensor": ({}, ()),
+    "channel": ({"axis": 1}, (21,)),
+    "last axis": ({"axis": -1}, (19,)),
+    "blocks": ({"axis": 1, "block_size": 8}, (2, 3, 5, 19)),
+    "inner blocks": ({"axis": 3, "block_size": 4}, (2, 21, 5, 5)),
+}
+
+
+def onnx_runtime(x, scale, zero_point, options):
+    """The quantised values, widened to float32, and the dequantised ones."""
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "scale", "zero"], ["q"], **options),
+        helper.make_node("DequantizeLinear", ["q", "scale", "zero"], ["back"], **options),
+        helper.make_node("DequantizeLinear", ["q", "one"], ["wide"]),
+    ]
+    constants = {"scale": scale, "zero": zero_point, "one": np.float32(1)}
+    real = helper.np_dtype_to_tensor_dtype(x.dtype)
+    graph = helper.make_graph(
+        nodes,
+        "round trip",
+        [helper.make_tensor_value_info("x", real, x.shape)],
+        [
+            helper.make_tensor_value_info("wide", onnx.TensorProto.FLOAT, x.shape),
+            helper.make_tensor_value_info("back", real, x.shape),
+        ],
+        [numpy_helper.from_array(np.asarray(value), name) for name, value in constants.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+    settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    settings.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), settings).run(None, {"x": x})
+
+
+def check(dtype, granularity, real="f4"):
+    rng, (options, shape) = np.random.default_rng(0), GRANULARITIES[granularity]
+    scale = np.asarray(rng.choice([0.25, 0.1, 3.0, 0.0123], shape), real)
+    zero_point = (rng.integers(0, 7, shape) * (dtype not in FLOAT8)).astype(dtype)
+    # Ties, values that saturate, and ordinary ones.
+    x = np.where(rng.random(SHAPE) < 0.5, rng.integers(-99, 99, SHAPE) / 8, rng.normal(0, 3, SHAPE))
+    x = (x * rng.choice([1, 1, 1, 30, 2000], SHAPE)).astype(real)
+    wide, back = onnx_runtime(x, scale, zero_point, options)
+
+    arguments = {"scale": scale, "zero_point": zero_point, **options}
+    q = nl.quantize(dirty(x, "acdb"), dtype=dtype, layout="nChw8c", **arguments)
+    assert np.array_equal(np.asarray(q).astype("f4"), wide)
+    result = nl.empty(SHAPE, dtype=real)
+    report = nl.explain(nl.dequantize, q, out=result, **arguments)
+    assert np.array_equal(result, back)
+    return report
+
+
+@pytest.mark.parametrize("granularity", GRANULARITIES)
+@pytest.mark.parametrize("dtype", [*map(np.dtype, ["i1", "u1", "i2", "u2"]), *NIBBLES], ids=str)
+def test_integers_on_numpy(dtype, granularity):
+    assert check(dtype, granularity).engines == ("numpy",)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "granularity", "real"),
+    [
+        *((np.dtype("i1"), granularity, "f4") for granularity in GRANULARITIES),
+        (np.dtype("u1"), "tensor", "f2"),
+        (np.dtype("i2"), "channel", "f4"),
+        (NIBBLES[0], "blocks", "f4"),
+        (NIBBLES[1], "channel", "f4"),
+        (FLOAT8[0], "channel", "f4"),
+        (FLOAT8[1], "tensor", "f4"),
+    ],
+    ids=str,
+)
+def test_one_pass_on_either_engine(engine, dtype, granularity, real):
+    assert check(dtype, granularity, real).engines == (engine,)
+
+
+def test_int32_is_exact_where_float32_is_not(engine):
+    x = np.array([2.0**24, 2.5, -1e30, np.inf, np.nan], "f4")
+    assert nl.quantize(x, 1, 1, dtype="int32").tolist() == [2**24 + 1, 3, -(2**31), 2**31 - 1, 0]
+    assert nl.dequantize(np.array([2**30 + 3], "i4"), 0.5, 2**30).tolist() == [1.5]
+
+
+def test_an_npu_output_becomes_float32_nchw_in_one_call():
+    dump = np.zeros(32, np.int8)
+    dump[24] = -118
+    x = nl.from_physical(dump, "rknn:NC1HWC2,c2=8", (1, 9, 1, 2))
+    y = nl.dequantize(x, 0.5, -128, layout="nchw")
+    assert (y.dtype, y.layout.format, y[0, 8, 0, 1].item()) == ("f4", "abcd", 5.0)
+
+
+def test_padding_is_zero_and_not_the_zero_point(engine):
+    logical = np.ones((1, 3, 2, 2), "f4")
+    q = nl.quantize(dirty(logical, "aBcd4b"), 0.5, 7, dtype="uint8")
+    oracle.assert_same_bits(q.physical, oracle.pack(np.full(logical.shape, 9, "u1"), "aBcd4b"))
+
+
+def test_within_a_fused_function():
+    requantize = nl.fuse(lambda q: nl.quantize(nl.maximum(nl.dequantize(q, 0.5), 0), 0.25, -128))
+    q = np.array([-4, 0, 3], np.int8)
+    assert requantize(q).tolist() == [-128, -128, -122]
+    assert len(nl.explain(requantize, q).engines) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"scale": 0}, ValueError, "not zero in float32, but scale is 0"),
+        ({"scale": 1e-60}, ValueError, "not zero in float32, but scale is 1e-60"),
+        ({"scale": [1, np.nan], "axis": 0}, ValueError, r"scale\[1\] is nan"),
+        ({"scale": [1, 2, 3], "axis": 0}, ValueError, r"shape \(3,\), but .* needs shape \(2,\)"),
+        ({"scale": [1, 2]}, ValueError, "pass axis="),
+        ({"scale": [1, 2], "axis": 1, "block_size": 2}, ValueError, r"needs shape \(2, 3\)"),
+        ({"scale": 1, "block_size": 2}, ValueError, "needs an axis="),
+        ({"scale": 1, "axis": 2}, np.exceptions.AxisError, "axis 2"),
+        ({"scale": 1, "zero_point": 128}, ValueError, "from -128 to 127, but zero_point is 128"),
+        ({"scale": 1, "zero_point": 0.5}, ValueError, "whole number"),
+        ({"scale": 1, "zero_point": [0, 0, 0], "axis": 0}, ValueError, "zero_point has shape"),
+        ({"scale": 1j}, TypeError, "real numbers"),
+        ({"scale": 1, "dtype": "bool"}, TypeError, "bool"),
+        ({"scale": 1, "dtype": "i2", "out": np.empty((2, 5), "i1")}, TypeError, "out is int8"),
+    ],
+)
+@pytest.mark.parametrize("function", [nl.quantize, nl.dequantize])
+def test_bad_arguments(function, arguments, error, message):
+    with pytest.raises(error, match=message):
+        function(np.ones((2, 5), "i1"), **arguments)
