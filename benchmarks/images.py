@@ -69,11 +69,18 @@ def contenders(case):
     expected = ((expected[..., ::-1] / 255 - MEAN) / STD).transpose(2, 0, 1)
     for name, call in calls.items():
         result = np.asarray(nl.asarray(call())).reshape(expected.shape)
-        if name != "kornia-rs" or not case.size:  # it samples at other places
+        if name == "kornia-rs":  # it leaves BGR as it is, and resizes by another rule
+            result = (result * _column(STD) + _column(MEAN))[::-1]
+            result = (result - _column(MEAN)) / _column(STD)
+        if name != "kornia-rs" or not case.size:
             levels = np.abs(result - expected).max() * min(STD) * 255
             assert levels < 1.2, f"{name}, {case.name}: off by {levels} levels"
     read = min(frame.nbytes, 2 * rows * frame.nbytes // height)  # two rows for each that is made
     return calls | plain_copies(read + out.nbytes)
+
+
+def _column(values):
+    return np.reshape(values, (3, 1, 1))
 
 
 def _opencv(case, bgr, size):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from types import ModuleType
 from typing import Any, SupportsIndex, final
 
@@ -270,6 +271,11 @@ class Array(Methods, Contents):
     def _operate(self, ufunc: np.ufunc, *args: Any) -> Any:
         return protocols.operate(ufunc, args)
 
+    def _binary(self, ufunc: np.ufunc, other: Any) -> Any:
+        if type(other) is Array and (result := shortcut.binary(ufunc, self, other)) is not None:
+            return result
+        return protocols.operate(ufunc, (self, other))
+
     def _update(self, ufunc: np.ufunc, other: Any) -> Any:
         return protocols.operate(ufunc, (self, other), self)
 
@@ -381,6 +387,7 @@ def _is_written_back(view: Array, value: Any) -> bool:
     return unpadded and not memory.readonly and memory.address == value._operand.memory.address
 
 
+@lru_cache(maxsize=1024)
 def _is_relabelling(old: Layout, new: Layout) -> bool:
     """Whether the same bytes serve: `new` may claim no padding or gap that `old` does not own."""
     if old == new:
@@ -389,4 +396,4 @@ def _is_relabelling(old: Layout, new: Layout) -> bool:
 
 
 # These make Arrays, so they can be imported only now.
-from . import data_types, delegation, exchange, indexing, protocols  # noqa: E402
+from . import data_types, delegation, exchange, indexing, protocols, shortcut  # noqa: E402

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._dtypes import NUMBERS, DType, DTypeLike, NDArray, resolve
 from .._engine.operand import Operand
-from .._layout import LayoutLike
+from .._layout import Layout, LayoutLike
 from .._trace import elementwise
 from .._trace.graph import Claim, Term, Trace
 from .._trace.program import Given, Program
@@ -57,6 +57,13 @@ def apply_ufunc(
             power = {"exponent": exponent, "kind": type(exponent)}
             return compute(elementwise.simple_power, (base,), out, layout, **power)
     return _compute(elementwise.call, (ufunc,), args, out, layout, options)
+
+
+def ufunc_program(ufunc: np.ufunc, *arrays: tuple[Layout, DType]) -> Program:
+    """What `apply_ufunc` runs for Arrays like these."""
+    return _program(
+        elementwise.call, (ufunc,), (), None, *((*kind, Claim.ARRAY) for kind in arrays)
+    )
 
 
 @lru_cache(maxsize=256)

@@ -9,7 +9,7 @@ _T = TypeVar("_T", bound="Operators")
 
 
 def _forward(ufunc: np.ufunc) -> Callable[[_T, Any], _T]:
-    return lambda self, other: self._operate(ufunc, self, other)
+    return lambda self, other: self._binary(ufunc, other)
 
 
 def _reflected(ufunc: np.ufunc) -> Callable[[_T, Any], _T]:
@@ -30,6 +30,9 @@ class Operators:
     def _operate(self, ufunc: np.ufunc, *args: Any) -> Self:
         """NotImplemented if the other operand should have its turn."""
         raise NotImplementedError
+
+    def _binary(self, ufunc: np.ufunc, other: Any) -> Self:
+        return self._operate(ufunc, self, other)
 
     def _update(self, ufunc: np.ufunc, other: Any) -> Self:
         raise NotImplementedError
@@ -84,10 +87,10 @@ class Operators:
     __invert__ = _unary(np.invert)
 
     def __eq__(self, other: Any) -> Self:  # type: ignore[override]
-        return self._operate(np.equal, self, other)
+        return self._binary(np.equal, other)
 
     def __ne__(self, other: Any) -> Self:  # type: ignore[override]
-        return self._operate(np.not_equal, self, other)
+        return self._binary(np.not_equal, other)
 
     def __divmod__(self, other: Any) -> tuple[Self, Self]:
         return self._operate(np.divmod, self, other)  # type: ignore[return-value]

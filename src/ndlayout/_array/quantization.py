@@ -21,6 +21,7 @@ _QUANTISED = (
     *("int8", "uint8", "int16", "uint16", "int32", "int4", "uint4"),
     *("float8_e4m3fn", "float8_e5m2"),
 )
+_SCALARS = int, float, np.generic
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
@@ -49,8 +50,9 @@ def quantize(
     _check_quantised("quantize", wanted, "dtype")
     if array.dtype.kind == "c":
         raise TypeError(f"quantize: x is {array.dtype}; quantise its .real and .imag")
-    parameters = _Parameters("quantize", array.shape, axis, block_size)
-    given = parameters.spread(scale, zero_point, wanted, array.dtype)
+    given = _spread(
+        "quantize", array.shape, axis, block_size, scale, zero_point, wanted, array.dtype
+    )
     return compute(quantization.quantize, (array, *given), out, layout, dtype=wanted)
 
 
@@ -76,8 +78,9 @@ def dequantize(
     _check_quantised("dequantize", array.dtype, "x")
     if not _dtypes.is_floating(wanted):
         raise TypeError(f"dequantize: the result must be floating, not {wanted}; use 'float32'")
-    parameters = _Parameters("dequantize", array.shape, axis, block_size)
-    given = parameters.spread(scale, zero_point, array.dtype, wanted)
+    given = _spread(
+        "dequantize", array.shape, axis, block_size, scale, zero_point, array.dtype, wanted
+    )
     return compute(quantization.dequantize, (array, *given), out, layout, dtype=wanted)
 
 
@@ -86,6 +89,18 @@ def _check_quantised(operation: str, dtype: DType, what: str) -> None:
         raise TypeError(
             f"{operation}: {what} is {dtype}; it must be one of {', '.join(_QUANTISED)}"
         )
+
+
+def _spread(operation: str, shape: Shape, axis: Any, block: Any, *values: Any) -> list[Array]:
+    """See `_Parameters.spread`. Checking two numbers takes longer than a small array does."""
+    if axis is block is None and all(isinstance(value, _SCALARS) for value in values[:2]):
+        return _per_tensor(operation, *values)
+    return _Parameters(operation, shape, axis, block).spread(*values)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _per_tensor(operation: str, *values: Any) -> list[Array]:
+    return _Parameters(operation, (), None, None).spread(*values)
 
 
 class _Parameters:
@@ -119,7 +134,7 @@ class _Parameters:
         return [self._laid_out(rounded), self._laid_out(zeros)]
 
     def _numbers(self, name: str, given: Any) -> NDArray:
-        plain = isinstance(given, int | float | np.ndarray | np.generic)
+        plain = isinstance(given, (*_SCALARS, np.ndarray))
         values = np.asarray(given if plain else asarray(given))
         if values.dtype.kind == "c" or not _dtypes.is_supported(values.dtype.newbyteorder("=")):
             raise TypeError(f"{self.operation}: {name} must be real numbers, not {given!r}")

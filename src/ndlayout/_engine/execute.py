@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
@@ -37,44 +37,50 @@ def run(outputs: tuple[Expr, ...], *operands: Operand) -> None:
     The destinations come first. They have one shape, to which the sources broadcast. If the outputs
     contain reductions, these run along the axes where only the destinations have extent 1.
     """
-    count = len(outputs)
-    for destination in operands[:count]:
-        memory = destination.memory
-        if memory.readonly:
-            check_writable(destination)
-        for source in operands[count:]:
-            if memory.overlaps(source.memory) and not _coincide(source, destination):
-                explain.remark(_SET_ASIDE)
-                aside = converted(source, dense_layout(source.layout), source.dtype)
-                sources = [aside if other is source else other for other in operands[count:]]
-                return run(outputs, *operands[:count], *sources)
-
-    settings = getenv(b"NDLAYOUT_ENGINE"), getenv(b"NDLAYOUT_CPU")
-    runner = _runner(outputs, settings, *[operand.layout for operand in operands])
-    runner(operands)
-    if (steps := explain.steps.get()) is not None:
-        steps.append(runner.explain(operands))
-    return None
+    prepared(outputs, *[operand.layout for operand in operands]).guarded(operands)
 
 
 class Prepared:
-    """`run`, for many calls with the same layouts, whose destinations are always new memory."""
+    """`run`, for many calls with the same layouts. Calling it takes new destinations."""
 
     def __init__(self, outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> None:
         self.outputs, self.layouts = outputs, layouts
         self.runners: dict[tuple[str, str], Runner] = {}
 
     def __call__(self, operands: Sequence[Operand]) -> None:
-        settings = getenv(b"NDLAYOUT_ENGINE"), getenv(b"NDLAYOUT_CPU")
-        if (runner := self.runners.get(settings)) is None:
-            runner = self.runners[settings] = _runner(self.outputs, settings, *self.layouts)
+        runner = self.runner()
         runner(operands)
         if (steps := explain.steps.get()) is not None:
             steps.append(runner.explain(operands))
 
+    def guarded(self, operands: Sequence[Operand]) -> None:
+        """For destinations that may be read-only, or overlap a source."""
+        count = len(self.outputs)
+        for destination in operands[:count]:
+            memory = destination.memory
+            if memory.readonly:
+                check_writable(destination)
+            for source in operands[count:]:
+                if memory.overlaps(source.memory) and not _coincide(source, destination):
+                    explain.remark(_SET_ASIDE)
+                    aside = converted(source, dense_layout(source.layout), source.dtype)
+                    sources = [aside if other is source else other for other in operands[count:]]
+                    return run(self.outputs, *operands[:count], *sources)
+        return self(operands)
+
+    def runner(self) -> Runner:
+        settings = getenv(b"NDLAYOUT_ENGINE"), getenv(b"NDLAYOUT_CPU")
+        if (runner := self.runners.get(settings)) is None:
+            runner = self.runners[settings] = _runner(self.outputs, self.layouts, settings[0])
+        return runner
+
 
 def copy_into(destination: Operand, source: Operand) -> None:
-    run(_conversion(source.dtype, destination.dtype), destination, source)
+    conversion = _conversion(destination.layout, destination.dtype, source.layout, source.dtype)
+    if destination.memory.readonly or destination.memory.overlaps(source.memory):
+        conversion.guarded((destination, source))
+    else:
+        conversion((destination, source))
 
 
 def converted(source: Operand, layout: Layout, dtype: DType) -> Operand:
@@ -138,9 +144,15 @@ def check_distinct(layout: Layout) -> None:
         )
 
 
-@cache
-def _conversion(source: DType, destination: DType) -> tuple[Expr]:
-    return (cast(load(0, source), destination),)
+@lru_cache(maxsize=1024)
+def _conversion(layout: Layout, dtype: DType, source_layout: Layout, source: DType) -> Prepared:
+    return prepared((cast(load(0, source), dtype),), layout, source_layout)
+
+
+@lru_cache(maxsize=1024)
+def prepared(outputs: tuple[Expr, ...], *layouts: Layout) -> Prepared:
+    """The plan cache."""
+    return Prepared(outputs, layouts)
 
 
 def _coincide(source: Operand, destination: Operand) -> bool:
@@ -152,9 +164,7 @@ def _coincide(source: Operand, destination: Operand) -> bool:
     )
 
 
-@lru_cache(maxsize=2048)
-def _runner(outputs: tuple[Expr, ...], settings: tuple[str, str], *layouts: Layout) -> Runner:
-    """The plan cache."""
+def _runner(outputs: tuple[Expr, ...], layouts: Sequence[Layout], engine: str) -> Runner:
     for layout in layouts[: len(outputs)]:
         check_distinct(layout)
     shape = layouts[0].shape
@@ -164,7 +174,7 @@ def _runner(outputs: tuple[Expr, ...], settings: tuple[str, str], *layouts: Layo
         layout.broadcast_to(shape)  # raises if it cannot
     work = max(layouts[0]._form.padded_size, math.prod(shape)) if all(shape) else 0
 
-    engine = settings[0] or "auto"
+    engine = engine or "auto"
     if engine not in ("auto", "jit", "numpy"):
         raise ValueError(f"NDLAYOUT_ENGINE must be auto, jit or numpy, not {engine!r}")
     if engine == "numpy":

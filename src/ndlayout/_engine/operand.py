@@ -13,7 +13,7 @@ from .._layout import Layout, LayoutError
 from .._layout.axis import Offsets
 from .._layout.errors import MAX_BYTES, as_shape
 from .._layout.form import Form, lowest_offset
-from .._layout.layout import strided, wrap
+from .._layout.layout import rebased, strided
 from .runtime._native import Memory, allocate, borrow
 
 _CHEAP_TO_ZERO = 1 << 16  # bytes
@@ -156,8 +156,8 @@ class Operand:
 
 def placed(view: Layout, dtype: DType) -> tuple[Layout, int, int]:
     """A view as an operand of its own: its layout, and the start and length of its bytes."""
-    form, lowest = view._form.rebased(2 if is_packed(dtype) else 1)
-    return wrap(form) if lowest else view, bytes_for(lowest, dtype), bytes_for(form.span, dtype)
+    own, lowest = rebased(view, 2 if is_packed(dtype) else 1)
+    return own, bytes_for(lowest, dtype), bytes_for(own._form.span, dtype)
 
 
 def ndarray_on(

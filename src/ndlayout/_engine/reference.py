@@ -5,7 +5,8 @@ It shares nothing with the planner. Blocked operands are read and written throug
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import Context
 from functools import lru_cache
 
 import numpy as np
@@ -22,6 +23,11 @@ _SLAB = 1 << 16  # elements at a time, so that temporaries stay small
 
 _Key = tuple[slice, ...]
 
+# `quiet().run(f)` calls f without floating-point warnings, in a tenth of the time of `np.errstate`.
+_QUIET = Context()
+_QUIET.run(np.seterr, all="ignore")
+quiet = _QUIET.copy
+
 
 class Reference:
     def __init__(
@@ -35,15 +41,17 @@ class Reference:
         self.nodes = [node for node in walk(outputs, into_reductions=False) if not node.combiner]
         self.small = math.prod(shape) <= _SLAB
         forms = [layout._form for layout in layouts[: len(outputs)]]
-        self.ufunc = _lone_ufunc(outputs, layouts) if self.small else None
+        self.direct = _direct(outputs, layouts) if self.small else None
         self.padded = [n for n, form in enumerate(forms) if form.padded_size > form.size]
 
-    @np.errstate(all="ignore")
     def __call__(self, operands: Sequence[Operand]) -> None:
-        if self.ufunc:
+        if self.direct:
             out, *args = map(Operand.strided, operands)
-            self.ufunc(*args, out=out)
-            return
+            quiet().run(self.direct, *args, out)
+        else:
+            quiet().run(self._run, operands)
+
+    def _run(self, operands: Sequence[Operand]) -> None:
         count = len(self.outputs)
         sources = operands[count:]
         if not self.small:  # otherwise NumPy broadcasts, which is quicker
@@ -89,15 +97,24 @@ class Reference:
         return totals
 
 
-def _lone_ufunc(outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> np.ufunc | None:
-    """The ufunc that is the whole call, as in `x + y`. It can write its result directly."""
-    (node, *others), ufunc = outputs, getattr(np, outputs[0].op, None)
+def _direct(outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> Callable[..., object] | None:
+    """The one call of NumPy that is the whole of it, as in `x + y`. It takes the output last."""
+    node, *others = outputs
     plain = all(layout.strides is not None for layout in layouts)
-    plain &= not any(is_packed(arg.dtype) for arg in node.args)
-    unpadded = layouts[0]._form.padded_size == layouts[0].size
+    plain &= not any(is_packed(each.dtype) for each in (node, *node.args))
     in_order = all(arg.op == "load" and arg.value == n for n, arg in enumerate(node.args))
-    lone = isinstance(ufunc, np.ufunc) and in_order and plain and unpadded and not others
-    return ufunc if lone else None
+    if others or not (plain and in_order) or layouts[0]._form.padded_size > layouts[0].size:
+        return None
+    if node.op == "load" or (node.op == "cast" and not _saturates(node.args[0].dtype, node.dtype)):
+        return _assign
+    ufunc = getattr(np, node.op, None)
+    if ufunc in (np.maximum, np.minimum):  # these take their output only by name
+        return lambda x, y, out: ufunc(x, y, out=out)
+    return ufunc if isinstance(ufunc, np.ufunc) else None
+
+
+def _assign(source: NDArray, out: NDArray) -> None:
+    out[...] = source
 
 
 def _evaluate(
@@ -125,9 +142,13 @@ def _gather(memory: NDArray, index: NDArray, dtype: DType) -> NDArray:
     return (memory.take(places, mode="clip") * (places < memory.size)).view(dtype)[..., 0]
 
 
+def _saturates(source: DType, to: DType) -> bool:
+    return is_integer(to) and (is_floating(source) or source.kind == "c")
+
+
 def _cast(values: NDArray, dtype: DType) -> NDArray:
     """`astype`, but from float to integer it saturates, and NaN gives 0."""
-    if not is_integer(dtype) or not (is_floating(values.dtype) or values.dtype.kind == "c"):
+    if not _saturates(values.dtype, dtype):
         return values.astype(dtype)
     (low, high), wide = limits_of(dtype), values.astype(np.float64)
     too_high = wide >= float(high + 1)

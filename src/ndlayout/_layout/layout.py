@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from functools import lru_cache
+from itertools import islice
 from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias, final
 
 from .. import _dtypes
@@ -27,6 +28,8 @@ from .form import Form, from_strides
 from .recipe import Recipe, build, dense_recipe, recipe_of, spell
 
 Order: TypeAlias = Literal["C", "F"]
+
+_PLAIN_WORDS = frozenset(map(type, [0, None, ..., slice]))
 
 
 class SubarrayLayouts(NamedTuple):
@@ -54,11 +57,12 @@ class Layout:
     ((0, 17, 0, 1), None)
     """
 
-    __slots__ = ("_form", "_hash", "_identity", "_name", "_shape", "_size", "_strides")
+    __slots__ = ("_form", "_hash", "_identity", "_name", "_rebased", "_shape", "_size", "_strides")
     _form: Form
     _hash: int
     _identity: object
     _name: str | None
+    _rebased: dict[int, tuple[Layout | None, int]]
     _shape: Shape
     _size: int
     _strides: tuple[int, ...] | None
@@ -205,6 +209,13 @@ class Layout:
 
     def __getitem__(self, key: Any) -> Layout:
         """The layout of a view, indexed as in NumPy by integers, slices, Ellipsis and None."""
+        words: list[Any] = []
+        for entry in key if isinstance(key, tuple) else (key,):
+            words += (
+                (slice, entry.start, entry.stop, entry.step) if type(entry) is slice else [entry]
+            )
+        if _PLAIN_WORDS.issuperset(map(type, words)):
+            return _indexed(self._form, *words)
         return wrap(views.index(self._form, key))
 
     __iter__ = None  # indexing does not make it a sequence
@@ -323,13 +334,29 @@ LayoutLike: TypeAlias = str | Layout
 
 def wrap(form: Form, name: str | None = None) -> Layout:
     layout = object.__new__(Layout)
-    layout._form, layout._name = form, name
+    layout._form, layout._name, layout._rebased = form, name, {}
     layout._shape = form.shape
     layout._size = math.prod(layout._shape)
     layout._strides = None if form.blocked else tuple(a.digits[0].stride for a in form.axes)
     layout._identity = form.identity()
     layout._hash = hash(layout._identity)
     return layout
+
+
+def rebased(view: Layout, grain: int) -> tuple[Layout, int]:
+    """See `Form.rebased`."""
+    if (known := view._rebased.get(grain)) is None:
+        form, lowest = view._form.rebased(grain)
+        known = view._rebased[grain] = wrap(form) if lowest else None, lowest
+    return known[0] or view, known[1]
+
+
+@lru_cache(maxsize=1024)
+def _indexed(form: Form, *words: Any) -> Layout:
+    """A slice, which cannot be hashed, is spelt as the word `slice` and its three parts."""
+    rest = iter(words)
+    key = tuple(slice(*islice(rest, 3)) if word is slice else word for word in rest)
+    return wrap(views.index(form, key))
 
 
 def resolve(layout: LayoutLike, shape: Shape, itemsize: float | None) -> Layout:

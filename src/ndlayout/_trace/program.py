@@ -1,6 +1,6 @@
 """Turns a trace into the fewest passes of the engine, and runs them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +9,7 @@ from .._dtypes import DType, size_of
 from .._engine import execute
 from .._engine.expr import Expr, loads, renumbered
 from .._engine.operand import Operand, placed
+from .._engine.reference import Reference
 from .._layout import Layout, LayoutLike
 from .._layout.derived import dense_layout
 from .._layout.errors import Shape
@@ -90,14 +91,15 @@ class Program:
         operands = [get(inputs) for get in self.getters]
         if given:
             results = [out or make() for out, make in zip(given, self.makers)]
-            self._protect(operands, results)
+            if len(results) > 1 or len(self.passes) > 1:  # otherwise the pass checks all there is
+                self._protect(operands, results)
         else:
             results = [make() for make in self.makers]
         operands += results
         for run, uses, refusals in self.passes:
             used = [use.of(operands) if use.view else operands[use.operand] for use in uses]
             if given:
-                execute.run(run.outputs, *used)
+                run.guarded(used)
             else:
                 run(used)
             for slot, message in refusals:
@@ -105,11 +107,20 @@ class Program:
                     raise ValueError(message)
         return results
 
+    def direct(self) -> Callable[..., object] | None:
+        """The function of NumPy that alone does the call, on the arguments and then the result."""
+        (run, uses, _), *others = self.passes
+        operands = [len(self.getters), *range(len(self.getters))]
+        if others or uses != tuple(map(_Use, operands)):
+            return None
+        runner = run.runner()
+        return runner.direct if isinstance(runner, Reference) else None
+
     def _protect(self, operands: list[Operand], results: Sequence[Operand]) -> None:
         for result in results:
             execute.check_writable(result)
         places = [(out.memory.address, out.layout) for out in results if out.layout.size]
-        if len(places) > 1 and len(set(places)) < len(places):
+        if len(set(places)) < len(places):
             raise ValueError("out= names one array for two results, so one would be lost")
         for number, operand in enumerate(operands if self.reads_after_writing else ()):
             if any(operand.memory.overlaps(result.memory) for result in results):
@@ -175,4 +186,4 @@ def _pass(trace: Trace, writes: Sequence[_Write], layouts: Sequence[Layout]) -> 
         uses.append(_Use(slot) if layout == layouts[slot] else _Use(slot, *placed(layout, dtype)))
     refusals = [(slot, trace.refusals[slot]) for slot, _ in written if slot in trace.refusals]
     seen = [use.view or layouts[use.operand] for use in uses]
-    return _Pass(execute.Prepared(outputs, seen), tuple(uses), tuple(refusals))
+    return _Pass(execute.prepared(outputs, *seen), tuple(uses), tuple(refusals))

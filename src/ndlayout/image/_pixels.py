@@ -40,7 +40,10 @@ def from_tensor(
         shape = _frame_shape(array.shape, pixel, order, levels)
         if array.dtype.kind == "c":
             raise TypeError(f"a tensor of {array.dtype} has no pixels; pass its .real")
-        if out is not None and ((own := destination(out)).layout.shape, own.dtype) != (shape, _BYTE):
+        if out is not None and ((own := destination(out)).layout.shape, own.dtype) != (
+            shape,
+            _BYTE,
+        ):
             raise ValueError(
                 f"the result is uint8 of shape {shape}, but out is {own.dtype} of shape "
                 f"{own.layout.shape}"
