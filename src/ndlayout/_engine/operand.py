@@ -112,14 +112,14 @@ class Operand:
     def take(self, offsets: Offsets) -> NDArray:
         """The elements at these offsets."""
         if not is_packed(self.dtype):
-            return np.asarray(self._elements().take(offsets))
+            return np.asarray(self.elements().take(offsets))
         nibbles = self.storage().take(offsets >> 1) >> (offsets & 1).astype(_BYTE) * 4 & 15
         return np.asarray(nibbles).view(self.dtype)
 
     def put(self, offsets: Offsets, values: Any) -> None:
         """Sets the elements at these offsets. The values broadcast to them."""
         if not is_packed(self.dtype):
-            self._elements()[offsets] = values
+            self.elements()[offsets] = values
             return
         nibbles, storage = np.empty(offsets.shape, self.dtype), self.storage()
         nibbles[...] = values
@@ -128,7 +128,8 @@ class Operand:
             places, new = offsets[chosen] >> 1, nibbles[chosen].view(_BYTE) & 15
             storage[places] = storage[places] & 0xF0 >> shift | new << shift
 
-    def _elements(self) -> NDArray:
+    def elements(self) -> NDArray:
+        """The whole span as a flat ndarray, unless it is packed."""
         return ndarray_on(self.memory, (self.layout._form.span,), self.dtype)
 
     def strided(self) -> NDArray | None:

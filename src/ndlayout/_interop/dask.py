@@ -5,8 +5,6 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import numpy as np
-
 from .. import _dtypes
 from .._engine import execute
 from .._engine.operand import Operand
@@ -16,7 +14,7 @@ from .._layout.derived import dense_layout
 def token(operand: Operand) -> object:
     """The same in every process for the same layout, dtype and values, whatever padding holds."""
     layout = operand.layout
-    raw = _without_junk(operand).elements().view(np.uint8)
+    raw = _without_junk(operand).storage()
     digest = hashlib.sha1(raw.data, usedforsecurity=False)
     described = layout._form.identity(), layout.format, _dtypes.name_of(operand.dtype)
     return "ndlayout.Array", *described, digest.hexdigest()
@@ -26,7 +24,7 @@ def footprint(operand: Operand) -> int:
     """The bytes that a worker is charged. What a view skips belongs to its neighbours."""
     layout = operand.layout
     elements = layout.span if layout.format else min(layout.span, layout._form.padded_size)
-    return elements * operand.dtype.itemsize
+    return _dtypes.bytes_for(elements, operand.dtype)
 
 
 def hand_over(chunk_type: type, operands: Iterable[Any], call: Callable[[Any], Any]) -> Any:

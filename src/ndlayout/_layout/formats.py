@@ -15,7 +15,7 @@ _BY_NAME = {vendor.name.lower(): vendor for vendor in VENDORS}
 _PARAMETER = re.compile(r"(\w+)=([0-9]+)|(pack)([0-9]+)")
 
 
-def parse(text: str, shape: Shape, itemsize: int | None) -> Recipe:
+def parse(text: str, shape: Shape, itemsize: float | None) -> Recipe:
     """The recipe that `text` names for an array of this shape."""
     if len(text) > MAX_LENGTH:
         raise LayoutError(f"it has {len(text)} characters; the limit is {MAX_LENGTH}")
@@ -78,7 +78,7 @@ def _parse_tvm(tag: str, options: list[str]) -> Recipe:
     return with_options(*parse_tag(tag), options)
 
 
-def _expand(vendor: Vendor, options: list[str], shape: Shape, itemsize: int | None) -> Recipe:
+def _expand(vendor: Vendor, options: list[str], shape: Shape, itemsize: float | None) -> Recipe:
     given, options = _take_parameters(vendor, options)
     sized = False
     for name, meaning, default, byte_default in vendor.parameters:
