@@ -25,6 +25,10 @@ LOGICAL = np.random.default_rng(0).integers(-9, 10, (2, 20, 3, 5)).astype(np.flo
 CHUNKS = (2, 12, 3, 3)  # these cut through the blocks
 TAGS = ["aBcd8b", "acdb"]
 EXAMPLE = runpy.run_path(str(ROOT / "examples" / "dask_repack.py"))
+LEAN_WORKERS = {  # profiling, and dask.array's optional import of SciPy, would take seconds
+    "distributed.worker.profile.enabled": False,
+    "distributed.worker.preload": ["import sys\nsys.modules['scipy'] = None"],
+}
 
 KEEP_THE_LAYOUT = {
     "whole": lambda x: x,
@@ -225,7 +229,7 @@ def test_the_example_stays_within_its_folders(tmp_path):
 
 def test_on_a_cluster_of_processes(tmp_path, capsys):
     """One test, since starting the workers is most of its time."""
-    with EXAMPLE["local_cluster"](2) as cluster:
+    with dask.config.set(LEAN_WORKERS), EXAMPLE["local_cluster"](2) as cluster:
         with Client(cluster) as client, dask.config.set(scheduler=client):
             check_arrays_cross(client)
         check_the_example(tmp_path, cluster.scheduler_address)
