@@ -9,6 +9,7 @@ from .._array.array import Array, asarray
 from . import guessing, slabs
 from .guesses import Guess
 from .reports import Comparison, Comparisons
+from .space import QUICK_STAGES
 from .tally import Tally
 from .tolerance import Tolerance
 
@@ -113,8 +114,8 @@ def _is_far_off(report: Comparison) -> bool:
 def _better_reading(a: Array, b: Array) -> Guess | None:
     """From a brief search, briefer still where each look may have to wait for a disk."""
     storage = a.storage
-    budget = 100_000 if storage.size < 2**30 else 1_000
-    guesses = guessing.search(storage, b, guessing.likely_dtypes(b.dtype, a.dtype), 0, budget)
+    effort = guessing.Effort(QUICK_STAGES, 100_000 if storage.size < 2**30 else 1_000)
+    guesses = guessing.search(storage, b, guessing.likely_dtypes(b.dtype, a.dtype), 0, effort)
     if not guesses or guesses[0].score < _CONVINCING:
         return None
     for guess in guesses.ties or guesses[:1]:

@@ -1,13 +1,13 @@
 """How well a dump's items follow the reference, once a scale and a zero point are allowed for."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from .. import _dtypes
+from .._array.array import Array
 from .._dtypes import DType, NDArray
+from .limits import finfo
 from .sample import Sample, as_real
 
 _SAMPLES = 2048
@@ -19,6 +19,7 @@ class Fit(NamedTuple):
     """The reference is about `(item - zero_point) * scale`."""
 
     errors: NDArray  # of each sample beyond rounding, where 1 is what chance gives on average
+    worst: float  # the largest of them, in the reference's own units
     scale: float | None = None
     zero_point: float | None = None
 
@@ -37,28 +38,29 @@ class Fit(NamedTuple):
 class Fitter:
     """Fits to samples that cover the reference's range, and scores on random ones as well."""
 
-    def __init__(self, pool: Sample, dtype: DType) -> None:
+    def __init__(self, pool: Sample, reference: Array) -> None:
         spread = pool.spread(_SAMPLES)
         others = pool.take(slice(_SAMPLES if pool.values.size > _SAMPLES else 0))
         self.indices = np.hstack([spread.indices, others.indices])
         self._values = np.concatenate([spread.values, others.values])
         self._fitted = slice(spread.values.size)
+        self._roughness = pool.take(slice(_SAMPLES)).roughness(reference)
         self._telling = spread.telling
-        self._epsilon = float(ml_dtypes.finfo(dtype).eps) if _dtypes.is_floating(dtype) else 0.0
+        self._epsilon = float(info.eps) if (info := finfo(reference.dtype)) else 0.0
         count = self._values.size
         self._strangers = np.random.default_rng(0).integers(count, size=(2, _SAMPLES))
 
     def fit(self, items: NDArray) -> Fit:
         """The simplest map that explains `items`, which are the dump's at `indices`."""
-        stored, is_integer = as_real(items), items.dtype.kind in "biu"
+        stored, is_integer = as_real(items), finfo(items.dtype) is None
         with np.errstate(all="ignore"):
-            best = Fit(self._errors(self._values, stored, items.dtype))
+            best = Fit(*self._errors(self._values, stored, items.dtype))
             if not best.error:
                 return best
             for gain, zero in _lines(self._values[self._fitted], stored[self._fitted], is_integer):
-                errors = self._errors(self._values * gain + zero, stored, items.dtype)
+                errors, worst = self._errors(self._values * gain + zero, stored, items.dtype)
                 if errors.mean() < _WORTH_A_PARAMETER * best.error:
-                    best = Fit(errors, 1 / gain, zero)
+                    best = Fit(errors, worst / gain, 1 / gain, zero)
         return best
 
     def is_beyond_chance(self, fit: Fit, tried: int) -> bool:
@@ -67,13 +69,17 @@ class Fitter:
         evidence = -free * math.log(max(fit.error, 1e-6)) / 2
         return evidence > math.log(tried) + 2
 
-    def _errors(self, predicted: NDArray, stored: NDArray, dtype: DType) -> NDArray:
-        if dtype.kind in "biu":
+    def is_conclusive(self, fit: Fit, tried: int) -> bool:
+        """Whether no sample errs by as much as taking it for its neighbour would."""
+        is_close = fit.error < 0.2 and fit.worst <= self._roughness / 2
+        return is_close and self.is_beyond_chance(fit, tried)
+
+    def _errors(self, predicted: NDArray, stored: NDArray, dtype: DType) -> tuple[NDArray, float]:
+        if (info := finfo(dtype)) is None:
             # A quantiser may saturate short of the dtype's limits.
             predicted = predicted.clip(stored.min(), stored.max())
             step = np.maximum(1, self._epsilon * abs(predicted))
         else:
-            info = ml_dtypes.finfo(dtype)
             predicted = predicted.clip(float(info.min), float(info.max))
             step = max(float(info.eps), self._epsilon) * abs(predicted)
             step += float(info.smallest_subnormal)
@@ -81,14 +87,14 @@ class Fitter:
         # Capped, so that a NaN or a wild item counts as just one wrong sample.
         cap = rising[-1 - rising.size // 10] - rising[rising.size // 10] or rising[-1] - rising[0]
 
-        def between(here: NDArray | slice, there: NDArray | slice) -> NDArray:
-            beyond = abs(stored[there] - predicted[here]) - _ROUNDING * step[here]
-            return np.fmin(np.maximum(beyond, 0), cap)  # type: ignore[no-any-return]
+        def between(here: NDArray | slice, there: NDArray | slice) -> Any:
+            return np.maximum(abs(stored[there] - predicted[here]) - _ROUNDING * step[here], 0)
 
-        chance = between(*self._strangers).mean()
+        chance = np.fmin(between(*self._strangers), cap).mean()
         if not 0 < chance < np.inf:
-            return np.ones_like(stored)
-        return between(slice(None), slice(None)) / chance  # type: ignore[no-any-return]
+            return np.ones_like(stored), math.inf
+        errors = between(slice(None), slice(None))
+        return np.fmin(errors, cap) / chance, float(errors.max())
 
 
 def _lines(x: NDArray, y: NDArray, is_integer: bool) -> list[tuple[float, float]]:

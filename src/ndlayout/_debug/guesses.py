@@ -8,6 +8,8 @@ from .._dtypes import DType
 from .._layout import Layout
 from .._layout.layout import familiar_name
 
+_GOOD = 0.8
+
 
 @dataclass(frozen=True, repr=False)
 class Guess:
@@ -94,6 +96,8 @@ class Guesses(Sequence[Guess]):
                 lines.append(f"   the same as {'  '.join(guess.vendors)}")
         if self.ties:
             lines.append(f"The first {len(self.ties)} tie: this reference cannot tell them apart.")
+        if self.candidates[0].score < _GOOD:
+            lines.append("Even the best fits loosely: the dump has errors, or a rarer layout.")
         return "\n".join(lines)
 
 

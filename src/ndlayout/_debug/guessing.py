@@ -15,7 +15,7 @@ from .fitting import Fit, Fitter
 from .guesses import Guess, Guesses
 from .sample import Sample
 from .screening import Finalist, Screen
-from .space import STAGES, Basis
+from .space import STAGES, Basis, Stage
 
 # The commonest first in each width.
 _REAL = (
@@ -24,9 +24,16 @@ _REAL = (
 )
 _COMPLEX = "complex128", "complex64"
 
-_BUDGET = 8_000_000  # layouts
 _LEAST_SCORE = 0.5
 _MOST = 8
+
+
+class Effort(NamedTuple):
+    stages: tuple[Stage, ...]
+    layouts: int  # about so many are tried at most
+
+
+_THOROUGH = Effort(STAGES, 5_000_000)
 
 
 class _Reading(NamedTuple):
@@ -60,7 +67,7 @@ def guess_layout(
         dtypes = likely_dtypes(reference.dtype)
     else:  # a .npy file, for one, holds bfloat16 under another name
         dtypes = likely_dtypes(reference.dtype, own_dtype)
-    return search(data, reference, dtypes, offset, _BUDGET)
+    return search(data, reference, dtypes, offset, _THOROUGH)
 
 
 def likely_dtypes(reference: DType, *first: DType) -> list[DType]:
@@ -70,9 +77,9 @@ def likely_dtypes(reference: DType, *first: DType) -> list[DType]:
 
 
 def search(
-    data: NDArray, reference: Array, dtypes: list[DType], start: int, budget: int
+    data: NDArray, reference: Array, dtypes: list[DType], start: int, effort: Effort
 ) -> Guesses:
-    """Tries about `budget` layouts at most on the bytes from `start` on."""
+    """Looks at the bytes from `start` on."""
     data, shape = data[start:], reference.shape
     fitting = [dtype for dtype in dtypes if dtype.itemsize * reference.size <= data.size]
     if not fitting:
@@ -84,8 +91,8 @@ def search(
         return Guesses((), 0, reason)
 
     basis = Basis(shape)
-    screen, fitter = Screen(pool, basis, budget), Fitter(pool, reference.dtype)
-    readings = list(_readings(data, shape, fitting, basis, screen, fitter))
+    screen, fitter = Screen(pool, basis, effort.layouts), Fitter(pool, reference)
+    readings = list(_readings(data, fitting, effort.stages, basis, screen, fitter))
     plausible = [
         reading
         for reading in readings
@@ -122,27 +129,32 @@ def _bytes_of(buffer: Any) -> tuple[NDArray, DType]:
 
 
 def _readings(
-    data: NDArray, shape: Shape, dtypes: list[DType], basis: Basis, screen: Screen, fitter: Fitter
+    data: NDArray,
+    dtypes: list[DType],
+    stages: tuple[Stage, ...],
+    basis: Basis,
+    screen: Screen,
+    fitter: Fitter,
 ) -> Iterator[_Reading]:
-    """Each finalist in each dtype, simplest first, up to the stage where one is flawless."""
+    """Each finalist in each dtype, simplest first, up to the stage where one is conclusive."""
     terms = basis.terms(fitter.indices)
     seen = set()
-    for stage in STAGES:
-        flawless = False
+    for stage in stages:
+        conclusive = False
         for itemsize in sorted({dtype.itemsize for dtype in dtypes}, reverse=True):
             alike = [dtype for dtype in dtypes if dtype.itemsize == itemsize]
             items = data[: data.size - data.size % itemsize]
-            families = stage.families(shape, data.size // itemsize, itemsize)
+            families = stage.families(basis.shape, data.size // itemsize, itemsize)
             for finalist in screen.finalists(families, *_sortable(items, alike)):
                 if (key := (itemsize, *finalist.coefficients)) in seen:
                     continue
                 seen.add(key)
-                offsets = (terms @ finalist.coefficients).astype(np.intp)
+                offsets = np.einsum("st,t", terms, finalist.coefficients).astype(np.intp)
                 for dtype in alike:
                     fit = fitter.fit(items.view(dtype)[offsets])
-                    flawless |= not fit.error and fitter.is_beyond_chance(fit, screen.tried)
+                    conclusive |= fitter.is_conclusive(fit, screen.tried)
                     yield _Reading(finalist, dtype, fit)
-        if flawless or screen.exhausted:
+        if conclusive or screen.exhausted:
             return
 
 

@@ -9,7 +9,6 @@ from .._layout.form import Gap
 from .._layout.layout import resolve
 from .._layout.recipe import Piece, Recipe, build, recipe_of, spell
 from .._layout.usual import of_size, usual_formats, vendor_formats
-from .._layout.vendors import VENDORS
 from .screening import Finalist
 from .space import Digit
 
@@ -26,7 +25,8 @@ def layout_of(finalist: Finalist, shape: Shape, itemsize: int, nbytes: int) -> L
     if name is None:  # more axes than letters
         raise ValueError(f"guess_layout: no format names a layout of shape {shape}; squeeze it")
     found = resolve(name, shape, itemsize)
-    usual = of_size(usual_formats(shape), shape, itemsize, nbytes)
+    padded = (f"nChw{block}c{pads}" for block, pads in _padded_planes(found))
+    usual = of_size([*usual_formats(shape), *padded], shape, itemsize, nbytes)
     return next(filter(found.same_mapping, usual), found)
 
 
@@ -34,7 +34,8 @@ def vendor_names(layout: Layout, itemsize: int) -> tuple[str, ...]:
     """For each vendor's format that has the same offsets and size, its shortest spelling."""
     recipe = recipe_of(layout._form)
     assert recipe is not None
-    names = [*vendor_formats(), *_padded_rknn(recipe), *_xla(recipe)]
+    rknn = (f"rknn:NC1HWC2,c2={block}{pads}" for block, pads in _padded_planes(layout))
+    names = [*vendor_formats(), *rknn, *_xla(recipe)]
     found: dict[str, str] = {}
     for other in of_size(names, layout.shape, itemsize, layout.span * itemsize):
         if other._name and layout.same_mapping(other):
@@ -81,12 +82,16 @@ def _alignment(nbytes: int, aligned: int) -> int | None:
     return next((unit for unit in _ALIGNMENTS if -(-nbytes // unit) * unit == aligned), None)
 
 
-def _padded_rknn(recipe: Recipe) -> Iterator[str]:
-    """RKNN's w_stride and h_stride are part of its format."""
-    (vendor,) = (vendor for vendor in VENDORS if vendor.name.startswith("rknn:"))
-    pads = "".join(f",pad={axis}:{pad}" for axis, pad in zip(vendor.axes, recipe.pads) if pad)
-    if pads:
-        yield from (name + pads for name in vendor_formats() if name.startswith(vendor.name))
+def _padded_planes(layout: Layout) -> Iterator[tuple[int, str]]:
+    """If it may be nChw*c with padded rows or planes, as RKNN's are: the block and the options."""
+    if layout.ndim != 4 or min(layout.shape[2:]) < 2:
+        return
+    batch, channels, height, width = layout.shape
+    block, row = layout.offset((0, 0, 0, 1)), layout.offset((0, 0, 1, 0))
+    if 1 < block < row:
+        rows = layout.span // (batch * -(-channels // block) * row)
+        pads = ("h", rows, height), ("w", row // block, width)
+        yield block, "".join(f",pad={axis}:{room}" for axis, room, used in pads if room > used)
 
 
 def _xla(recipe: Recipe) -> Iterator[str]:

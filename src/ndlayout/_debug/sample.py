@@ -34,10 +34,8 @@ class Sample(NamedTuple):
 
     @classmethod
     def _at(cls, reference: Array, linear: NDArray) -> Sample:
-        form = reference.layout._form
         indices = np.array(np.unravel_index(linear, reference.shape), np.int64)
-        offsets = form.base + sum(axis.offset(own) for axis, own in zip(form.axes, indices))
-        values = as_real(reference._operand.elements()[offsets])
+        values = _values_at(reference, indices)
         return cls(indices, values).take(np.flatnonzero(np.isfinite(values)))
 
     @property
@@ -57,10 +55,27 @@ class Sample(NamedTuple):
         allowed = np.flatnonzero(repeat <= np.partition(repeat, count - 1)[count - 1])
         return rising.take(allowed[np.arange(count) * (allowed.size - 1) // (count - 1)])
 
+    def roughness(self, reference: Array) -> float:
+        """The mean difference between neighbours along the smoothest axis."""
+        means = []
+        for axis in np.flatnonzero(np.array(reference.shape) > 1):
+            beside = self.indices.copy()
+            beside[axis] = abs(beside[axis] - 1)
+            with np.errstate(over="ignore"):
+                steps = abs(_values_at(reference, beside) - self.values)
+                means.append(np.where(np.isfinite(steps), steps, 0).mean())
+        return float(min(means))
+
 
 def as_real(values: NDArray) -> NDArray:
     with np.errstate(invalid="ignore"):  # a signalling NaN
         return values.real.astype(np.float64)
+
+
+def _values_at(reference: Array, indices: NDArray) -> NDArray:
+    form = reference.layout._form
+    offsets = form.base + sum(axis.offset(own) for axis, own in zip(form.axes, indices))
+    return as_real(reference._operand.elements()[offsets])
 
 
 def _other_than(usual: float, reference: Array) -> NDArray:

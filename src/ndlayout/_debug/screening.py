@@ -15,7 +15,7 @@ from .sample import Sample
 from .space import Basis, Family
 
 _ROUNDS = (20, 2048), (128, 96), (2048, 8)  # samples looked at, and layouts kept
-_BATCH = 4096  # layouts, so that their samples stay in the cache
+_BATCH = 2048  # layouts, so that their samples stay in the cache
 _HOPELESS = 0.15
 
 
@@ -71,7 +71,7 @@ class Screen:
         return self.tried >= self._budget
 
     def finalists(self, families: Iterable[Family], items: NDArray, kinds: str) -> list[Finalist]:
-        """The likeliest layouts, in their given order, for unsigned `items` of these dtype kinds."""
+        """The likeliest layouts, in their given order. `items` are bits of these dtype kinds."""
         seen, numbers = self._first_round(families, items, kinds)
         if not numbers.size:
             return []
@@ -81,7 +81,8 @@ class Screen:
         frames, tiles = np.divmod(numbers - starts[owners], tile_counts[owners])
         coefficients = np.concatenate(
             [
-                self._basis.frames(seen[owner], frames[owners == owner])
+                seen[owner].frames.by_digit(frames[owners == owner])
+                @ self._basis.digits(seen[owner])
                 + self._basis.tiles(seen[owner])[tiles[owners == owner]]
                 for owner in np.unique(owners)
             ]
@@ -90,7 +91,9 @@ class Screen:
         firsts = {row.tobytes(): n for n, row in reversed(list(enumerate(coefficients + 0.0)))}
         alive = np.sort(list(firsts.values()))
         for later in self._rounds[1:]:
-            agreement = later.agreement(later.terms @ coefficients[alive].T, items, kinds)
+            # Not BLAS: at this size its threads cost more than they save.
+            offsets = np.einsum("st,lt->sl", later.terms, coefficients[alive])
+            agreement = later.agreement(offsets, items, kinds)
             alive = alive[_best(agreement, later.kept)]
         return [Finalist(seen[owners[n]], frames[n], tiles[n], coefficients[n]) for n in alive]
 
@@ -106,9 +109,10 @@ class Screen:
                     return
                 seen.append(family)
                 tiles = first.terms @ self._basis.tiles(family).T
+                digits = first.terms @ self._basis.digits(family).T
                 step = _BATCH // len(family.tiles)
                 for start in range(0, len(family.frames.orders), step):
-                    frames = first.terms @ self._basis.frames(family, slice(start, start + step)).T
+                    frames = digits @ family.frames.by_digit(slice(start, start + step)).T
                     self.tried += frames.shape[1] * tiles.shape[1]
                     yield (frames[:, :, None] + tiles[:, None, :]).reshape(len(frames), -1)
 

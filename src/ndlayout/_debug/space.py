@@ -43,6 +43,14 @@ class Frames(NamedTuple):
     strides: NDArray
     bases: NDArray  # the length of a header, in items
 
+    def by_digit(self, which: NDArray | slice) -> NDArray:
+        """For each of those frames, the strides in the order of the digits, and then the base."""
+        orders = self.orders[which]
+        rows = np.empty((len(orders), orders.shape[1] + 1))
+        rows[np.arange(len(orders))[:, None], orders] = self.strides[which]
+        rows[:, -1] = self.bases[which]
+        return rows
+
 
 class Family(NamedTuple):
     """The layouts made of any of `frames` around any of `tiles`."""
@@ -100,6 +108,7 @@ class Basis:
     """
 
     def __init__(self, shape: Shape) -> None:
+        self.shape = shape
         terms = [
             (axis, weight)
             for axis, extent in enumerate(shape)
@@ -114,20 +123,16 @@ class Basis:
         columns = [indices[axis] // weight for axis, weight in self._columns]
         return np.stack([*columns, np.ones(indices.shape[1])], axis=1)
 
-    def frames(self, family: Family, which: NDArray | slice = slice(None)) -> NDArray:
-        """A row of coefficients for each of those frames."""
-        orders, strides, bases = (column[which] for column in family.frames)
-        by_digit = np.empty(strides.shape)
-        np.put_along_axis(by_digit, orders, strides, axis=1)
-        rows = np.zeros((len(family.digits), len(self._columns) + 1))
+    def digits(self, family: Family) -> NDArray:
+        """A row of coefficients for a unit stride in each digit, and one for the base."""
+        rows = np.zeros((len(family.digits) + 1, len(self._columns) + 1))
         for row, digit in zip(rows, family.digits):
             self._add(row, digit, 1)
-        coefficients: NDArray = by_digit @ rows
-        coefficients[:, -1] = bases
-        return coefficients
+        rows[-1, -1] = 1
+        return rows
 
     def tiles(self, family: Family) -> NDArray:
-        """A row of coefficients for each tile. A layout's are its frame's plus its tile's."""
+        """A row of coefficients for each tile. A layout adds a frame's to them."""
         if family.tiles not in self._tiles:
             rows = self._tiles[family.tiles] = np.zeros((len(family.tiles), len(self._columns) + 1))
             for row, tile in zip(rows, family.tiles):
@@ -239,14 +244,14 @@ def _two_gaps(frames: Frames, counts: NDArray, room: _Room) -> Frames:
             count, stride = counts[:, level - 1, None], frames.strides[:, level - 1, None]
             options += [
                 stride * -(-count // multiples) * multiples,
-                stride * (count + (1, 2, 3, 4)),
+                stride * (count + np.arange(1, 5)),
             ]
         wider = np.sort(np.hstack(options), axis=1)
         is_new = np.diff(wider, axis=1, prepend=dense) > 0
         rows, columns = np.nonzero(is_new & (wider <= _widest(counts, room)[:, level, None]))
         inner = _widened(frames, rows, np.full(len(rows), level), wider[rows, columns])
         found += [_filling(inner, counts[rows], room, level + 1), inner]
-    return _joined(*found)
+    return _joined(*found) if found else frames
 
 
 def _widest(counts: NDArray, room: _Room) -> NDArray:
@@ -291,3 +296,4 @@ STAGES = (
     Stage(_two_blocks, _one_gap),
     Stage(_one_rare_block, _two_gaps),
 )
+QUICK_STAGES = STAGES[:3]

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from .._dtypes import DType, NDArray
+from .limits import finfo
 
 
 class Tolerance(NamedTuple):
@@ -18,7 +18,7 @@ class Tolerance(NamedTuple):
     @classmethod
     def of(cls, rtol: float | None, atol: float | None, *dtypes: DType) -> "Tolerance":
         """By default none for integers, and otherwise `np.allclose`'s or one rounding."""
-        floats = [ml_dtypes.finfo(dtype) for dtype in dtypes if dtype.kind not in "biu"]
+        floats = list(filter(None, map(finfo, dtypes)))
         if rtol is None:
             rtol = max((max(float(info.eps), 1e-5) for info in floats), default=0)
         if atol is None:

@@ -31,6 +31,7 @@ def usual_formats(shape: Shape) -> Iterator[str]:
         yield from (f"{axes},align={axes[-2]}:{nbytes}" for nbytes in _ALIGNMENTS)
     if len(shape) in (4, 5):
         yield from (f"OI{axes[2:]}{block}i{block}o" for block in _BLOCKS[:3])
+        yield from (f"OI{axes[2:]}{16 // sub}i16o{sub}i" for sub in (4, 2))
         yield from (f"O{axes[2:]}i{block}o" for block in _BLOCKS[:3])
     yield from vendor_formats()
     if len(shape) > 1:

@@ -1,0 +1,80 @@
+"""`ndlayout compare`."""
+
+import json
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .. import _debug
+from .._array.array import Array
+from .._debug.reports import Comparison, Comparisons
+from .._files.tensors import UNNAMED, Tensor
+from .inputs import FILE, Input, input_options
+from .pairs import opened_pair
+from .terminal import printable
+
+
+@click.command(short_help="Say whether two files hold the same values, and where they differ.")
+@click.argument("path", metavar="IN", type=FILE)
+@click.argument("reference", type=FILE)
+@input_options
+@click.option("--rtol", type=float, metavar="1e-3", help="Tolerance relative to REFERENCE.")
+@click.option("--atol", type=float, metavar="1e-5", help="Absolute tolerance.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def compare(
+    reference: Path, rtol: float | None, atol: float | None, as_json: bool, **given: Any
+) -> None:
+    """Compares the logical values in IN with those in REFERENCE, whatever their layouts and dtypes.
+
+    The exit status is 0 if they are equal, 1 if they are not, and 2 on an error. Files of many
+    tensors are compared by name. A raw IN has the shape and dtype of REFERENCE unless it is given
+    others, and a raw REFERENCE is read just as IN is.
+
+    An element matches if |IN - REFERENCE| <= atol + rtol * |REFERENCE|, or if both are NaN. By
+    default integers must be identical, and floats may differ by one rounding of the narrower dtype.
+
+    \b
+    Examples:
+      ndlayout compare dump.bin golden.npy --from nChw16c --shape 1,85,80,80 --from-dtype fp16
+      ndlayout compare packed.safetensors model.safetensors --atol 1e-3 --json
+    """
+    source = Input(**given)
+    report: Comparison | Comparisons
+    with opened_pair(source, reference) as pair:
+        if pair.by_name:
+            report = _debug.compare(_Fetching(pair.a), _Fetching(pair.b), rtol=rtol, atol=atol)
+            chosen = ["NAME"]
+        else:
+            a, b = pair.single()
+            report = _debug.compare(a.fetch(), b.fetch(), rtol=rtol, atol=atol)
+            chosen = [name for name in {*pair.a, *pair.b} if name != UNNAMED]
+    if as_json:
+        click.echo(json.dumps(report.to_dict(), indent=2))
+    else:
+        words = ["ndlayout", "guess", str(source.path), str(reference)]
+        words += ["--offset", str(source.offset)] * bool(source.offset)
+        words += [f"--only={name}" for name in chosen]
+        click.echo("\n".join(map(printable, report.lines(f"`{shlex.join(words)}`"))))
+    click.get_current_context().exit(0 if report else 1)
+
+
+class _Fetching(Mapping[str, Array]):
+    """One tensor at a time, since a compressed one cannot be mapped."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        self._tensors = tensors
+
+    def __getitem__(self, name: str) -> Array:
+        return self._tensors[name].fetch()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._tensors
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)

@@ -1,0 +1,84 @@
+"""`ndlayout guess`."""
+
+import json
+import shlex
+from pathlib import Path
+
+import click
+import numpy as np
+
+from .._debug import guess_layout
+from .._debug.guesses import Guess
+from .._dtypes import DType
+from .._files.tensors import Tensor
+from .inputs import FILE, Input
+from .pairs import is_raw, opened_pair
+from .terminal import dtype_option, printable, size_option
+
+
+@click.command(short_help="Find the layout of a dump from a reference.")
+@click.argument("dump", type=FILE)
+@click.argument("reference", type=FILE)
+@click.option(
+    "--from-dtype", "--dtype", callback=dtype_option, metavar="DTYPE", help="Try only this dtype."
+)
+@click.option("--offset", callback=size_option, metavar="BYTES", help="Skip so much of DUMP.")
+@click.option("--only", multiple=True, metavar="NAME", help="Choose one of many tensors.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def guess(
+    dump: Path,
+    reference: Path,
+    from_dtype: DType | None,
+    offset: int | None,
+    only: tuple[str, ...],
+    as_json: bool,
+) -> None:
+    """Finds the layout and dtype in which DUMP holds the values of REFERENCE.
+
+    It tries axis orders, blocks on one or two axes, padding and pitches. DUMP may be noisy, rounded
+    or quantised, with anything in its padding. A score of 1 is perfect, and 0 is chance. The exit
+    status is 0 if something fits, 1 if nothing does, and 2 on an error.
+
+    \b
+    Examples:
+      ndlayout guess dump.bin golden.npy
+      ndlayout guess dump.bin activations.npz --only conv3 --from-dtype i8 --json
+    """
+    if is_raw(reference):
+        raise ValueError(
+            f"REFERENCE must record its shape and dtype, but {str(reference)!r} is a raw dump; "
+            "put the dump first, or make a .npy file with `ndlayout convert`"
+        )
+    as_bytes = ((dump.stat().st_size,), np.dtype(np.uint8)) if is_raw(dump) else (None, None)
+    with opened_pair(Input(dump, None, *as_bytes, None, only, ()), reference) as pair:
+        held, golden = pair.single()
+        # A file in Fortran order is read by its indices, as --from reads it.
+        buffer = held.fetch().to("C") if held.layout.order == "F" else held.fetch()
+        guesses = guess_layout(buffer, golden.fetch(), dtype=from_dtype, offset=offset or 0)
+
+    if as_json:
+        click.echo(json.dumps(guesses.to_dict(), indent=2))
+    else:
+        click.echo(guesses)
+        if guesses and (is_raw(dump) or _can_describe(held, guesses[0])):
+            click.echo(printable(_next_step(guesses[0], dump, reference, only)))
+    click.get_current_context().exit(0 if guesses else 1)
+
+
+def _can_describe(held: Tensor, best: Guess) -> bool:
+    """Whether --from would accept this tensor, which has a shape of its own."""
+    shapes = (best.layout.span,), best.layout.physical_shape
+    is_plain = held.layout.order is not None and best.offset is None
+    return is_plain and held.dtype.itemsize == best.dtype.itemsize and held.layout.shape in shapes
+
+
+def _next_step(best: Guess, dump: Path, reference: Path, only: tuple[str, ...]) -> str:
+    options = ["--from", best.format, "--shape", ",".join(map(str, best.layout.shape))]
+    options += ["--from-dtype", best.dtype.name]
+    options += ["--offset", str(best.offset)] * (best.offset is not None)
+    options += [f"--only={name}" for name in only]
+    if best.scale is None:
+        words = ["ndlayout", "compare", str(dump), str(reference), *options]
+        return f"To check every element: {shlex.join(words)}"
+    words = ["ndlayout", "convert", str(dump), "logical.npy", *options[: len(options) - len(only)]]
+    return f"To unpack it: {shlex.join(words)}"

@@ -1,0 +1,181 @@
+"""`nl.compare` against NumPy on the logical arrays."""
+
+import json
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import ndlayout as nl
+from ndlayout._debug import slabs
+from tests.support import generate, oracle
+
+NAN, INF = float("nan"), float("inf")
+
+
+def packed(values, tag):
+    """With NaNs, or else ones, in the padding."""
+    fill = NAN if values.dtype.kind in "fc" else 1
+    return nl.from_physical(oracle.pack(values, tag, fill), tag, values.shape)
+
+
+def normal(*shape):
+    return np.random.default_rng(1).standard_normal(shape).astype(np.float32)
+
+
+@pytest.mark.parametrize("seed", range(5 * generate.SEEDS))
+def test_every_figure_is_numpys_whatever_the_layouts_and_slabs(seed, monkeypatch):
+    monkeypatch.setenv("NDLAYOUT_ENGINE", "numpy")
+    monkeypatch.setattr(slabs, "SLAB", 128)
+    rng = np.random.default_rng(seed)
+    shape = generate.shape(rng, most=2000)
+    b = rng.standard_normal(shape)
+    a = b + rng.standard_normal(shape) * np.where(rng.random(shape) < 0.01, 1, 1e-4)
+    a.flat[rng.integers(a.size)] += 9
+    x, y = (packed(values, generate.tag(rng, len(shape))) for values in (a, b))
+
+    report = nl.compare(x, y, rtol=1e-3, atol=1e-3)
+    wrong, error = np.argwhere(~np.isclose(a, b, rtol=1e-3, atol=1e-3)), abs(a - b)
+    assert not report
+    assert (report.mismatches, report.max_error) == (len(wrong), error.max())
+    assert report.largest.index == np.unravel_index(error.argmax(), shape)
+    assert report.cosine == pytest.approx(np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b))
+    assert list(report.first) == [(i, a[i], b[i], error[i]) for i in map(tuple, wrong[:5])]
+    for runs, positions in zip(report.axes, wrong.T, strict=True):
+        assert [i for run in runs for i in run] == sorted(set(positions))
+
+
+@pytest.mark.parametrize(
+    ("key", "expected"),
+    [
+        (np.s_[:, 80:], ["axis 1: only channels 80-84 of 85"]),
+        (np.s_[:, [3, 7, 8]], ["axis 1: only channels 3, 7-8 of 85"]),
+        (np.s_[:, 15::16], ["axis 1: only channels i with i % 16 = 15"]),
+        (np.s_[:, np.arange(85) % 16 >= 8], ["axis 1: only channels i with i % 16 in 8-15"]),
+        (np.s_[:, np.arange(9) ** 2], ["axis 1: 8 stretches between channels 0 and 64 of 85"]),
+        (np.s_[1, ..., 3], ["axis 0: only position 1 of 2", "axis 3: only position 3 of 4"]),
+        (np.s_[...], []),
+    ],
+)
+def test_it_says_where(key, expected):
+    b = normal(2, 85, 3, 4)
+    a = b.copy()
+    a[key] += 0.01
+    report = nl.compare(packed(a, "aBcd16b"), b)
+    assert list(report.where) == expected
+    assert all(phrase in repr(report) for phrase in expected)
+
+
+def test_a_long_axis_keeps_its_outermost_mismatches():
+    a = np.zeros(300_007, np.int8)
+    a[1001:200_003] = a[-1] = 1
+    report = nl.compare(a, np.zeros_like(a), atol=0.5)
+    assert report.axes == ((range(1001, 200_003), range(300_006, 300_007)),)
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "error"),
+    [
+        (np.int64(2**63 - 1), np.int64(2**63 - 2), 1),
+        (np.int64(-(2**63)), np.int64(2**63 - 1), 2**64),
+        (np.uint64(2**64 - 1), np.int64(-1), 2**64),
+        (np.uint64(2**63), np.int64(2**63 - 1), 1),
+        (np.int64(2**53 + 1), np.float64(2**53), 1),
+        (np.int64(-1), np.nextafter(-1.0, -2), 2**-52),
+        (np.int8(-128), np.uint8(128), 256),
+        (np.True_, np.False_, 1),
+        (np.complex64(3 + 4j), np.int64(0), 5),
+        (np.float64(1e308), np.float64(-1e308), INF),
+    ],
+)
+def test_errors_are_exact(a, b, error):
+    report = nl.compare(a, b, rtol=0, atol=0)
+    assert not report
+    assert report.first == (((), a.item(), b.item(), error),)
+    assert nl.compare(a, a, rtol=0, atol=0)
+    json.dumps(report.to_dict(), allow_nan=False)
+
+
+@pytest.mark.parametrize("dtype", ["f2", "f8", "c8", oracle.BFLOAT16])
+def test_nan_and_infinity_match_only_themselves(dtype):
+    a, b = (grid.astype(dtype) for grid in np.meshgrid(*[[NAN, INF, -INF, 2]] * 2))
+    report = nl.compare(a, b, rtol=10, atol=1e300)
+    assert (report.mismatches, report.nonfinite, report.max_error) == (12, 12, 0)
+    assert report.cosine == 1
+    assert nl.compare(a, a.astype("c16"))
+    json.dumps(report.to_dict(), allow_nan=False)
+
+
+def test_default_tolerances_forgive_one_rounding_and_no_more():
+    b = normal(500) * np.logspace(-8, 2, 500, dtype=np.float32)
+    for dtype in "f2", oracle.BFLOAT16, nl.float8_e4m3fn:
+        assert nl.compare(b.astype(dtype), b)
+        assert not nl.compare(b.astype(dtype).astype("f4"), b)
+        assert not nl.compare((b * 1.25).astype(dtype), b)
+    assert not nl.compare([10**9], [10**9 + 1])
+    assert nl.compare([10**9], [10**9 + 1], atol=1)
+    assert nl.compare(0.0, -0.0, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("unit", [1e-300, 1, 1e300])
+def test_the_cosine_neither_overflows_nor_underflows(unit):
+    assert nl.compare([3 * unit, 4 * unit], [4 * unit, 3 * unit]).cosine == pytest.approx(24 / 25)
+    assert nl.compare([0, 0], [unit, unit]).cosine is None
+
+
+def test_empty_arrays_and_other_shapes():
+    assert nl.compare(np.zeros((0, 3)), nl.zeros((0, 3), layout="aB16b"))
+    for a, b in [((0, 3), (3, 0)), ((1, 3), (3,)), ((), (1,))]:
+        report = nl.compare(np.zeros(a), np.zeros(b))
+        assert not report
+        assert f"{a} and {b}" in repr(report)
+
+
+def test_dicts_are_compared_by_name():
+    a, b = {"w": [1, 2], "x": [3], "old": 0}, {"x": [4], "w": [1, 2], "new": 0}
+    report = nl.compare(a, b)
+    assert (bool(report), bool(report["w"]), bool(report["x"])) == (False, True, False)
+    assert (report.only_in_a, report.only_in_b) == (("old",), ("new",))
+    assert "3 of 4 tensors" in repr(report)
+    assert nl.compare(a, dict(reversed(a.items())))
+    assert not nl.compare({}, {"w": 1})
+
+
+def test_refusals():
+    with pytest.raises(TypeError, match="a dict with a list"):
+        nl.compare({}, [1])
+    for value in -1, NAN, INF:
+        with pytest.raises(ValueError, match=f"atol={value}"):
+            nl.compare(1, 1, atol=value)
+
+
+def test_it_holds_only_a_slab_at_a_time():
+    a = np.broadcast_to(np.float32(1), (1500, 2000))
+    b = np.ones(a.shape, np.int8, order="F")
+    tracemalloc.start()
+    try:
+        assert nl.compare(a, b)
+        assert tracemalloc.get_traced_memory()[1] < a.size * 8 / 3
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_wrong_layout_or_dtype_is_pointed_out():
+    b = normal(1, 32, 5, 6)
+    misread = nl.compare(oracle.pack(b, "aBcd16b").reshape(b.shape), b)
+    assert misread.guess.format == "nChw16c"
+    assert "nl.guess_layout" in repr(misread)
+    assert nl.compare(oracle.pack(b, "acdb"), b).guess.format == "nhwc"
+    assert nl.compare(b.astype(oracle.BFLOAT16).view("f2"), b).guess.dtype == oracle.BFLOAT16
+    shuffled = nl.compare(np.random.default_rng(0).permutation(b.ravel()).reshape(b.shape), b)
+    assert (shuffled.suspect_layout, shuffled.guess) == (True, None)
+
+
+def test_other_faults_are_not_blamed_on_the_layout():
+    b, noise = normal(2, 1, 32, 5, 6)
+    broken = b.copy()
+    broken[:, 28:] = NAN
+    for a in b + noise / 10, noise, -b, broken, np.zeros_like(b):
+        report = nl.compare(a, b)
+        assert not report
+        assert "guess" not in repr(report)
