@@ -14,9 +14,10 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-LIGHT_PEERS = ["pytest", "einops", "ncnn", "safetensors"]
-LIGHT_TESTS = ["layout", "array", "engine", "compute", "files", "cli", "test_nd4j.py"]
-LIGHT_TESTS += ["interop/test_buffer.py", "interop/test_pickling.py"]
+LIGHT_PEERS = ["pytest", "einops", "huggingface_hub", "ncnn", "safetensors"]
+LIGHT_TESTS = ["array", "interop/test_buffer.py", "interop/test_pickling.py", "test_nd4j.py"]
+LIGHT_TESTS += ["files", "cli", "layout", "engine", "compute"]
+NEEDS_ONNX = "tests/compute/test_quantization.py"
 OTHER_SYSTEMS = ["x86_64-linux-musl", "aarch64-linux-gnu", "x86_64-macos", "aarch64-macos"]
 
 
@@ -69,7 +70,7 @@ def main(pythons, work):
     oldest = [requirement.replace(">=", "==") for requirement in project["dependencies"]]
     python = environment(pythons[0], work / "oldest", wheel, *LIGHT_PEERS, *oldest)
     smoke_test(python, " ".join(oldest))
-    tests = [f"tests/{name}" for name in LIGHT_TESTS]
+    tests = [*(f"tests/{name}" for name in LIGHT_TESTS), f"--ignore={NEEDS_ONNX}"]
     run(python, "-m", "pytest", "-q", "-m", "not network", *tests, cwd=source)
 
 
