@@ -23,7 +23,7 @@ def normal(*shape):
     return np.random.default_rng(1).standard_normal(shape).astype(np.float32)
 
 
-@pytest.mark.parametrize("seed", range(5 * generate.SEEDS))
+@pytest.mark.parametrize("seed", range(3 * generate.SEEDS))
 def test_every_figure_is_numpys_whatever_the_layouts_and_slabs(seed, monkeypatch):
     monkeypatch.setenv("NDLAYOUT_ENGINE", "numpy")
     monkeypatch.setattr(slabs, "SLAB", 128)

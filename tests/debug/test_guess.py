@@ -186,3 +186,12 @@ def test_refusals():
         nl.guess_layout(bytes(8), [1, 2], offset=9)
     with pytest.raises(TypeError, match="cannot read a str"):
         nl.guess_layout("dump.bin", [1, 2])
+    with pytest.raises(TypeError, match="packed int4 is not searched"):
+        nl.guess_layout(bytes(8), [1, 2], dtype="int4")
+
+
+def test_a_packed_reference():
+    values = np.random.default_rng(0).integers(-8, 8, (9, 11)).astype("i1")
+    reference = nl.asarray(values).to("Ab4a", "int4")
+    assert nl.compare(values, reference)
+    assert nl.guess_layout(values.T, reference)[0].format == "ba"

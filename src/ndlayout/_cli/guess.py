@@ -49,8 +49,10 @@ def guess(
             f"REFERENCE must record its shape and dtype, but {str(reference)!r} is a raw dump; "
             "put the dump first, or make a .npy file with `ndlayout convert`"
         )
-    as_bytes = ((dump.stat().st_size,), np.dtype(np.uint8)) if is_raw(dump) else (None, None)
-    with opened_pair(Input(dump, None, *as_bytes, None, only, ()), reference) as pair:
+    source = Input(dump, None, None, None, None, only, ())
+    if is_raw(dump):
+        source = source._replace(shape=(dump.stat().st_size,), from_dtype=np.dtype(np.uint8))
+    with opened_pair(source, reference) as pair:
         held, golden = pair.single()
         # A file in Fortran order is read by its indices, as --from reads it.
         buffer = held.fetch().to("C") if held.layout.order == "F" else held.fetch()

@@ -18,7 +18,7 @@ _CONVINCING = 0.8
 
 
 @overload
-def compare(  # type: ignore[overload-overlap]
+def compare(
     a: Mapping[str, Any],
     b: Mapping[str, Any],
     *,

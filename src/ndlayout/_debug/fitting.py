@@ -54,11 +54,11 @@ class Fitter:
         """The simplest map that explains `items`, which are the dump's at `indices`."""
         stored, is_integer = as_real(items), finfo(items.dtype) is None
         with np.errstate(all="ignore"):
-            best = Fit(*self._errors(self._values, stored, items.dtype))
+            best = Fit(*self._errors(1, 0, stored, items.dtype))
             if not best.error:
                 return best
             for gain, zero in _lines(self._values[self._fitted], stored[self._fitted], is_integer):
-                errors, worst = self._errors(self._values * gain + zero, stored, items.dtype)
+                errors, worst = self._errors(gain, zero, stored, items.dtype)
                 if errors.mean() < _WORTH_A_PARAMETER * best.error:
                     best = Fit(errors, worst / gain, 1 / gain, zero)
         return best
@@ -74,14 +74,17 @@ class Fitter:
         is_close = fit.error < 0.2 and fit.worst <= self._roughness / 2
         return is_close and self.is_beyond_chance(fit, tried)
 
-    def _errors(self, predicted: NDArray, stored: NDArray, dtype: DType) -> tuple[NDArray, float]:
+    def _errors(
+        self, gain: float, zero: float, stored: NDArray, dtype: DType
+    ) -> tuple[NDArray, float]:
+        predicted = self._values * gain + zero
         if (info := finfo(dtype)) is None:
             # A quantiser may saturate short of the dtype's limits.
             predicted = predicted.clip(stored.min(), stored.max())
             step = np.maximum(1, self._epsilon * abs(predicted))
         else:
             predicted = predicted.clip(float(info.min), float(info.max))
-            step = max(float(info.eps), self._epsilon) * abs(predicted)
+            step = max(float(info.eps), self._epsilon) * (abs(predicted) + abs(zero))
             step += float(info.smallest_subnormal)
         rising = predicted[self._fitted]
         # Capped, so that a NaN or a wild item counts as just one wrong sample.

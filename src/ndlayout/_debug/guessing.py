@@ -63,6 +63,10 @@ def guess_layout(
         raise ValueError(f"guess_layout: offset={offset} is outside the buffer's {data.size} bytes")
     if dtype is not None:
         dtypes = [_dtypes.resolve(dtype)]
+        if _dtypes.is_packed(dtypes[0]):
+            raise TypeError(
+                f"guess_layout: packed {dtypes[0]} is not searched; unpack the dump to int8 first"
+            )
     elif own_dtype == np.uint8:
         dtypes = likely_dtypes(reference.dtype)
     else:  # a .npy file, for one, holds bfloat16 under another name
@@ -73,7 +77,8 @@ def guess_layout(
 def likely_dtypes(reference: DType, *first: DType) -> list[DType]:
     """The dtypes that a dump of such a reference may have, in the order that settles ties."""
     names = _COMPLEX if reference.kind == "c" else _REAL
-    return list(dict.fromkeys([*first, reference, *map(_dtypes.resolve, names)]))
+    dtypes = dict.fromkeys([*first, reference, *map(_dtypes.resolve, names)])
+    return [dtype for dtype in dtypes if not _dtypes.is_packed(dtype)]
 
 
 def search(
@@ -86,6 +91,8 @@ def search(
         narrowest = min(dtypes, key=lambda dtype: dtype.itemsize)
         needs = f"{narrowest.itemsize * reference.size} even as {narrowest}"
         return Guesses((), 0, f"the dump has {data.size} bytes, but shape {shape} needs {needs}")
+    if _dtypes.is_packed(reference.dtype):
+        reference = reference.to("C", np.int8)
     if reference.size < 2 or not (pool := Sample.of(reference)).telling:
         reason = "the reference has no two different finite values, so all layouts look alike"
         return Guesses((), 0, reason)

@@ -15,4 +15,4 @@ def finfo(dtype: _dtypes.DType) -> Any:
         return None
     import ml_dtypes
 
-    return ml_dtypes.finfo(dtype)
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]

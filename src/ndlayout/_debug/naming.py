@@ -50,12 +50,12 @@ def _recipe(finalist: Finalist, shape: Shape, itemsize: int) -> Recipe:
     plain = Recipe.plain(range(len(shape)))
     pads, gaps = list(plain.pads), list(plain.gaps)
 
-    run = math.prod(digit.count for digit in tile)
+    run = math.prod(digit.extent for digit in tile)
     inner: Digit | None = None
     for digit, stride in zip(outer, map(int, family.frames.strides[frame])):
         if stride > run:
             alignment = _alignment(run * itemsize, stride * itemsize)
-            step = run // inner.count if inner else 0
+            step = run // inner.extent if inner else 0
             # Bytes suit a pitch of single items, and an extent one of whole blocks or rows.
             if inner and stride % step == 0 and (step > 1 or not alignment):
                 pads[inner.axis] = stride // step * inner.weight
@@ -63,7 +63,7 @@ def _recipe(finalist: Finalist, shape: Shape, itemsize: int) -> Recipe:
                 gaps[digit.axis] = Gap("align", alignment)
             else:
                 gaps[digit.axis] = Gap("stride", stride * itemsize)
-        run, inner = stride * digit.count, digit
+        run, inner = stride * digit.extent, digit
     return Recipe(_pieces([*tile, *outer][::-1], len(shape)), tuple(pads), tuple(gaps))
 
 
@@ -71,7 +71,7 @@ def _pieces(digits: list[Digit], ndim: int) -> tuple[Piece, ...]:
     def level(digit: Digit) -> int:
         return sum(d.block and d.axis == digit.axis and d.weight >= digit.weight for d in digits)
 
-    pieces = [Piece(d.axis, level(d), d.count) if d.block else Piece(d.axis) for d in digits]
+    pieces = [Piece(d.axis, level(d), d.extent) if d.block else Piece(d.axis) for d in digits]
     for axis in range(ndim):
         if Piece(axis) not in pieces:  # it never moves, so it follows its logical predecessor
             pieces.insert(pieces.index(Piece(axis - 1)) + 1 if axis else 0, Piece(axis))

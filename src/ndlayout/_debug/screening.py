@@ -95,7 +95,9 @@ class Screen:
             offsets = np.einsum("st,lt->sl", later.terms, coefficients[alive])
             agreement = later.agreement(offsets, items, kinds)
             alive = alive[_best(agreement, later.kept)]
-        return [Finalist(seen[owners[n]], frames[n], tiles[n], coefficients[n]) for n in alive]
+        return [
+            Finalist(seen[owners[n]], int(frames[n]), int(tiles[n]), coefficients[n]) for n in alive
+        ]
 
     def _first_round(
         self, families: Iterable[Family], items: NDArray, kinds: str
@@ -146,4 +148,5 @@ def _ordered_as(kind: str, bits: NDArray) -> NDArray:
     signed = bits.view(f"i{bits.itemsize}")
     if kind == "i":
         return signed
-    return signed ^ ((signed >> (8 * bits.itemsize - 1)) & np.iinfo(signed.dtype).max)
+    flipped: NDArray = (signed >> (8 * bits.itemsize - 1)) & np.iinfo(signed.dtype).max
+    return signed ^ flipped

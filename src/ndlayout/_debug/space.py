@@ -25,11 +25,11 @@ _PERMUTED = 6  # the digits before the last so many keep their order
 
 
 class Digit(NamedTuple):
-    """Its value is `index[axis] // weight % count`. An outermost digit has no `block`."""
+    """Its value is `index[axis] // weight % extent`. An outermost digit has no `block`."""
 
     axis: int
     weight: int
-    count: int
+    extent: int
     block: bool
 
 
@@ -89,10 +89,10 @@ class Stage(NamedTuple):
             if needed > span or (self.fills and needed < span):
                 continue
             outer = (Digit(axis, sizes.get(axis, 1), n, False) for axis, n in enumerate(counts))
-            digits = (*(digit for digit in outer if digit.count > 1), *loose)
+            digits = (*(digit for digit in outer if digit.extent > 1), *loose)
             orders = _orders(len(digits))
-            ordered = np.array([digit.count for digit in digits], np.int64)[orders]
-            tile = math.prod(digit.count for digit in tiles[0])
+            ordered = np.array([digit.extent for digit in digits], np.int64)[orders]
+            tile = math.prod(digit.extent for digit in tiles[0])
             strides = tile * np.cumprod(ordered, axis=1) // ordered
             frames = Frames(orders, strides, np.full(len(orders), span - needed))
             frames = self.spacing(frames, ordered, _Room(span, itemsize))
@@ -139,16 +139,16 @@ class Basis:
                 stride = 1
                 for digit in tile:
                     self._add(row, digit, stride)
-                    stride *= digit.count
+                    stride *= digit.extent
         return self._tiles[family.tiles]
 
     def _add(self, row: NDArray, digit: Digit, stride: int) -> None:
         # i // w % n is i // w - n * (i // (w * n)), and a term without a column is always zero.
         if (column := self._columns.get((digit.axis, digit.weight))) is not None:
             row[column] += stride
-        above = self._columns.get((digit.axis, digit.weight * digit.count))
+        above = self._columns.get((digit.axis, digit.weight * digit.extent))
         if digit.block and above is not None:
-            row[above] -= stride * digit.count
+            row[above] -= stride * digit.extent
 
 
 # Blockings

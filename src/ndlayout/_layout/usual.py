@@ -35,10 +35,9 @@ def usual_formats(shape: Shape) -> Iterator[str]:
         yield from (f"O{axes[2:]}i{block}o" for block in _BLOCKS[:3])
     yield from vendor_formats()
     if len(shape) > 1:
-        *others, rows, columns = axes
-        outer = "".join(others) + (rows + columns).upper()
+        outer = axes[:-2] + axes[-2:].upper()
         for height, width in (8, 128), (16, 16), (32, 32), (8, 8):
-            yield f"{outer}{height}{rows}{width}{columns}"
+            yield f"{outer}{height}{axes[-2]}{width}{axes[-1]}"
 
 
 def vendor_formats() -> Iterator[str]:
