@@ -65,6 +65,32 @@ def test_among_many_tensors_the_rest_pass_through(run):
     assert np.array_equal(nl.load("out.safetensors")["conv"], LOGICAL.transpose(3, 2, 0, 1))
 
 
+def test_patterns_choose_tensors(run):
+    def dtypes():
+        return {name: x.dtype for name, x in nl.load("out.safetensors").items()}
+
+    assert "not chosen" in run("convert many.safetensors out.safetensors --only 'c*' --dtype i8")
+    assert dtypes() == {"conv": "i1", "bias": "f4", "steps": "i8"}
+    run("convert many.safetensors out.safetensors --only '*s' --skip steps --extract --dtype f16")
+    assert dtypes() == {"bias": "f2"}
+    run("convert many.safetensors out.npy --only bias --shape 2,2")
+    assert np.load("out.npy").tolist() == [[0, 1], [2, 3]]
+
+
+def test_an_archive_holds_the_physical_arrays_that_were_asked_for(run):
+    run("convert many.safetensors out.npz --to nhwc")
+    with np.load("out.npz") as arrays:
+        assert np.array_equal(arrays["conv"], LOGICAL.transpose(0, 2, 3, 1))
+        assert arrays["steps"].tolist() == [0, 1, 2]
+
+
+def test_a_raw_dump_at_an_offset(run, tmp_path):
+    (tmp_path / "dump.raw").write_bytes(bytes(17) + LOGICAL.tobytes())
+    assert "pass --from-dtype and --shape" in run("convert dump.raw out.npy", status=2)
+    run("convert dump.raw out.npy --offset 0x11 --shape 2,5,3,4 --from-dtype f32")
+    assert np.array_equal(np.load("out.npy"), LOGICAL)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -77,6 +103,9 @@ def test_among_many_tensors_the_rest_pass_through(run):
         ("many.safetensors out.npy", "one array, not 3"),
         ("many.safetensors out.safetensors --to nChw16", "column 5"),
         ("many.safetensors out.safetensors --to ncdhw", "fits none"),
+        ("many.safetensors out.safetensors --only con", "matches none of the 3 tensors"),
+        ("many.safetensors out.safetensors --skip '*'", "leaves no tensor"),
+        ("many.safetensors out.safetensors --shard-size 1GB", "only for a .safetensors.index"),
     ],
 )
 def test_bad_input_exits_with_2_and_writes_nothing(run, tmp_path, arguments, message):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -62,7 +63,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def hidden_beside(path: Path) -> Path:
-    return path.with_name(f".{path.name[:40]}.{os.urandom(6).hex()}.tmp")
+    name = os.fsencode(path.name)[:200].decode(errors="ignore")  # the limit is 255 bytes
+    return path.with_name(f".{name}.{os.urandom(6).hex()}.tmp")
+
+
+def intended(name: str) -> str:
+    """The name that a hidden one stands in for; any other as it is."""
+    return re.sub(r"(^|/)\.([^/]+)\.[0-9a-f]{12}\.tmp$", r"\1\2", name)
 
 
 def _nameless(folder: Path) -> BinaryIO | None:

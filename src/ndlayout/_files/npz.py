@@ -5,7 +5,7 @@ import struct
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
@@ -16,10 +16,12 @@ import numpy as np
 
 from .._array.creation import empty
 from .._dtypes import NDArray
+from .._layout.axis import Offsets
 from . import npy
 from .describe import Description
 from .errors import naming_file, naming_tensor, quoted
-from .reader import Gather, Reader, read_runs, require
+from .reader import Gather, Reader, require
+from .runs import read_runs
 from .streaming import Streamer
 from .tensors import Contents
 
@@ -111,15 +113,13 @@ class _Member:
             return self._reader.bytes_at(self.start + start, nbytes)
         buffer = empty(nbytes, dtype=np.uint8).storage
         with self._streaming() as gather:
-            gather(buffer, [start])
+            gather(buffer, np.array([start]))
         return buffer
 
     @contextmanager
     def gathering(self, in_order: bool) -> Iterator[Gather]:
         if self._stored:
-            yield lambda buffer, starts: self._reader.gather(
-                buffer, [self.start + start for start in starts]
-            )
+            yield lambda buffer, starts: self._reader.gather(buffer, self.start + starts)
         elif in_order:
             with self._streaming() as gather:
                 yield gather
@@ -132,15 +132,15 @@ class _Member:
         buffer = np.empty(_CHUNK, np.uint8)
         with naming_file(Path(tempfile.gettempdir())), self._streaming() as gather:
             for start in range(0, self.size, _CHUNK):
-                gather(chunk := buffer[: self.size - start], [start])
+                gather(chunk := buffer[: self.size - start], np.array([start]))
                 file.write(chunk.data)
             file.flush()
 
     @contextmanager
     def _streaming(self) -> Iterator[Gather]:
-        def gather(buffer: NDArray, starts: Sequence[int]) -> None:
+        def gather(buffer: NDArray, starts: Offsets) -> None:
             with self._blamed():
-                stream.seek(*starts)
+                stream.seek(starts.item())
                 for start in range(0, buffer.size, _CHUNK):
                     chunk = buffer[start : start + _CHUNK]
                     if len(data := stream.read(chunk.size)) < chunk.size:

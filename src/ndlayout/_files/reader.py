@@ -4,7 +4,7 @@ import io
 import mmap
 import os
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Protocol, TypeAlias
@@ -13,11 +13,13 @@ import numpy as np
 
 from .._array.creation import empty
 from .._dtypes import NDArray
+from .._layout.axis import Offsets
 from .errors import naming_file
+from .runs import read_runs
 from .sizes import LARGEST_HEADER
 
 # Fills a buffer with runs of equal length, which begin at these bytes.
-Gather: TypeAlias = Callable[[NDArray, Sequence[int]], None]
+Gather: TypeAlias = Callable[[NDArray, Offsets], None]
 
 
 class Bytes(Protocol):
@@ -54,7 +56,7 @@ class Reader:
     def bytes_at(self, start: int, nbytes: int) -> NDArray:
         if not self.mapped:
             buffer = empty(nbytes, dtype=np.uint8).storage
-            self.gather(buffer, [start])
+            self.gather(buffer, np.array([start]))
             return buffer
         if not nbytes:
             return np.frombuffer(b"", np.uint8)
@@ -66,7 +68,7 @@ class Reader:
     def gathering(self, in_order: bool) -> Iterator[Gather]:
         yield self.gather
 
-    def gather(self, buffer: NDArray, starts: Sequence[int]) -> None:
+    def gather(self, buffer: NDArray, starts: Offsets) -> None:
         with naming_file(self.path):
             read_runs(self.file.fileno(), buffer, starts)
 
@@ -78,14 +80,6 @@ class _HeaderFile(io.BufferedReader):
         if size is not None and size > LARGEST_HEADER:
             raise ValueError(f"its header would have {size} bytes; the limit is {LARGEST_HEADER}")
         return super().read(size)
-
-
-def read_runs(descriptor: int, buffer: NDArray, starts: Sequence[int]) -> None:
-    for run, start in zip(buffer.reshape(len(starts), -1), starts):
-        while (count := os.preadv(descriptor, [run.data], start)) < len(run):
-            if not count:
-                raise ValueError("the file was truncated while it was being read")
-            run, start = run[count:], start + count
 
 
 def require(data: Bytes, end: int, what: str) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from . import safetensors
 from .describe import Description
-from .drafts import Draft, hidden_beside, replacing
+from .drafts import Draft, hidden_beside, intended, replacing
 from .errors import naming_file, quoted
 from .jsons import json_object
 from .reader import Reader
@@ -110,7 +110,7 @@ def _groups(
     if earlier and shard_size is None:
         kept: dict[str, list[str]] = {}
         for name in tensors:
-            kept.setdefault(earlier.shards[name], []).append(name)
+            kept.setdefault(intended(earlier.shards[name]), []).append(name)
         if in_place:
             return kept
         parts = [kept[shard] for shard in sorted(kept)]
@@ -146,9 +146,13 @@ def _filled(tensors: Mapping[str, Tensor], shard_size: int) -> list[list[str]]:
 
 
 def _own_shards(path: Path) -> set[str]:
-    """The files of the index now at `path` that are named after it. Others may be shared."""
-    ours = re.compile(rf"{re.escape(_stem(path))}-\d+-of-\d+\.safetensors|\.[^/]+\.\w{{12}}\.tmp")
-    return set(filter(ours.fullmatch, _listed(path)))
+    """The drafts and numbered shards of the index now at `path`. Other files may be shared."""
+    numbered = re.compile(rf"{re.escape(_stem(path))}-\d+-of-\d+\.safetensors")
+    return {
+        shard
+        for shard in _listed(path)
+        if numbered.fullmatch(shard) or (intended(shard) != shard and "/" not in shard)
+    }
 
 
 def _listed(path: Path) -> set[str]:

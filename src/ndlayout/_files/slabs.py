@@ -2,12 +2,13 @@
 
 A slab is a box of logical indices that holds whole blocks. Where two layouts agree on the slowest
 axes it is one run in both. A transposition gets a square, whose rows are runs on one side and whose
-columns are runs on the other, so each byte is still read once and written once.
+columns are runs on the other, so each byte is still read once and written once. A large slab
+is cut again into pieces, which are converted and written while they are in the cache.
 """
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
@@ -23,11 +24,13 @@ from .sizes import byte_count
 
 Box: TypeAlias = tuple[slice, ...]
 
-# In bytes, for all sides of a slab together. It stays near the first, in the cache, unless its runs
-# would be short.
-USUAL_SLAB, LARGEST_SLAB = 4 << 20, 64 << 20
+PIECE = 4 << 20  # bytes; a slab is no larger either, unless its runs would be short
+LARGEST_SLAB = 128 << 20
 LONG_RUN = 256 << 10  # bytes; a system call's own cost no longer shows
 SMALL_GAP = 1024  # elements; passing over them costs less than another system call
+
+# What it costs to start a run.
+_IN_MEMORY, _READING, _WRITING = 1, 256, 512
 
 
 class Side(NamedTuple):
@@ -35,7 +38,10 @@ class Side(NamedTuple):
 
     layout: Layout
     dtype: DType
-    call_cost: int = 1  # of one run, against the other sides'
+
+    def nbytes(self, shape: Shape) -> int:
+        """Of the buffer for a slab."""
+        return byte_count(_cut(self.layout._form, shape).span, self.dtype)
 
 
 class Runs(NamedTuple):
@@ -45,34 +51,45 @@ class Runs(NamedTuple):
     starts: Offsets  # in elements
 
 
-def slab_shape(sides: Sequence[Side]) -> Shape:
-    """Doubles one extent at a time: whichever leaves the fewest system calls."""
-    whole = sides[0].layout.shape
-    if sum(byte_count(side.layout.span, side.dtype) for side in sides) <= USUAL_SLAB:
+def slab_shape(source: Side, target: Side | None = None) -> Shape:
+    """How much of `source` to read at once."""
+    sides = [(source.layout, _READING), *([(target.layout, _WRITING)] if target else [])]
+
+    def fits(shape: Shape, runs: int) -> bool:
+        return source.nbytes(shape) <= min(max(PIECE, runs * LONG_RUN), LARGEST_SLAB)
+
+    return _grown(sides, fits)
+
+
+def piece_shape(slab: Side, target: Side) -> Shape:
+    """How much of a slab to convert and write at once."""
+    sides = [(slab.layout, _IN_MEMORY), (target.layout, _WRITING)]
+    return _grown(sides, lambda shape, _: target.nbytes(shape) <= PIECE)
+
+
+def _grown(sides: Sequence[tuple[Layout, int]], fits: Callable[[Shape, int], bool]) -> Shape:
+    """From whole blocks, it doubles one extent at a time: whichever makes the runs cheapest."""
+    whole = sides[0][0].shape
+    if 0 in whole or fits(whole, 1):
         return whole
 
-    def nbytes(shape: Shape) -> int:
-        return sum(byte_count(_cut(side.layout._form, shape).span, side.dtype) for side in sides)
+    def runs(shape: Shape) -> list[int]:
+        return [_cut(layout._form, shape).runs for layout, _ in sides]
 
-    def calls(shape: Shape) -> int:
-        return sum(side.call_cost * _cut(side.layout._form, shape).runs for side in sides)
-
-    def all_calls(shape: Shape) -> int:
-        return calls(shape) * math.prod(map(_parts, whole, shape))
+    def cost(shape: Shape) -> int:
+        each = sum(count * price for count, (_, price) in zip(runs(shape), sides))
+        return each * math.prod(map(_parts, whole, shape))
 
     shape = tuple(
-        min(extent, math.lcm(*(side.layout._form.axes[axis].block for side in sides)))
+        min(extent, math.lcm(*(layout._form.axes[axis].block for layout, _ in sides)))
         for axis, extent in enumerate(whole)
     )
-    while nbytes(shape) < max(USUAL_SLAB, calls(shape) * LONG_RUN):
-        larger = [
-            grown
-            for side in sides
-            if (grown := _doubled(side.layout, shape)) and nbytes(grown) <= LARGEST_SLAB
-        ]
-        if not larger:
-            break
-        shape = min(larger, key=all_calls)
+    while larger := [
+        grown
+        for layout, _ in sides
+        if (grown := _doubled(layout, shape)) and fits(grown, max(runs(grown)))
+    ]:
+        shape = min(larger, key=cost)
     return shape
 
 
@@ -88,10 +105,23 @@ def boxes(layout: Layout, shape: Shape) -> Iterator[Box]:
         )
 
 
+def within(outer: Box, inner: Box) -> Box:
+    """`inner` counts from the corner of `outer`; the result from the tensor's."""
+    return tuple(slice(o.start + i.start, o.start + i.stop) for o, i in zip(outer, inner))
+
+
+def buffer_layout(layout: Layout, shape: Shape) -> Layout:
+    """How a buffer holds a slab of this shape."""
+    return _buffer_layout(layout._form, shape)
+
+
 def runs_of(layout: Layout, box: Box) -> Runs:
     first = sum(axis.offset(part.start) for axis, part in zip(layout._form.axes, box))
-    buffer, starts = _runs(layout._form, tuple(part.stop - part.start for part in box))
-    return Runs(buffer, starts + first)
+    shape = tuple(part.stop - part.start for part in box)
+    starts = np.array([first])
+    for count, stride in _cut(layout._form, shape).steps:
+        starts = np.add.outer(np.arange(count) * stride, starts).ravel()
+    return Runs(buffer_layout(layout, shape), starts)
 
 
 def is_one_run(layout: Layout, shape: Shape) -> bool:
@@ -109,6 +139,7 @@ class _Cut(NamedTuple):
         return math.prod(count for count, _ in self.steps)
 
 
+@lru_cache(maxsize=1024)
 def _cut(form: Form, shape: Shape) -> _Cut:
     span, strides, steps, joined = 1, {}, [], True
     for place in _fastest_places(form):
@@ -128,7 +159,7 @@ def _cut(form: Form, shape: Shape) -> _Cut:
 
 
 @lru_cache(maxsize=64)
-def _runs(form: Form, shape: Shape) -> Runs:
+def _buffer_layout(form: Form, shape: Shape) -> Layout:
     cut = _cut(form, shape)
     axes = [
         axis._replace(
@@ -141,10 +172,7 @@ def _runs(form: Form, shape: Shape) -> Runs:
         )
         for number, (axis, extent) in enumerate(zip(form.axes, shape))
     ]
-    starts = np.zeros(1, np.int64)
-    for count, stride in cut.steps:
-        starts = np.add.outer(np.arange(count) * stride, starts).ravel()
-    return Runs(wrap(assemble(0, axes)), starts)
+    return wrap(assemble(0, axes))
 
 
 def _doubled(layout: Layout, shape: Shape) -> Shape | None:
@@ -157,7 +185,7 @@ def _doubled(layout: Layout, shape: Shape) -> Shape | None:
 
 @lru_cache(maxsize=64)
 def _fastest_places(form: Form) -> list[Place]:
-    return sorted(form.places()[::-1], key=lambda place: place.stride)
+    return sorted(form.places(), key=lambda place: place.stride)
 
 
 def _fastest_axes(layout: Layout) -> list[int]:

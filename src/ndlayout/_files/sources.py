@@ -7,7 +7,6 @@ from typing import TypeAlias
 import numpy as np
 
 from .._array.array import Array
-from .._array.creation import empty
 from .._array.physical import from_physical
 from .._dtypes import DType, NDArray
 from .._layout import Layout
@@ -21,7 +20,7 @@ Slabs: TypeAlias = Generator[tuple[Box, Array], None, None]
 
 
 class Buffer:
-    """One block for slab after slab. Fresh ones of many sizes would fill the allocator's pool."""
+    """One block for slab after slab. It is NumPy's, as our own pool would keep outgrown ones."""
 
     def __init__(self) -> None:
         self._bytes = np.empty(0, np.uint8)
@@ -30,7 +29,8 @@ class Buffer:
         """It has whatever the last slab left, in its padding too."""
         nbytes = byte_count(layout.span, dtype)
         if nbytes > self._bytes.size:
-            self._bytes = empty(1 << (nbytes - 1).bit_length(), dtype=np.uint8).storage
+            block = np.empty(nbytes + 64, np.uint8)
+            self._bytes = block[-block.ctypes.data % 64 :]
         return from_physical(self._bytes[:nbytes], layout, dtype=dtype)
 
 
@@ -78,7 +78,7 @@ class InFile:
             for box in boxes(self.layout, shape):
                 layout, starts = runs_of(self.layout, box)
                 slab = buffer.holding(layout, self.dtype)
-                gather(slab.storage, (self.start + byte_count(starts, self.dtype)).tolist())
+                gather(slab.storage, self.start + byte_count(starts, self.dtype))
                 if self.swapped:
                     self._swap(slab.storage)
                 yield box, slab

@@ -68,7 +68,7 @@ def _include(found: Statistics, counted: int, values: NDArray) -> int:
 
 def _values(source: Source) -> Iterator[NDArray]:
     """The elements in flat pieces, in no particular order."""
-    for _, slab in source.slabs(slab_shape([source.side]), Buffer()):
+    for _, slab in source.slabs(slab_shape(source.side), Buffer()):
         dense = slab if slab.layout.span == slab.size else slab.to("C")
         yield dense.storage.view(slab.dtype)
 

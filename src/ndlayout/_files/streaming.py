@@ -4,25 +4,27 @@ It calls `pwrite` rather than map the output: a full disk is then an error and n
 file's pages never count as this process's memory.
 """
 
-import os
+import itertools
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from typing import IO, TypeAlias
 
 from .._array.array import Array, copyto
-from .._dtypes import DType, NDArray
+from .._dtypes import DType
+from .._engine.runtime.threads import get_num_threads
 from .._layout import Layout
+from .._layout.derived import dense_layout
+from .runs import write_runs
 from .sizes import byte_count
-from .slabs import Side, runs_of, slab_shape
-from .sources import Buffer
+from .slabs import PIECE, Side, boxes, buffer_layout, piece_shape, runs_of, slab_shape, within
+from .sources import Buffer, Slabs
 from .tensors import Tensor
 
 # Is told how many more elements are done.
 Progress: TypeAlias = Callable[[int], object]
-
-_WRITE_COST = 4  # a short write takes about this many times as long as a short read
 
 
 class Streamer:
@@ -30,41 +32,52 @@ class Streamer:
 
     def __init__(self, folder: Path, progress: Progress | None = None) -> None:
         self._folder, self._progress = folder, progress
-        self._read, self._written = Buffer(), Buffer()
+        self._read, self._outputs = Buffer(), itertools.cycle([Buffer(), Buffer()])
 
     def append(self, file: IO[bytes], tensor: Tensor) -> None:
         """Adds the storage of a storable tensor to `file`, with zeros in its padding and gaps."""
         start = file.tell()
         file.truncate(start + tensor.nbytes)  # what no run covers reads as zeros
-        shape = slab_shape([tensor.source.side, Side(tensor.layout, tensor.dtype, _WRITE_COST)])
-        with closing(tensor.source.slabs(shape, self._read)) as slabs:
-            for box, slab in slabs:
+        overlap = tensor.nbytes > PIECE and get_num_threads() > 1
+        writing: Future[None] | None = None
+        with ThreadPoolExecutor(1) as writer, closing(self._pieces(tensor)) as pieces:
+            for box, piece in pieces:
                 layout, starts = runs_of(tensor.layout, box)
-                stored = self._converted(slab, layout, tensor.dtype).storage
-                write_runs(
-                    file.fileno(), stored, (start + byte_count(starts, tensor.dtype)).tolist()
-                )
+                result = self._converted(piece, layout, tensor.dtype)
+                runs = file.fileno(), result.storage, start + byte_count(starts, tensor.dtype)
+                if writing:
+                    writing.result()
+                # One output buffer is written while the other fills. The slab's has no twin.
+                if overlap and result is not piece:
+                    writing = writer.submit(write_runs, *runs)
+                else:
+                    write_runs(*runs)
                 if self._progress:
-                    self._progress(slab.size)
+                    self._progress(piece.size)
+            if writing:
+                writing.result()
         file.seek(start + tensor.nbytes)
 
     def scratch(self) -> IO[bytes]:
         """A temporary file beside the output. The system's folder for them may be in memory."""
         return tempfile.TemporaryFile(dir=self._folder)
 
-    def _converted(self, slab: Array, layout: Layout, dtype: DType) -> Array:
+    def _pieces(self, tensor: Tensor) -> Slabs:
+        shape = slab_shape(tensor.source.side, Side(tensor.layout, tensor.dtype))
+        with closing(tensor.source.slabs(shape, self._read)) as slabs:
+            for box, slab in slabs:
+                target = Side(buffer_layout(tensor.layout, slab.shape), tensor.dtype)
+                part = piece_shape(Side(dense_layout(slab.layout), slab.dtype), target)
+                for inner in boxes(target.layout, part):
+                    yield within(box, inner), slab if part == slab.shape else slab[inner]
+
+    def _converted(self, piece: Array, layout: Layout, dtype: DType) -> Array:
         """All that happens to values between the files."""
-        dense = slab.layout.span == layout.span == layout.size
-        if dense and slab.dtype == dtype and slab.layout.same_mapping(layout):
-            return slab
-        result = self._written.holding(layout, dtype)
+        dense = piece.layout.span == layout.span == layout.size
+        if dense and piece.dtype == dtype and piece.layout.same_mapping(layout):
+            return piece
+        result = next(self._outputs).holding(layout, dtype)
         if layout.span > layout._form.padded_size:
             result.storage.fill(0)
-        copyto(result, slab)
+        copyto(result, piece)
         return result
-
-
-def write_runs(descriptor: int, buffer: NDArray, starts: Sequence[int]) -> None:
-    for run, start in zip(buffer.reshape(len(starts), -1), starts):
-        while (count := os.pwrite(descriptor, run.data, start)) < len(run):
-            run, start = run[count:], start + count

@@ -1,0 +1,185 @@
+"""Slabs are made tiny here, so that small arrays are cut in every way that large ones are."""
+
+import errno
+import os
+import signal
+import tracemalloc
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import ndlayout as nl
+from ndlayout._cli import main
+from ndlayout._files import drafts, slabs, streaming
+from tests.support import oracle
+from tests.support.process import run_python
+
+LOGICAL = np.arange(1, 1 + 2 * 11 * 7 * 9, dtype=np.float32).reshape(2, 11, 7, 9)
+TAGS = ["abcd", "dcba", "acdb", "aBcd4b", "aBcd3b", "ABcd2b2a2b", "DCba4c4d"]
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def tiny_slabs(monkeypatch):
+    for name, value in {"PIECE": 512, "LARGEST_SLAB": 2048, "SMALL_GAP": 4}.items():
+        monkeypatch.setattr(slabs, name, value)
+    monkeypatch.setattr(streaming, "PIECE", 512)
+
+
+def convert(line, status=0):
+    result = CliRunner().invoke(main, f"convert {line}", catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+@pytest.mark.parametrize("held", TAGS)
+def test_any_layout_streams_to_any_other(tiny_slabs, held):
+    oracle.pack(LOGICAL, held, fill=np.nan).tofile("in.bin")
+    for wanted, dtype in zip(TAGS, ["float32", "int16"] * 4):
+        said = f"--from {held} --shape 2,11,7,9 --from-dtype f32"
+        convert(f"in.bin out.npy {said} --to {wanted} --dtype {dtype}")
+        expected = oracle.pack(LOGICAL.astype(dtype), wanted)
+        oracle.assert_same_bits(np.load("out.npy"), expected, wanted)
+
+
+@pytest.mark.parametrize(
+    ("layout", "room"),
+    [
+        ("abcd,align=c:64", (2, 11, 7, 16)),
+        ("abcd,stride=c:400", (2, 11, 7, 100)),
+        ("abcd,pad=b:40,pad=d:10", (2, 40, 7, 10)),
+    ],
+)
+def test_gaps_are_skipped_when_read_and_zero_when_written(tiny_slabs, layout, room):
+    stored = np.full(room, np.nan, np.float32)
+    stored[:, :11, :, :9] = LOGICAL
+    stored.tofile("in.bin")
+    said = f"--from {layout} --shape 2,11,7,9 --from-dtype f32"
+    convert(f"in.bin out.npy {said} --to dcba")
+    assert np.array_equal(np.load("out.npy"), LOGICAL.T)
+    for source in f"in.bin {said}", "out.npy --from dcba":
+        convert(f"{source} out.bin --to {layout}")
+        assert np.array_equal(np.fromfile("out.bin", "f4"), np.nan_to_num(stored).ravel())
+
+
+@pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
+@pytest.mark.parametrize(("dtype", "order"), [(">f4", "C"), (">c8", "F"), ("<i2", "F")])
+def test_numpys_files_stream_in_any_order_and_byte_order(tiny_slabs, save, dtype, order):
+    native = LOGICAL.astype(dtype[1:]) * (1 - 2j if "c" in dtype else 1)
+    name = "in.npy" if save is np.save else "in.npz"
+    save(name, oracle.pack(native, "aBcd4b").astype(dtype, order=order))
+    convert(f"{name} out.npy --from aBcd4b --shape 2,11,7,9")
+    oracle.assert_same_bits(np.load("out.npy"), native)
+    save(name, native.astype(dtype, order=order))
+    convert(f"{name} out.npy --to {order}")
+    oracle.assert_same_bits(np.load("out.npy"), native.T if order == "F" else native)
+
+
+def test_views_are_saved_slab_by_slab(tiny_slabs):
+    blocked = nl.asarray(LOGICAL).to("nChw4c")
+    for view in lambda x: x[:, 1:10:2, ::-1], lambda x: x.T, lambda x: x[1, 2:]:
+        for name in "a.npy", "a.safetensors":
+            nl.save(name, view(blocked))
+            oracle.assert_same_bits(nl.load(name), view(LOGICAL))
+
+
+def test_a_large_transposition_takes_one_slab_of_heap_and_moves_each_byte_once(monkeypatch):
+    monkeypatch.setenv("NDLAYOUT_ENGINE", "numpy")
+    monkeypatch.setattr(slabs, "PIECE", 1 << 18)
+    monkeypatch.setattr(slabs, "LARGEST_SLAB", 1 << 20)
+    values = np.arange(1500 * 1400, dtype=">i4").reshape(1500, 1400)
+    np.save("in.npy", values)
+    convert("--help")  # its imports are not the conversion's heap
+    moved = {"preadv": 0, "pwrite": 0}
+    for name in moved:
+
+        def counting(*args, name=name, call=getattr(os, name)):  # noqa: B008
+            moved[name] += (count := call(*args))
+            return count
+
+        monkeypatch.setattr(os, name, counting)
+    tracemalloc.start()
+    convert("in.npy in.npy --to F")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < values.nbytes / 2
+    assert moved["pwrite"] == values.nbytes <= moved["preadv"] < values.nbytes + 100
+    assert np.array_equal(np.load("in.npy"), values.T)
+
+
+def test_huge_gaps_take_no_memory():
+    np.save("in.npy", np.uint8([[1, 2], [3, 4]]))
+    convert(f"in.npy out.bin --to ab,stride=a:{2**32}")
+    convert(f"out.bin back.npy --from ab,stride=a:{2**32} --shape 2,2 --from-dtype u8")
+    assert np.load("back.npy").tolist() == [[1, 2], [3, 4]]
+    os.remove("out.bin")
+
+
+def test_short_reads_and_writes_are_resumed(monkeypatch):
+    read, write = os.preadv, os.pwrite
+    monkeypatch.setattr(os, "preadv", lambda fd, into, at: read(fd, [into[0][:999]], at))
+    monkeypatch.setattr(os, "pwrite", lambda fd, data, at: write(fd, data[:999], at))
+    nl.save("a.npy", LOGICAL)
+    oracle.assert_same_bits(nl.load("a.npy"), LOGICAL)
+
+
+def full_disk():
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+@pytest.mark.parametrize("nameless", [True, False])
+@pytest.mark.parametrize("out", ["out.npy", "out.npz", "out.safetensors.index.json"])
+@pytest.mark.parametrize(
+    ("mishap", "status", "message"),
+    [
+        (full_disk, 2, "No space left"),
+        (lambda: os.kill(os.getpid(), signal.SIGINT), 130, ""),
+        (lambda: os.kill(os.getpid(), signal.SIGTERM), 143, ""),
+        (lambda: os.truncate("in.npy", 200), 2, "Error: 'in.npy': the file was truncated"),
+    ],
+    ids=["full", "interrupt", "terminate", "input-shrinks"],
+)
+def test_a_mishap_leaves_the_folder_as_it_was(
+    tiny_slabs, tmp_path, monkeypatch, nameless, out, mishap, status, message
+):
+    def outputs():
+        return {path: path.read_bytes() for path in tmp_path.iterdir() if path.name != "in.npy"}
+
+    if not nameless:
+        monkeypatch.setattr(drafts, "_nameless", lambda folder: None)
+    np.save("in.npy", LOGICAL)
+    nl.save(out, [1])
+    before, write, mishaps = outputs(), os.pwrite, [mishap]
+
+    def failing(*args):
+        if mishaps:
+            mishaps.pop()()
+        return write(*args)
+
+    monkeypatch.setattr(os, "pwrite", failing)
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    try:
+        assert message in convert(f"in.npy {out} --to nhwc", status)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert outputs() == before
+
+
+def test_a_kill_leaves_nothing_behind(tmp_path):
+    try:
+        os.close(os.open(tmp_path, os.O_TMPFILE | os.O_WRONLY))
+    except OSError:
+        pytest.skip("this file system has no nameless files")
+    nl.save("a.npy", [1])
+    run_python(f"""
+        import os
+        os.pwrite = lambda *_: os._exit(0)  # as abrupt as SIGKILL
+        nl.save({str(tmp_path / "a.npy")!r}, [2])
+    """)
+    assert os.listdir() == ["a.npy"]
+    assert np.load("a.npy").tolist() == [1]
