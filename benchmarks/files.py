@@ -1,0 +1,126 @@
+"""python -m benchmarks.files [--gib 4] [--rounds 3] [--match TEXT] [--folder DIR] [--write]
+
+Times `ndlayout convert` on a file of several GiB beside `cp`, and watches its memory. Each is a
+process of its own, start-up included. The folder needs room for two such files.
+"""
+
+import argparse
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from . import report
+
+MIB = 1 << 20
+WIDTH = 32768
+
+
+class Case(NamedTuple):
+    name: str
+    options: str
+    shape: tuple[int, ...]  # -1 takes up the file's size
+    dtype: str = "<f4"
+    source: str = "in.npy"  # in a .safetensors file, the first axis counts tensors
+
+
+CHECKPOINT = {"shape": (-1, 4096, 4096), "source": "in.safetensors"}
+CASES = [
+    Case("checkpoint, unchanged", "", **CHECKPOINT),
+    Case("checkpoint to bfloat16", "--dtype bf16", **CHECKPOINT),
+    Case("checkpoint to `AB16b16a`", "--to AB16b16a", **CHECKPOINT),
+    Case("one image to `nhwc`", "--to nhwc", (1, 64, -1, 4096)),
+    Case("one image to `nChw16c`", "--to nChw16c", (1, 64, -1, 4096)),
+    Case("one big-endian matrix", "", (-1, WIDTH), ">f4"),
+    Case("one matrix, transposed", "--to F", (-1, WIDTH)),
+    Case("one int8 matrix, transposed", "--to F", (-1, 2 * WIDTH), "i1"),
+]
+
+
+def make_input(path, case, nbytes):
+    items = nbytes // np.dtype(case.dtype).itemsize
+    shape = [items // -int(np.prod(case.shape)) if n < 0 else n for n in case.shape]
+    with open(path, "wb") as file:
+        if path.suffix == ".npy":
+            header = {"descr": case.dtype, "fortran_order": False, "shape": tuple(shape)}
+            np.lib.format.write_array_header_1_0(file, header)
+        else:
+            each, entry = nbytes // shape[0], {"dtype": "F32", "shape": shape[1:]}
+            ranges = ([n * each, (n + 1) * each] for n in range(shape[0]))
+            text = json.dumps({f"w{r[0]}": entry | {"data_offsets": r} for r in ranges}).encode()
+            text += b" " * (-len(text) % 8)
+            file.write(len(text).to_bytes(8, "little") + text)
+        chunk = np.random.default_rng(0).standard_normal(4 * MIB, np.float32)
+        for _ in range(nbytes // chunk.nbytes):
+            file.write(chunk.data)
+    subprocess.run(["sync", path], check=True)
+
+
+def watched(command, output):
+    """Seconds, and the most heap and resident memory seen, in MB."""
+    start, peaks = time.perf_counter(), {"RssAnon": 0, "VmHWM": 0}
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            for field, kib in re.findall(r"(RssAnon|VmHWM):\s*(\d+)", status):
+                peaks[field] = max(peaks[field], int(kib) * 1024 / 1e6)
+            time.sleep(0.01)
+    seconds = time.perf_counter() - start
+    assert process.returncode == 0, command
+    output.unlink()
+    return seconds, *peaks.values()
+
+
+def measure(case, folder, nbytes, rounds):
+    """The two take turns. The median drops a first round that had to compile."""
+    source = folder / case.source
+    output = source.with_stem("out")
+    make_input(source, case, nbytes)
+    ours = [sys.executable, "-m", "ndlayout", "convert", source, output, *case.options.split()]
+    copy = ["cp", "--reflink=never", source, output]
+    runs = [(watched(copy, output)[0], *watched(ours, output)) for _ in range(rounds)]
+    source.unlink()
+    theirs, seconds, heap, resident = zip(*runs)
+    return statistics.median(theirs), statistics.median(seconds), max(heap), max(resident)
+
+
+def markdown(results, gib):
+    rows = [
+        [f"{gib:g} GiB", "`cp`: s", "`convert`: s", "Speed over `cp`'s", "Heap: MB", "RSS: MB"],
+        ["---", *["--:"] * 5],
+    ]
+    for name, (copy, seconds, heap, resident) in results.items():
+        times = f"{copy:.1f}", f"{seconds:.1f}", f"{copy / seconds:.2f}"
+        rows.append([name, *times, f"{heap:.0f}", f"{resident:.0f}"])
+    return report.table(rows, ["NumPy"])
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Times ndlayout convert beside cp.")
+    parser.add_argument("--gib", type=float, default=4, help="the size; a multiple of 1/16")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--match", default="", help="only the cases whose names match")
+    parser.add_argument("--folder", help="where the files go; by default the temporary folder")
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md")
+    options = parser.parse_args()
+    nbytes = round(options.gib * 16) * 64 * MIB
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        results = {
+            case.name: measure(case, Path(folder), nbytes, options.rounds)
+            for case in CASES
+            if re.search(options.match, case.name)
+        }
+    print(text := markdown(results, options.gib))
+    if options.write:
+        report.write("files", text)
+
+
+if __name__ == "__main__":
+    main()
