@@ -7,6 +7,7 @@ right. An input of any other form is the file itself.
 
 import json
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -15,13 +16,17 @@ import ndlayout as nl
 
 from .layouts import check_layout
 
-_folder = tempfile.TemporaryDirectory()
-_PATH = Path(_folder.name) / "fuzzed.safetensors"
+
+@contextmanager
+def _scratch_file():
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder, "fuzzed.safetensors")
 
 
 def _saved(arrays):
-    nl.save(_PATH, arrays)
-    return _PATH.read_bytes()
+    with _scratch_file() as path:
+        nl.save(path, arrays)
+        return path.read_bytes()
 
 
 def _as_lines(file):
@@ -61,13 +66,14 @@ WORDS = [
 
 
 def check(data):
-    _PATH.write_bytes(file := _as_file(data))
-    for mmap in (False, True):
-        try:
-            loaded = nl.load(_PATH, mmap=mmap)
-        except ValueError:
-            return
-        for array in loaded.values() if isinstance(loaded, dict) else [loaded]:
-            check_layout(array.layout, array.dtype)
-            assert array.storage.size <= len(file)
-            assert not array.size or np.asarray(array).shape == array.shape
+    with _scratch_file() as path:
+        size = path.write_bytes(_as_file(data))
+        for mmap in (False, True):
+            try:
+                loaded = nl.load(path, mmap=mmap)
+            except ValueError:
+                continue
+            for array in loaded.values() if isinstance(loaded, dict) else [loaded]:
+                check_layout(array.layout, array.dtype)
+                assert array.storage.size <= size
+                assert not array.size or np.asarray(array).shape == array.shape

@@ -46,5 +46,6 @@ sys.executable = "$out/python"
 END
 
 # Only Python's streams are captured, so that a sanitizer's last words are seen.
-[ $# -gt 0 ] || set -- tests "$out/ndlayout"
-"${fixed[@]}" "$out/python" -m pytest -q --capture=sys -m "not network" "$@"
+# The tests for leaks watch resident memory, which grows while freed blocks are in quarantine.
+"${fixed[@]}" "$out/python" -m pytest -q --capture=sys -m "not network" -k "not leak" \
+  -o testpaths="tests build/sanitize/ndlayout" "$@"

@@ -1,0 +1,12 @@
+"""The fuzzers still fit the package."""
+
+import pytest
+
+from fuzz import formats, safetensors, shape_info
+
+
+@pytest.mark.parametrize("target", [formats, safetensors, shape_info])
+def test_seeds(target):
+    for seed in target.SEEDS:
+        target.check(seed)
+        target.check(seed[:-1])
