@@ -148,5 +148,5 @@ def _ordered_as(kind: str, bits: NDArray) -> NDArray:
     signed = bits.view(f"i{bits.itemsize}")
     if kind == "i":
         return signed
-    flipped: NDArray = (signed >> (8 * bits.itemsize - 1)) & np.iinfo(signed.dtype).max
-    return signed ^ flipped
+    keys: NDArray = signed ^ ((signed >> (8 * bits.itemsize - 1)) & np.iinfo(signed.dtype).max)
+    return keys

@@ -6,10 +6,11 @@ import numpy as np
 
 from .._dtypes import NDArray
 from .._layout.errors import Shape
+from .distances import Gauge
 from .places import AxisTally
 from .reports import Mismatch
 from .slabs import Box
-from .tolerance import Tolerance, Widened
+from .tolerance import Tolerance
 
 _LISTED = 5
 
@@ -18,7 +19,7 @@ class Tally:
     """Its memory does not grow with the arrays. The slabs may come in any order."""
 
     def __init__(self, shape: Shape, tolerance: Tolerance) -> None:
-        self._tolerance = tolerance
+        self._gauge = Gauge(tolerance)
         self.mismatches = 0
         self.nonfinite = 0
         self.first: list[Mismatch] = []
@@ -35,16 +36,15 @@ class Tally:
 
     @np.errstate(all="ignore")
     def add(self, box: Box, a: NDArray, b: NDArray) -> None:
-        wide_a, wide_b = Widened.of(a), Widened.of(b)
-        x, y, error = wide_a.values, wide_b.values, wide_a.distance(wide_b)
-        wrong = error > self._tolerance.atol + self._tolerance.rtol * np.abs(y)
-        finite_error = error
-        if not np.isfinite(error.max()):
+        x, y, error, wrong = self._gauge.measure(a, b)
+        finite_error, worst = error, int(error.argmax())
+        if not np.isfinite(error[worst]):
             finite = np.isfinite(x) & np.isfinite(y)
             unlike = ~finite & (x != y) & ~(np.isnan(x) & np.isnan(y))
             self.nonfinite += int(np.count_nonzero(unlike))
             wrong = np.where(finite, wrong, unlike)
             x, y, finite_error = (np.where(finite, values, 0) for values in (x, y, error))
+            worst = int(finite_error.argmax())
 
         def mismatch_at(linear: int) -> Mismatch:
             inside = np.unravel_index(linear, a.shape)
@@ -52,7 +52,6 @@ class Tally:
             return Mismatch(index, a[inside].item(), b[inside].item(), float(error[linear]))
 
         self._add_direction(x, y)
-        worst = int(finite_error.argmax())
         if finite_error[worst] > (self.largest.error if self.largest else 0):
             self.largest = mismatch_at(worst)
         if count := int(np.count_nonzero(wrong)):
@@ -67,10 +66,10 @@ class Tally:
     def _add_direction(self, x: NDArray, y: NDArray) -> None:
         """Keeps norms and a cosine rather than sums of squares, which overflow and underflow."""
         self.sums = self.sums[0] + x.sum(), self.sums[1] + y.sum()
-        (x, x_unit), (y, y_unit) = _tamed(x), _tamed(y)
+        (x, x_unit, x_norm), (y, y_unit, y_norm) = _tamed(x), _tamed(y)
         old_a, old_b = self.norms
-        new_a = math.hypot(old_a, x_unit * math.sqrt(_dot(x, x)))
-        new_b = math.hypot(old_b, y_unit * math.sqrt(_dot(y, y)))
+        new_a = math.hypot(old_a, x_norm)
+        new_b = math.hypot(old_b, y_norm)
         if new_a and new_b:
             self._cosine *= (old_a / new_a) * (old_b / new_b)
             if dot := _dot(x, y):
@@ -78,10 +77,14 @@ class Tally:
         self.norms = new_a, new_b
 
 
-def _tamed(values: NDArray) -> tuple[NDArray, float]:
-    """Numbers that are safe to square, and their unit."""
-    peak = float(np.abs(values).max())
-    return (values, 1.0) if peak == 0 or 1e-100 < peak < 1e100 else (values / peak, peak)
+def _tamed(values: NDArray) -> tuple[NDArray, float, float]:
+    """Numbers that are safe to multiply, their unit, and the norm."""
+    unit, square = 1.0, _dot(values, values)
+    if not 1e-200 < square < 1e200:
+        unit = float(np.abs(values).max()) or 1.0
+        values = values / unit
+        square = _dot(values, values)
+    return values, unit, unit * math.sqrt(square)
 
 
 def _dot(x: NDArray, y: NDArray) -> float:

@@ -1,0 +1,60 @@
+"""The distances between two slabs of any dtypes, with nothing lost that could hide a mismatch."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._dtypes import NDArray
+from .tolerance import Tolerance
+
+
+class Distances(NamedTuple):
+    """Flat arrays, which are valid until the next slab is measured."""
+
+    a: NDArray  # float64 or complex128
+    b: NDArray
+    error: NDArray  # zero only where they are equal
+    exceeds: NDArray  # whether it is beyond the tolerance; meaningless beside a NaN or an infinity
+
+
+class Gauge:
+    """It keeps its buffers, since faulting in fresh ones takes longer than the arithmetic."""
+
+    def __init__(self, tolerance: Tolerance) -> None:
+        self._tolerance = tolerance
+        self._buffers: dict[str, NDArray] = {}
+
+    def measure(self, a: NDArray, b: NDArray) -> Distances:
+        x, y = self._widened("a", a), self._widened("b", b)
+        difference = np.subtract(x, y, out=self._buffer("a - b", x.size, x, y))
+        if _is_wide(a) or _is_wide(b):
+            difference += _rounded_off(a, x) - _rounded_off(b, y)
+        error = np.abs(difference, out=self._buffer("error", x.size))
+        allowed = np.abs(y, out=self._buffer("allowed", x.size))
+        allowed *= self._tolerance.rtol
+        allowed += self._tolerance.atol
+        return Distances(x, y, error, error > allowed)
+
+    def _widened(self, name: str, slab: NDArray) -> NDArray:
+        flat = self._buffer(name, slab.size, slab)
+        np.copyto(flat.reshape(slab.shape), slab, casting="unsafe")
+        return flat
+
+    def _buffer(self, name: str, size: int, *holding: NDArray) -> NDArray:
+        if name not in self._buffers or self._buffers[name].size < size:
+            is_complex = any(values.dtype.kind == "c" for values in holding)
+            self._buffers[name] = np.empty(size, complex if is_complex else float)
+        return self._buffers[name][:size]
+
+
+def _is_wide(slab: NDArray) -> bool:
+    return slab.dtype.kind in "iu" and slab.itemsize == 8
+
+
+def _rounded_off(slab: NDArray, widened: NDArray) -> NDArray | int:
+    """What a 64-bit integer lost as a float. Each of its halves fits a float exactly."""
+    if not _is_wide(slab):
+        return 0
+    low = slab.ravel() & 0xFFFFFFFF
+    lost: NDArray = ((slab.ravel() - low).astype(float) - widened) + low
+    return lost
