@@ -195,3 +195,10 @@ def test_a_packed_reference():
     reference = nl.asarray(values).to("Ab4a", "int4")
     assert nl.compare(values, reference)
     assert nl.guess_layout(values.T, reference)[0].format == "ba"
+
+
+def test_one_channel_in_a_block_with_padded_rows_and_planes():
+    reference = normal(2, 1, 5, 7)
+    gaps = [(2, lambda n: 8 * 8), (1, lambda n: 6 * 8 * 8)]
+    best = guessed(reference, reference, "aBcd8b", gaps, dtype="f4")[0]
+    assert best.vendors == ("rknn:NC1HWC2,c2=8,pad=h:6,pad=w:8",)

@@ -118,6 +118,11 @@ def _lines(x: NDArray, y: NDArray, is_integer: bool) -> list[tuple[float, float]
     for _ in range(2):
         distance = abs(y - gain * x - zero)
         near = distance <= 6 * np.median(distance) + is_integer
+        if is_integer:
+            # Near a limit only the noise that points inward was kept, which would flatten the line.
+            middle, reach = (y.max() + y.min()) / 2, np.ptp(y) / 2 - 3 * np.median(distance)
+            inside = near & (abs(gain * x + zero - middle) <= reach)
+            near = inside if inside.sum() > max(near.sum() / 4, 32) else near
         if not near.any() or not np.ptp(x[near]):
             break
         x_near, y_near = x[near], y[near]

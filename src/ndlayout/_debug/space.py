@@ -7,7 +7,7 @@ vary independently. The size of the dump settles one gap, so a pitch is solved f
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
@@ -158,19 +158,23 @@ def _unblocked(shape: Shape) -> Iterator[_Blocking]:
     yield _Blocking({}, ((),))
 
 
-def _one_block(shape: Shape, blocks: tuple[int, ...] = _SINGLE_BLOCKS) -> Iterator[_Blocking]:
-    for block, axis in itertools.product(blocks, range(len(shape))):
-        if shape[axis] > 1:  # or else it is only a gap
-            yield _Blocking({axis: block}, ((Digit(axis, 1, block, True),),))
+def _blocks_of(axes: Sequence[int], blocks: tuple[int, ...]) -> Iterator[_Blocking]:
+    for block, axis in itertools.product(blocks, axes):
+        yield _Blocking({axis: block}, ((Digit(axis, 1, block, True),),))
+
+
+def _one_block(shape: Shape) -> Iterator[_Blocking]:
+    """A block of a unit axis is only a gap, which the stages with two gaps find."""
+    return _blocks_of([axis for axis, extent in enumerate(shape) if extent > 1], _SINGLE_BLOCKS)
 
 
 def _one_usual_block(shape: Shape) -> Iterator[_Blocking]:
     yield from _unblocked(shape)
-    yield from _one_block(shape, _USUAL_BLOCKS)
+    yield from _blocks_of(range(len(shape)), _USUAL_BLOCKS)
 
 
 def _one_rare_block(shape: Shape) -> Iterator[_Blocking]:
-    return _one_block(shape, _SINGLE_BLOCKS[len(_USUAL_BLOCKS) :])
+    return _blocks_of(range(len(shape)), _SINGLE_BLOCKS[len(_USUAL_BLOCKS) :])
 
 
 def _loose_block(shape: Shape) -> Iterator[_Blocking]:
