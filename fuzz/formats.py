@@ -1,5 +1,7 @@
 """Format strings. An input is a byte for the dtype, one for each extent, a newline and a format."""
 
+import math
+
 import numpy as np
 
 from ndlayout import Layout, LayoutError
@@ -43,6 +45,7 @@ def check(data):
     check_layout(layout, dtype)
     if layout.format is not None:
         assert Layout(layout.format, shape, dtype) == layout
+    assert math.prod(layout.physical_shape) <= layout.span
     if layout.size:
         last = tuple(extent - 1 for extent in shape)
         assert layout.index(layout.offset(last)) == last

@@ -180,3 +180,9 @@ def test_a_failed_save_leaves_the_earlier_file(tmp_path):
         nl.save(tmp_path / "missing" / "a.npy", 1)
     assert list(tmp_path.iterdir()) == [path]
     assert nl.load(path)["x"].tolist() == [1]
+
+
+def test_more_physical_axes_than_a_shape_can_have(tmp_path):
+    x = nl.ones(3, layout="a" + "1a" * 40)
+    nl.save(tmp_path / "x.safetensors", x)
+    assert nl.load(tmp_path / "x.safetensors").layout == x.layout

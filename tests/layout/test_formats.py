@@ -199,3 +199,13 @@ def test_mutated_formats_parse_or_raise_layout_error():
         accepted += 1
         assert Layout(layout.format, layout.shape, "float32") == layout
     assert accepted > 100
+
+
+def test_an_empty_axis_has_no_padding():
+    """Else `.physical` would be a view of memory that was never allocated."""
+    assert Layout("ab,pad=a:1000", (0, 3)).physical_shape == (0, 3)
+
+
+def test_a_spelling_too_long_to_be_read_is_no_format():
+    options = "".join(f",align={letter}:4" for letter in "abcdefghijklmnopqrstuvwxy")
+    assert Layout("C" + options, (1,) * 25, "float32").format is None

@@ -37,6 +37,10 @@ def test_running_out_of_address_space():
         logical = np.arange(1 << 22, dtype="f4").reshape(4, 64, 128, 128)
         x, out = nl.asarray(logical), nl.empty(logical.shape, dtype="f4", layout="nhwc")
         nl.set_num_threads(1)
+        leave(50)
+        with pytest.raises(MemoryError, match="load LLVM"):
+            nl.copyto(out, x)
+        leave(1000)
         nl.copyto(out, x)
         held = x + x
         out.storage[:], before = 0, thread_count()
@@ -48,6 +52,8 @@ def test_running_out_of_address_space():
         for call in (lambda: x.to("nhwc"), lambda: x + x, lambda: nl.zeros(1 << 20)):
             with pytest.raises(MemoryError):
                 call()
+        with pytest.raises(MemoryError, match="compile"):
+            nl.tanh(x, out=out)
         del held  # the pool gives this back to make room for another size
         nl.zeros(1 << 20)
 

@@ -33,6 +33,12 @@ _WRITE_FIRST_ARGUMENT = {
 _WRITE_FIRST_ARGUMENT |= {np.ndarray.sort, np.ndarray.partition}
 _ELEMENTWISE = {np.where, np.clip, np.round, np.around, np.fix, np.nan_to_num, np.isclose, np.isin}
 _ELEMENTWISE |= {np.isposinf, np.isneginf, np.angle, np.sinc, np.i0, np.copy}
+# In older NumPy, functions written in C have no signature.
+_UNSIGNED: dict[Any, list[str]] = {
+    np.copyto: ["dst"],
+    np.dot: ["a", "b", "out"],
+    np.concatenate: ["arrays", "axis", "out"],
+}
 
 
 def delegate(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -138,7 +144,7 @@ def _parameters(function: Callable[..., Any]) -> list[str]:
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
-        return []
+        return _UNSIGNED.get(function, [])
     return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 

@@ -9,6 +9,7 @@ from .._array.array import Array
 from .._dtypes import DType
 from .._layout import Layout
 from .._layout.derived import copy_layout
+from .._layout.errors import MAX_RANK
 from .sizes import byte_count
 from .sources import InFile, InMemory, Source
 
@@ -48,9 +49,9 @@ class Tensor:
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
-        """The physical shape, or a flat one where that would leave out gaps."""
-        form = self.layout._form
-        return self.layout.physical_shape if form.span == form.padded_size else (form.span,)
+        """The physical shape, or a flat one where that would leave out gaps or is too long."""
+        form, shape = self.layout._form, self.layout.physical_shape
+        return shape if form.span == form.padded_size and len(shape) <= MAX_RANK else (form.span,)
 
 
 class Sharding(NamedTuple):

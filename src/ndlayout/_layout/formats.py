@@ -5,11 +5,9 @@ import re
 
 from .errors import LayoutError, RankError, Shape
 from .grammar import parse_plain, parse_tag, positive, with_options
-from .recipe import LETTERS, Recipe, needs_dtype, spell_with
+from .recipe import LETTERS, MAX_LENGTH, Recipe, needs_dtype, spell_with
 from .vendors import NOTATIONS, VENDORS, Vendor
 from .xla import parse_xla
-
-MAX_LENGTH = 256
 
 _BY_NAME = {vendor.name.lower(): vendor for vendor in VENDORS}
 _PARAMETER = re.compile(r"(\w+)=([0-9]+)|(pack)([0-9]+)")

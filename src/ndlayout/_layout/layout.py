@@ -25,7 +25,7 @@ from .errors import (
     normalize_index,
 )
 from .form import Form, from_strides
-from .recipe import Recipe, build, dense_recipe, recipe_of, spell
+from .recipe import MAX_LENGTH, Recipe, build, dense_recipe, recipe_of, spell
 
 Order: TypeAlias = Literal["C", "F"]
 
@@ -382,7 +382,7 @@ def _named(text: str, shape: Shape, itemsize: float | None) -> Layout:
 
 
 def context(text: str, shape: Shape) -> str:
-    return f"format {text[: formats.MAX_LENGTH]!r} with shape {shape}"
+    return f"format {text[:MAX_LENGTH]!r} with shape {shape}"
 
 
 @lru_cache(maxsize=1024)

@@ -9,6 +9,7 @@ from .errors import MAX_BYTES, LayoutError, Shape
 from .form import Form, Gap, Spacing
 
 LETTERS = string.ascii_lowercase
+MAX_LENGTH = 256  # of a format
 
 
 class Piece(NamedTuple):
@@ -120,11 +121,12 @@ def recipe_of(form: Form) -> Recipe | None:
 
 
 def spell(recipe: Recipe) -> str | None:
-    """The positional spelling; None if there are more axes than letters."""
+    """The positional spelling; None if there are more axes than letters, or it is too long."""
     if not 0 < recipe.ndim <= len(LETTERS):
         forward = range(recipe.ndim)
         return {Recipe.plain(forward[::-1]): "F", Recipe.plain(forward): "C"}.get(recipe)
-    return spell_with(recipe, LETTERS)
+    text = spell_with(recipe, LETTERS)
+    return text if len(text) <= MAX_LENGTH else None
 
 
 def spell_with(recipe: Recipe, letters: str) -> str:
@@ -152,7 +154,8 @@ def _padded_extent(axis: int, extent: int, pad: int | None, block: int) -> int:
         raise LayoutError(
             f"pad={pad} is less than the extent of axis {axis}; make it {extent} or more"
         )
-    return _round_up(pad or extent, block)
+    # An empty array has no memory, so its physical shape must be empty too.
+    return _round_up(pad or extent, block) if extent else 0
 
 
 def _spaced(run: int, gap: Gap, itemsize: float, axis: int) -> int:

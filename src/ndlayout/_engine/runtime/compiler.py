@@ -8,13 +8,12 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import llvmlite.binding as llvm
-
 from .. import codegen
 from ..codegen.kernel import SYMBOL, generate
 from ..plan.spec import KernelSpec
 from ..target import Target
 from . import disk_cache
+from .backend import llvm, require_room
 
 # Held across a fork, so that no child inherits LLVM in the middle of a compilation.
 _lock = threading.RLock()
@@ -38,6 +37,7 @@ def kernel(spec: KernelSpec, target: Target) -> Kernel:
 
 @lru_cache(maxsize=512)
 def _load(spec: KernelSpec, target: Target) -> Kernel:
+    require_room()
     key = f"{_generator_version()} {target} {spec}"
     code = disk_cache.read(key)
     if code is None:
@@ -49,6 +49,7 @@ def _load(spec: KernelSpec, target: Target) -> Kernel:
 
 
 def emit_object(text: str, target: Target) -> bytes:
+    require_room(len(text))
     with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         module.verify()
         return bytes(machine(target).emit_object(module))

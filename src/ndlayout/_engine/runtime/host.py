@@ -6,9 +6,8 @@ import subprocess
 import sys
 from functools import cache
 
-import llvmlite.binding as llvm
-
 from ..target import Target
+from .backend import llvm
 
 # llvmlite cannot list a named CPU's features, but LLVM inlines a function only into one that has
 # all of its features. An unknown name aborts inside LLVM, so another process asks.
