@@ -10,7 +10,17 @@ import sys
 
 from tests.support import dnnl
 
-SUITES = ["conversions", "computing", "images", "quantization", "exchange", "native"]
+SUITES = [
+    "conversions",
+    "avx2",
+    "sweep",
+    "computing",
+    "images",
+    "quantization",
+    "exchange",
+    "native",
+    "fixed_costs",
+]
 
 
 def measure(suite_name, match):
@@ -21,16 +31,24 @@ def measure(suite_name, match):
     suite = importlib.import_module(f".{suite_name}", __package__)
     for case in suite.CASES:
         if re.search(match, case.name):
-            print(json.dumps([case.name, medians(suite.contenders(case))]), flush=True)
+            if hasattr(suite, "measure"):
+                times = suite.measure(case)
+            else:
+                times = medians(suite.contenders(case), **getattr(suite, "TIMING", {}))
+            print(json.dumps([case.name, times]), flush=True)
 
 
-def in_own_process(suite, match, threads):
+def in_own_process(suite, match, threads, environment):
     """Peers fix their thread counts when they load, so each count gets a process."""
     cores = sorted(os.sched_getaffinity(0))[:threads]
-    counts = dict.fromkeys(["OMP_NUM_THREADS", "NDLAYOUT_NUM_THREADS"], str(threads))
+    counts = dict.fromkeys(
+        ["OMP_NUM_THREADS", "RAYON_NUM_THREADS", "NDLAYOUT_NUM_THREADS"], str(threads)
+    )
     command = [sys.executable, "-m", __package__, suite, "--match", match, "--measure"]
     output = subprocess.check_output(
-        command, env=os.environ | counts, preexec_fn=lambda: os.sched_setaffinity(0, cores)
+        command,
+        env=os.environ | counts | environment,
+        preexec_fn=lambda: os.sched_setaffinity(0, cores),
     )
     return dict(map(json.loads, output.splitlines()))
 
@@ -49,10 +67,13 @@ def main():
     from . import report
 
     for suite in options.suites or SUITES:
-        # A suite with a table of its own has no threads to count, and no copy to be held against.
-        own_table = getattr(importlib.import_module(f".{suite}", __package__), "markdown", None)
-        counts = [1] if own_table else sorted({1, len(os.sched_getaffinity(0))})
-        results = {n: in_own_process(suite, options.match, n) for n in counts}
+        # A suite with a table of its own runs on one thread, unless it says otherwise.
+        module = importlib.import_module(f".{suite}", __package__)
+        own_table = getattr(module, "markdown", None)
+        threaded = getattr(module, "THREADED", not own_table)
+        counts = sorted({1, len(os.sched_getaffinity(0))}) if threaded else [1]
+        environment = getattr(module, "ENVIRONMENT", {})
+        results = {n: in_own_process(suite, options.match, n, environment) for n in counts}
         print(text := (own_table or report.markdown)(results))
         if options.write:
             report.write(suite, text)

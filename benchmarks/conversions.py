@@ -1,9 +1,6 @@
 """The conversion suite, beside oneDNN's reorder, PyTorch's `copy_`, NumPy and ncnn."""
 
 import contextlib
-import itertools
-import math
-import re
 from typing import NamedTuple
 
 import ncnn
@@ -12,6 +9,7 @@ import numpy as np
 import ndlayout as nl
 from tests.support import dnnl, oracle
 
+from .strides import strided_pairs
 from .timing import aligned, as_tensor, plain_copies
 
 
@@ -89,7 +87,7 @@ def contenders(case):
         logical, ours[0] = np.flip(logical, case.reversed_axis), ours[0].flip(case.reversed_axis)
     expected = oracle.pack(logical.astype(dtype), tags[1])
 
-    pairs = list(_strided_pairs(case.shape, (source, result), tags))
+    pairs = list(strided_pairs(case.shape, (source, result), tags))
     calls = {"ndlayout": lambda: nl.copyto(ours[1], ours[0])}
     if case.reversed_axis is None:
         tensors = [(as_tensor(to), as_tensor(of)) for of, to in pairs]
@@ -115,55 +113,6 @@ def contenders(case):
     if case.source == "ncnn":
         calls["ncnn"] = _ncnn_packing(source, expected)
     return calls | plain_copies(source.nbytes + result.nbytes)
-
-
-def _strided_pairs(shape, arrays, tags):
-    """The conversion as copies between strided views, which is the best that strides can do.
-
-    A ragged axis takes two, and the zeros already in the padding are left as they are.
-    """
-    digits = [_digits(array, tag) for array, tag in zip(arrays, tags)]
-    parts = []
-    for axis, extent in enumerate(shape):
-        weights = sorted({weight for own in digits for weight in own[axis]}, reverse=True)
-        strides = [[_offset(own[axis], weight) for weight in weights] for own in digits]
-        parts.append([])
-        start = 0
-        for level, weight in enumerate(weights):
-            if count := (extent - start) // weight:
-                counts = [count, *(a // b for a, b in itertools.pairwise(weights[level:]))]
-                starts = [_offset(own[axis], start) for own in digits]
-                parts[-1].append((counts, starts, [own[level:] for own in strides]))
-                start += count * weight
-    for box in itertools.product(*parts):
-        yield [
-            np.ndarray(
-                [count for counts, _, _ in box for count in counts],
-                array.dtype,
-                array,
-                sum(starts[side] for _, starts, _ in box),
-                [stride for _, _, strides in box for stride in strides[side]],
-            )
-            for side, array in enumerate(arrays)
-        ]
-
-
-def _digits(array, tag):
-    """For each axis, the byte stride of each weight."""
-    words = re.findall(r"(\d*)(\D)", tag.lower())
-    digits = {}
-    for place, (_, letter) in enumerate(words):
-        weight = math.prod(int(n) for n, other in words[place + 1 :] if other == letter)
-        digits.setdefault(ord(letter) - ord("a"), {})[weight] = array.strides[place]
-    return digits
-
-
-def _offset(digits, index):
-    offset = 0
-    for weight in sorted(digits, reverse=True):
-        value, index = divmod(index, weight)
-        offset += value * digits[weight]
-    return offset
 
 
 def _ncnn_packing(source, expected):

@@ -24,10 +24,13 @@ def as_tensor(array):
     return torch.from_numpy(array)
 
 
-def plain_copies(nbytes_moved):
+def plain_copies(nbytes_moved, arenas=None):
     """Copies that read and write this many bytes in all. The faster one counts."""
-    source, destination = (aligned(nbytes_moved // 8, np.float32) for _ in range(2))
-    source[:] = 1
+    if arenas:
+        source, destination = (arena.view(np.float32)[: nbytes_moved // 8] for arena in arenas[:2])
+    else:
+        source, destination = (aligned(nbytes_moved // 8, np.float32) for _ in range(2))
+        source[:] = 1
     tensors = as_tensor(destination), as_tensor(source)
     return {
         "copy:memcpy": lambda: np.copyto(destination, source),
@@ -35,14 +38,14 @@ def plain_copies(nbytes_moved):
     }
 
 
-def medians(contenders):
+def medians(contenders, rounds=ROUNDS, burst_seconds=BURST_SECONDS):
     """Seconds per call. Contenders take turns, each running a warm-up call and then a burst."""
     samples = {name: [] for name in contenders}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, call in contenders.items():
             time.sleep(PAUSE_SECONDS)
             call()
-            burst, deadline = [], time.perf_counter() + BURST_SECONDS
+            burst, deadline = [], time.perf_counter() + burst_seconds
             while not burst or time.perf_counter() < deadline:
                 start = time.perf_counter()
                 call()

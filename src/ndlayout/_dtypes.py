@@ -1,13 +1,16 @@
 """The dtypes that an array may have. ml_dtypes is imported only when one of its own is named."""
 
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike as DTypeLike
+else:
+    DTypeLike = Any  # importing numpy.typing is slow
 
 DType: TypeAlias = np.dtype[Any]
-DTypeLike: TypeAlias = npt.DTypeLike
-NDArray: TypeAlias = npt.NDArray[Any]
+NDArray: TypeAlias = np.ndarray[Any, DType]
 
 NUMBERS = frozenset([bool, int, float, complex])  # Python's own, which have no dtype
 

@@ -90,7 +90,13 @@ def test_one_pass_on_either_engine(engine, dtype, granularity, real):
 
 def test_int32_is_exact_where_float32_is_not(engine):
     x = np.array([2.0**24, 2.5, -1e30, np.inf, np.nan], "f4")
-    assert nl.quantize(x, 1, 1, dtype="int32").tolist() == [2**24 + 1, 3, -(2**31), 2**31 - 1, 0]
+    assert nl.quantize(x, 1, 1, dtype="int32").tolist() == [
+        2**24 + 1,
+        3,
+        -(2**31),
+        2**31 - 1,
+        -(2**31),
+    ]
     assert nl.dequantize(np.array([2**30 + 3], "i4"), 0.5, 2**30).tolist() == [1.5]
 
 

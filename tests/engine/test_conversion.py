@@ -139,16 +139,18 @@ def test_same_bytes_as_onednn(jit, seed):
         ((4_500_003,), "a", "a", "f4", "f2"),
     ],
 )
-def test_large_outputs_stream_only_when_aligned(cpu, shape, source_tag, tag, source_dtype, dtype):
+def test_large_outputs_at_any_alignment(cpu, shape, source_tag, tag, source_dtype, dtype):
     logical = np.random.default_rng(0).integers(0, 250, shape, np.uint8).astype(source_dtype)
     source = nl.from_physical(oracle.pack(logical, source_tag), source_tag, shape)
     expected = oracle.pack(logical.astype(dtype), tag)
-    for by in (0, 16):
+    for by in (0, 16, 1):
         buffer = misaligned(expected.nbytes, by)
         buffer[:] = JUNK
         report = nl.explain(nl.copyto, nl.from_physical(buffer, tag, shape, dtype), source)
-        if by or host.target().streams_well:
-            assert ("streaming" in report) == (by == 0)
+        # Long runs stream from their first whole line on. Blocks of 16 are too short to cut.
+        possible = by == 0 or (by == 16 and tag != "aBcd16b")
+        if not possible or host.target().streams_well:
+            assert ("streaming" in report) == possible
         assert np.array_equal(buffer, expected.reshape(-1).view(np.uint8))
 
 

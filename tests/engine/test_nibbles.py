@@ -26,7 +26,12 @@ def holding(rng, logical, tag):
 
 def test_known_bytes(engine):
     x = nl.asarray([1, -2, 7], dtype="int4")
-    assert (x.storage.tobytes(), x.shape, x.nbytes, x.tolist()) == (b"\xe1\x07", (3,), 2, [1, -2, 7])
+    assert (x.storage.tobytes(), x.shape, x.nbytes, x.tolist()) == (
+        b"\xe1\x07",
+        (3,),
+        2,
+        [1, -2, 7],
+    )
     assert nl.arange(8).to(dtype="uint4").storage.view("<u4") == 0x76543210
     assert nl.from_physical(b"\xe1\x07", "C", 3, "int4")[1:].to(dtype="f4").tolist() == [-2, 7]
     assert nl.Layout("ab,align=a:4", (3, 5), "int4").strides == (8, 1)

@@ -79,7 +79,8 @@ def test_any_sizes_and_orders(seed):
 
 
 @pytest.mark.parametrize(
-    ("pixel", "tag", "dtype"), [("bgr", "acdb", "f2"), ("nv12", "aBcd4b", "f4"), ("gray", "abcd", "i1")]
+    ("pixel", "tag", "dtype"),
+    [("bgr", "acdb", "f2"), ("nv12", "aBcd4b", "f4"), ("gray", "abcd", "i1")],
 )
 def test_kernels_give_the_bits_of_numpy_on_every_cpu(cpu, monkeypatch, pixel, tag, dtype):
     frame = frame_of(pixel, 30, 50)
@@ -95,7 +96,9 @@ def test_kernels_give_the_bits_of_numpy_on_every_cpu(cpu, monkeypatch, pixel, ta
 def test_values_are_the_formula_in_float32(engine, tag, dtype):
     frame = frame_of("bgr", 11, 37)
     pixels = opencv(frame, "bgr").astype("f4")
-    expected = (pixels * np.float32(1 / 255) - MEAN[:, None, None]) / STD[:, None, None]
+    mean, std = (values.astype("f8")[:, None, None] for values in (MEAN, STD))
+    expected = (pixels - (mean / (1 / 255)).astype("f4")) * (1 / 255 / std).astype("f4")
+    assert np.abs(expected - (pixels.astype("f8") / 255 - mean) / std).max() < 4e-7
     out = dirty(np.zeros(expected.shape, dtype), tag)
     assert to_tensor(frame, pixel="bgr", mean=MEAN, std=STD, out=out) is out
     assert_holds(out, expected.astype(dtype))
@@ -117,7 +120,9 @@ def test_views_are_read_where_they_lie(engine, view):
     report = nl.explain(to_tensor, frame, size=(17, 33))
     assert report.engines == (engine,)
     assert "copy" not in report
-    assert_within_a_level(to_tensor(frame, size=(17, 33), scale=1), opencv(frame, "rgb", size=(17, 33)))
+    assert_within_a_level(
+        to_tensor(frame, size=(17, 33), scale=1), opencv(frame, "rgb", size=(17, 33))
+    )
 
 
 @pytest.mark.parametrize("pixel", ["nv12", "i420"])
@@ -166,7 +171,9 @@ def test_batches(pixel):
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "P", "CMYK"])
 def test_pil_images(mode):
     image = PIL.Image.fromarray(frame_of("rgb", 6, 9)).convert(mode)
-    assert np.array_equal(to_tensor(image, scale=1), opencv(np.asarray(image.convert("RGB")), "rgb"))
+    assert np.array_equal(
+        to_tensor(image, scale=1), opencv(np.asarray(image.convert("RGB")), "rgb")
+    )
 
 
 def test_a_frame_that_shares_memory_with_out():

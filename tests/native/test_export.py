@@ -93,6 +93,18 @@ def test_fused_functions_with_views_constants_and_reductions(machine, tmp_path):
     )
 
 
+def test_quantising_and_float8(machine, tmp_path):
+    def function(x):
+        q = nl.quantize(x, TABLE / 50, 3, axis=3)
+        return q, nl.dequantize(q, 0.5).to(dtype="float8_e4m3fn")
+
+    options, *tools = machine
+    files = nl.export(tmp_path / "quantise", X, function=function, **options)
+    q = np.clip(np.rint(X / (TABLE / 50)) + 3, -128, 127)
+    expected = q.astype("i1").tobytes() + (q / 2).astype(oracle.FLOAT8[0]).tobytes()
+    assert run_in_c(files, [X], 2, *tools) == expected
+
+
 def test_our_own_functions_are_accurate_there_too(machine, tmp_path):
     def function(x):
         return np.exp(x), np.log(abs(x)), np.tanh(x), np.sin(x * 1e6), abs(x) ** x, x.sum()

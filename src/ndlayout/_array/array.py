@@ -92,6 +92,11 @@ class Array(Methods, Contents):
         """The bytes that the layout spans, from the lowest address: a flat uint8 view."""
         return self._operand.storage()
 
+    @property
+    def base(self) -> NDArray:
+        """`storage`, and never None: code that asks, such as Dask's, treats it as a view."""
+        return self.storage
+
     # Converting
 
     def to(

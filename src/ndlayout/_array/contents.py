@@ -9,7 +9,7 @@ from .._dtypes import DTypeLike, NDArray
 from .._engine import execute
 from .._engine.operand import Operand
 from .._engine.runtime._native import Exporter
-from .._interop import buffer, dlpack
+from .._interop import buffer, dask, dlpack
 from .._layout.layout import Order
 from .printing import array_repr, array_str
 
@@ -71,9 +71,11 @@ class Contents(Exporter):
         return self._native
 
     def __dask_tokenize__(self) -> object:
-        from .._interop import dask
-
         return dask.token(self._operand)
+
+    def __sizeof__(self) -> int:
+        """With its storage, so that Dask's workers know when to spill."""
+        return super().__sizeof__() + dask.footprint(self._operand)
 
     def __bool__(self) -> bool:
         return bool(self._values())

@@ -7,7 +7,6 @@ from typing import Any, Protocol, Self, SupportsIndex, TypeVar, overload
 import numpy as np
 
 from .._dtypes import DType, DTypeLike, bytes_for
-from .._interop import dask
 from .._layout import Layout, LayoutLike
 from .._layout.errors import IntsLike, normalize_axes
 from .operators import Operators
@@ -93,11 +92,6 @@ class Methods(Operators):
         return bytes_for(self.size, self.dtype)
 
     @property
-    def base(self) -> Any:
-        """`storage`, and never None: code that asks, such as Dask's, treats it as a view."""
-        return self.storage  # type: ignore[attr-defined]  # a stand-in has neither
-
-    @property
     def device(self) -> str:
         """Always "cpu"."""
         return "cpu"
@@ -106,11 +100,6 @@ class Methods(Operators):
         if not self.ndim:
             raise TypeError("len() of a 0-d array")
         return self.shape[0]
-
-    def __sizeof__(self) -> int:
-        """With its storage, so that Dask's workers know when to spill."""
-        operand = getattr(self, "_operand", None)  # a stand-in has none
-        return super().__sizeof__() + (dask.footprint(operand) if operand else 0)
 
     # Views
 

@@ -1,6 +1,7 @@
 """The compiled engine: plans a call once, then launches its kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +19,7 @@ from .plan.reduction import ReductionPlan
 from .plan.spec import NoKernel as NoKernel
 from .plan.stage import Stage
 from .runtime import compiler, host
-from .runtime._native import allocate, borrow, launch
+from .runtime._native import Memory, allocate, borrow, launch
 from .runtime.threads import get_num_threads
 from .target import CACHE_LINE, Target
 
@@ -33,9 +34,7 @@ class Launch(NamedTuple):
     kernels: tuple[compiler.Kernel, ...]
     program: bytes
     chunks: int
-
-    def threads(self) -> int:
-        return min(get_num_threads(), self.chunks // 2) if self.chunks > 3 else 1
+    used: Callable[[Sequence[Memory]], Sequence[Memory]]  # picks the stage's operands
 
 
 class Compiled:
@@ -44,47 +43,47 @@ class Compiled:
     def __init__(self, outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> None:
         self.outputs, self.layouts, self.target = outputs, layouts, host.target()
         self.may_stream = may_stream(outputs, layouts)
-        self.plans: dict[bool, tuple[Launch, ...]] = {}
+        self.plans: dict[int | None, tuple[Launch, ...]] = {}
         self.scratch_bytes = 0
         _check_compilable(outputs)
         if not self.may_stream:  # otherwise it depends on the addresses
-            self._plan(stream=False)
+            self._plan(phase=None)
 
     def __call__(self, operands: Sequence[Operand]) -> None:
+        launches = self._launches(operands) if self.may_stream else self.plans[None]
         memories = [operand.memory for operand in operands]
         memories += _HALVES, allocate(self.scratch_bytes) if self.scratch_bytes else _HALVES
-        for step in self._launches(operands):
-            used = map(memories.__getitem__, step.stage.operands)
-            launch(step.program, step.chunks, step.threads(), *used)
+        for _, _, program, chunks, used in launches:
+            launch(program, chunks, _threads(chunks), *used(memories))
 
     def explain(self, operands: Sequence[Operand]) -> Step:
         lines = []
         for step in self._launches(operands):
-            lines.append(f"{step.stage.title}, threads: {step.threads()}")
+            lines.append(f"{step.stage.title}, threads: {_threads(step.chunks)}")
             lines += [f"  {line}" for plan in step.stage.schedules for line in plan.describe()]
         return Step("jit", signature(operands, len(self.outputs)), lines)
 
     def _launches(self, operands: Sequence[Operand]) -> tuple[Launch, ...]:
-        stream = self.may_stream and _suits_streaming(operands, len(self.outputs))
-        return self.plans.get(stream) or self._plan(stream)
+        phase = _phase(operands, len(self.outputs)) if self.may_stream else None
+        return self.plans.get(phase) or self._plan(phase)
 
-    def _plan(self, stream: bool) -> tuple[Launch, ...]:
-        stages, self.scratch_bytes = plan_call(self.outputs, self.layouts, self.target, stream)
-        self.plans[stream] = tuple(_launch(stage, self.target) for stage in stages)
-        return self.plans[stream]
+    def _plan(self, phase: int | None) -> tuple[Launch, ...]:
+        stages, self.scratch_bytes = plan_call(self.outputs, self.layouts, self.target, phase)
+        self.plans[phase] = tuple(_launch(stage, self.target) for stage in stages)
+        return self.plans[phase]
 
 
 def plan_call(
-    outputs: tuple[Expr, ...], layouts: Sequence[Layout], target: Target, stream: bool
+    outputs: tuple[Expr, ...], layouts: Sequence[Layout], target: Target, phase: int | None
 ) -> tuple[list[Stage], int]:
-    """The stages, and how many bytes of scratch memory they need."""
+    """The stages, and how many bytes of scratch memory they need. For `phase`, see `schedule`."""
     _check_compilable(outputs)
     if any(is_packed(node.dtype) for node in walk(outputs)):
-        return plan_nibbles(outputs, layouts, target, stream), 0
+        return plan_nibbles(outputs, layouts, target, phase), 0
     if reductions(outputs):
         plan = ReductionPlan(outputs, layouts, target)
         return plan.stages, plan.scratch_bytes
-    return plan_elementwise(outputs, layouts, target, stream), 0
+    return plan_elementwise(outputs, layouts, target, phase), 0
 
 
 def may_stream(outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> bool:
@@ -97,6 +96,10 @@ def chunks_of(stage: Stage) -> int:
     return min(max(moved // CHUNK_BYTES, 1), max(plan.tasks for plan in stage.schedules), 1 << 20)
 
 
+def _threads(chunks: int) -> int:
+    return min(get_num_threads(), chunks // 2) if chunks > 3 else 1
+
+
 def _check_compilable(outputs: tuple[Expr, ...]) -> None:
     if len(outputs) == 1 and outputs[0].op == "load":
         return
@@ -107,13 +110,12 @@ def _check_compilable(outputs: tuple[Expr, ...]) -> None:
             raise NoKernel(f"there is no kernel for {node.op} of {node.args[0].dtype}")
 
 
-def _suits_streaming(operands: Sequence[Operand], destinations: int) -> bool:
-    """They start on cache lines, and reading them has not brought them into the cache anyway."""
+def _phase(operands: Sequence[Operand], destinations: int) -> int | None:
+    """How far into a cache line they all start; None if one is read, and so is cached anyway."""
     addresses = [operand.memory.address for operand in operands]
-    return not any(
-        address % CACHE_LINE or address in addresses[destinations:]
-        for address in addresses[:destinations]
-    )
+    phase, *others = {address % CACHE_LINE for address in addresses[:destinations]}
+    read = not set(addresses[:destinations]).isdisjoint(addresses[destinations:])
+    return None if others or read else phase
 
 
 def _launch(stage: Stage, target: Target) -> Launch:
@@ -126,4 +128,5 @@ def _launch(stage: Stage, target: Target) -> Launch:
         header += [kernel.address, plan.tasks, start]
         start += len(words)
     program = np.concatenate([np.array(header, np.int64), *parameters]).tobytes()
-    return Launch(stage, kernels, program, chunks_of(stage))
+    used = itemgetter(*stage.operands, 0)  # one too many, so that even one comes as a tuple
+    return Launch(stage, kernels, program, chunks_of(stage), used)

@@ -11,12 +11,13 @@ from .._dtypes import DType, NDArray, is_packed, resolve, size_of
 from .._layout import Layout
 from .._layout.derived import dense_layout, padding_of
 from . import explain
-from .expr import Expr, cast, load, reductions
+from .expr import Expr, cast, load, loads, reductions
 from .operand import Operand
 from .reference import Reference
 from .runtime._native import allocate, getenv
 
 # Below this many elements NumPy takes some tens of microseconds, and a compilation never pays.
+# An element of 8 bytes counts twice.
 SMALL = 1 << 14
 
 _BYTE = np.dtype(np.uint8)
@@ -172,7 +173,8 @@ def _runner(outputs: tuple[Expr, ...], layouts: Sequence[Layout], engine: str) -
         shape = np.broadcast_shapes(*(layout.shape for layout in layouts))
     for layout in layouts[len(outputs) :]:
         layout.broadcast_to(shape)  # raises if it cannot
-    work = max(layouts[0]._form.padded_size, math.prod(shape)) if all(shape) else 0
+    work = max(math.prod(shape), *(each._form.padded_size for each in layouts)) * all(shape)
+    work *= max(max(node.dtype.itemsize for node in (*outputs, *loads(outputs))) // 4, 1)
 
     engine = engine or "auto"
     if engine not in ("auto", "jit", "numpy"):

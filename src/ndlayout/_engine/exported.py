@@ -54,7 +54,7 @@ class ObjectFile:
         self, outputs: tuple[Expr, ...], layouts: Sequence[Layout], places: Sequence[Place]
     ) -> None:
         b = self.b
-        stages, scratch_bytes = plan_call(outputs, layouts, self.target, stream=False)
+        stages, scratch_bytes = plan_call(outputs, layouts, self.target, phase=None)
         if any(is_packed(node.dtype) for node in walk(outputs)):
             raise NoKernel("4-bit arrays are converted only from Python")
         places = [*places, self.temporary(scratch_bytes)]
@@ -66,7 +66,7 @@ class ObjectFile:
         )
         aligned = b.every([b.scalar("icmp eq", bits, 0) for bits in low_bits])
         with b.when(aligned):
-            self._run(plan_call(outputs, layouts, self.target, stream=True)[0], places)
+            self._run(plan_call(outputs, layouts, self.target, phase=0)[0], places)
         with b.when(b.pure(f"xor i1 {aligned}, true")):
             self._run(stages, places)
         return None

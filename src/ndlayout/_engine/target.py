@@ -19,7 +19,7 @@ class Target(NamedTuple):
 
     @property
     def streams_well(self) -> bool:
-        """A core of these servers writes long runs faster through the cache than past it."""
+        """A core of these servers copies one long run faster through the cache than past it."""
         return self.cpu not in ("skylake-avx512", "cascadelake", "cooperlake")
 
     @property

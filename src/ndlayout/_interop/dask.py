@@ -1,6 +1,5 @@
 """What Dask needs of a chunk beyond NumPy's protocols. Dask itself is never imported here."""
 
-import hashlib
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -13,6 +12,8 @@ from .._layout.derived import dense_layout
 
 def token(operand: Operand) -> object:
     """The same in every process for the same layout, dtype and values, whatever padding holds."""
+    import hashlib  # loads OpenSSL
+
     layout = operand.layout
     raw = _without_junk(operand).storage()
     digest = hashlib.sha1(raw.data, usedforsecurity=False)

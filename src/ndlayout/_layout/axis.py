@@ -2,12 +2,11 @@
 
 import math
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import numpy.typing as npt
 
-Offsets = npt.NDArray[np.int64]
+Offsets = np.ndarray[Any, np.dtype[np.int64]]
 _Index = TypeVar("_Index", int, Offsets)
 
 

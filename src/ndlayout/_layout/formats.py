@@ -1,6 +1,5 @@
 """From any format string to a recipe."""
 
-import difflib
 import re
 
 from .errors import LayoutError, RankError, Shape
@@ -33,6 +32,8 @@ def parse(text: str, shape: Shape, itemsize: float | None) -> Recipe:
     elif prefix.lower() == "tvm":
         recipe = _parse_tvm(name, options)
     else:
+        import difflib
+
         names = [vendor.name for vendor in VENDORS + NOTATIONS]
         nearest = difflib.get_close_matches(head, names) or names
         raise LayoutError(

@@ -12,7 +12,6 @@ from .. import _dtypes
 from .._dtypes import DTypeLike
 from . import formats, index_maths, state, subarrays, views
 from .axis import Offsets
-from .c_header import c_header
 from .errors import (
     IntsLike,
     LayoutError,
@@ -203,6 +202,8 @@ class Layout:
 
     def to_c(self, name: str) -> str:
         """A C99 and CUDA header with `NAME_offset`, its inverse `NAME_index`, and constants."""
+        from .c_header import c_header
+
         return c_header(self._form, name, repr(self)[1:-1])
 
     # Views
@@ -326,7 +327,7 @@ class Layout:
         """What a notebook shows: the logical grid beside memory order."""
         from .picture import svg
 
-        return svg(self._form, repr(self)[1:-1])
+        return svg(self._form, repr(self)[1:-1], familiar_name(self))
 
 
 LayoutLike: TypeAlias = str | Layout

@@ -1,14 +1,13 @@
 """What a format says once it is parsed, and the way from it to a form and back."""
 
 import math
-import string
 from typing import NamedTuple
 
 from .axis import Axis, Digit
 from .errors import MAX_BYTES, LayoutError, Shape
 from .form import Form, Gap, Spacing
 
-LETTERS = string.ascii_lowercase
+LETTERS = "abcdefghijklmnopqrstuvwxyz"
 MAX_LENGTH = 256  # of a format
 
 

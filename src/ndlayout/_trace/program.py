@@ -95,17 +95,23 @@ class Program:
                 self._protect(operands, results)
         else:
             results = [make() for make in self.makers]
-        operands += results
+        self._run(operands + results, guarded=bool(given))
+        return results
+
+    def fill(self, inputs: Inputs, result: Operand) -> None:
+        """For one result, which is known to be writable and to overlap no input."""
+        self._run([*[get(inputs) for get in self.getters], result], guarded=False)
+
+    def _run(self, operands: Sequence[Operand], guarded: bool) -> None:
         for run, uses, refusals in self.passes:
             used = [use.of(operands) if use.view else operands[use.operand] for use in uses]
-            if given:
+            if guarded:
                 run.guarded(used)
             else:
                 run(used)
             for slot, message in refusals:
                 if operands[slot].ndarray().any():
                     raise ValueError(message)
-        return results
 
     def direct(self) -> Callable[..., object] | None:
         """The function of NumPy that alone does the call, on the arguments and then the result."""

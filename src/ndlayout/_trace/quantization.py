@@ -5,24 +5,41 @@ The scale and the zero point already broadcast to `x`, and have the dtype to com
 
 import numpy as np
 
-from .._dtypes import DType, is_floating
-from .elementwise import as_value, call, constant
+from .._dtypes import DType, is_floating, limits_of
+from .elementwise import as_value, call, constant, where
 from .graph import Term, Value
 
+_INT32 = np.dtype(np.int32)
 _LARGEST_FLOAT8 = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 
 
 def quantize(x: Term, scale: Value, zero_point: Value | None = None, *, dtype: DType) -> Value:
     value = call(np.divide, x.cast(scale.dtype), scale)
     if not is_floating(dtype):
-        value = call(np.rint, value)
+        return rounded(value, dtype, zero_point)
     if zero_point is not None:
         value = call(np.add, value, zero_point)
-    if is_floating(dtype):  # a cast to an integer saturates by itself
-        largest = _LARGEST_FLOAT8[dtype.name]
-        value = call(np.maximum, value, constant(value, -largest))
-        value = call(np.minimum, value, constant(value, largest))
-    return value.cast(dtype)
+    largest = _LARGEST_FLOAT8[dtype.name]
+    value = call(np.maximum, value, constant(value, -largest))
+    return call(np.minimum, value, constant(value, largest)).cast(dtype)
+
+
+def rounded(value: Value, dtype: DType, offset: Value | None = None) -> Value:
+    """`rint(value) + offset`, saturated to an integer dtype. NaN gives its least value."""
+    low, high = (constant(value, limit) for limit in limits_of(dtype))
+    if value.dtype != np.float32 or dtype.itemsize > 2:
+        value = call(np.rint, value)
+        value = value if offset is None else call(np.add, value, offset)
+        return where(call(np.isnan, value), low.cast(value.dtype), value).cast(dtype)
+
+    if offset is not None:
+        low, high = (call(np.subtract, limit, offset) for limit in (low, high))
+    value = where(call(np.greater, value, low), value, low)
+    value = where(call(np.less, value, high), value, high)
+    # Adding this rounds to even, and leaves the integer in the low bits.
+    value = call(np.add, value, constant(value, 1.5 * 2**23))
+    value = value if offset is None else call(np.add, value, offset)
+    return value.trace.apply("view", _INT32, value).cast(dtype)
 
 
 def dequantize(x: Term, scale: Value, zero_point: Value | None = None, *, dtype: DType) -> Value:

@@ -17,6 +17,7 @@ from ._geometry import Size
 INTERLEAVED = {"rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4, "gray": 1}
 YUV = "nv12", "nv21", "i420"
 
+_BYTE = np.dtype(np.uint8)
 _PIL_MODES = {"RGB": "rgb", "RGBA": "rgba", "L": "gray"}
 
 
@@ -29,28 +30,28 @@ class Planes(NamedTuple):
     size: Size
 
 
-def take_frame(image: Any, pixel: str) -> tuple[Operand, Planes]:
+def take_frame(image: Any, pixel: str) -> tuple[Operand, str]:
+    """The frame's memory, and its format, which a PIL image knows better than the default does."""
     if issubclass(type(image), getattr(sys.modules.get("PIL.Image"), "Image", ())):
         image = image if image.mode in _PIL_MODES else image.convert("RGB")
         pixel = _PIL_MODES[image.mode] if pixel == "rgb" else pixel
         image = np.asarray(image)
     array = asarray(image)
-    if array.dtype != np.uint8:
-        raise TypeError(f"a frame must be uint8, not {array.dtype}")
-    if pixel in YUV and array.layout.strides is None:
-        array = array.to("C")
-    return array._operand, _planes(array.layout, pixel)
+    frame = array._operand
+    if frame.dtype != _BYTE:
+        raise TypeError(f"a frame must be uint8, not {frame.dtype}")
+    if pixel in YUV and frame.layout.strides is None:
+        frame = array.to("C")._operand
+    return frame, pixel
 
 
 @lru_cache(maxsize=256)
-def _planes(layout: Layout, pixel: str) -> Planes:
+def planes_of(layout: Layout, pixel: str) -> Planes:
     if pixel not in (*INTERLEAVED, *YUV):
         raise ValueError(f"pixel must be one of {', '.join((*INTERLEAVED, *YUV))}, not {pixel!r}")
-    if 0 in layout.shape[-2:]:
-        raise ValueError(f"the frame is empty: its shape is {layout.shape}")
     layouts = _yuv(layout, pixel) if pixel in YUV else (_interleaved(layout, pixel),)
     count, _, height, width = layouts[0].shape
-    if not height:
+    if not (height and width):
         raise ValueError(f"the frame is empty: its shape is {layout.shape}")
     return Planes(pixel, layouts, count, (height, width))
 

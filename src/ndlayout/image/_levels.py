@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._dtypes import DType, is_floating
+from .._dtypes import DType, NDArray, is_floating
 from .._trace.elementwise import call
 from .._trace.graph import Value
+from .._trace.quantization import rounded
 from ._frames import INTERLEAVED
 from ._sampling import table
 
@@ -24,17 +25,26 @@ class Levels(NamedTuple):
     def check(self, channels: int) -> None:
         for name, values in zip(self._fields, self):
             check_numbers(name, values, channels)
-            with np.errstate(all="ignore"):
-                if name != "mean" and not np.array(values, np.float32).all():
-                    raise ValueError(f"{name} is {_shown(values)}, but it must not be zero")
+            if name != "mean" and not all(values):
+                raise ValueError(f"{name} is {_shown(values)}, but it must not be zero")
+        with np.errstate(all="ignore"):
+            centre, gain = self._folded()
+            if not np.isfinite(np.concatenate([centre, gain, 1 / gain]).astype(np.float32)).all():
+                raise ValueError(f"{self} takes the pixels beyond what float32 can hold")
 
     def to_tensor(self, pixels: Value, dtype: DType) -> Value:
-        steps = (np.multiply, self.scale, 1), (np.subtract, self.mean, 0), (np.divide, self.std, 1)
+        centre, gain = self._folded()
+        steps = [(np.subtract, centre, 0), (np.multiply, gain, 1)]
         return _through(pixels, steps, working_dtype(dtype), dtype)
 
     def to_pixels(self, tensor: Value) -> Value:
-        steps = (np.multiply, self.std, 1), (np.add, self.mean, 0), (np.divide, self.scale, 1)
+        centre, gain = self._folded()
+        steps = [(np.multiply, 1 / gain, 1), (np.add, centre, 0)]
         return _through(tensor, steps, working_dtype(tensor.dtype), np.dtype(np.uint8))
+
+    def _folded(self) -> tuple[NDArray, NDArray]:
+        """As `(pixel - centre) * gain`, which rounds less and needs no division."""
+        return np.divide(self.mean, self.scale), np.divide(self.scale, self.std)
 
 
 def numbers(name: str, given: Any) -> Numbers:
@@ -69,7 +79,7 @@ def working_dtype(dtype: DType) -> DType:
 
 
 def _through(
-    value: Value, steps: tuple[tuple[np.ufunc, Numbers, int], ...], real: DType, dtype: DType
+    value: Value, steps: list[tuple[np.ufunc, NDArray, int]], real: DType, dtype: DType
 ) -> Value:
     """Steps that change nothing are left out. An integer result is rounded, and saturates."""
     if value.dtype == dtype and all(set(values) == {neutral} for _, values, neutral in steps):
@@ -78,7 +88,7 @@ def _through(
     for ufunc, values, neutral in steps:
         if set(values) != {neutral}:
             value = call(ufunc, value, table(value.trace, values, real, 1))
-    return (value if is_floating(dtype) else call(np.rint, value)).cast(dtype)
+    return value.cast(dtype) if is_floating(dtype) else rounded(value, dtype)
 
 
 def _shown(values: Numbers) -> object:

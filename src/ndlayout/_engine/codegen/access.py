@@ -107,7 +107,9 @@ class Access:
         """Computes what stays the same along a dim, so that the loop over that reuses it."""
         outer = [number for number in range(len(self.strides)) if number > inner]
         self._row_pointer(0, clamp=False, dims=outer)
-        if reads and self.strides[inner] == 0 and self._is_single():
+        for _, ids in self._vectors() if self.masks else ():
+            self._mask(ids)
+        if reads and self.strides[inner] == 0 and self._is_small():
             self.load()
 
     def load(self) -> Registers:
@@ -167,9 +169,15 @@ class Access:
             vectors.append((self.first + start, ids))
         return vectors
 
-    def _is_single(self) -> bool:
-        """Whether one element serves the whole tile. No store can change it before it is read."""
-        return len(self.window) == len(self.row_ids) == 1
+    def _is_small(self) -> bool:
+        """Whether one vector serves the tile and its neighbours, as a value for each channel does.
+
+        It is then broadcast, so no store can change it before it is read.
+        """
+        dims = zip(self.tile.dims, self.strides)
+        fixed = all(stride == 0 or dim.size == 1 or not dim.loops for dim, stride in dims)
+        still = any(stride == 0 and dim.loops for dim, stride in zip(self.tile.dims, self.strides))
+        return fixed and still and len(self.row_ids) == 1 and len(self.window) <= self.lanes
 
     def _row_pointer(self, row: int, clamp: bool, dims: Sequence[int] | None = None) -> str:
         """With `clamp`, a row that does not exist stands on the last that does."""
@@ -182,7 +190,7 @@ class Access:
             )
             if table:
                 index: str | int = self.tile.index(row, number)
-                if clamp and limit:
+                if clamp and limit and not self.tile.dims[number].repeats_last_row:
                     index = b.scalar("smin", index, b.scalar("sub", limit, 1))
                 offset = b.word(b.pure(f"getelementptr i64, ptr {table}, i64 {start}"), index)
                 if self.sizes[number] > 1:
@@ -203,14 +211,13 @@ class Access:
 
     def _load(self, pointer: str, ids: Ids) -> Vector:
         b, vector = self.b, Vector("zeroinitializer", self.element, len(ids))
-        limited = any(self._lane_limits())
+        limited, emit = any(self._lane_limits()), b.pure if self._is_small() else b.fresh
         if self.masks and (limited or ids[-1] is None) and (mask := self._mask(ids)):
             args = ("ptr", pointer), (mask.type, mask.name), (vector.type, vector.name)
             text = b.call_text(vector.type, f"llvm.masked.load.{vector.suffix}.p0", *args)
-            return vector._replace(name=b.fresh(text))
+            return vector._replace(name=emit(text))
         if limited:
             pointer = self._readable(pointer, len(ids) * self.itemsize)
-        emit = b.pure if self._is_single() else b.fresh
         return vector._replace(name=emit(f"load {vector.type}, ptr {pointer}, align 1"))
 
     def _readable(self, pointer: str, nbytes: int) -> str:
@@ -253,11 +260,14 @@ def gather(b: Builder, at: Address, index: Vector, element: str) -> Vector:
     last = b.scalar("sub", b.scalar("sub", end, start), words.bits // 8)
     index = index._replace(name=b.pure(f"freeze {index}"))
     inside = b.intrinsic("umin", index, b.splat(last, index.element, index.lanes))
-    pointers = f"<{index.lanes} x ptr>", b.pure(f"getelementptr i8, ptr {at.lowest}, {inside}")
-    every = constant("i1", [True] * index.lanes)
-    args = pointers, (every.type, every.name), (words.type, words.name)
-    function = f"llvm.masked.gather.{words.suffix}.v{index.lanes}p0"
-    words = words._replace(name=b.pure(b.call_text(words.type, function, *args)))
+    # Gather instructions are slower than these loads on most CPUs, and far slower on patched ones.
+    offsets = b.opaque(b.variable(inside).name)
+    for lane in range(index.lanes):
+        place = b.advance(offsets, lane * index.bits // 8)
+        offset = b.fresh(f"load {index.element}, ptr {place}")
+        pointer = b.pure(f"getelementptr i8, ptr {at.lowest}, {index.element} {offset}")
+        word = b.fresh(f"load {element}, ptr {pointer}, align 1")
+        words = words._replace(name=b.pure(f"insertelement {words}, {element} {word}, i32 {lane}"))
     # A word that would reach past the end has been read from further down.
     excess = b.op("and", b.op("shl", b.op("sub", index, inside), 3), words.bits - 1)
     return b.op(

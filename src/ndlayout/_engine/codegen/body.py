@@ -2,14 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from ..expr import Expr, loads, walk
 from ..plan.spec import KernelSpec
 from ..target import Target
+from . import casts
 from .access import Access, Address, Tile, gather
 from .casts import as_stored, element_of
 from .ir import Vector
 from .operations import compute
 from .shuffle import Arrangement, Ids, Registers, packed
+
+_INT32 = np.dtype(np.int32)
 
 
 class TileBody:
@@ -74,12 +79,17 @@ class TileBody:
         registers, node = access.load(), load
         wanted = [tuple(map(access.own, ids)) for ids in order]
         goal = _distinct(wanted)
+        users = [user for user in nodes if load in user.args]
+        cast = users[0] if len(users) == 1 and load not in roots and users[0].op == "cast" else None
+        if cast and load.dtype.kind in "iu" and load.dtype.itemsize == 1 < cast.dtype.itemsize // 2:
+            words = registers.widened(wanted, signed=load.dtype.kind == "i")
+            if words:
+                return cast, [casts.cast(self.b, v, _INT32, cast.dtype, self.target) for v in words]
         sample = set(registers.held[0][1])
         if sum(not sample.isdisjoint(ids) for ids in goal) > 1 and len(goal[0]) > 1:
             # Narrowing first leaves fewer registers to transpose.
-            users = [user for user in nodes if load in user.args]
-            if len(users) == 1 and load not in roots and users[0].op == "cast":
-                node = min(load, users[0], key=lambda node: node.dtype.itemsize)
+            if cast:
+                node = min(load, cast, key=lambda node: node.dtype.itemsize)
             lanes = self.target.vector_bytes // node.dtype.itemsize
             start = packed(access.rows(), lanes)
             vectors = [registers.take(ids) for ids in start]

@@ -32,6 +32,11 @@ def cast(b: Builder, x: Vector, source: DType, to: DType, target: Target) -> Vec
     if to.kind in "iu":
         if x.is_float:
             return _saturated(b, x, to)
+        if (x.bits, to.itemsize) == (
+            64,
+            4,
+        ):  # one shuffle for two registers, where trunc takes five
+            return b.shuffle(b.reinterpret(x, "i32"), None, range(0, 2 * x.lanes, 2))
         widen = "sext" if source.kind == "i" else "zext"
         return b.convert("trunc" if x.bits > 8 * to.itemsize else widen, x, element_of(to))
 

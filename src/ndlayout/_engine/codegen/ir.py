@@ -4,7 +4,7 @@ No optimisation pass runs on the result, so the writer itself reuses equal instr
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -90,6 +90,17 @@ class Builder:
         self.stack_slots.append(f"  {name} = alloca [{nbytes} x i8], align 16")
         return name
 
+    def counter(self, initial: str) -> str:
+        """The address of an i64, for `read` and `write`."""
+        self.write(place := self.stack_slot(8), initial)
+        return place
+
+    def read(self, place: str) -> str:
+        return self.fresh(f"load i64, ptr {place}")
+
+    def write(self, place: str, value: str) -> None:
+        self.do(f"store i64 {value}, ptr {place}")
+
     def variable(self, initial: Vector) -> Vector:
         """A vector in memory, for `get` and `put`. Its name is its address."""
         place = initial._replace(name=self.stack_slot(initial.lanes * initial.bits // 8))
@@ -159,6 +170,15 @@ class Builder:
             return a
         return Vector(self.pure(f"{op} {a} to <{a.lanes} x {element}>"), element, a.lanes)
 
+    def reinterpret(self, a: Vector, element: str) -> Vector:
+        """The same bits in lanes of another type, which may be of another width."""
+        result = Vector("", element, a.lanes * a.bits // Vector("", element, 1).bits)
+        return (
+            a
+            if a.element == element
+            else result._replace(name=self.pure(f"bitcast {a} to {result.type}"))
+        )
+
     def bits_of(self, a: Vector) -> Vector:
         return self.convert("bitcast", a, f"i{a.bits}")
 
@@ -183,6 +203,13 @@ class Builder:
         other = b or a._replace(name="poison")
         text = f"shufflevector {a}, {other}, <{len(lanes)} x i32> <{mask}>"
         return Vector(self.pure(text), a.element, len(lanes))
+
+    def fenced(self, a: Vector) -> Vector:
+        """Keeps LLVM from searching through a chain of shuffles, which is slow and finds little."""
+        if a.lanes * a.bits not in (128, 256, 512) or a.bits == 1:
+            return a
+        floats = self.intrinsic("arithmetic.fence", self.reinterpret(a, "float"))
+        return self.reinterpret(floats, a.element)
 
     def splat(self, scalar: str, element: str, lanes: int) -> Vector:
         """An i64 scalar, narrowed to `element`, in every lane."""
@@ -221,6 +248,21 @@ class Builder:
             self.do(f"%{latch}.next = add i64 {index}, {step}")
             again = self.scalar("icmp slt", f"%{latch}.next", stop)
             self.do(f"br i1 {again}, label %{body}, label %{after}")
+        self._enter(after)
+
+    @contextmanager
+    def counting(self) -> Iterator[tuple[str, Callable[[str], None]]]:
+        """Counts from 0 while the body, which has no branches and ends with that call, says so."""
+        before, body, after = self._block, self._name("count"), self._name("after")
+
+        def go_on_if(condition: str) -> None:
+            self.do(f"%{body}.next = add i64 {index}, 1")
+            self.do(f"br i1 {condition}, label %{body}, label %{after}")
+
+        self.do(f"br label %{body}")
+        self._enter(body)
+        index = self.fresh(f"phi i64 [0, %{before}], [%{body}.next, %{body}]")
+        yield index, go_on_if
         self._enter(after)
 
     @contextmanager

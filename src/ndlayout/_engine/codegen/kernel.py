@@ -16,6 +16,7 @@ from .access import Address, Tile
 from .accumulators import Accumulators
 from .body import TileBody
 from .ir import Builder
+from .odometer import Odometer
 
 SYMBOL = "kernel"
 
@@ -50,14 +51,16 @@ class _Kernel:
         self.b, self.spec, self.target = b, spec, target
         self.words = word.Words.of(spec)
         self.operands = range(len(spec.itemsizes))
+        first = b.scalar("mul", "%first", self._parameter(word.TASK_BLOCKS))
+        self.odometer = Odometer(b, self.words, first)
 
     def emit(self) -> None:
         b = self.b
         if self.spec.accumulates:
             self._accumulate()
         else:
-            with b.loop("%first", "%end") as block:
-                self._tiles(*self._enter(block), self._finish_at_once)
+            with b.loop("%first", "%end"):
+                self._tiles(*self._enter(), self._finish_at_once)
         if self.spec.streams and self.target.is_x86:
             b.do(b.call_text("void", "llvm.x86.sse.sfence"))
 
@@ -70,7 +73,7 @@ class _Kernel:
         pitches: dict[int, str] = {}  # in sets of accumulators
         sets = "1"
         for number, dim in enumerate(dims):
-            if not (dim.reduced or dim.whole):
+            if dim.loops and not dim.reduced:
                 length = self._parameter(self.words.sweep(number) + word.LENGTH)
                 tiles = b.scalar("udiv", b.scalar("add", length, dim.size - 1), dim.size)
                 pitches[number], sets = sets, b.scalar("mul", sets, tiles)
@@ -93,59 +96,28 @@ class _Kernel:
             body.emit(stream=False, reduced=Accumulators(body).results(place(body)))
 
         blocks = self._parameter(word.TASK_BLOCKS)
-        with b.loop("%first", "%end") as task:
+        with b.loop("%first", "%end"):
             with b.loop(0, nbytes, blank.nbytes) as offset:
                 blank.reset(b.advance(stack, offset))
-            first = b.scalar("mul", task, blocks)
-            with b.loop(first, b.scalar("add", first, blocks)) as block:
-                self._tiles(*self._enter(block), add)
-            self._tiles(*self._enter(first, prefetch=False), finish, kept_only=True)
+            first = self._here()
+            with b.loop(0, blocks):
+                self._tiles(*self._enter(), add)
+            self._tiles(*first, finish, kept_only=True)
 
-    def _enter(self, block: str, prefetch: bool = True) -> tuple[list[Address], list[str]]:
-        b = self.b
-        offsets, counts = self._find(block)
-        addresses = list(map(self._address, self.operands, offsets))
-        if prefetch and self.spec.prefetched:
-            following, _ = self._find(b.scalar("add", block, 1))
-            for operand in self.spec.prefetched:
-                ahead = b.scalar("sub", following[operand], offsets[operand])
-                addresses[operand] = addresses[operand]._replace(ahead=ahead)
+    def _enter(self) -> tuple[list[Address], list[str]]:
+        """The addresses and counts of the block that the odometer is at. It then moves on."""
+        addresses, counts = self._here()
+        for operand, jump in enumerate(self.odometer.advance()):
+            if operand in self.spec.prefetched:
+                addresses[operand] = addresses[operand]._replace(ahead=jump)
         return addresses, counts
+
+    def _here(self) -> tuple[list[Address], list[str]]:
+        offsets = self.odometer.offsets()
+        return list(map(self._address, self.operands, offsets)), self.odometer.counts()
 
     def _parameter(self, index: int | str) -> str:
         return self.b.word("%parameters", index)
-
-    def _find(self, block: str) -> tuple[list[str], list[str]]:
-        """Each operand's offset in this block, and how many indices it has along each dim."""
-        b, words = self.b, self.words
-        offsets = [b.stack_slot(8) for _ in self.operands]
-        for operand, slot in enumerate(offsets):
-            b.do(f"store i64 {self._parameter(word.OFFSETS + operand)}, ptr {slot}")
-        steps = b.stack_slot(8 * words.dims + 8)
-        with b.loop(0, self._parameter(word.LOOP_COUNT)) as loop:
-            start = b.scalar("add", b.scalar("mul", loop, words.loop_size), words.loop(0))
-            record = b.advance("%parameters", b.scalar("mul", start, 8))
-            extent = b.word(record, word.EXTENT)
-            step = b.advance(steps, b.scalar("mul", b.scalar("smin", loop, words.dims), 8))
-            b.do(f"store i64 0, ptr {step}")
-            with b.when(b.scalar("icmp sgt", extent, 1)):
-                index = b.scalar(
-                    "urem", b.scalar("udiv", block, b.word(record, word.DIVISOR)), extent
-                )
-                b.do(f"store i64 {index}, ptr {step}")
-                for operand, slot in enumerate(offsets):
-                    moved = b.scalar("mul", index, b.word(record, word.STRIDES + operand))
-                    total = b.scalar("add", b.fresh(f"load i64, ptr {slot}"), moved)
-                    b.do(f"store i64 {total}, ptr {slot}")
-
-        counts = []
-        for number in range(words.dims):
-            length, total = (
-                self._parameter(words.sweep(number) + f) for f in (word.LENGTH, word.TOTAL)
-            )
-            done = b.scalar("mul", b.fresh(f"load i64, ptr {b.advance(steps, 8 * number)}"), length)
-            counts.append(b.scalar("smin", length, b.scalar("sub", total, done)))
-        return [b.fresh(f"load i64, ptr {slot}") for slot in offsets], counts
 
     def _address(self, operand: int, offset: str) -> Address:
         b = self.b
@@ -174,12 +146,15 @@ class _Kernel:
             if dim.padding is None
         }
         inner, *outer = [
-            n for n, dim in enumerate(dims) if not (dim.whole or (kept_only and dim.reduced))
+            n for n, dim in enumerate(dims) if dim.loops and not (kept_only and dim.reduced)
         ]
-        ragged = [number for number in (inner, *outer) if dims[number].size > 1]
+        ragged = [
+            number for number in (inner, *outer) if dims[number].size > 1 and self.spec.ragged
+        ]
+        short = [n for n, dim in enumerate(dims) if dim.short and not (kept_only and dim.reduced)]
         starts = ["0"] * len(dims)
 
-        def body(masked: list[int]) -> None:
+        def body(masked: list[int]) -> TileBody:
             left = [
                 b.scalar("sub", counts[n], starts[n]) if n in masked else None
                 for n in range(len(dims))
@@ -188,8 +163,7 @@ class _Kernel:
                 b.scalar("sub", valids[n], starts[n]) if n in valids else left[n]
                 for n in range(len(dims))
             ]
-            tile = Tile(b, dims, starts, left, data)
-            emit(TileBody(tile, self.spec, addresses, self.target), not masked)
+            return TileBody(Tile(b, dims, starts, left, data), self.spec, addresses, self.target)
 
         with ExitStack() as loops:
             for number in reversed(outer):
@@ -199,16 +173,12 @@ class _Kernel:
                 for n in ragged
                 if n != inner
             ]
-            unmasked = [None] * len(dims)
-            outside = TileBody(
-                Tile(b, dims, starts, unmasked, unmasked), self.spec, addresses, self.target
-            )
-            outside.hoist(inner, kept_only)
+            body(short).hoist(inner, kept_only)
             size = dims[inner].size
             whole_tiles = b.scalar("and", counts[inner], -size)
             split = b.pure(f"select i1 {b.every(fits)}, i64 {whole_tiles}, i64 0")
             with b.loop(0, split, size) as starts[inner]:
-                body([])
+                emit(body(short), not short)
             if ragged:
                 with b.loop(split, counts[inner], size) as starts[inner]:
-                    body(ragged)
+                    emit(body(short + ragged), False)

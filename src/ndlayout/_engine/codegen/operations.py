@@ -44,7 +44,7 @@ def compute(b: Builder, node: Expr, args: Sequence[Vector], lanes: int, target: 
         return b.convert("bitcast", as_stored(b, args[0], dtypes[0]), element_of(node.dtype))
     if node.op == "join":
         pairs = b.shuffle(args[1], args[0], [n // 2 + n % 2 * lanes for n in range(2 * lanes)])
-        return Vector(b.pure(f"bitcast {pairs} to <{lanes} x i64>"), "i64", lanes)
+        return b.reinterpret(pairs, "i64")
     if node.op == "where":
         if args[1].element != args[2].element:
             args[1:] = (cast(b, x, node.dtype, _FLOAT32, target) for x in args[1:])

@@ -6,9 +6,10 @@ both are regular, a butterfly gets there with one shuffle per register for each 
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TypeAlias
 
-from .ir import Builder, Vector
+from .ir import Builder, Vector, like
 
 Ids: TypeAlias = tuple[int | None, ...]  # None is a lane that holds nothing
 Arrangement: TypeAlias = Sequence[tuple[int, ...]]
@@ -41,6 +42,47 @@ class Registers:
             parts = merged + parts[2 * len(merged) :]
         return self._pick(parts, wanted)
 
+    def widened(self, wanted: Sequence[Ids], signed: bool) -> list[Vector] | None:
+        """Bytes in another order as 32-bit lanes; None unless a few registers hold each vector.
+
+        Moving bytes between 128-bit groups is dear. So whole words go to the groups that need one
+        of their bytes, and each byte then only moves within its group.
+        """
+        b, pitch = self.b, max(vector.lanes for vector, _ in self.held)
+        places = {
+            element: number * pitch + lane
+            for number, (_, ids) in enumerate(self.held)
+            for lane, element in enumerate(ids)
+            if element is not None
+        }
+        vectors = [[None if e is None else places[e] for e in ids] for ids in wanted]
+        sources = max(len({p // pitch for p in own if p is not None}) for own in vectors)
+        in_order = all(p is not None and p + 1 == q for v in vectors for p, q in pairwise(v))
+        odd = any(len(own) % 4 for own in (*vectors, *(ids for _, ids in self.held)))
+        if sources > 4 or in_order or odd:
+            return None
+
+        held = []
+        for number, (vector, _) in enumerate(self.held):
+            first, count = number * pitch // 4, vector.lanes // 4
+            held.append((b.reinterpret(vector, "i32"), tuple(range(first, first + count))))
+        words, results = Registers(b, held), []
+        for own in vectors:
+            chosen: list[int | None] = []
+            lanes = [4 * len(own)] * (4 * len(own))  # zeros
+            for start in range(0, len(own), 4):
+                group = own[start : start + 4]
+                needed = sorted({place // 4 for place in group if place is not None})
+                chosen += [*needed, *[None] * (4 - len(needed))]
+                for lane, place in enumerate(group, start):
+                    if place is not None:
+                        word = start + needed.index(place // 4)
+                        lanes[4 * lane + 3 * signed] = 4 * word + place % 4
+            moved = b.reinterpret(b.fenced(words.take(tuple(chosen))), "i8")
+            result = b.reinterpret(b.shuffle(moved, like(moved, 0), lanes), "i32")
+            results.append(b.op("ashr", result, 24) if signed else result)
+        return results
+
     def arranged(self, arrangement: Arrangement) -> "Registers":
         return Registers(self.b, [(self.take(ids), ids) for ids in arrangement])
 
@@ -48,7 +90,8 @@ class Registers:
         """From the arrangement that this has to `goal`."""
         registers = self
         for stage in _butterfly(start, goal, _GROUP_BITS // self.held[0][0].bits):
-            registers = registers.arranged(stage)
+            held = [(self.b.fenced(registers.take(ids)), ids) for ids in stage]
+            registers = Registers(self.b, held)
         return registers.arranged(goal)
 
     def _merge(self, pair: Sequence[tuple[Vector, Ids]], wanted: Ids) -> tuple[Vector, Ids]:

@@ -40,20 +40,20 @@ class _Writes(Enum):
 
 
 def plan_nibbles(
-    outputs: tuple[Expr, ...], layouts: Sequence[Layout], target: Target, stream: bool
+    outputs: tuple[Expr, ...], layouts: Sequence[Layout], target: Target, phase: int | None
 ) -> list[Stage]:
     if len(outputs) > 1 or reductions(outputs):
         raise NoKernel("kernels take 4-bit arrays only for one elementwise result")
     (output,) = outputs
     forms = [layout.broadcast_to(layouts[0].shape)._form for layout in layouts]
     nests, reached = cut(forms, pads=False)
-    stages = list(_stages(output, nests, target, stream))
+    stages = list(_stages(output, nests, target, phase))
     if not is_packed(output.dtype):
-        return [*stages, *padding_stages(outputs, forms, reached, target, stream)]
-    return [*stages, *_stages(zero(output.dtype), cut_padding(forms[0], reached), target, stream)]
+        return [*stages, *padding_stages(outputs, forms, reached, target, phase)]
+    return [*stages, *_stages(zero(output.dtype), cut_padding(forms[0], reached), target, phase)]
 
 
-def _stages(output: Expr, nests: list[Nest], target: Target, stream: bool) -> Iterator[Stage]:
+def _stages(output: Expr, nests: list[Nest], target: Target, phase: int | None) -> Iterator[Stage]:
     groups: dict[_Writes, list[Nest]] = {}
     sources = [node.dtype for node in sorted(loads([output]), key=lambda node: node.value)]
     for nest in nests:
@@ -74,8 +74,8 @@ def _stages(output: Expr, nests: list[Nest], target: Target, stream: bool) -> It
         if len(final) > MOST_NESTS:
             raise NoKernel("too many of the 4-bit array's strides are odd")
         outputs = (_on_bytes(output, writes, len(sources), dtypes),)
-        streams = stream and writes in (_Writes.WHOLE, _Writes.PAIRS)
-        schedules = (schedule(n, outputs, itemsizes_of(outputs), target, streams) for n in final)
+        own = phase if writes in (_Writes.WHOLE, _Writes.PAIRS) else None
+        schedules = (schedule(n, outputs, itemsizes_of(outputs), target, own) for n in final)
         yield Stage(writes.value, (*operands, *[-2] * len(read)), tuple(schedules))
 
 

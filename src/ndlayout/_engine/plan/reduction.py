@@ -44,7 +44,7 @@ class ReductionPlan:
         self.scratch_bytes = 0
         self._plan(outputs, list(enumerate(layouts)))
         forms = [layout._form for layout in layouts]
-        self.stages += padding_stages(outputs, forms, layouts[0].shape, target, stream=False)
+        self.stages += padding_stages(outputs, forms, layouts[0].shape, target, phase=None)
 
     def _plan(self, outputs: tuple[Expr, ...], operands: list[_Operand]) -> None:
         call = _Call(outputs, operands)

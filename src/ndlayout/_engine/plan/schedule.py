@@ -22,6 +22,7 @@ BLOCK_BYTES = 16384  # of all operands together: this block and the next fit the
 UNCACHED_BYTES = 4 << 20  # beyond a core's own caches
 LONGEST_TABLE = 1024
 SHORT_RUN = 4 * CACHE_LINE  # bytes: too few for a core's own prefetcher to follow
+STREAMED_RUN = 2 * CACHE_LINE  # memory takes lines in pairs
 MOST_STACK_BYTES = 1 << 19  # for the totals of a reduction
 
 
@@ -72,14 +73,14 @@ def schedule(
     outputs: tuple[Expr, ...],
     itemsizes: tuple[int, ...],
     target: Target,
-    stream: bool = False,
+    phase: int | None = None,
 ) -> Schedule:
-    """`stream` says that the destinations are large and start on a cache line."""
+    """Destinations with a `phase` are large enough to stream, and start that far into a line."""
     total_bytes = sum(node.dtype.itemsize for node in reductions(outputs))
-    spec = KernelSpec(outputs, itemsizes, (), reduces=total_bytes > 0)
+    spec = KernelSpec(outputs, itemsizes, (), reduces=total_bytes > 0, streams=phase is not None)
     shared = loads(shared_nodes(outputs))
     sharing = [spec.first_source + node.value for node in shared]
-    tiler = Tiler(nest, itemsizes, spec.first_source, target, spec.reduces, sharing)
+    tiler = Tiler(nest, itemsizes, spec.first_source, target, spec.reduces, sharing, spec.streams)
     touched = {
         operand: nest.footprint(operand) * itemsizes[operand]
         for operand in range(spec.first_destination, len(itemsizes))
@@ -95,23 +96,26 @@ def schedule(
         plan = _blocked(spec, nest, tiler, room, plan.nbytes)
     if _totals_in_block(plan, False) * total_bytes > MOST_STACK_BYTES:
         raise NoKernel("the operands' blocks and steps make the kept axes too irregular")
-    stream = stream and (target.streams_well or _run_written(plan) <= SHORT_RUN)
-    if stream and all(_stores_lines(plan, output, target) for output in range(len(outputs))):
-        return plan._replace(spec=plan.spec._replace(streams=True))
-    return plan
+    if phase is None:
+        return plan
+    pays = target.streams_well or len(large) > 2 or _run_written(plan) <= SHORT_RUN
+    if pays and all(_stores_lines(plan, n, phase, target) for n in range(len(outputs))):
+        return plan
+    return schedule(nest, outputs, itemsizes, target)
 
 
 def _blocked(spec: KernelSpec, nest: Nest, tiler: Tiler, room: int, nbytes: int) -> Schedule:
     """With blocks of about `room` elements."""
     sides, dims, rest = tiler.sides, tiler.dims(), list(tiler.rest)
-    # Blocks follow the source: a write can wait in a buffer, but a read holds everything up.
-    followed = next((side.runs_in for side in sides if side.runs_in), 0)
+    # Blocks follow the destination, whose lines are then finished while they are in the cache.
+    # Streamed lines are never there, so then they follow the source.
+    followed = sides[-1].runs_in if sides and spec.streams else 0
 
     def distance(loop: Loop) -> tuple[int, int]:
         return abs(loop.strides[followed]), loop.strides[0]
 
-    lengths = _lengths(sides, dims, spec.itemsizes[0], room, bool(spec.prefetched))
-    sweeps = list(map(_sweep, sides, dims, lengths))
+    lengths = _lengths(sides, dims, spec, room)
+    sweeps = [_sweep(*each, bool(spec.prefetched)) for each in zip(sides, dims, lengths)]
     room //= math.prod(sweep.length for sweep in sweeps)
 
     rows, still = Dim(1, (None,) * len(spec.itemsizes)), Loop(1, (0,) * len(spec.itemsizes))
@@ -141,7 +145,14 @@ def _blocked(spec: KernelSpec, nest: Nest, tiler: Tiler, room: int, nbytes: int)
     order = tuple(sorted(range(len(outer)), key=lambda n: (kept[n], distance(outer[n]))))
     tasks = math.prod(loop.extent for loop, is_kept in zip(outer, kept) if is_kept)
     spread = [sweep.total > dim.size for sweep, dim in zip(sweeps, dims) if dim.reduced]
-    spec = spec._replace(dims=tuple(dims), accumulates=any(spread) or not all(kept[len(dims) :]))
+    spec = spec._replace(
+        dims=tuple(dims),
+        accumulates=any(spread) or not all(kept[len(dims) :]),
+        ragged=any(
+            dim.loops and (sweep.length % dim.size or sweep.total % dim.size)
+            for sweep, dim in zip(sweeps, dims)
+        ),
+    )
     return Schedule(spec, nest, tuple(sweeps), outer, order, tasks, nbytes)
 
 
@@ -155,38 +166,39 @@ def _totals_in_block(plan: Schedule, likely: bool) -> int:
     )
 
 
-def _lengths(
-    sides: Sequence[Side], dims: Sequence[Dim], itemsize: int, room: int, uncached: bool
-) -> list[int]:
+def _lengths(sides: Sequence[Side], dims: Sequence[Dim], spec: KernelSpec, room: int) -> list[int]:
     """How many indices of each side a block should hold."""
-    lengths = []
-    inner = 1
-    for number, (side, dim) in enumerate(zip(sides, dims)):
-        if side.whole or side.padding:
-            length = side.extent
-        elif number + 1 < len(sides) and sides[number + 1].runs_in:
-            # Each index is another stream of reads. Memory wants a few lines written together,
-            # and so do rows that share lines; otherwise the fewer streams the better.
-            whole_lines = side.extent * inner * itemsize % CACHE_LINE == 0
-            lines = 1 if whole_lines and not uncached else 4
-            length = max(lines * CACHE_LINE // (inner * itemsize), 1)
-            if side.extent <= 2 * length:
-                length = side.extent
+    lengths = [side.extent if side.padding else dim.size for side, dim in zip(sides, dims)]
+    free = [n for n, (side, dim) in enumerate(zip(sides, dims)) if dim.loops and not side.padding]
+    # In a transposition, the side that blocks do not follow gets runs of just a few lines: each of
+    # its indices is another stream for the other side.
+    crossed = len(sides) - 1 - spec.streams if sides and sides[-1].runs_in else None
+    for number in sorted(free, key=lambda number: number != crossed):
+        side = sides[number]
+        if number == crossed:
+            step = abs(side.loops[0].strides[side.runs_in]) * spec.itemsizes[side.runs_in]
+            wanted = (STREAMED_RUN if spec.streams else SHORT_RUN) // step
         else:
-            length = max(room // (inner * math.prod(d.size for d in dims[number + 1 :])), 1)
-        if None in dim.strides:
-            length = min(length, LONGEST_TABLE)
-        lengths.append(min(length, side.extent))
-        inner *= lengths[-1]
+            wanted = (
+                room * lengths[number] // math.prod(map(min, lengths, (s.extent for s in sides)))
+            )
+        wanted = max(wanted, side.size)
+        if None in dims[number].strides:
+            wanted = min(wanted, LONGEST_TABLE)
+        lengths[number] = side.extent if 2 * side.extent <= 3 * wanted else wanted
     return lengths
 
 
-def _sweep(side: Side, dim: Dim, wanted: int) -> Sweep:
+def _sweep(side: Side, dim: Dim, wanted: int, prefetches: bool = False) -> Sweep:
     """Only the outermost loop of a chain is split, and if it can be, into whole tiles."""
     *inner, top = side.loops
     unit = math.prod(loop.extent for loop in inner)
     grain = dim.size // math.gcd(dim.size, unit)
-    steps = min(max(wanted // (unit * grain), 1) * grain, top.extent)
+    steps = wanted // (unit * grain) * grain
+    if not steps and prefetches:  # the next block must be near, and a few spare lanes do no harm
+        counts = range(max(wanted // unit, 1), grain + 1)
+        steps = next(n for n in counts if 8 * (-unit * n % dim.size) <= unit * n)
+    steps = min(steps or grain, top.extent)
     if side.padding or wanted >= side.extent:
         steps = top.extent
     loops = [*inner, top._replace(extent=steps)]
@@ -218,14 +230,15 @@ def _run_written(plan: Schedule) -> int:
     return offsets.size * plan.spec.itemsizes[0] // runs
 
 
-def _stores_lines(plan: Schedule, output: int, target: Target) -> bool:
+def _stores_lines(plan: Schedule, output: int, phase: int, target: Target) -> bool:
     """Whether every row of a tile is whole vectors, in a run that starts on a cache line."""
     itemsize = plan.spec.itemsizes[output]
     lanes = [(d.strides[output] or 0, d.size) for d in plan.spec.dims if d.strides[output]]
     row = math.prod(size for _, size in lanes)
     if row != 1 + sum(stride * (size - 1) for stride, size in lanes):
         return False
-    starts = [plan.nest.offsets[output], *(loop.strides[output] for loop in plan.outer)]
+    starts = [loop.strides[output] for loop in plan.outer]
     tables = [sweep.rows[output] for sweep in plan.sweeps]
     common = math.gcd(*starts, *(int(np.gcd.reduce(t)) for t in tables if t is not None))
-    return row * itemsize % target.vector_bytes == 0 and common * itemsize % CACHE_LINE == 0
+    common = math.gcd(common * itemsize, phase + plan.nest.offsets[output] * itemsize)
+    return row * itemsize % target.vector_bytes == 0 and common % CACHE_LINE == 0

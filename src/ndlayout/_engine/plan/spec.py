@@ -21,6 +21,16 @@ class Dim(NamedTuple):
     whole: bool = False  # the tile always covers it exactly, so it needs no loop
     padding: int | None = 0  # trailing indices that are written as zero; None: known at run time
     reduced: bool = False  # the destinations stand still along it
+    short: bool = False  # one tile more than covers it, so it needs a mask but no loop
+
+    @property
+    def loops(self) -> bool:
+        return not (self.whole or self.short)
+
+    @property
+    def repeats_last_row(self) -> bool:
+        """Whether the sources' tables repeat their last row of data up to the end of a tile."""
+        return self.short or self.padding is None
 
     @property
     def filled(self) -> int:
@@ -40,6 +50,7 @@ class KernelSpec(NamedTuple):
     dims: tuple[Dim, ...]  # innermost loop first
     reduces: bool = False
     accumulates: bool = False  # whether a result's terms are spread over several tiles
+    ragged: bool = True  # whether a tile can be cut short, which takes a second, masked body
     streams: bool = False  # whether whole tiles are stored past the cache
     prefetched: tuple[int, ...] = ()  # operands whose next block a tile asks for
 

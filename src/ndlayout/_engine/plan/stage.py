@@ -31,12 +31,12 @@ def padding_stages(
     forms: Sequence[Form],
     reached: Sequence[int],
     target: Target,
-    stream: bool,
+    phase: int | None,
 ) -> Iterator[Stage]:
     """Zeroes what the destinations own beyond the indices `reached`."""
     for number, (output, form) in enumerate(zip(outputs, forms)):
         size = output.dtype.itemsize
         fill = (zero(np.dtype(f"u{size}")),)
         if nests := cut_padding(form, reached):
-            schedules = (schedule(nest, fill, (size,), target, stream) for nest in nests)
+            schedules = (schedule(nest, fill, (size,), target, phase) for nest in nests)
             yield Stage("padding", (number,), tuple(schedules))

@@ -21,6 +21,7 @@ SHORT = 4  # extents and strides up to this become constants of the kernel
 TILE_REGISTERS = 16  # larger tiles spill, and compile slowly
 SCALAR_ROWS = 8  # elements of a tile that has to be gathered one by one
 LONG_RUN = 1024  # bytes: enough for the prefetchers to work, whatever comes next
+NARROWEST = 16  # bytes of a row that are worth a load or store of their own
 LONG_SUM = 16  # terms for each result
 
 
@@ -62,10 +63,12 @@ class Tiler:
         stored: int,
         target: Target,
         reduces: bool,
-        shared: Sequence[int] = (),
+        shared: Sequence[int],
+        streams: bool,
     ) -> None:
         self.rest = list(nest.loops)
         self.sides: list[Side] = []
+        self.streams = streams
         self.itemsizes, self.stored, self.target, self.reduces = itemsizes, stored, target, reduces
         # The results of a long reduction are written so seldom that they get no say.
         terms = nest.size // nest.footprint(1) if reduces else 1
@@ -82,7 +85,14 @@ class Tiler:
     def dims(self) -> list[Dim]:
         strides = zip(*map(self._constant_strides, range(len(self.itemsizes))))
         return [
-            Dim(side.size, own, side.whole, self._padding(side), self.is_reduced(side.loops[0]))
+            Dim(
+                side.size,
+                own,
+                side.whole,
+                self._padding(side),
+                self.is_reduced(side.loops[0]),
+                short=side.extent < side.size,
+            )
             for side, own in zip(self.sides, strides)
         ]
 
@@ -123,9 +133,9 @@ class Tiler:
                 if not (self._packs(along, 0) and len(self.rest) > 1):
                     return self._straight(along)
                 self._take_whole(along)
-            elif self._packs(along, 0) and across.continues(along, 0):
+            elif across.continues(along, 0) and self._goes_whole(along, 0, across, rival):
                 self._take_whole(along)
-            elif self._packs(across, rival) and self._follows(along, across, rival):
+            elif self._follows(along, across, rival) and self._goes_whole(across, rival, along, 0):
                 self._take_whole(across)
             else:
                 return self._transposing(along, across, rival)
@@ -150,6 +160,8 @@ class Tiler:
         if any(self.windows[operand] == 1 for operand in set(moving) - set(close)):
             side.size = min(side.size, SCALAR_ROWS)
         side.size = min(side.size, _power_of_two(side.extent))
+        if side.size < side.extent < 2 * side.size and close == moving:
+            side.size *= 2  # one masked tile, in place of a whole one and a masked one
         while self._too_large() and side.size > 1:
             side.size //= 2
 
@@ -175,9 +187,14 @@ class Tiler:
             # Items of three lanes do not halve, so each output is merged from all its inputs.
             written.size, read.size = min(written.size, 16), min(read.size, SHORT)
         while self._too_large() and written.size * read.size > 1:
-            # A narrower load costs little; a narrower store cannot be streamed.
-            wide = read.size * self.windows[rival] * self.itemsizes[rival] > 16
-            (read if read.size > 1 and (wide or written.size == 1) else written).size //= 2
+            rows = [
+                side.size * self.windows[o] * self.itemsizes[o]
+                for side, o in ((written, 0), (read, rival))
+            ]
+            # Rows of the narrower type have more lanes to spare, but only whole lines can stream.
+            spare = not self.streams and written.size > read.size and rows[0] > NARROWEST
+            narrow = read.size == 1 or (written.size > 1 and (spare or rows[1] <= NARROWEST))
+            (written if narrow else read).size //= 2
 
     def _chain(self, written: Side, read: Side, item_bytes: int) -> None:
         """Lengthens both sides with the loops that continue them, the shorter run first."""
@@ -231,6 +248,21 @@ class Tiler:
             )
         )
 
+    def _goes_whole(self, loop: Loop, operand: int, other: Loop, its_operand: int) -> bool:
+        """Whether to take all of a loop in a transposition, so that its runs share vectors.
+
+        Beyond a few indices, that must leave the other operand long enough rows.
+        """
+        rows = self._filling(its_operand, self.target.vector_bytes)
+        fits = self._elements() * loop.extent * rows * max(self.itemsizes) <= self._most_bytes()
+        row_bytes = other.extent * self.windows[its_operand] * self.itemsizes[its_operand]
+        suits = loop.extent <= SHORT or (row_bytes >= NARROWEST and (fits or loop.extent <= 16))
+        return suits and self._packs(loop, operand)
+
+    def _most_bytes(self) -> int:
+        """Of the widest operand. To stream whole lines of a narrow one, it may spill a little."""
+        return (1 + self.streams) * TILE_REGISTERS * self.target.vector_bytes
+
     def _follows(self, outer: Loop, inner: Loop, operand: int) -> bool:
         window = self.windows[operand] + abs(inner.strides[operand]) * (inner.extent - 1)
         return self._adjacent(outer.strides[operand], window, operand)
@@ -280,8 +312,8 @@ class Tiler:
 
     def _too_large(self) -> bool:
         sizes = [self.itemsizes[operand] for operand in self.operands]
-        registers = [self._elements() * size / self.target.vector_bytes for size in sizes]
-        return min(registers) > TILE_REGISTERS or max(registers) > 2 * TILE_REGISTERS
+        nbytes, room = self._elements() * min(sizes), TILE_REGISTERS * self.target.vector_bytes
+        return nbytes > room or self._elements() * max(sizes) > self._most_bytes()
 
 
 def _power_of_two(at_least: int) -> int:

@@ -4,9 +4,11 @@ import hashlib
 import itertools
 import os
 import threading
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+from weakref import WeakValueDictionary
 
 from .. import codegen
 from ..codegen.kernel import SYMBOL, generate
@@ -25,14 +27,20 @@ os.register_at_fork(
 _library_numbers = itertools.count()
 
 
-class Kernel(NamedTuple):
+@dataclass(frozen=True)
+class Kernel:
     address: int
     library: object  # the code is unloaded when this is dropped
 
 
+_loaded: WeakValueDictionary[tuple[KernelSpec, Target], Kernel] = WeakValueDictionary()
+
+
 def kernel(spec: KernelSpec, target: Target) -> Kernel:
     with _lock:
-        return _load(spec, target)
+        # The kernel that can also cut tiles short serves just as well.
+        found = _loaded.get((spec._replace(ragged=True), target))
+        return found or _loaded.setdefault((spec, target), _load(spec, target))
 
 
 @lru_cache(maxsize=512)

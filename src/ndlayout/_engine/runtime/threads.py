@@ -6,7 +6,6 @@ import operator
 import os
 from collections.abc import Iterator
 from functools import cache
-from pathlib import Path
 
 from ._native import MAX_THREADS, getenv
 
@@ -30,12 +29,15 @@ def get_num_threads() -> int:
 
 
 @cache
-def cpu_quota(root: Path = Path("/")) -> int:
+def cpu_quota(root: str | os.PathLike[str] = "/") -> int:
     """The cores' worth of time that this process's control groups grant, rounded up."""
     return max(math.ceil(min([MAX_THREADS, *_quotas(root)])), 1)
 
 
-def _quotas(root: Path) -> Iterator[float]:
+def _quotas(folder_name: str | os.PathLike[str]) -> Iterator[float]:
+    from pathlib import Path  # too slow for `import ndlayout`
+
+    root = Path(folder_name)
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
