@@ -10,6 +10,7 @@ demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.test
+	$(BIN)/python -m compileall -q src  # many tests start a process
 	$(BIN)/pytest -q -n auto --maxprocesses 8 $(ARGS)
 
 lint: $(VENV)/.lint

@@ -99,7 +99,7 @@ def _kernels_for_new_shapes():
         import os, numpy as np, ndlayout as nl
         for shape in np.random.default_rng(0).integers([1, 1, 20, 20], [5, 200, 80, 80], (200, 4)):
             nl.empty(shape, dtype="f4").to("nhwc", copy=True)
-        print(sum(name.endswith(".kernel") for name in os.listdir(os.environ["NDLAYOUT_CACHE_DIR"])))
+        print(len(os.listdir(os.environ["NDLAYOUT_CACHE_DIR"])))
     """
     with tempfile.TemporaryDirectory() as cache:
         return _python(code, cache), 20

@@ -192,6 +192,7 @@ if _typing.TYPE_CHECKING:
     from . import ncnn as ncnn
     from . import nd4j as nd4j
     from . import onednn as onednn
+    from ._debug import compare, guess_layout
     from ._export import export
     from ._files import load, save
 else:
@@ -259,6 +260,7 @@ __all__ = [
     "can_cast",
     "ceil",
     "clip",
+    "compare",
     "complex64",
     "complex128",
     "concat",
@@ -299,9 +301,11 @@ __all__ = [
     "get_num_threads",
     "greater",
     "greater_equal",
+    "guess_layout",
     "hypot",
     "iinfo",
     "imag",
+    "image",
     "inf",
     "int8",
     "int16",

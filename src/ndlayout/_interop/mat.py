@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._dtypes import DType
+from .._dtypes import DType, size_of
 from .._engine.operand import Operand
 from .._engine.runtime._native import borrow, owned_by
 from .._layout import Layout, LayoutError
@@ -81,7 +81,7 @@ def _named_dtype(size: int, dtype: DType | None) -> DType:
                 "name it, as in nl.ncnn.from_mat(mat, 'float16') or 'bfloat16'"
             )
         return _DEFAULT_DTYPES[size]
-    if dtype.itemsize != size:
+    if size_of(dtype) != size:
         raise TypeError(
             f"the Mat has {size}-byte items, so they are not {dtype}; name the dtype that it "
             "holds, and cast afterwards with .to(dtype=...)"

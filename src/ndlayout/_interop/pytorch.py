@@ -44,4 +44,8 @@ def _why_not(tensor: Any, error: Exception) -> str:
 @cache
 def _check(dtype: object) -> None:
     """PyTorch exports its placeholder dtypes, such as int4, as if they were bytes."""
-    _dtypes.resolve(str(dtype).removeprefix("torch."))
+    if _dtypes.is_packed(_dtypes.resolve(str(dtype).removeprefix("torch."))):
+        raise TypeError(
+            f"{dtype} does not say how its items are packed; pass uint8 to nl.from_physical, "
+            "with shape= and dtype="
+        )

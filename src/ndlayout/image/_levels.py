@@ -1,6 +1,7 @@
 """Between pixel values and a model's: `(pixel * scale - mean) / std`, and back."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,7 +80,7 @@ def working_dtype(dtype: DType) -> DType:
 
 
 def _through(
-    value: Value, steps: list[tuple[np.ufunc, NDArray, int]], real: DType, dtype: DType
+    value: Value, steps: Sequence[tuple[np.ufunc, NDArray, int]], real: DType, dtype: DType
 ) -> Value:
     """Steps that change nothing are left out. An integer result is rounded, and saturates."""
     if value.dtype == dtype and all(set(values) == {neutral} for _, values, neutral in steps):

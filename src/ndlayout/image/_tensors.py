@@ -43,6 +43,7 @@ def to_tensor(
     whose borders have the pixel value `fill`. Resizing is bilinear and does not antialias.
     `dtype` and `layout` are by default those of `out`, or float32 and nchw.
 
+    >>> import numpy as np
     >>> frame = np.array([[[10, 20, 30], [40, 50, 60]]], np.uint8)
     >>> to_tensor(frame, pixel="bgr", scale=1, mean=(10, 20, 30), std=(2, 5, 10))[0, :, 0]
     Array([[10., 25.],
