@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from ndlayout._cli import main
 from ndlayout._cli.progress import progress_bar
 from ndlayout._cli.terminal import dtype_option, shape_option, size_option
+from tests.support.process import run_python
 
 
 @pytest.mark.parametrize("command", main.list_commands(None))
@@ -62,3 +63,13 @@ def test_progress_shows_only_on_a_terminal(monkeypatch, terminal):
     with progress_bar("Converting", 4) as advance:
         advance(2)
     assert "50%" in stream.getvalue() if terminal else not stream.getvalue()
+
+
+def test_convert_starts_without_what_it_does_not_need(tmp_path):
+    run_python(f"""
+        import sys
+        from ndlayout._cli import main
+        nl.save(path := {str(tmp_path / "a.npy")!r}, [1.0])
+        main(["convert", path, path], standalone_mode=False)
+        assert not {{"rich", "ml_dtypes", "ndlayout._debug"}} & set(sys.modules)
+    """)

@@ -91,7 +91,14 @@ def test_guess_reports_quantisation_and_vendors(run):
     assert (best["layout"], best["dtype"], best["zero_point"]) == ("aBcd32b", "uint8", 100)
     assert best["scale"] == pytest.approx(0.04, rel=1e-3)
     assert "tensorrt:CHW32" in best["vendors"]
-    run(re.search("ndlayout (convert .*)", run("guess npu.bin golden.npy"))[1])
+    compare = re.search("ndlayout (compare .* --zero-point 100)", run("guess npu.bin golden.npy"))
+    assert run(compare[1]).startswith("Equal")
+
+
+def test_guess_suggests_unpacking_what_no_scale_option_reads(run):
+    stored = np.rint(GOLDEN / 0.04).astype("i8")
+    oracle.pack(stored, "acdb").tofile("npu.bin")
+    run(re.search("ndlayout (convert .*)", run("guess npu.bin golden.npy --dtype i64"))[1])
     assert np.array_equal(np.load("logical.npy"), stored)
 
 

@@ -17,7 +17,10 @@ from .terminal import printable
 _COMMANDS = "convert", "inspect", "compare", "guess", "show", "formats", "export"
 
 # Where a message asks for one of the library's keywords, as in "pass shape=".
-_OPTIONS = {"shape": "--shape", "dtype": "--from-dtype", "offset": "--offset"}
+_OPTIONS = {"dtype": "--from-dtype"} | {
+    keyword: f"--{keyword.replace('_', '-')}"
+    for keyword in ("shape", "offset", "scale", "zero_point", "axis", "block_size")
+}
 _KEYWORD = re.compile(rf"(?<= )({'|'.join(_OPTIONS)})=(?=[ ,;.]|$)")
 
 

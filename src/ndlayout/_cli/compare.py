@@ -14,6 +14,7 @@ from .._debug.reports import Comparison, Comparisons
 from .._files.tensors import UNNAMED, Tensor
 from .inputs import FILE, Input, input_options
 from .pairs import opened_pair
+from .scales import scale_options, take_scale
 from .terminal import printable
 
 
@@ -23,6 +24,7 @@ from .terminal import printable
 @input_options
 @click.option("--rtol", type=float, metavar="1e-3", help="Tolerance relative to REFERENCE.")
 @click.option("--atol", type=float, metavar="1e-5", help="Absolute tolerance.")
+@scale_options
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def compare(
     reference: Path, rtol: float | None, atol: float | None, as_json: bool, **given: Any
@@ -35,21 +37,25 @@ def compare(
 
     An element matches if |IN - REFERENCE| <= atol + rtol * |REFERENCE|, or if both are NaN. By
     default integers must be identical, and floats may differ by one rounding of the narrower dtype.
+    With --scale, the quantised side is dequantised, and may differ by one step of the scale.
 
     \b
     Examples:
       ndlayout compare dump.bin golden.npy --from nChw16c --shape 1,85,80,80 --from-dtype fp16
       ndlayout compare packed.safetensors model.safetensors --atol 1e-3 --json
+      ndlayout compare npu.bin golden.npy --from nhwc --from-dtype i8 --scale 0.04 --zero-point -3
     """
+    scale = take_scale(given)
     source = Input(**given)
     report: Comparison | Comparisons
     with opened_pair(source, reference) as pair:
-        if pair.by_name:
+        if pair.by_name and not scale:
             report = _debug.compare(_Fetching(pair.a), _Fetching(pair.b), rtol=rtol, atol=atol)
             chosen = ["NAME"]
         else:
             a, b = pair.single()
-            report = _debug.compare(a.fetch(), b.fetch(), rtol=rtol, atol=atol)
+            scaled = scale._asdict() if scale else {}
+            report = _debug.compare(a.fetch(), b.fetch(), rtol=rtol, atol=atol, **scaled)
             chosen = [name for name in {*pair.a, *pair.b} if name != UNNAMED]
     if as_json:
         click.echo(json.dumps(report.to_dict(), indent=2))

@@ -11,12 +11,14 @@ from .. import _dtypes, _files
 from .._dtypes import DType
 from .._files import npy, npz, raw
 from .._files.errors import quoted
+from .._files.scaling import Scale, is_quantised
 from .._files.tensors import Tensor
 from .._layout import Layout, LayoutError
 from .._layout.derived import copy_layout
 from .._layout.errors import RankError
 from .inputs import FILE, Input, input_options
 from .progress import progress_bar
+from .scales import scale_options, take_scale
 from .terminal import counted, dtype_option, layout_name, print_table, printable, size_option
 
 
@@ -27,6 +29,7 @@ from .terminal import counted, dtype_option, layout_name, print_table, printable
 @click.option("--extract", is_flag=True, help="Leave out the tensors that are not chosen.")
 @click.option("--to", "layout", metavar="FORMAT", help="The format to convert to.")
 @click.option("--dtype", callback=dtype_option, metavar="DTYPE", help="The dtype to cast to.")
+@scale_options
 @click.option(
     "--shard-size", callback=size_option, metavar="5GB", help="Split a sharded OUT at this size."
 )
@@ -47,21 +50,27 @@ def convert(
     ones. The rest pass through. NumPy's files cannot record a layout: with --to they hold the
     physical array, and without, the logical values.
 
+    With --scale, a quantised tensor is dequantised, by default to float32, and a floating one is
+    quantised to --dtype.
+
     \b
     Examples:
       ndlayout convert model.safetensors packed.safetensors --to OIhw16i16o --dtype bf16
       ndlayout convert model.safetensors model.safetensors --skip '*norm*' --dtype f16
       ndlayout convert dump.bin logical.npy --from nChw16c --shape 1,85,80,80 --from-dtype i8
+      ndlayout convert weights.npy weights.bin --dtype int4 --scale scales.npy --axis 0
     """
-    kind = _files.format_of(destination)
+    kind, scale = _files.format_of(destination), take_scale(given)
     with Input(**given).opened() as (contents, names):
         before = contents.tensors
         if extract or kind in (npy, raw):
             before = {name: before[name] for name in names}
-        converted, notes = _converted({name: before[name] for name in names}, layout, dtype)
-        after = before | converted
-        if kind in (npy, npz):
-            after = {name: _for_numpy(tensor) for name, tensor in after.items()}
+        chosen = {name: before[name] for name in names}
+        if scale:
+            chosen, dtype = _scaled(chosen, scale, dtype)
+        converted, notes = _converted(chosen, layout, dtype)
+        stored = _for_numpy if kind in (npy, npz) else Tensor.storable
+        after = {name: stored(tensor) for name, tensor in (before | converted).items()}
         with progress_bar("Converting", sum(t.layout.size for t in after.values())) as advance:
             written = replace(contents, tensors=after)
             _files.write(destination, written, shard_size=shard_size, progress=advance)
@@ -81,6 +90,35 @@ def convert(
     click.echo(printable(f"Wrote {size} of tensors to {destination}: {summary}."))
 
 
+def _scaled(
+    tensors: dict[str, Tensor], scale: Scale, dtype: DType | None
+) -> tuple[dict[str, Tensor], DType]:
+    """The one tensor with its scaling, and the dtype that this gives."""
+    if len(tensors) != 1:
+        raise ValueError(
+            f"a scale belongs to one tensor, but {len(tensors)} are chosen; use --only NAME"
+        )
+    ((name, tensor),) = tensors.items()
+    if is_quantised(tensor.dtype):
+        dtype = _dtypes.resolve("float32") if dtype is None else dtype
+        if is_quantised(dtype) or not _dtypes.is_floating(dtype):
+            raise TypeError(
+                f"--scale dequantises {tensor.dtype}, so --dtype must be a float of 16 bits or "
+                f"more, not {dtype}; to requantise, convert twice"
+            )
+    elif not _dtypes.is_floating(tensor.dtype):
+        raise TypeError(
+            f"--scale needs a floating or quantised input, not {tensor.dtype}; cast it first"
+        )
+    elif dtype is None or not is_quantised(dtype):
+        raise TypeError(
+            f"--scale quantises {tensor.dtype}, so it needs a quantised --dtype, such as int8, "
+            f"int4 or e4m3{'' if dtype is None else f', not {dtype}'}"
+        )
+    scaling = scale.between(tensor.layout.shape, tensor.dtype, dtype)
+    return {name: replace(tensor, scaling=scaling)}, dtype
+
+
 def _converted(
     tensors: dict[str, Tensor], layout: str | None, dtype: DType | None
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
@@ -93,7 +131,7 @@ def _converted(
         if dtype is not None and many and not _dtypes.is_floating(tensor.dtype):
             new_dtype = tensor.dtype
             skipped.append("dtype kept: not floating")
-        target = copy_layout(tensor.layout, new_dtype.itemsize)
+        target = copy_layout(tensor.layout, _dtypes.size_of(new_dtype))
         if layout is not None:
             try:
                 target, fitted = Layout(layout, target.shape, new_dtype), True
@@ -112,7 +150,8 @@ def _converted(
 
 
 def _for_numpy(tensor: Tensor) -> Tensor:
-    return tensor if tensor.physical else replace(tensor, layout=Layout("C", tensor.layout.shape))
+    layout = tensor.layout if tensor.physical else Layout("C", tensor.layout.shape)
+    return replace(tensor, layout=layout, bytewise=True)
 
 
 def _label(tensor: Tensor) -> str:

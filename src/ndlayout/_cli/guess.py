@@ -9,7 +9,8 @@ import numpy as np
 
 from .._debug import guess_layout
 from .._debug.guesses import Guess
-from .._dtypes import DType
+from .._dtypes import DType, is_integer, limits_of, size_of
+from .._files.scaling import is_quantised
 from .._files.tensors import Tensor
 from .inputs import FILE, Input
 from .pairs import is_raw, opened_pair
@@ -63,7 +64,7 @@ def guess(
     else:
         click.echo(guesses)
         if guesses and (is_raw(dump) or _can_describe(held, guesses[0])):
-            click.echo(printable(_next_step(guesses[0], dump, reference, only)))
+            click.echo(printable(_next_step(guesses[0], dump, reference, only, golden.dtype)))
     click.get_current_context().exit(0 if guesses else 1)
 
 
@@ -71,16 +72,28 @@ def _can_describe(held: Tensor, best: Guess) -> bool:
     """Whether --from would accept this tensor, which has a shape of its own."""
     shapes = (best.layout.span,), best.layout.physical_shape
     is_plain = held.layout.order is not None and best.offset is None
-    return is_plain and held.dtype.itemsize == best.dtype.itemsize and held.layout.shape in shapes
+    return is_plain and size_of(held.dtype) == best.dtype.itemsize and held.layout.shape in shapes
 
 
-def _next_step(best: Guess, dump: Path, reference: Path, only: tuple[str, ...]) -> str:
+def _next_step(
+    best: Guess, dump: Path, reference: Path, only: tuple[str, ...], golden: DType
+) -> str:
     options = ["--from", best.format, "--shape", ",".join(map(str, best.layout.shape))]
     options += ["--from-dtype", best.dtype.name]
     options += ["--offset", str(best.offset)] * (best.offset is not None)
+    if best.scale is not None:
+        if is_quantised(golden) or not _can_dequantise(best):
+            words = ["ndlayout", "convert", str(dump), "logical.npy", *options]
+            return f"To unpack it: {shlex.join(words)}"
+        options += ["--scale", f"{best.scale:.9g}", "--zero-point", f"{best.zero_point:.10g}"]
     options += [f"--only={name}" for name in only]
-    if best.scale is None:
-        words = ["ndlayout", "compare", str(dump), str(reference), *options]
-        return f"To check every element: {shlex.join(words)}"
-    words = ["ndlayout", "convert", str(dump), "logical.npy", *options[: len(options) - len(only)]]
-    return f"To unpack it: {shlex.join(words)}"
+    words = ["ndlayout", "compare", str(dump), str(reference), *options]
+    return f"To check every element: {shlex.join(words)}"
+
+
+def _can_dequantise(best: Guess) -> bool:
+    """A fit may find any dtype and zero point, but --scale takes only what ONNX does."""
+    if not (is_quantised(best.dtype) and is_integer(best.dtype)):
+        return is_quantised(best.dtype)
+    (low, high), zero = limits_of(best.dtype), best.zero_point or 0
+    return zero == round(zero) and low <= zero <= high

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from functools import reduce
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,7 +19,14 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 
 FILE = click.Path(dir_okay=False, path_type=Path)
 
-_OPTIONS = [
+
+def options(*each: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
+    """Several options as one decorator."""
+    return lambda command: reduce(lambda inner, option: option(inner), reversed(each), command)
+
+
+# Their values are the fields of `Input`.
+input_options = options(
     click.option("--from", "held", metavar="FORMAT", help="IN holds memory in this format."),
     click.option("--shape", callback=shape_option, metavar="1,3,8,8", help="Its logical shape."),
     click.option("--from-dtype", callback=dtype_option, metavar="DTYPE", help="Its dtype."),
@@ -29,14 +37,7 @@ _OPTIONS = [
         "--only", multiple=True, metavar="GLOB", help="Choose the tensors with such names."
     ),
     click.option("--skip", multiple=True, metavar="GLOB", help="Choose all but these."),
-]
-
-
-def input_options(command: _Command) -> _Command:
-    """Their values are the fields of `Input`."""
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command
+)
 
 
 class Input(NamedTuple):
@@ -52,10 +53,10 @@ class Input(NamedTuple):
     def opened(self) -> Iterator[tuple[Contents, list[str]]]:
         """Its tensors, and the names of the chosen ones."""
         said = self.held, self.shape, self.from_dtype, self.offset
-        with _files.opened(self.path, False, *said, choose=self._chosen) as contents:
-            yield contents, self._chosen(contents.tensors)
+        with _files.opened(self.path, False, *said, choose=self.chosen) as contents:
+            yield contents, self.chosen(contents.tensors)
 
-    def _chosen(self, names: Collection[str]) -> list[str]:
+    def chosen(self, names: Collection[str]) -> list[str]:
         wanted = _matching(names, self.only, "--only") if self.only else set(names)
         wanted -= _matching(names, self.skip, "--skip")
         if names and not wanted:

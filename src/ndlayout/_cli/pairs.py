@@ -37,7 +37,7 @@ def opened_pair(source: Input, reference: Path) -> Iterator[Pair]:
             # A pattern is a typo only if it matches in neither file.
             if list(names) == [UNNAMED]:
                 return [UNNAMED]
-            chosen = set(source._chosen(list(dict.fromkeys([*names, *known]))))
+            chosen = set(source.chosen(list(dict.fromkeys([*names, *known]))))
             return [name for name in names if name in chosen]
 
         def chosen_of(contents: Contents) -> dict[str, Tensor]:

@@ -1,13 +1,12 @@
 """Arguments from the terminal, and text to it."""
 
 import re
+import shutil
+import sys
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 
 import click
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
 
 from .. import _dtypes
 from .._layout import Layout
@@ -33,6 +32,7 @@ _DTYPE_WORDS = {
         ]
     },
 }
+_UNLIMITED = 10_000  # columns
 _UNITS = {"": 1} | {
     f"{letter}{kind}": base**power
     for power, letter in enumerate("kmgt", 1)
@@ -93,13 +93,29 @@ def printable(text: str) -> str:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(headings, *cells)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (headings, *cells)]
+    # In a pipe there is no limit, so that a name is never wrapped for grep.
+    room = shutil.get_terminal_size().columns if sys.stdout.isatty() else _UNLIMITED
+    if all(line.isascii() and len(line) <= room for line in lines):
+        lines[0] = click.style(lines[0], bold=True)
+    else:
+        lines = _fitted(headings, cells, room)
+    click.echo("\n".join(lines))
+
+
+def _fitted(headings: Sequence[str], rows: Iterable[Sequence[str]], width: int) -> list[str]:
+    """rich folds cells and knows how wide any character is, but is slow to load."""
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
     columns = (Column(heading, overflow="fold") for heading in headings)
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
-    console = Console()
-    if not console.is_terminal:  # so that a name is never wrapped for grep
-        console = Console(width=10_000)
+        table.add_row(*map(Text, row))
+    console = Console(width=width)
     with console.capture() as captured:
         console.print(table)
-    click.echo("\n".join(map(str.rstrip, captured.get().splitlines())))
+    return [line.rstrip() for line in captured.get().splitlines()]

@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import Any, overload
 
 from .._array.array import Array, asarray
+from .._files.scaling import Scale
 from . import guessing, slabs
 from .guesses import Guess
 from .reports import Comparison, Comparisons
+from .sides import Side
 from .space import QUICK_STAGES
 from .tally import Tally
 from .tolerance import Tolerance
@@ -27,16 +29,35 @@ def compare(
 ) -> Comparisons: ...
 @overload
 def compare(
-    a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None
+    a: Any,
+    b: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    scale: Any = None,
+    zero_point: Any = None,
+    axis: int | None = None,
+    block_size: int | None = None,
 ) -> Comparison: ...
 def compare(
-    a: Any, b: Any, *, rtol: float | None = None, atol: float | None = None
+    a: Any,
+    b: Any,
+    *,
+    rtol: float | None = None,
+    atol: float | None = None,
+    scale: Any = None,
+    zero_point: Any = None,
+    axis: int | None = None,
+    block_size: int | None = None,
 ) -> Comparison | Comparisons:
     """Compares logical values, across layouts and dtypes. The report is true if they are equal.
 
     An element matches if `|a - b| <= atol + rtol * |b|`, or if both are NaN or the same infinity.
     By default integers must be identical, and floats get `np.allclose`'s tolerances or one rounding
     of the narrower dtype, whichever is more. Two dicts of arrays are compared name by name.
+
+    With `scale`, the side that has a quantised dtype is dequantised, and by default may differ by
+    one step. It and the arguments after it are those of `dequantize`.
 
     >>> import numpy as np
     >>> golden = np.ones((1, 85, 4, 4), np.float32)
@@ -52,28 +73,36 @@ def compare(
             f"compare: cannot compare a {type(a).__name__} with a {type(b).__name__}; "
             "pass two arrays, or two dicts of them"
         )
+    given = Scale.given(scale, zero_point, axis, block_size)
     if not isinstance(a, Mapping):
-        return _compare(asarray(a), asarray(b), rtol, atol, may_search=True)[0]
+        return _compare(asarray(a), asarray(b), rtol, atol, given, may_search=True)[0]
+    if given:
+        raise TypeError("compare: a scale belongs to one tensor, not to a dict; pass two arrays")
     reports, searches = {}, 0
     for name in filter(b.__contains__, a):
         pair = asarray(a[name]), asarray(b[name])
-        reports[name], searched = _compare(*pair, rtol, atol, may_search=searches < _SEARCHES)
+        reports[name], searched = _compare(*pair, rtol, atol, None, may_search=searches < _SEARCHES)
         searches += searched
     only_in_a, only_in_b = (tuple(name for name in side if name not in reports) for side in (a, b))
     return Comparisons(reports, only_in_a, only_in_b)
 
 
 def _compare(
-    a: Array, b: Array, rtol: float | None, atol: float | None, may_search: bool
+    a: Array,
+    b: Array,
+    rtol: float | None,
+    atol: float | None,
+    scale: Scale | None,
+    may_search: bool,
 ) -> tuple[Comparison, bool]:
     """The report, and whether it took a search."""
-    tolerance = Tolerance.of(rtol, atol, a.dtype, b.dtype)
+    sides = Side.pair(a, b, scale)
+    tolerance = Tolerance.of(rtol, atol, a.dtype, b.dtype, step=max(side.step for side in sides))
     report = Comparison((a.shape, b.shape), *tolerance)
     if a.shape == b.shape:
         tally = Tally(a.shape, tolerance)
         for box in slabs.boxes(a.layout, b.layout):
-            # Whatever turns stored items into values, such as a scale, belongs here.
-            tally.add(box, slabs.read(a, box), slabs.read(b, box))
+            tally.add(box, *(side.read(box) for side in sides))
         report = replace(
             report,
             mismatches=tally.mismatches,
@@ -86,7 +115,7 @@ def _compare(
         )
     if not (may_search and _is_far_off(report)):
         return report, False
-    guess = _better_reading(a, b)
+    guess = _better_reading(a, b, scaled=bool(scale))
     return replace(report, guess=guess, suspect_layout=report.suspect_layout or bool(guess)), True
 
 
@@ -111,7 +140,7 @@ def _is_far_off(report: Comparison) -> bool:
     return is_gross and report.mismatches > report.size / 100
 
 
-def _better_reading(a: Array, b: Array) -> Guess | None:
+def _better_reading(a: Array, b: Array, scaled: bool) -> Guess | None:
     """From a brief search, briefer still where each look may have to wait for a disk."""
     storage = a.storage
     effort = guessing.Effort(QUICK_STAGES, 100_000 if storage.size < 2**30 else 1_000)
@@ -119,6 +148,7 @@ def _better_reading(a: Array, b: Array) -> Guess | None:
     if not guesses or guesses[0].score < _CONVINCING:
         return None
     for guess in guesses.ties or guesses[:1]:
-        if guess.dtype == a.dtype and guess.scale is None and guess.layout.same_mapping(a.layout):
+        as_read = guess.dtype == a.dtype and (scaled or guess.scale is None)
+        if as_read and guess.layout.same_mapping(a.layout):
             return None
     return guesses[0]

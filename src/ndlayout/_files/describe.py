@@ -9,7 +9,7 @@ import numpy as np
 
 from .._array.array import Array
 from .._array.physical import from_physical
-from .._dtypes import DType, NDArray
+from .._dtypes import DType, NDArray, is_packed, size_of
 from .._layout import Layout, LayoutError, LayoutLike
 from .._layout.derived import with_strides
 from .._layout.errors import IntsLike, RankError
@@ -63,19 +63,44 @@ def as_physical(tensor: Tensor, said: Description) -> Tensor:
         return tensor
 
     source = tensor.source
+    if isinstance(source, InFile) and is_packed(tensor.dtype):
+        return _of_packed(tensor, source, said._replace(dtype=dtype))
     if isinstance(source, InFile):
         blank = _blank(tensor)
         wrapped = _wrapped(blank, said)
         found, in_order = wrapped.layout, tensor.layout.is_contiguous("C")
         start = source.start + (wrapped.storage.ctypes.data - blank.ctypes.data) * bool(found.size)
-        same_items = dtype.itemsize == tensor.dtype.itemsize
+        same_items = size_of(dtype) == tensor.dtype.itemsize
         same_words = same_items and (dtype.kind == "c") == (tensor.dtype.kind == "c")
         if found.format and (same_words or (in_order and not source.swapped)):
             strides = tensor.layout.strides or ()
             held = found if in_order else with_strides(found, strides, dtype.itemsize)
-            return Tensor(replace(source, start=start, layout=held, dtype=dtype), found, dtype)
+            source = replace(source, start=start, layout=held, dtype=dtype, bytewise=False)
+            return Tensor(source, found, dtype)
     # No layout over the file's own bytes says this, so they are put in order first.
     return Tensor.of(_wrapped(np.asarray(tensor.fetch().to("C")), said))
+
+
+def _of_packed(tensor: Tensor, source: InFile, said: Description) -> Tensor:
+    """`from_physical` takes 4-bit items only as bytes, but these have a shape of their own."""
+    layout, shape, dtype, _ = said
+    if dtype is None or not is_packed(dtype):
+        raise TypeError(f"it holds {tensor.dtype}, which cannot be read as {dtype}; drop dtype=")
+    if shape is None:
+        stand_in = replace(tensor, dtype=np.dtype(np.uint8))
+        known = isinstance(layout, Layout) and layout
+        shape = (known or _wrapped(_blank(stand_in), Description(layout))).shape
+    found = Layout("C" if layout is None else layout, shape, dtype)
+    result = Tensor.stored(replace(source, layout=found, dtype=dtype))
+    if not found.format or tensor.layout.shape not in (result.stored_shape, (found.span,)):
+        raise LayoutError(
+            f"{found!r} is stored with shape {result.stored_shape}, but it has shape "
+            f"{tensor.layout.shape}; check the format and shape="
+        )
+    if tensor.layout.is_contiguous("C"):
+        return result
+    held = with_strides(found, tensor.layout.strides or (), 1)
+    return replace(result, source=replace(source, layout=held, dtype=dtype))
 
 
 def _wrapped(stored: NDArray, said: Description) -> Array:

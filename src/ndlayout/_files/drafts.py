@@ -25,7 +25,7 @@ class Draft:
         with _blaming(path):
             if path.is_dir():
                 raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
-            self.file: BinaryIO = _nameless(path.parent) or open(self.hidden, "xb")  # noqa: SIM115
+            self.file: BinaryIO = _nameless(path.parent) or open(self.hidden, "xb+")  # noqa: SIM115
         with suppress(OSError):  # there is no earlier file, or the file system has no modes
             os.fchmod(self.file.fileno(), stat.S_IMODE(path.stat().st_mode))
 
@@ -75,7 +75,7 @@ def intended(name: str) -> str:
 def _nameless(folder: Path) -> BinaryIO | None:
     if hasattr(os, "O_TMPFILE") and _DESCRIPTORS.is_dir():
         with suppress(OSError):
-            return open(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), "wb")
+            return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "wb")
     return None
 
 

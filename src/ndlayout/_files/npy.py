@@ -1,6 +1,7 @@
 """NumPy's .npy files: one array of logical values. Nothing is ever unpickled."""
 
 import io
+import re
 import tokenize
 import warnings
 from dataclasses import replace
@@ -41,19 +42,21 @@ def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
 
 def tensor_in(data: Bytes, dtype: DType | None) -> Tensor:
     """`dtype` is what the items are, where the file records only their size."""
-    head = io.BytesIO(data.head(LONGEST_HEADER))
+    # NumPy saves float8_e5m2 under a code that it cannot read itself.
+    head = io.BytesIO(data.head(LONGEST_HEADER).replace(b"'descr': '<f1'", b"'descr': '|V1'", 1))
     shape, fortran, stored = _header(head)
     untyped = stored.kind == "V" and stored.names is None and stored.name.startswith("void")
     if untyped:
         if dtype is None:
             raise ValueError(
                 f"it holds {stored.itemsize}-byte items of no stated type, as NumPy saves "
-                "bfloat16; say which with dtype="
+                "bfloat16, float8 and int4; say which with dtype="
             )
         stored = dtype if dtype.itemsize == stored.itemsize else np.dtype(f"u{stored.itemsize}")
     native = _dtypes.resolve(stored if stored.isnative else stored.newbyteorder("="))
     layout = Layout("F" if fortran else "C", shape)
-    tensor = Tensor.stored(InFile(data, head.tell(), layout, native, not stored.isnative, untyped))
+    source = InFile(data, head.tell(), layout, native, not stored.isnative, untyped, bytewise=True)
+    tensor = Tensor.stored(source)
     require(data, head.tell() + tensor.nbytes, f"its {native} array of shape {shape}")
     return tensor
 
@@ -69,11 +72,11 @@ def write_tensor(file: IO[bytes], tensor: Tensor, streamer: Streamer) -> None:
     # NumPy would write bfloat16 as anonymous bytes. It reads the name once ml_dtypes is imported.
     descr = tensor.dtype.name if _dtypes.is_from_ml_dtypes(tensor.dtype) else tensor.dtype.str
     npy.write_array_header_1_0(file, {"descr": descr, "fortran_order": fortran, "shape": shape})
-    streamer.append(file, tensor)
+    streamer.append(file, replace(tensor, bytewise=True))
 
 
 def _header(file: io.BytesIO) -> tuple[tuple[int, ...], bool, DType]:
-    if b"float" in file.getvalue().partition(b"\n")[0]:
+    if re.search(rb"float|int4", file.getvalue().partition(b"\n")[0]):
         _dtypes.resolve("bfloat16")  # teaches NumPy the names of ml_dtypes
     try:
         major, _ = npy.read_magic(file)

@@ -5,10 +5,10 @@ from typing import BinaryIO
 
 import numpy as np
 
+from .._dtypes import size_of
 from .._layout import Layout
 from .describe import Description, as_physical
 from .reader import Reader
-from .sizes import byte_count
 from .sources import InFile
 from .streaming import Streamer
 from .tensors import UNNAMED, Contents, Tensor
@@ -24,13 +24,13 @@ def read(reader: Reader, said: Description) -> Contents:
     if not 0 <= offset <= reader.size:
         raise ValueError(f"offset {offset} is outside the file, which has {reader.size} bytes")
     if said.layout is None and said.shape is None:
-        count, rest = divmod(reader.size - offset, byte_count(1, said.dtype))
+        count, rest = divmod(reader.size - offset, size_of(said.dtype))
         if rest:
             raise ValueError(
                 f"its {reader.size - offset} bytes are not a whole number of {said.dtype} items; "
                 "check the dtype, or pass shape= and offset="
             )
-        said = said._replace(shape=count)
+        said = said._replace(shape=int(count))
     dump = Tensor.stored(InFile(reader, 0, Layout("C", reader.size), np.dtype(np.uint8)))
     return Contents({UNNAMED: as_physical(dump, said)}, named=False)
 

@@ -16,7 +16,8 @@ from .._dtypes import NDArray
 from .._layout.axis import Offsets
 from .errors import naming_file
 from .runs import read_runs
-from .sizes import LARGEST_HEADER
+
+LARGEST_HEADER = 100_000_000  # bytes; the limit that the safetensors format sets
 
 # Fills a buffer with runs of equal length, which begin at these bytes.
 Gather: TypeAlias = Callable[[NDArray, Offsets], None]

@@ -12,13 +12,14 @@ from .._layout import Layout, LayoutError
 from .describe import Description
 from .errors import naming_tensor, quoted
 from .jsons import compact, json_object
-from .reader import Reader, require
-from .sizes import LARGEST_HEADER, byte_count
+from .reader import LARGEST_HEADER, Reader, require
 from .sources import InFile
 from .streaming import Streamer
 from .tensors import Contents, Tensor
 
-KEY, VERSION = "ndlayout", 1
+KEY = "ndlayout"
+# The second adds 4-bit tensors. A file without any keeps the first, which more releases read.
+_PLAIN, _WITH_PACKED = _VERSIONS = 1, 2
 
 _METADATA = "__metadata__"
 _DTYPES = {
@@ -70,20 +71,19 @@ def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
         start, end = end, end + tensors[name].nbytes
         ranges[name] = [start, end]
 
-    described = {
-        n: {"format": t.layout.format, "shape": t.layout.shape} for n, t in tensors.items()
-    }
-    ours = {"version": VERSION, "tensors": described} | (
+    described = {name: _description(tensor) for name, tensor in tensors.items()}
+    version = _WITH_PACKED if any("dtype" in entry for entry in described.values()) else _PLAIN
+    ours = {"version": version, "tensors": described} | (
         {} if contents.named else {"unnamed": True}
     )
     header: dict[str, Any] = {_METADATA: contents.metadata | {KEY: compact(ours)}}
     for name, tensor in tensors.items():
         if not isinstance(name, str) or name == _METADATA:
             raise ValueError(f"{name!r} cannot name a tensor; use a string other than {_METADATA}")
-        if tensor.dtype.name not in _CODES:
+        code = "U8" if _dtypes.is_packed(tensor.dtype) else _CODES.get(tensor.dtype.name)
+        if code is None:
             raise TypeError(f".safetensors has no {tensor.dtype} for tensor {name!r}; use .npy")
-        code = _CODES[tensor.dtype.name]
-        header[name] = {"dtype": code, "shape": tensor.stored_shape, "data_offsets": ranges[name]}
+        header[name] = {"dtype": code, "shape": _shape(tensor), "data_offsets": ranges[name]}
 
     text = compact(header).encode()
     text += b" " * (-(8 + len(text)) % 64)
@@ -97,6 +97,19 @@ def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
         streamer.append(file, tensors[name])
 
 
+def _description(tensor: Tensor) -> dict[str, Any]:
+    entry = {"format": tensor.layout.format, "shape": tensor.layout.shape}
+    return entry | {"dtype": tensor.dtype.name} if _dtypes.is_packed(tensor.dtype) else entry
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    """In the header. Packed bytes keep their rows, if those are whole bytes."""
+    shape = tensor.stored_shape
+    if not _dtypes.is_packed(tensor.dtype):
+        return shape
+    return (*shape[:-1], shape[-1] // 2) if shape and shape[-1] % 2 == 0 else (tensor.nbytes,)
+
+
 def _tensor(reader: Reader, data: int, entry: Any, ours: Any) -> Tensor:
     fields = entry if isinstance(entry, dict) else {}
     code, shape, offsets = map(fields.get, ("dtype", "shape", "data_offsets"))
@@ -107,7 +120,7 @@ def _tensor(reader: Reader, data: int, entry: Any, ours: Any) -> Tensor:
     if code not in _DTYPES:
         raise ValueError(f"dtype {quoted(code)} is not one of {', '.join(_DTYPES)}")
     dtype, layout = _dtypes.resolve(_DTYPES[code]), Layout("C", shape)
-    start, nbytes = data + offsets[0], byte_count(math.prod(shape), dtype)
+    start, nbytes = data + offsets[0], _dtypes.bytes_for(math.prod(shape), dtype)
     if offsets[1] - offsets[0] != nbytes:
         raise ValueError(
             f"shape {tuple(shape)} of {dtype} takes {nbytes} bytes, but its offsets are {offsets}"
@@ -120,12 +133,19 @@ def _tensor(reader: Reader, data: int, entry: Any, ours: Any) -> Tensor:
             and _are_counts(ours.get("shape"))
         ):
             raise ValueError("its layout in the metadata is damaged: it needs a format and a shape")
+        if "dtype" in ours:
+            if code != "U8" or ours["dtype"] not in ("int4", "uint4"):
+                raise ValueError(
+                    f"the metadata says that its {code} items hold {quoted(ours['dtype'])}, but "
+                    "only U8 can hold another dtype, which is int4 or uint4"
+                )
+            dtype = _dtypes.resolve(ours["dtype"])
         layout = Layout(ours["format"], ours["shape"], dtype)
 
     tensor = Tensor.stored(InFile(reader, start, layout, dtype))
-    if tensor.stored_shape != tuple(shape):
+    if _shape(tensor) != tuple(shape):
         raise LayoutError(
-            f"the metadata says {layout!r}, which is stored with shape {tensor.stored_shape}, but "
+            f"the metadata says {layout!r}, which is stored with shape {_shape(tensor)}, but "
             f"it has shape {tuple(shape)}; another tool may have changed it and kept the metadata"
         )
     return tensor
@@ -135,10 +155,10 @@ def _our_metadata(text: str | None) -> dict[str, Any]:
     if text is None:
         return {"tensors": {}}
     ours = json_object(text, f"its {KEY!r} metadata")
-    if ours.get("version") != VERSION:
+    if ours.get("version") not in _VERSIONS:
         raise ValueError(
             f"its layouts are in version {str(ours.get('version'))[:40]} of the format, and this "
-            f"ndlayout reads version {VERSION}; upgrade ndlayout"
+            f"ndlayout reads up to version {_VERSIONS[-1]}; upgrade ndlayout"
         )
     if not isinstance(ours.get("tensors"), dict):
         raise ValueError(f"its {KEY!r} metadata is damaged: it lists no tensors")

@@ -14,13 +14,12 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._dtypes import DType
+from .._dtypes import DType, bytes_for
 from .._layout import Layout
 from .._layout.axis import Offsets
 from .._layout.errors import Shape
 from .._layout.form import Form, Place, assemble
 from .._layout.layout import wrap
-from .sizes import byte_count
 
 Box: TypeAlias = tuple[slice, ...]
 
@@ -41,7 +40,7 @@ class Side(NamedTuple):
 
     def nbytes(self, shape: Shape) -> int:
         """Of the buffer for a slab."""
-        return byte_count(_cut(self.layout._form, shape).span, self.dtype)
+        return bytes_for(_cut(self.layout._form, shape).span, self.dtype)
 
 
 class Runs(NamedTuple):
@@ -49,6 +48,10 @@ class Runs(NamedTuple):
 
     layout: Layout  # of that buffer
     starts: Offsets  # in elements
+
+    @property
+    def length(self) -> int:
+        return self.layout.span // len(self.starts)
 
 
 def slab_shape(source: Side, target: Side | None = None) -> Shape:

@@ -6,14 +6,14 @@ from typing import TypeAlias
 
 import numpy as np
 
-from .._array.array import Array
+from .._array.array import Array, asarray
 from .._array.physical import from_physical
-from .._dtypes import DType, NDArray
+from .._dtypes import DType, NDArray, bytes_for, is_packed
 from .._layout import Layout
 from .._layout.derived import dense_layout
 from .._layout.errors import Shape
 from .reader import Bytes
-from .sizes import byte_count
+from .regions import Region
 from .slabs import Box, Side, boxes, is_one_run, runs_of
 
 Slabs: TypeAlias = Generator[tuple[Box, Array], None, None]
@@ -27,7 +27,7 @@ class Buffer:
 
     def holding(self, layout: Layout, dtype: DType) -> Array:
         """It has whatever the last slab left, in its padding too."""
-        nbytes = byte_count(layout.span, dtype)
+        nbytes = bytes_for(layout.span, dtype)
         if nbytes > self._bytes.size:
             block = np.empty(nbytes + 64, np.uint8)
             self._bytes = block[-block.ctypes.data % 64 :]
@@ -58,13 +58,20 @@ class InFile:
     dtype: DType
     swapped: bool = False  # it has the foreign byte order
     untyped: bool = False  # the file gave only the item size, and the user the dtype
+    bytewise: bool = False  # see `Region`
 
     @property
     def side(self) -> Side:
         return Side(self.layout, self.dtype)
 
+    @property
+    def region(self) -> Region:
+        return Region(self.start, self.dtype, self.bytewise)
+
     def whole(self) -> Array:
-        stored = self.data.bytes_at(self.start, byte_count(self.layout.span, self.dtype))
+        stored = self.data.bytes_at(self.start, self.region.nbytes(self.layout.span))
+        if self.bytewise and is_packed(self.dtype):
+            stored = asarray(stored.view(self.dtype)).storage
         if self.swapped:
             stored = stored if stored.flags.writeable else stored.copy()
             self._swap(stored)
@@ -74,11 +81,13 @@ class InFile:
         """Each is valid until the next."""
         if not self.layout.size:
             return
-        with self.data.gathering(is_one_run(self.layout, shape)) as gather:
+        # Slabs of 4-bit items may share a byte, which is then read twice.
+        in_order = is_one_run(self.layout, shape) and (self.bytewise or not is_packed(self.dtype))
+        with self.data.gathering(in_order) as gather:
             for box in boxes(self.layout, shape):
-                layout, starts = runs_of(self.layout, box)
-                slab = buffer.holding(layout, self.dtype)
-                gather(slab.storage, self.start + byte_count(starts, self.dtype))
+                runs = runs_of(self.layout, box)
+                slab = buffer.holding(runs.layout, self.dtype)
+                self.region.read(gather, slab.storage, runs)
                 if self.swapped:
                     self._swap(slab.storage)
                 yield box, slab

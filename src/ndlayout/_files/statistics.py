@@ -8,10 +8,11 @@ import numpy as np
 
 from .. import _dtypes
 from .._array.array import asarray
+from .._array.physical import from_physical
 from .._dtypes import NDArray
 from .._layout import Layout
 from .slabs import slab_shape
-from .sources import Buffer, InFile, Source
+from .sources import Buffer, InFile, InMemory, Source
 from .streaming import Progress
 from .tensors import Tensor
 
@@ -69,15 +70,16 @@ def _include(found: Statistics, counted: int, values: NDArray) -> int:
 def _values(source: Source) -> Iterator[NDArray]:
     """The elements in flat pieces, in no particular order."""
     for _, slab in source.slabs(slab_shape(source.side), Buffer()):
-        dense = slab if slab.layout.span == slab.size else slab.to("C")
-        yield dense.storage.view(slab.dtype)
+        dtype = np.dtype(np.int8) if _dtypes.is_packed(slab.dtype) else slab.dtype
+        dense = slab.to(None if slab.layout.span == slab.size else "C", dtype)
+        yield dense.storage.view(dtype)
 
 
 def _storage(source: Source) -> Iterator[NDArray]:
     if isinstance(source, InFile):
-        yield from _values(replace(source, layout=Layout("C", source.layout.span)))
-    else:
-        yield source.array.storage.view(source.array.dtype)
+        return _values(replace(source, layout=Layout("C", source.layout.span)))
+    array = source.array
+    return _values(InMemory(from_physical(array.storage, "C", array.layout.span, array.dtype)))
 
 
 def _count_set(values: NDArray) -> int:

@@ -13,13 +13,10 @@ from pathlib import Path
 from typing import IO, TypeAlias
 
 from .._array.array import Array, copyto
-from .._dtypes import DType
 from .._engine.runtime.threads import get_num_threads
 from .._layout import Layout
 from .._layout.derived import dense_layout
-from .runs import write_runs
-from .sizes import byte_count
-from .slabs import PIECE, Side, boxes, buffer_layout, piece_shape, runs_of, slab_shape, within
+from .slabs import PIECE, Box, Side, boxes, buffer_layout, piece_shape, runs_of, slab_shape, within
 from .sources import Buffer, Slabs
 from .tensors import Tensor
 
@@ -38,20 +35,20 @@ class Streamer:
         """Adds the storage of a storable tensor to `file`, with zeros in its padding and gaps."""
         start = file.tell()
         file.truncate(start + tensor.nbytes)  # what no run covers reads as zeros
+        region = tensor.region(start)
         overlap = tensor.nbytes > PIECE and get_num_threads() > 1
         writing: Future[None] | None = None
         with ThreadPoolExecutor(1) as writer, closing(self._pieces(tensor)) as pieces:
             for box, piece in pieces:
-                layout, starts = runs_of(tensor.layout, box)
-                result = self._converted(piece, layout, tensor.dtype)
-                runs = file.fileno(), result.storage, start + byte_count(starts, tensor.dtype)
+                runs = runs_of(tensor.layout, box)
+                result = self._converted(tensor, box, piece, runs.layout)
                 if writing:
                     writing.result()
                 # One output buffer is written while the other fills. The slab's has no twin.
                 if overlap and result is not piece:
-                    writing = writer.submit(write_runs, *runs)
+                    writing = writer.submit(region.write, file.fileno(), result.storage, runs)
                 else:
-                    write_runs(*runs)
+                    region.write(file.fileno(), result.storage, runs)
                 if self._progress:
                     self._progress(piece.size)
             if writing:
@@ -71,13 +68,16 @@ class Streamer:
                 for inner in boxes(target.layout, part):
                     yield within(box, inner), slab if part == slab.shape else slab[inner]
 
-    def _converted(self, piece: Array, layout: Layout, dtype: DType) -> Array:
+    def _converted(self, tensor: Tensor, box: Box, piece: Array, layout: Layout) -> Array:
         """All that happens to values between the files."""
         dense = piece.layout.span == layout.span == layout.size
-        if dense and piece.dtype == dtype and piece.layout.same_mapping(layout):
+        if dense and piece.dtype == tensor.dtype and piece.layout.same_mapping(layout):
             return piece
-        result = next(self._outputs).holding(layout, dtype)
+        result = next(self._outputs).holding(layout, tensor.dtype)
         if layout.span > layout._form.padded_size:
             result.storage.fill(0)
-        copyto(result, piece)
+        if tensor.scaling:
+            tensor.scaling.apply(box, piece, result)
+        else:
+            copyto(result, piece)
         return result

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._array.array import Array
-from .._dtypes import DType
+from .._dtypes import DType, size_of
 from .._layout import Layout
 from .._layout.derived import copy_layout
 from .._layout.errors import MAX_RANK
-from .sizes import byte_count
+from .regions import Region
+from .scaling import Scaling
 from .sources import InFile, InMemory, Source
 
 # The name of an array that was saved on its own.
@@ -25,6 +26,8 @@ class Tensor:
     layout: Layout
     dtype: DType
     physical: bool = False  # a format that records no layout gets this, not the logical values
+    bytewise: bool = False  # see `Region`
+    scaling: Scaling | None = None  # how a `Streamer` gets to `dtype`, if not by a cast
 
     @classmethod
     def of(cls, array: Array) -> "Tensor":
@@ -32,20 +35,24 @@ class Tensor:
 
     @classmethod
     def stored(cls, source: InFile) -> "Tensor":
-        return cls(source, source.layout, source.dtype)
+        return cls(source, source.layout, source.dtype, bytewise=source.bytewise)
 
     def fetch(self) -> Array:
         return self.source.whole().to(self.layout, self.dtype)
 
     def storable(self) -> "Tensor":
-        """In a layout that a format names."""
-        layout = copy_layout(self.layout, self.dtype.itemsize)
-        return replace(self, layout=layout if layout.format else Layout("C", layout.shape))
+        """As the storage of an Array, in a layout that a format names."""
+        layout = copy_layout(self.layout, size_of(self.dtype))
+        layout = layout if layout.format else Layout("C", layout.shape)
+        return replace(self, layout=layout, bytewise=False)
+
+    def region(self, start: int) -> Region:
+        return Region(start, self.dtype, self.bytewise)
 
     @property
     def nbytes(self) -> int:
         """With padding and gaps."""
-        return byte_count(self.layout.span, self.dtype)
+        return self.region(0).nbytes(self.layout.span)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:

@@ -1,0 +1,46 @@
+"""Turns the stored items on each side of a comparison into values."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._array.array import Array
+from .._dtypes import NDArray
+from .._files.scaling import Scale, Scaling, is_quantised
+from . import slabs
+from .limits import finfo
+
+
+class Side(NamedTuple):
+    array: Array
+    scaling: Scaling | None = None
+    step: float = 0  # between neighbouring dequantised values, under the largest scale
+
+    @classmethod
+    def pair(cls, a: Array, b: Array, scale: Scale | None) -> tuple["Side", "Side"]:
+        if scale is None:
+            return cls(a), cls(b)
+        if is_quantised(a.dtype) == is_quantised(b.dtype):
+            raise TypeError(
+                f"compare: a scale is for one quantised side, but of {a.dtype} and {b.dtype} "
+                + (
+                    "both are; leave it out, or dequantise one first"
+                    if is_quantised(a.dtype)
+                    else "neither is; leave it out, or check the dtypes"
+                )
+            )
+        if is_quantised(a.dtype):
+            return cls._dequantised(a, scale, b), cls(b)
+        return cls(a), cls._dequantised(b, scale, a)
+
+    @classmethod
+    def _dequantised(cls, array: Array, scale: Scale, other: Array) -> "Side":
+        real = other.dtype if other.dtype == np.float64 else np.dtype(np.float32)
+        scaling, info = scale.between(array.shape, array.dtype, real), finfo(array.dtype)
+        largest = float(np.abs(np.asarray(scale.scale), dtype=np.float64).max(initial=0))
+        return cls(array, scaling, largest * (float(info.smallest_subnormal) if info else 1))
+
+    def read(self, box: slabs.Box) -> NDArray:
+        if self.scaling:
+            return slabs.read(self.scaling.apply(box, self.array[(*box, ...)]), ())
+        return slabs.read(self.array, box)
