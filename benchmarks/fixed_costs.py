@@ -11,7 +11,7 @@ import sys
 import tempfile
 import textwrap
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,9 +55,9 @@ class Case(NamedTuple):
     figures: Callable
 
 
-def _python(code, cache=""):
+def _python(code, kernels=""):
     """The number that the code prints, in a fresh process."""
-    environment = os.environ | {"NDLAYOUT_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
+    environment = os.environ | {"NDLAYOUT_CACHE_DIR": kernels, "PYTHONDONTWRITEBYTECODE": ""}
     environment["PYTHONPYCACHEPREFIX"] = _BYTECODE.name  # an installed package comes compiled
     command = [sys.executable, "-c", textwrap.dedent(code)]
     return float(subprocess.check_output(command, env=environment))
@@ -73,6 +73,12 @@ def _small(ours, theirs):
 
 
 def _first_call(ours, theirs, from_disk):
+    *own, peer = _first_calls(ours, theirs)
+    return own[from_disk], peer
+
+
+@cache
+def _first_calls(ours, theirs):
     """Each side has compiled something else before, so that its own start-up is not counted."""
     timed = "import time; t = time.perf_counter(); {}; print((time.perf_counter() - t) * 1e3)"
     our_code = f"""
@@ -88,9 +94,8 @@ def _first_call(ours, theirs, from_disk):
     """
     samples = []
     for _ in range(3):
-        with tempfile.TemporaryDirectory() as cache:
-            own = [_python(our_code, cache) for _ in range(1 + from_disk)][-1]
-        samples.append((own, _python(their_code)))
+        with tempfile.TemporaryDirectory() as folder:
+            samples.append([_python(code, folder) for code in (our_code, our_code, their_code)])
     return list(map(statistics.median, zip(*samples)))
 
 
@@ -101,8 +106,8 @@ def _kernels_for_new_shapes():
             nl.empty(shape, dtype="f4").to("nhwc", copy=True)
         print(len(os.listdir(os.environ["NDLAYOUT_CACHE_DIR"])))
     """
-    with tempfile.TemporaryDirectory() as cache:
-        return _python(code, cache), 20
+    with tempfile.TemporaryDirectory() as folder:
+        return _python(code, folder), 20
 
 
 def _imports():
@@ -127,7 +132,7 @@ def _extra_memory(function):
 
 def _growth(function):
     arrays = [nl.asarray(np.ones((batch, 64, 56, 56), np.float32)) for batch in (320, 32)]
-    large, usual = medians({len(x): partial(function, x) for x in arrays}).values()
+    large, usual = medians({str(len(x)): partial(function, x) for x in arrays}).values()
     return large * 1e3, 10 * usual * 1e3
 
 
