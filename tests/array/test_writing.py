@@ -122,3 +122,10 @@ def test_bad_writes_change_nothing(engine):
 def test_bad_requests(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_small_copy_between_overlapping_steps():
+    """NumPy's own assignment gets this wrong."""
+    x = nl.arange(24)
+    x[::2][:8] = x[:8]
+    assert x[::2][:8].tolist() == list(range(8))

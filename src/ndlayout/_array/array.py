@@ -370,10 +370,12 @@ def copyto(dst: Array | NDArray, src: Any) -> None:
 
     if type(src) is not Array:
         src = as_source(src, destination.dtype)
-    extra = len(src._operand.layout._shape) - len(destination.layout._shape)
-    if extra > 0 and src.shape[:extra] == (1,) * extra:
-        src = src.squeeze(range(extra))
     try:
+        if shortcut.copy(destination, src._operand):
+            return None
+        extra = len(src._operand.layout._shape) - len(destination.layout._shape)
+        if extra > 0 and src.shape[:extra] == (1,) * extra:
+            src = src.squeeze(range(extra))
         return execute.copy_into(destination, src._operand)
     except ValueError as error:
         raise type(error)(f"copyto: {error}") from None

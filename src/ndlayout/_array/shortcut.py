@@ -1,6 +1,6 @@
-"""`x + y` on two small arrays, where the way through a program would cost more than the sum.
+"""`x + y` and `copyto` on small arrays, where the usual way would cost more than the work.
 
-It does just what that program would, having asked it once.
+Each makes the one call of NumPy that the engine would, having asked it once.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._dtypes import DType
-from .._engine.execute import SMALL
+from .._engine.execute import SMALL, conversion
 from .._engine.explain import steps
 from .._engine.operand import Operand
 from .._engine.reference import quiet
@@ -23,9 +23,7 @@ from .calls import traceable, ufunc_program
 def binary(ufunc: np.ufunc, x: Array, y: Array) -> Array | None:
     """None if the call has to take the usual way."""
     a, b = x._operand, y._operand
-    if a.layout._size >= SMALL or getenv(b"NDLAYOUT_ENGINE") or steps.get() is not None:
-        return None
-    known = _shortcut(ufunc, a.layout, a.dtype, b.layout, b.dtype)
+    known = _binary(ufunc, a.layout, a.dtype, b.layout, b.dtype) if _applies(a) else None
     if known is None:
         return None
     function, make = known
@@ -35,8 +33,29 @@ def binary(ufunc: np.ufunc, x: Array, y: Array) -> Array | None:
     return result
 
 
+def copy(to: Operand, source: Operand) -> bool:
+    """Whether it was done."""
+    if to.dtype is not source.dtype or to.memory.readonly or to.memory.overlaps(source.memory):
+        return False
+    if not (_applies(to) and _copies(to.layout, source.layout, to.dtype)):
+        return False
+    to.strided()[...] = source.strided()  # type: ignore[index]
+    return True
+
+
+def _applies(operand: Operand) -> bool:
+    return operand.layout._size < SMALL and not getenv(b"NDLAYOUT_ENGINE") and steps.get() is None
+
+
 @lru_cache(maxsize=256)
-def _shortcut(
+def _copies(to: Layout, source: Layout, dtype: DType) -> bool:
+    if to.shape != source.shape:
+        return False
+    return conversion(to, dtype, source, dtype).direct() is not None
+
+
+@lru_cache(maxsize=256)
+def _binary(
     ufunc: np.ufunc, a: Layout, a_dtype: DType, b: Layout, b_dtype: DType
 ) -> tuple[Callable[..., Any], Callable[[], Operand]] | None:
     if not traceable(ufunc):

@@ -1,7 +1,7 @@
 """The engine's front door: checks a call, makes it safe, and picks who runs it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Protocol
 
@@ -69,6 +69,11 @@ class Prepared:
                     return run(self.outputs, *operands[:count], *sources)
         return self(operands)
 
+    def direct(self) -> Callable[..., object] | None:
+        """The function of NumPy that alone does the call, if any. It takes the destination last."""
+        runner = self.runner()
+        return runner.direct if isinstance(runner, Reference) else None
+
     def runner(self) -> Runner:
         settings = getenv(b"NDLAYOUT_ENGINE"), getenv(b"NDLAYOUT_CPU")
         if (runner := self.runners.get(settings)) is None:
@@ -77,11 +82,11 @@ class Prepared:
 
 
 def copy_into(destination: Operand, source: Operand) -> None:
-    conversion = _conversion(destination.layout, destination.dtype, source.layout, source.dtype)
+    copy = conversion(destination.layout, destination.dtype, source.layout, source.dtype)
     if destination.memory.readonly or destination.memory.overlaps(source.memory):
-        conversion.guarded((destination, source))
+        copy.guarded((destination, source))
     else:
-        conversion((destination, source))
+        copy((destination, source))
 
 
 def converted(source: Operand, layout: Layout, dtype: DType) -> Operand:
@@ -146,7 +151,7 @@ def check_distinct(layout: Layout) -> None:
 
 
 @lru_cache(maxsize=1024)
-def _conversion(layout: Layout, dtype: DType, source_layout: Layout, source: DType) -> Prepared:
+def conversion(layout: Layout, dtype: DType, source_layout: Layout, source: DType) -> Prepared:
     return prepared((cast(load(0, source), dtype),), layout, source_layout)
 
 

@@ -9,7 +9,6 @@ from .._dtypes import DType, size_of
 from .._engine import execute
 from .._engine.expr import Expr, loads, renumbered
 from .._engine.operand import Operand, placed
-from .._engine.reference import Reference
 from .._layout import Layout, LayoutLike
 from .._layout.derived import dense_layout
 from .._layout.errors import Shape
@@ -114,13 +113,10 @@ class Program:
                     raise ValueError(message)
 
     def direct(self) -> Callable[..., object] | None:
-        """The function of NumPy that alone does the call, on the arguments and then the result."""
+        """See `Prepared.direct`. It takes the arguments, and then the result."""
         (run, uses, _), *others = self.passes
         operands = [len(self.getters), *range(len(self.getters))]
-        if others or uses != tuple(map(_Use, operands)):
-            return None
-        runner = run.runner()
-        return runner.direct if isinstance(runner, Reference) else None
+        return run.direct() if not others and uses == tuple(map(_Use, operands)) else None
 
     def _protect(self, operands: list[Operand], results: Sequence[Operand]) -> None:
         for result in results:
