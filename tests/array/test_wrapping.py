@@ -162,3 +162,9 @@ def test_repr_shows_values_dtype_and_layout():
     assert repr(x).endswith("shape=(1, 100, 20, 20), dtype=int64, layout='nChw16c')")
     assert "view of aBcd16b" in repr(x[:, 3:])
     assert "..." in repr(nl.ones((1, 17), layout="aB16b").broadcast_to((10**12, 17)))
+
+
+def test_a_list_of_single_elements_keeps_a_dtype_that_numpy_lacks():
+    x = nl.asarray([1, 2], dtype="bfloat16")
+    again = nl.asarray([x[1], x[0]])
+    assert (again.dtype, again.tolist()) == (x.dtype, [2, 1])

@@ -9,7 +9,7 @@ import PIL.Image
 import pytest
 
 import ndlayout as nl
-from ndlayout.image import from_tensor, placement, to_tensor
+from ndlayout.image import _plans, from_tensor, placement, to_tensor
 from tests.support import oracle
 from tests.support.arrays import assert_holds, dirty
 from tests.support.generate import SEEDS, choice
@@ -168,12 +168,33 @@ def test_batches(pixel):
     assert_holds(to_tensor(frames, layout="Abcd8a", **options), singly)
 
 
-@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "P", "CMYK"])
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "L", "P", "CMYK", "LA", "1"])
 def test_pil_images(mode):
     image = PIL.Image.fromarray(frame_of("rgb", 6, 9)).convert(mode)
     assert np.array_equal(
         to_tensor(image, scale=1), opencv(np.asarray(image.convert("RGB")), "rgb")
     )
+
+
+@pytest.mark.parametrize("fit", ["stretch", "letterbox", "crop"])
+def test_crops_of_any_size_share_a_program(jit, fit):
+    frame, rng = frame_of("bgr", 90, 90), np.random.default_rng(0)
+    crops = [frame[3:, 5:][:height, :width] for height, width in rng.integers(25, 80, (30, 2))]
+    options = {"pixel": "bgr", "size": (16, 20), "fit": fit, "fill": (1, 2, 3), "mean": MEAN}
+    before = _plans._resizing.cache_info().misses
+    batch = to_tensor(crops, **options)
+    assert _plans._resizing.cache_info().misses - before <= 4  # one or two taps along each axis
+    for number in 0, 17, 29:
+        assert np.array_equal(batch[number], to_tensor(crops[number], **options)[0])
+
+
+@pytest.mark.parametrize("pack", [1, 4])
+def test_ncnn_means_an_image_mat(pack):
+    tensor = to_tensor(
+        frame_of("rgba", 5, 5), pixel="rgba", order="rgba", layout=f"ncnn:pack{pack}"
+    )
+    assert tensor[0].layout.same_mapping(nl.Layout(f"ncnn:pack{pack}", (4, 5, 5), "f4"))
+    assert to_tensor(frame_of("rgb", 5, 5), layout="ncnn").layout.strides[1] == 28
 
 
 def test_a_frame_that_shares_memory_with_out():
@@ -219,6 +240,8 @@ def test_from_tensor_rounds_and_saturates(engine):
         ((9, 7), {"pixel": "nv12"}, "the odd width 7"),
         ((8, 8), {"pixel": "i420"}, "8 rows, no multiple of 3"),
         ((9, 8, 3), {"pixel": "nv12"}, "no axis for channels"),
+        ((9, 8, 2), {"pixel": "nv12"}, "no axis for channels"),
+        ((9, 8, 2), {"pixel": "gray"}, "number of channels"),
         ((0, 8, 3), {}, "empty"),
         ((8, 8, 3), {"pixel": "yuyv"}, "pixel must be one of"),
         ((8, 8, 3), {"order": "nchw"}, "order must be one of"),
@@ -243,6 +266,10 @@ def test_other_refusals():
     frame = np.zeros((4, 4, 3), np.uint8)
     with pytest.raises(TypeError, match="must be uint8, not float64"):
         to_tensor(frame / 255)
+    with pytest.raises(TypeError, match="the mode 'I;16'"):
+        to_tensor(PIL.Image.fromarray(np.zeros((2, 2), "u2")))
+    with pytest.raises(TypeError, match="not None; was its file read"):
+        to_tensor(None)
     with pytest.raises(ValueError, match="pass one size="):
         to_tensor([frame, frame[:2]])
     with pytest.raises(ValueError, match=r"needs shape \(N, 3, H, W\)"):

@@ -103,7 +103,7 @@ def destination(out: Any) -> Operand:
         raise TypeError(f"out must be an Array or an ndarray, not {type(out).__name__}")
     if (shared := Operand.borrowing(out)) is None:
         raise TypeError(
-            f"no layout describes out, with dtype {out.dtype.str!r} and byte strides "
+            f"no layout describes out, with dtype {out.dtype} and byte strides "
             f"{out.strides}; compute the result first, then nl.copyto(out, result)"
         )
     return shared

@@ -10,6 +10,7 @@ from .._engine import execute, explain
 from .._engine.operand import Operand
 from .._interop import foreign
 from .._layout import Layout
+from .contents import Contents
 
 
 def take(obj: Any, dtype: DType | None, copy: bool | None = None) -> tuple[Operand, bool]:
@@ -29,11 +30,13 @@ def take(obj: Any, dtype: DType | None, copy: bool | None = None) -> tuple[Opera
 
 
 def readable(obj: Any) -> Any:
-    """`obj` with the tensors and Mats in it replaced by their values. NumPy can crash on a Mat."""
+    """`obj` with the values of the Arrays, tensors and Mats in it. NumPy can crash on a Mat."""
     if isinstance(obj, list | tuple):
         if set(map(type, obj)) <= NUMBERS:
             return obj
         return (tuple if isinstance(obj, tuple) else list)(map(readable, obj))
+    if isinstance(obj, Contents):
+        return obj._values()
     if importer := foreign.importer(type(obj)):  # type: ignore[arg-type]
         return execute.values(importer(obj, None, None))
     return obj

@@ -15,9 +15,9 @@ from .._layout.form import assemble
 from .._layout.layout import wrap
 from .._trace import quantization
 from .array import Array, asarray
-from .calls import Out, compute, result_dtype
+from .calls import Out, Symbolic, compute, result_dtype
 
-_QUANTISED = (
+QUANTISED = (
     *("int8", "uint8", "int16", "uint16", "int32", "int4", "uint4"),
     *("float8_e4m3fn", "float8_e5m2"),
 )
@@ -50,7 +50,7 @@ def quantize(
     _check_quantised("quantize", wanted, "dtype")
     if array.dtype.kind == "c":
         raise TypeError(f"quantize: x is {array.dtype}; quantise its .real and .imag")
-    given = _spread(
+    given = spread(
         "quantize", array.shape, axis, block_size, scale, zero_point, wanted, array.dtype
     )
     return compute(quantization.quantize, (array, *given), out, layout, dtype=wanted)
@@ -78,20 +78,18 @@ def dequantize(
     _check_quantised("dequantize", array.dtype, "x")
     if not _dtypes.is_floating(wanted):
         raise TypeError(f"dequantize: the result must be floating, not {wanted}; use 'float32'")
-    given = _spread(
+    given = spread(
         "dequantize", array.shape, axis, block_size, scale, zero_point, array.dtype, wanted
     )
     return compute(quantization.dequantize, (array, *given), out, layout, dtype=wanted)
 
 
 def _check_quantised(operation: str, dtype: DType, what: str) -> None:
-    if _dtypes.name_of(dtype) not in _QUANTISED:
-        raise TypeError(
-            f"{operation}: {what} is {dtype}; it must be one of {', '.join(_QUANTISED)}"
-        )
+    if _dtypes.name_of(dtype) not in QUANTISED:
+        raise TypeError(f"{operation}: {what} is {dtype}; it must be one of {', '.join(QUANTISED)}")
 
 
-def _spread(operation: str, shape: Shape, axis: Any, block: Any, *values: Any) -> list[Array]:
+def spread(operation: str, shape: Shape, axis: Any, block: Any, *values: Any) -> list[Array]:
     """See `_Parameters.spread`. Checking two numbers takes longer than a small array does."""
     if axis is block is None and all(isinstance(value, _SCALARS) for value in values[:2]):
         return _per_tensor(operation, *values)
@@ -134,8 +132,13 @@ class _Parameters:
         return [self._laid_out(rounded), self._laid_out(zeros)]
 
     def _numbers(self, name: str, given: Any) -> NDArray:
-        plain = isinstance(given, (*_SCALARS, np.ndarray))
-        values = np.asarray(given if plain else asarray(given))
+        if isinstance(given, Symbolic) and given.shape:
+            raise TypeError(
+                f"{self.operation}: {name} is checked at once, so it cannot be an argument of a "
+                "fused function; let the function close over it"
+            )
+        plain = given is None or isinstance(given, (*_SCALARS, str, np.ndarray))
+        values = np.asarray(given if plain or isinstance(given, Symbolic) else asarray(given))
         if values.dtype.kind == "c" or not _dtypes.is_supported(values.dtype.newbyteorder("=")):
             raise TypeError(f"{self.operation}: {name} must be real numbers, not {given!r}")
         if values.size != 1 and values.shape != (expected := self._expected_shape()):

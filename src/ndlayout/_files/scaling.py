@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .. import _dtypes
 from .._array.array import Array
 from .._array.calls import compute
-from .._array.quantization import _QUANTISED, _spread
+from .._array.quantization import QUANTISED, spread
 from .._dtypes import DType
 from .._layout.errors import Shape
 from .._trace import quantization
@@ -14,7 +14,7 @@ from .slabs import Box
 
 
 def is_quantised(dtype: DType) -> bool:
-    return _dtypes.name_of(dtype) in _QUANTISED
+    return _dtypes.name_of(dtype) in QUANTISED
 
 
 class Scaling(NamedTuple):
@@ -60,7 +60,7 @@ class Scale(NamedTuple):
         else:
             rule, dtypes = quantization.quantize, (target, source)
         values = self.scale, self.zero_point, *dtypes
-        parameters = _spread(rule.__name__, shape, self.axis, self.block_size, *values)
+        parameters = spread(rule.__name__, shape, self.axis, self.block_size, *values)
         return Scaling(rule, parameters, target)
 
 

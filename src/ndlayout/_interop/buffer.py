@@ -14,8 +14,8 @@ def stand_in(operand: Operand, flags: int) -> NDArray:
     """The ndarray that answers a request: the same memory, or a snapshot if that is blocked."""
     if flags & _FORMAT and is_from_ml_dtypes(operand.dtype):
         raise BufferError(
-            f"the buffer protocol has no format for {operand.dtype}; use np.asarray, DLPack, "
-            "or .storage for the bytes"
+            f"the buffer protocol has no format for {operand.dtype}; use np.asarray, or "
+            ".storage for the bytes"
         )
     view = operand.strided()
     if view is not None and flags & _DEMANDS == _STRIDES:

@@ -15,8 +15,6 @@ from .._engine.operand import SCALAR, Operand
 from .._layout import Layout
 from .._layout.derived import reduced_layout
 from .._layout.errors import Shape
-from .._layout.form import Form
-from .._layout.layout import wrap
 
 Inputs: TypeAlias = Sequence[Any]  # a call's arguments: Operands and Python numbers
 
@@ -180,11 +178,10 @@ class Trace:
         source = Source(self.sources[array.expr.value].slot, layout)
         return Value(self, self._load(source, array.dtype), layout.shape)
 
-    def gather(self, array: Value, index: Value, dtype: DType) -> Value:
-        """The words at byte offsets `index` in the memory of an array that the call is given."""
-        span = self.sources[array.expr.value].layout.span
-        self._gathered.add(whole := self.through(array, wrap(Form(0, (), span))).expr)
-        return Value(self, Expr("gather", dtype, whole, index.expr), index.shape)
+    def gather(self, whole: Value, index: Value, dtype: DType) -> Value:
+        """The words at byte offsets `index` in the memory of a 0-d argument, however long."""
+        self._gathered.add(whole.expr)
+        return Value(self, Expr("gather", dtype, whole.expr, index.expr), index.shape)
 
     def refuse_if(self, condition: Value, message: str) -> None:
         """Makes the call fail, before it writes anything, if any element is true."""

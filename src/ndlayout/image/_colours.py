@@ -12,7 +12,7 @@ from .._layout.layout import wrap
 from .._trace.elementwise import add_all, call, constant
 from .._trace.graph import Value
 from ._frames import YUV, Planes
-from ._sampling import Colours, shared, table
+from ._sampling import Colours, per_channel, shared
 
 _INT32 = np.dtype(np.int32)
 
@@ -22,24 +22,26 @@ _PER_UV = {"r": (0, 1673527), "g": (-409993, -852492), "b": (2116026, 0)}
 _LUMA = {"r": 9798, "g": 19235, "b": 3735}
 
 
-def conversion(planes: Planes, order: str) -> tuple[Sequence[Layout], Colours]:
-    """The planes to read, and what to do with their pixels."""
+def planes_needed(planes: Planes, order: str) -> Sequence[Layout]:
     pixel, layouts = planes.pixel, planes.layouts
     if order[-1] == "a" and pixel[-1] != "a":
         raise ValueError(f"order={order!r} needs an alpha channel, which pixel={pixel!r} lacks")
-    if pixel == "gray" or (pixel in YUV and order == "gray"):
-        return layouts[:1], _as_it_is
-    if pixel in YUV:
-        return layouts, partial(_from_yuv, order=order)
-    if order == "gray":
-        return [layouts[0][:, :3]], partial(_luma, order=pixel[:3])
-    return [_reordered(layouts[0], pixel, order)], _as_it_is
+    if pixel == "gray" or pixel in YUV:
+        return layouts[:1] if order == "gray" else layouts
+    return [layouts[0][:, :3] if order == "gray" else _reordered(layouts[0], pixel, order)]
+
+
+def conversion(pixel: str, order: str) -> Colours:
+    """What to do with a pixel of each plane that is needed."""
+    if pixel == "gray" or (pixel in YUV) == (order == "gray"):
+        return _as_it_is
+    return partial(_from_yuv, order=order) if pixel in YUV else partial(_luma, order=pixel[:3])
 
 
 def _reordered(plane: Layout, pixel: str, order: str) -> Layout:
     """The channels that `order` names, of a plane that has those of `pixel`."""
     if pixel[0] == order[0]:
-        return plane[:, : len(order)]
+        return plane if len(pixel) == len(order) else plane[:, :3]
     if len(order) == 3:
         return plane[:, 2::-1]
     # Red and blue change places, and alpha stays: the channels 6, 5, 4, 3, modulo 4.
@@ -65,7 +67,7 @@ def _from_yuv(planes: Sequence[Value], order: str) -> Value:
     terms = [shared(_with(np.add, y, 1 << 19))]
     for value, factors in zip(chroma, zip(*(_PER_UV[name] for name in order))):
         centred = shared(_with(np.subtract, value, 128))
-        terms.append(call(np.multiply, centred, table(y.trace, factors, _INT32, 1)))
+        terms.append(call(np.multiply, centred, per_channel(y.trace, factors, _INT32)))
     total = _with(np.right_shift, add_all(*terms), 20)
     return _with(np.minimum, _with(np.maximum, total, 0), 255)
 

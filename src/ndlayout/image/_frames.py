@@ -1,5 +1,6 @@
 """Frames in each pixel format, seen as planes of shape (N, C, H, W) on their own memory."""
 
+import os
 import sys
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._array.array import asarray
+from .._dtypes import NDArray
 from .._engine.operand import Operand
 from .._layout import Layout
 from .._layout.axis import Axis, Digit
@@ -18,6 +20,7 @@ INTERLEAVED = {"rgb": 3, "bgr": 3, "rgba": 4, "bgra": 4, "gray": 1}
 YUV = "nv12", "nv21", "i420"
 
 _BYTE = np.dtype(np.uint8)
+_MOST_CHANNELS = 4  # a last axis so short is taken for channels, and not for the width of a batch
 _PIL_MODES = {"RGB": "rgb", "RGBA": "rgba", "L": "gray"}
 
 
@@ -33,9 +36,10 @@ class Planes(NamedTuple):
 def take_frame(image: Any, pixel: str) -> tuple[Operand, str]:
     """The frame's memory, and its format, which a PIL image knows better than the default does."""
     if issubclass(type(image), getattr(sys.modules.get("PIL.Image"), "Image", ())):
-        image = image if image.mode in _PIL_MODES else image.convert("RGB")
-        pixel = _PIL_MODES[image.mode] if pixel == "rgb" else pixel
-        image = np.asarray(image)
+        image, own = _from_pil(image, pixel)
+        pixel = own if pixel == "rgb" else pixel
+    elif image is None or isinstance(image, str | os.PathLike):
+        raise TypeError(f"a frame is an array or a PIL image, not {image!r}; was its file read?")
     array = asarray(image)
     frame = array._operand
     if frame.dtype != _BYTE:
@@ -43,6 +47,15 @@ def take_frame(image: Any, pixel: str) -> tuple[Operand, str]:
     if pixel in YUV and frame.layout.strides is None:
         frame = array.to("C")._operand
     return frame, pixel
+
+
+def _from_pil(image: Any, pixel: str) -> tuple[NDArray, str]:
+    if image.mode[0] in "IF":
+        raise TypeError(f"a frame must be uint8, but this PIL image has the mode {image.mode!r}")
+    if image.mode not in _PIL_MODES:
+        colour = "RGBA" if image.has_transparency_data else "RGB"
+        image = image.convert("L" if pixel == "gray" else colour)
+    return np.asarray(image), _PIL_MODES[image.mode]
 
 
 @lru_cache(maxsize=256)
@@ -58,7 +71,7 @@ def planes_of(layout: Layout, pixel: str) -> Planes:
 
 def _interleaved(layout: Layout, pixel: str) -> Layout:
     shape, channels = layout.shape, INTERLEAVED[pixel]
-    if pixel == "gray" and (len(shape) == 2 or (len(shape) == 3 and shape[-1] not in (1, 3, 4))):
+    if pixel == "gray" and (len(shape) == 2 or (len(shape) == 3 and shape[-1] > _MOST_CHANNELS)):
         layout = layout.expand_dims(-1)
     if layout.ndim in (3, 4) and layout.shape[-1] == channels:
         return (layout if layout.ndim == 4 else layout.expand_dims(0)).transpose((0, 3, 1, 2))
@@ -84,7 +97,7 @@ def _yuv(layout: Layout, pixel: str) -> tuple[Layout, ...]:
     shape = layout.shape
     if len(shape) > 2 and shape[-1] == 1:
         layout = layout.squeeze(-1)
-    if layout.ndim not in (2, 3) or (layout.ndim == 3 and layout.shape[-1] == 3):
+    if layout.ndim not in (2, 3) or (layout.ndim == 3 and layout.shape[-1] <= _MOST_CHANNELS):
         raise ValueError(
             f"pixel={pixel!r} needs shape (H * 3 / 2, W) or (N, H * 3 / 2, W), with no axis for "
             f"channels, not {shape}"

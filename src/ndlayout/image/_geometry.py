@@ -65,7 +65,9 @@ def placement(frame_size: IntsLike, size: IntsLike, fit: str = "letterbox") -> P
 
 
 def as_size(size: IntsLike, name: str) -> Size:
-    extents = as_ints(size, name)
+    extents: Any = size
+    if type(size) is not tuple or {*map(type, size)} != {int}:  # which is quicker to tell
+        extents = as_ints(size, name)
     if len(extents) != 2 or min(extents) < 1:
         raise ValueError(f"{name} must be a positive (height, width), not {size!r}")
     return extents[0], extents[1]
@@ -75,14 +77,17 @@ class Taps(NamedTuple):
     """Along one axis: the one or two pixels behind each place, and the second one's share."""
 
     indices: tuple[NDArray, ...]
-    weights: NDArray
+    weights: NDArray | None
+    inside: NDArray | None  # which places lie on the frame, if that was asked for
 
 
-def taps(extent: int, resized: int, shown: range) -> Taps:
+def taps(extent: int, resized: int, shown: range, borders: bool) -> Taps:
     """Bilinear, with pixel centres at halves, for these places of the resized axis."""
-    centres = (np.arange(shown.start, shown.stop) + 0.5) * extent / resized - 0.5
-    centres = np.clip(centres, 0, extent - 1)
-    if (centres == np.floor(centres)).all():
-        return Taps((centres.astype(np.int64),), np.zeros(len(shown)))
-    first = np.minimum(centres.astype(np.int64), extent - 2)
-    return Taps((first, first + 1), centres - first)
+    places = np.arange(shown.start, shown.stop)
+    inside = (places >= 0) & (places < resized) if borders else None
+    centres = ((places + 0.5) * extent / resized - 0.5).clip(0, extent - 1)
+    first = centres.astype(np.int64)
+    if (centres == first).all():
+        return Taps((first,), None, inside)
+    first = np.minimum(first, extent - 2)
+    return Taps((first, first + 1), centres - first, inside)

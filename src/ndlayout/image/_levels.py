@@ -11,7 +11,7 @@ from .._trace.elementwise import call
 from .._trace.graph import Value
 from .._trace.quantization import rounded
 from ._frames import INTERLEAVED
-from ._sampling import table
+from ._sampling import per_channel
 
 Numbers = tuple[float, ...]
 
@@ -88,7 +88,7 @@ def _through(
     value = value.cast(real)
     for ufunc, values, neutral in steps:
         if set(values) != {neutral}:
-            value = call(ufunc, value, table(value.trace, values, real, 1))
+            value = call(ufunc, value, per_channel(value.trace, values, real))
     return value.cast(dtype) if is_floating(dtype) else rounded(value, dtype)
 
 

@@ -1,24 +1,26 @@
 """The passes that make a tensor of frames: their pixels and the borders, each written once."""
 
+import re
 from collections.abc import Iterator
 from functools import lru_cache
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from .._dtypes import DType, size_of
 from .._engine import execute
-from .._engine.operand import placed
+from .._engine.operand import Operand, placed
 from .._layout import Layout, LayoutLike
 from .._layout.errors import IntsLike, Shape
 from .._layout.layout import resolve
 from .._trace.graph import Claim, Trace, Value
 from .._trace.program import Given, Program
-from ._colours import conversion
+from ._colours import conversion, planes_needed
 from ._frames import Planes, planes_of
 from ._geometry import Size, as_size, placement, taps
 from ._levels import Levels, Numbers, channels_of, check_numbers, working_dtype
-from ._sampling import resampled, shared, table
+from ._sampling import Sampling, per_channel
 
 
 class Options(NamedTuple):
@@ -36,6 +38,7 @@ class _Region(NamedTuple):
     start: int
     nbytes: int
     program: Program
+    tables: list[Operand]
 
 
 class Plan(NamedTuple):
@@ -62,9 +65,11 @@ def plan_of(
     check_numbers("fill", options.fill, channels)
     tensor = _layout(shape, options.dtype, layout, out)
 
+    # Planning a border of each width would take longer than sampling the borders too.
+    mixed = len({own.size for own in planes}) > 1
     regions, first = [], 0
     for (frame, _), own in zip(frames, planes):
-        regions.append(_regions(frame, own, options, tensor, first))
+        regions.append(_regions(frame, own, options, tensor, first, mixed))
         first += own.count
     whole = sum(map(len, regions)) == 1
     padded = [n for n in (0, 2, 3) if tensor._form.axes[n].padded > shape[n]]
@@ -82,6 +87,8 @@ def _size(planes: list[Planes], size: IntsLike | None) -> Size:
 
 
 def _layout(shape: Shape, dtype: DType, layout: LayoutLike | None, out: Layout | None) -> Layout:
+    if isinstance(layout, str):  # a Mat of four axes would take the batch for its channels
+        layout = re.sub(r"(?i)^ncnn(?=,|$)", "ncnn:batch", layout.replace("ncnn:pack", "ncnn,pack"))
     named = resolve("nchw" if layout is None else layout, shape, size_of(dtype))
     if out and out.shape != shape:
         raise ValueError(
@@ -97,44 +104,64 @@ def _layout(shape: Shape, dtype: DType, layout: LayoutLike | None, out: Layout |
 
 @lru_cache(maxsize=256)
 def _regions(
-    frame: Layout, planes: Planes, options: Options, tensor: Layout, first: int
+    frame: Layout, planes: Planes, options: Options, tensor: Layout, first: int, in_one: bool
 ) -> list[_Region]:
-    """For frames that become the images from `first` on."""
-    size = tensor.shape[2:]
+    """For frames that become the images from `first` on. With `in_one`, borders get no pass."""
+    size, needed = tensor.shape[2:], planes_needed(planes, options.order)
     where = placement(planes.size, size, options.fit)
+    borders = in_one and options.fit == "letterbox"
     covered = [
-        range(max(offset, 0), min(offset + extent, room))
+        range(room) if borders else range(max(offset, 0), min(offset + extent, room))
         for offset, extent, room in zip(where.offset, where.size, size)
     ]
-
-    def region(rows: range, columns: range, pixels: Value) -> _Region:
-        key = slice(first, first + planes.count), slice(None), _slice(rows), _slice(columns)
-        layout, start, nbytes = placed(tensor[key], options.dtype)
-        value = options.levels.to_tensor(pixels, options.dtype)
-        return _Region(
-            layout, start, nbytes, Program(value.trace, [value], [Given(layout, value.dtype)])
-        )
-
     shown = [range(own.start - by, own.stop - by) for own, by in zip(covered, where.offset)]
-    regions = [region(covered[0], covered[1], _pixels(frame, planes, options, where.size, shown))]
-    for rows, columns in _borders(covered, size):
-        regions.append(region(rows, columns, table(Trace(), options.fill, np.float64, 1)))
-    return regions if planes.count else []
+    if not planes.count:
+        return []
+
+    def place(rows: range, columns: range) -> tuple[Layout, int, int]:
+        key = slice(first, first + planes.count), slice(None), _slice(rows), _slice(columns)
+        return placed(tensor[key], options.dtype)
+
+    tables: list[Operand] = []
+    layout, start, nbytes = place(*covered)
+    if where.size == planes.size and not borders:
+        views = tuple(plane[(..., *map(_slice, shown))] for plane in needed)
+        program = _converting(frame, views, planes.pixel, options, layout)
+    else:
+        rows, columns = map(taps, planes.size, where.size, shown, [borders] * 2)
+        sampling, tables = Sampling.of(needed, rows, columns, working_dtype(options.dtype))
+        program = _resizing(sampling, planes.pixel, options, layout)
+    regions = [_Region(layout, start, nbytes, program, tables)]
+    for border in _borders(covered, size):
+        layout, start, nbytes = place(*border)
+        regions.append(_Region(layout, start, nbytes, _filling(options, layout), []))
+    return regions
 
 
-def _pixels(
-    layout: Layout, planes: Planes, options: Options, resized: Size, shown: list[range]
-) -> Value:
-    """The `shown` rows and columns of the resized frame."""
+@lru_cache(maxsize=256)
+def _converting(
+    frame: Layout, planes: tuple[Layout, ...], pixel: str, options: Options, region: Layout
+) -> Program:
     trace = Trace()
-    frame = trace.array(lambda inputs: inputs[0], layout, np.dtype(np.uint8), Claim.NONE)
-    layouts, colours = conversion(planes, options.order)
-    if resized == planes.size:
-        key = ..., *map(_slice, shown)
-        return colours([trace.through(frame, plane[key]) for plane in layouts])
-    rows, columns = map(taps, planes.size, resized, shown)
-    pixels = resampled(frame, layouts, rows, columns, colours, working_dtype(options.dtype))
-    return shared(pixels) if pixels.shape[1] == 1 and options.order != "gray" else pixels
+    whole = trace.array(itemgetter(0), frame, np.dtype(np.uint8), Claim.NONE)
+    pixels = conversion(pixel, options.order)([trace.through(whole, plane) for plane in planes])
+    return _program(pixels, options, region)
+
+
+@lru_cache(maxsize=256)
+def _resizing(sampling: Sampling, pixel: str, options: Options, region: Layout) -> Program:
+    colours, real = conversion(pixel, options.order), working_dtype(options.dtype)
+    return _program(sampling.traced(Trace(), colours, real, options.fill), options, region)
+
+
+@lru_cache(maxsize=256)
+def _filling(options: Options, region: Layout) -> Program:
+    return _program(per_channel(Trace(), options.fill, np.float64), options, region)
+
+
+def _program(pixels: Value, options: Options, region: Layout) -> Program:
+    value = options.levels.to_tensor(pixels, options.dtype)
+    return Program(value.trace, [value], [Given(region, value.dtype)])
 
 
 def _borders(covered: list[range], size: Shape) -> Iterator[tuple[range, range]]:

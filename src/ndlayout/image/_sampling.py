@@ -1,31 +1,89 @@
-"""Reads a frame's planes at the places of a tensor, as symbolic values."""
+"""A resize, as words gathered from a frame's memory and mixed.
+
+All that depends on the frame's size and strides is in tables, which are arguments of the program.
+So one program serves frames of any size.
+"""
 
 from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .._dtypes import DType, DTypeLike, NDArray
+from .._engine.operand import SCALAR, Operand
 from .._layout import Layout
-from .._trace.elementwise import call, constant
-from .._trace.graph import Trace, Value
+from .._trace.elementwise import call, constant, where
+from .._trace.graph import Claim, Trace, Value
 from ._geometry import Taps
 
-WIDEST_WORD = 8  # bytes that are read at once; a frame has at least as many
+WIDEST_WORD = 8  # bytes that are read at once; a frame's memory has at least as many
 
-_INT32 = np.dtype(np.int32)
+_BYTE, _INT32, _UINT32, _UINT64 = map(np.dtype, ("uint8", "int32", "uint32", "uint64"))
 
 Colours = Callable[[Sequence[Value]], Value]  # from a pixel of each plane to the channels
 
 
-def resampled(
-    frame: Value, planes: Sequence[Layout], rows: Taps, columns: Taps, colours: Colours, real: DType
-) -> Value:
-    """Colours are worked out first and then mixed, as if the whole frame had been converted."""
-    lines = []
-    for indices in rows.indices:
-        pixels = zip(*(_gathered(frame, plane, indices, columns) for plane in planes))
-        lines.append(_mixed([colours(pixel).cast(real) for pixel in pixels], columns.weights, 3))
-    return _mixed(lines, rows.weights, 2)
+class _Table(NamedTuple):
+    """An argument of the program. The first ones are the frame, and its memory as such."""
+
+    position: int
+    layout: Layout
+    dtype: DType
+
+    def traced(self, trace: Trace) -> Value:
+        return trace.once(self, itemgetter(self.position), self.layout, self.dtype)
+
+
+class _Plane(NamedTuple):
+    """Where a plane's pixels are: in the word at a line plus a column, moved by a shift."""
+
+    lines: tuple[_Table, ...]  # for each tap of the rows
+    columns: tuple[tuple[_Table, _Table | int], ...]  # for each tap: its word, and its shift
+    channels: tuple[int, ...]  # the shift of each
+    word: DType
+
+
+class Sampling(NamedTuple):
+    """All that the program depends on."""
+
+    planes: tuple[_Plane, ...]
+    weights: tuple[_Table | None, ...]  # of the second row, and of the second column
+    inside: tuple[_Table, ...]  # which rows and columns are no border, if any can be
+
+    @classmethod
+    def of(
+        cls, planes: Sequence[Layout], rows: Taps, columns: Taps, real: DType
+    ) -> tuple["Sampling", list[Operand]]:
+        """With its tables."""
+        tables: list[Operand] = []
+
+        def add(values: NDArray, dtype: DTypeLike, axis: int = 3) -> _Table:
+            array = values.astype(dtype).reshape(*values.shape, *[1] * (3 - axis))
+            operand = Operand.borrowing(array)
+            assert operand
+            tables.append(operand)
+            return _Table(1 + len(tables), operand.layout, operand.dtype)
+
+        both = (rows, 2), (columns, 3)
+        sampling = cls(
+            tuple(_plane(plane, rows, columns, add) for plane in planes),
+            tuple(None if t.weights is None else add(t.weights, real, axis) for t, axis in both),
+            tuple(add(t.inside, bool, axis) for t, axis in both if t.inside is not None),
+        )
+        return sampling, tables
+
+    def traced(self, trace: Trace, colours: Colours, real: DType, fill: Sequence[float]) -> Value:
+        """Colours are worked out first and then mixed, as if the whole frame had been converted."""
+        memory, lines = trace.array(itemgetter(1), SCALAR, _BYTE, Claim.NONE), []
+        for row in range(len(self.planes[0].lines)):
+            pixels = zip(*(_gathered(memory, plane, row) for plane in self.planes))
+            lines.append(_mixed([colours(pixel).cast(real) for pixel in pixels], self.weights[1]))
+        value = _mixed(lines, self.weights[0])
+        value = shared(value) if value.shape[1] == 1 else value
+        for inside in self.inside:
+            value = where(inside.traced(trace), value, per_channel(trace, fill, real))
+        return value
 
 
 def shared(value: Value) -> Value:
@@ -33,51 +91,57 @@ def shared(value: Value) -> Value:
     return value.trace.apply("shared", value.dtype, value)
 
 
-def table(trace: Trace, values: NDArray | Sequence[float], dtype: DTypeLike, axis: int) -> Value:
-    """Numbers that run along one axis of (N, C, H, W)."""
+def per_channel(trace: Trace, values: NDArray | Sequence[float], dtype: DTypeLike) -> Value:
     array = np.array(values, dtype)
-    return trace.table(array.reshape(-1, *[1] * (3 - axis)) if np.ptp(array) else array[0, ...])
+    return trace.table(array.reshape(-1, 1, 1) if np.ptp(array) else array[0, ...])
 
 
-def _mixed(values: Sequence[Value], weights: NDArray, axis: int) -> Value:
-    if len(values) == 1:
-        return values[0]
-    first, second = values
-    share = table(first.trace, weights, first.dtype, axis)
-    return call(np.add, first, call(np.multiply, call(np.subtract, second, first), share))
+def _plane(plane: Layout, rows: Taps, columns: Taps, add: Callable[..., _Table]) -> _Plane:
+    """Reading a word costs the same whatever it holds.
 
-
-def _gathered(frame: Value, plane: Layout, rows: NDArray, columns: Taps) -> list[Value]:
-    """The plane's pixels in these rows, for each tap of the columns.
-
-    Reading a word costs the same whatever it holds. So one word serves all channels of a pixel if
-    they lie close enough, and both of two pixels if those do.
+    So one word serves all channels of a pixel if they lie close enough, and both taps if those do.
     """
-    trace, form = frame.trace, plane._form
-    batch, channels, down, across = (axis.offsets(0, axis.extent) for axis in form.axes)
-    starts = channels[[channels.argmin()]] if np.ptp(channels) < 4 else channels
-    within = channels - starts
-    lines = form.base + batch[:, None, None, None] + starts[:, None, None] + down[rows, None]
-    kind = np.int32 if trace.sources[frame.expr.value].layout.span < 2**31 else np.int64
+    form = plane._form
+    batch, channels, down, across = form.axes
+    places = channels.offsets(0, channels.extent).tolist()
+    starts = [min(places)] if max(places) - min(places) < 4 else places
+    within = [place - starts[0] if len(starts) == 1 else 0 for place in places]
     # Parts of an offset can be negative, or wrap. Their sum does neither.
-    line_starts = trace.table(lines.astype(kind))
+    kind = np.int32 if form.span < 2**31 else np.int64
+    corners = np.add.outer(form.base + batch.offsets(0, batch.extent), starts)[..., None]
+    lines = tuple(add(corners + down.offset(indices), kind, 2) for indices in rows.indices)
 
-    taps = [across[indices] for indices in columns.indices]
-    lowest = np.minimum.reduce(taps)
-    reach = int(np.ptp(taps, axis=0).max() + within.max()) + 1
-    word = np.dtype(np.uint64 if 4 < reach <= WIDEST_WORD else np.uint32)
-    pixels = []
-    for tap in taps:
-        start = lowest if reach <= WIDEST_WORD else tap
-        index = call(np.add, line_starts, trace.table(start.astype(kind)))
-        bits = shared(_shifted(trace.gather(frame, index, word), tap - start, 3).cast(_INT32))
-        pixel = _shifted(bits, within, 1)
-        pixel = call(np.bitwise_and, pixel, constant(pixel, 255))
-        pixels.append(pixel._replace(shape=(len(batch), len(channels), len(rows), len(tap))))
+    taps = [across.offset(indices) for indices in columns.indices]
+    reach = int(abs(taps[-1] - taps[0]).max()) + max(within) + 1
+    own: list[tuple[_Table, Any]]
+    if reach > WIDEST_WORD:
+        word, own = _UINT32, [(add(tap, kind), 0) for tap in taps]
+    else:
+        word, lowest = _UINT64 if reach > 4 else _UINT32, np.minimum(taps[0], taps[-1])
+        start, shifts = add(lowest, kind), [8 * (tap - lowest) for tap in taps]
+        own = [(start, add(s, word) if s.min() < s.max() else int(s[0])) for s in shifts]
+    return _Plane(lines, tuple(own), tuple(8 * place for place in within), word)
+
+
+def _gathered(memory: Value, plane: _Plane, row: int) -> list[Value]:
+    """The plane's pixels in one tap of the rows, for each tap of the columns."""
+    trace, pixels = memory.trace, []
+    for start, shift in plane.columns:
+        index = call(np.add, plane.lines[row].traced(trace), start.traced(trace))
+        bits = trace.gather(memory, index, plane.word)
+        by = constant(bits, shift) if isinstance(shift, int) else shift.traced(trace)
+        bits = shared(call(np.right_shift, bits, by).cast(_INT32))
+        if any(plane.channels):
+            bits = call(np.right_shift, bits, per_channel(trace, plane.channels, _INT32))
+        pixel = call(np.bitwise_and, bits, constant(bits, 255))
+        count, _, *size = pixel.shape  # channels that are broadcast in the frame still count
+        pixels.append(pixel._replace(shape=(count, len(plane.channels), *size)))
     return pixels
 
 
-def _shifted(words: Value, nbytes: NDArray, axis: int) -> Value:
-    if np.ptp(nbytes):
-        return call(np.right_shift, words, table(words.trace, 8 * nbytes, words.dtype, axis))
-    return call(np.right_shift, words, constant(words, 8 * nbytes[0])) if nbytes[0] else words
+def _mixed(values: Sequence[Value], weights: _Table | None) -> Value:
+    if weights is None:
+        return values[0]
+    first, second = values
+    share = weights.traced(first.trace)
+    return call(np.add, first, call(np.multiply, call(np.subtract, second, first), share))

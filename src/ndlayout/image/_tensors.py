@@ -6,11 +6,10 @@ from .._array.array import Array, adopt
 from .._array.calls import Out, destination, result_dtype
 from .._dtypes import DTypeLike
 from .._engine import execute
-from .._engine.operand import Operand
+from .._engine.operand import SCALAR, Operand
 from .._engine.runtime._native import allocate
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike
-from .._layout.layout import wrap
 from ._frames import take_frame
 from ._geometry import as_size
 from ._levels import Levels, numbers
@@ -60,8 +59,10 @@ def to_tensor(
         levels = Levels(numbers("scale", scale), numbers("mean", mean), numbers("std", std))
         options = Options(order, fit, numbers("fill", fill), levels, wanted)
         tensor = None if out is None else destination(out)
-        size = size if size is None or type(size) is tuple else as_size(size, "size")
-        plan = plan_of(tuple(kinds), size, options, layout, tensor and tensor.layout)
+        size = None if size is None else as_size(size, "size")
+        # A mix of sizes seldom comes again, and its tables would only fill the cache.
+        planner = plan_of if len(kinds) == 1 or len(set(kinds)) == 1 else plan_of.__wrapped__
+        plan = planner(tuple(kinds), size, options, layout, tensor and tensor.layout)
         tensor = tensor or Operand.new(plan.layout, wanted)
         execute.check_writable(tensor)
     except (ValueError, TypeError) as error:
@@ -70,8 +71,9 @@ def to_tensor(
     memory = tensor.memory
     frames = [execute.duplicate(f) if memory.overlaps(f.memory) else f for f in frames]
     for frame, regions in zip(frames, plan.regions):
-        for own, start, nbytes, program in regions:
-            program.fill([frame], Operand(memory.part(start, nbytes), own, wanted))
+        inputs = frame, Operand(frame.memory, SCALAR, frame.dtype)
+        for own, start, nbytes, program, tables in regions:
+            program.fill((*inputs, *tables), Operand(memory.part(start, nbytes), own, wanted))
     for axis in plan.cut_padding:
         execute.zero_padding(tensor, axis)
     return adopt(tensor) if out is None else out  # type: ignore[return-value]
@@ -80,7 +82,6 @@ def to_tensor(
 def _long_enough(frame: Operand) -> Operand:
     if frame.memory.nbytes >= WIDEST_WORD:
         return frame
-    roomy = wrap(frame.layout._form._replace(span=WIDEST_WORD))
-    copy = Operand(allocate(WIDEST_WORD, True), roomy, frame.dtype)
+    copy = Operand(allocate(WIDEST_WORD, True), frame.layout, frame.dtype)
     copy.storage()[: frame.memory.nbytes] = frame.storage()
     return copy
