@@ -45,8 +45,8 @@ class InMemory:
     def whole(self) -> Array:
         return self.array
 
-    def slabs(self, shape: Shape, buffer: Buffer) -> Slabs:
-        for box in boxes(self.side.layout, shape):
+    def slabs(self, shape: Shape, buffer: Buffer, order: Layout | None = None) -> Slabs:
+        for box in boxes(order or self.side.layout, shape):
             yield box, self.array[(*box, ...)]
 
 
@@ -77,14 +77,14 @@ class InFile:
             self._swap(stored)
         return from_physical(stored, self.layout, dtype=self.dtype)
 
-    def slabs(self, shape: Shape, buffer: Buffer) -> Slabs:
-        """Each is valid until the next."""
+    def slabs(self, shape: Shape, buffer: Buffer, order: Layout | None = None) -> Slabs:
+        """Each is valid until the next. If reads are scattered anyway, they come in `order`."""
         if not self.layout.size:
             return
         # Slabs of 4-bit items may share a byte, which is then read twice.
         in_order = is_one_run(self.layout, shape) and (self.bytewise or not is_packed(self.dtype))
         with self.data.gathering(in_order) as gather:
-            for box in boxes(self.layout, shape):
+            for box in boxes(self.layout if in_order else order or self.layout, shape):
                 runs = runs_of(self.layout, box)
                 slab = buffer.holding(runs.layout, self.dtype)
                 self.region.read(gather, slab.storage, runs)

@@ -61,7 +61,8 @@ class Streamer:
 
     def _pieces(self, tensor: Tensor) -> Slabs:
         shape = slab_shape(tensor.source.side, Side(tensor.layout, tensor.dtype))
-        with closing(tensor.source.slabs(shape, self._read)) as slabs:
+        # An output that is finished band by band reaches the disk in long writes.
+        with closing(tensor.source.slabs(shape, self._read, tensor.layout)) as slabs:
             for box, slab in slabs:
                 target = Side(buffer_layout(tensor.layout, slab.shape), tensor.dtype)
                 part = piece_shape(Side(dense_layout(slab.layout), slab.dtype), target)
