@@ -8,9 +8,7 @@ import pytest
 
 import ndlayout as nl
 from tests.support.peers import require_onednn
-from tests.support.process import ROOT
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+from tests.support.process import PAGES
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -179,9 +179,8 @@ def _lengths(sides: Sequence[Side], dims: Sequence[Dim], spec: KernelSpec, room:
             step = abs(side.loops[0].strides[side.runs_in]) * spec.itemsizes[side.runs_in]
             wanted = (STREAMED_RUN if spec.streams else SHORT_RUN) // step
         else:
-            wanted = (
-                room * lengths[number] // math.prod(map(min, lengths, (s.extent for s in sides)))
-            )
+            taken = (min(n, other.extent) for n, other in zip(lengths, sides) if other is not side)
+            wanted = room // math.prod(taken)
         wanted = max(wanted, side.size)
         if None in dims[number].strides:
             wanted = min(wanted, LONGEST_TABLE)

@@ -1,0 +1,64 @@
+"""Every command in the README, the manual and `--help` runs, on files made to suit it."""
+
+import re
+import shlex
+
+import click
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import ndlayout as nl
+from ndlayout._cli import main
+from tests.support.process import PAGES
+
+_CONTEXT = click.Context(main)
+HELP = [
+    main.help,
+    *(main.get_command(_CONTEXT, name).help for name in main.list_commands(_CONTEXT)),
+]
+BLOCKS = [block for page in PAGES for block in re.findall(r"(?s)```sh\n(.*?)```", page.read_text())]
+COMMANDS = sorted(
+    {
+        shlex.join(shlex.split(line, comments=True))
+        for text in BLOCKS + HELP
+        for line in re.findall(r"(?m)^\s*ndlayout (.*)", text.replace("\\\n", ""))
+    }
+)
+
+
+def make_files(command):
+    def option(name, default):
+        return found[1] if (found := re.search(rf"{name} (\S+)", command)) else default
+
+    rng = np.random.default_rng(0)
+    if ".bin " in command:
+        golden = rng.integers(-50, 50, (1, 85, 80, 80)).astype("f4")
+        dtype = {"i8": "int8", "fp16": "float16"}[option("--from-dtype", "fp16")]
+        dump = nl.asarray(golden).to(option("--from", "nChw16c"), dtype)
+        golden = (golden - float(option("--zero-point", 0))) * float(option(r"--scale(?= \d)", 1))
+        nl.save("dump.bin", dump)
+        nl.save("npu.bin", dump)
+        np.save("golden.npy", golden)
+        np.savez("activations.npz", conv3=golden, bias=golden[0, 0, 0])
+    model = {"conv.weight": rng.random((20, 3, 3, 3), "f4"), "norm.weight": rng.random(20, "f4")}
+    for name in "model.safetensors", "packed.safetensors", "model.safetensors.index.json":
+        nl.save(name, model)
+    np.save("weights.npy", rng.random((8, 64), "f4"))
+    np.save("scales.npy", np.full((8, 2) if "--block-size" in command else 8, 0.1))
+    with open("ops.py", "w") as file:
+        file.write("import ndlayout as nl\nswish = lambda x: x / (1 + nl.exp(-x))\n")
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_it_succeeds(command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    make_files(command)
+    inputs = set(tmp_path.iterdir())
+    result = CliRunner().invoke(main, command, catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    assert result.output or set(tmp_path.iterdir()) - inputs
+
+
+def test_each_command_has_an_example():
+    assert {command.split()[0] for command in COMMANDS} == set(main.list_commands(_CONTEXT))
