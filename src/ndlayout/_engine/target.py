@@ -23,5 +23,15 @@ class Target(NamedTuple):
         return self.cpu not in ("skylake-avx512", "cascadelake", "cooperlake")
 
     @property
+    def cached_bytes(self) -> int:
+        """Up to this much, a call needs no prefetching. On Zen the shared cache is near enough."""
+        return (12 if self.cpu.startswith("znver") else 4) << 20
+
+    @property
+    def masks_cheaply(self) -> bool:
+        """AVX2's masked stores cost as much as a dozen plain ones on AMD's cores."""
+        return 1 in self.masked_itemsizes
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..plan.spec import Dim
-from ..target import Target
+from ..target import CACHE_LINE, Target
 from .ir import Builder, Vector, constant
 from .shuffle import Arrangement, Ids, Registers
 
@@ -64,10 +64,9 @@ class Access:
     def __init__(
         self, tile: Tile, operand: int, element: str, at: Address, target: Target, stores: bool
     ) -> None:
-        self.b, self.tile, self.element, self.at = tile.b, tile, element, at
+        self.b, self.tile, self.element, self.at, self.stores = tile.b, tile, element, at, stores
         self.itemsize = Vector("", element, 1).bits // 8
         self.lanes = target.vector_bytes // self.itemsize
-        self.masks = self.itemsize in target.masked_itemsizes
         self.strides = [dim.strides[operand] for dim in tile.dims]
         self.sizes = [dim.size if stores else dim.filled for dim in tile.dims]
         self.limits = tile.counts if stores else tile.valids
@@ -82,6 +81,11 @@ class Access:
                 }
         self.first = min(window)
         self.window = tuple(map(window.get, range(self.first, max(window) + 1)))
+        # An odd length that is known beforehand can be stored in plain pieces.
+        plain = stores and None not in self.window and not any(self._lane_limits())
+        self.masks = self.itemsize in target.masked_itemsizes and (
+            target.masks_cheaply or not plain
+        )
         steps = [
             [tile.step(number, index) for index in range(size)]
             for number, (stride, size) in enumerate(zip(self.strides, self.sizes))
@@ -118,7 +122,7 @@ class Access:
             pointer = self._row_pointer(row, clamp=True)
             for distance, ids in self._vectors():
                 vector = self._load(self.b.advance(pointer, distance * self.itemsize), ids)
-                self._prefetch(self.b.advance(pointer, distance * self.itemsize), write=False)
+                self._prefetch(pointer, distance)
                 held.append((vector, _in_row(ids, row)))
         return Registers(self.b, held)
 
@@ -138,7 +142,7 @@ class Access:
                 for (distance, ids), vector, mask in zip(self._vectors(), vectors, masks):
                     pointer = b.advance(start, distance * self.itemsize)
                     if not stream:
-                        self._prefetch(pointer, write=True)
+                        self._prefetch(start, distance)
                     if mask:
                         function = f"llvm.masked.store.{vector.suffix}.p0"
                         args = (vector.type, vector.name), ("ptr", pointer), (mask.type, mask.name)
@@ -153,10 +157,15 @@ class Access:
                     else:
                         b.do(f"store {vector}, ptr {pointer}, align 1")
 
-    def _prefetch(self, pointer: str, write: bool) -> None:
-        if self.at.ahead:
+    def _prefetch(self, row: str, distance: int) -> None:
+        if self.at.ahead and (distance - self.first) * self.itemsize % CACHE_LINE == 0:
+            pointer = self.b.advance(row, distance * self.itemsize)
             ahead = ("ptr", self.b.advance(pointer, self.at.ahead))
-            hints = ("i32", str(int(write))), ("i32", "3"), ("i32", "1")  # data, into every cache
+            hints = (
+                ("i32", str(int(self.stores))),
+                ("i32", "3"),
+                ("i32", "1"),
+            )  # data, into every cache
             self.b.do(self.b.call_text("void", "llvm.prefetch.p0", ahead, *hints))
 
     def _vectors(self) -> list[tuple[int, Ids]]:
@@ -166,6 +175,12 @@ class Access:
             ids = self.window[start : start + self.lanes]
             if self.masks:
                 ids += (None,) * ((1 << (len(ids) - 1).bit_length()) - len(ids))
+            elif not self.stores and len(ids) > 4 and len(ids).bit_count() > 1:
+                # LLVM would load an odd length lane by lane, so two even ones overlap.
+                half = 1 << len(ids).bit_length() - 1
+                vectors.append((self.first + start, ids[:half]))
+                rest = 1 << (len(ids) - half - 1).bit_length()
+                start, ids = start + len(ids) - rest, ids[-rest:]
             vectors.append((self.first + start, ids))
         return vectors
 

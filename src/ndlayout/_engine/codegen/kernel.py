@@ -6,8 +6,8 @@ does tasks `first` to `end`. A task is one block, or in a reduction all blocks t
 results. `operands` holds the start and the end of each operand's memory.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 
 from ..plan.spec import KernelSpec
 from ..target import CACHE_LINE, Target
@@ -114,7 +114,9 @@ class _Kernel:
 
     def _here(self) -> tuple[list[Address], list[str]]:
         offsets = self.odometer.offsets()
-        return list(map(self._address, self.operands, offsets)), self.odometer.counts()
+        return list(map(self._address, self.operands, offsets)), self.odometer.counts(
+            self.spec.dims
+        )
 
     def _parameter(self, index: int | str) -> str:
         return self.b.word("%parameters", index)
@@ -148,8 +150,12 @@ class _Kernel:
         inner, *outer = [
             n for n, dim in enumerate(dims) if dim.loops and not (kept_only and dim.reduced)
         ]
+        if self.spec.swapped:
+            inner, outer[0] = outer[0], inner
         ragged = [
-            number for number in (inner, *outer) if dims[number].size > 1 and self.spec.ragged
+            n
+            for n in (inner, *outer)
+            if self.spec.ragged and dims[n].size > 1 and not dims[n].overlaps
         ]
         short = [n for n, dim in enumerate(dims) if dim.short and not (kept_only and dim.reduced)]
         starts = ["0"] * len(dims)
@@ -165,20 +171,29 @@ class _Kernel:
             ]
             return TileBody(Tile(b, dims, starts, left, data), self.spec, addresses, self.target)
 
+        @contextmanager
+        def along(number: int, first: int | str, end: str) -> Iterator[None]:
+            dim = dims[number]
+            last = b.scalar("sub", counts[number], dim.size) if dim.overlaps else None
+            with b.loop(first, end, dim.size) as start:
+                starts[number] = b.scalar("smin", start, last) if last else start
+                yield
+
         with ExitStack() as loops:
             for number in reversed(outer):
-                starts[number] = loops.enter_context(b.loop(0, counts[number], dims[number].size))
+                loops.enter_context(along(number, 0, counts[number]))
             fits = [
                 b.scalar("icmp sle", b.scalar("add", starts[n], dims[n].size), counts[n])
                 for n in ragged
                 if n != inner
             ]
             body(short).hoist(inner, kept_only)
-            size = dims[inner].size
-            whole_tiles = b.scalar("and", counts[inner], -size)
+            whole_tiles = counts[inner]
+            if not dims[inner].overlaps:
+                whole_tiles = b.scalar("and", whole_tiles, -dims[inner].size)
             split = b.pure(f"select i1 {b.every(fits)}, i64 {whole_tiles}, i64 0")
-            with b.loop(0, split, size) as starts[inner]:
+            with along(inner, 0, split):
                 emit(body(short), not short)
             if ragged:
-                with b.loop(split, counts[inner], size) as starts[inner]:
+                with along(inner, split, counts[inner]):
                     emit(body(short + ragged), False)

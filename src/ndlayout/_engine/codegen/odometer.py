@@ -1,5 +1,8 @@
 """Which block a kernel is at. Division finds the first one; from there on it only counts."""
 
+from collections.abc import Sequence
+
+from ..plan.spec import Dim
 from . import parameters as word
 from .ir import Builder
 
@@ -26,16 +29,20 @@ class Odometer:
     def offsets(self) -> list[str]:
         return list(map(self.b.read, self.places))
 
-    def counts(self) -> list[str]:
+    def counts(self, dims: Sequence[Dim]) -> list[str]:
         """How many indices this block has along each dim."""
         b, counts = self.b, []
-        for number in range(self.words.dims):
+        for number, dim in enumerate(dims):
             length, total, loop = (
                 b.word("%parameters", self.words.sweep(number) + field)
                 for field in (word.LENGTH, word.TOTAL, word.LOOP)
             )
-            done = b.scalar("mul", b.read(self._index(loop)), length)
-            counts.append(b.scalar("smin", length, b.scalar("sub", total, done)))
+            left = b.scalar("sub", total, b.scalar("mul", b.read(self._index(loop)), length))
+            if dim.overlaps:  # no block is shorter than a tile
+                last = b.scalar("icmp slt", left, b.scalar("add", length, dim.size))
+                counts.append(b.pure(f"select i1 {last}, i64 {left}, i64 {length}"))
+            else:
+                counts.append(b.scalar("smin", length, left))
         return counts
 
     def advance(self) -> list[str]:

@@ -19,7 +19,7 @@ from .spec import Dim, KernelSpec, NoKernel
 from .tile import Side, Tiler
 
 BLOCK_BYTES = 16384  # of all operands together: this block and the next fit the first cache
-UNCACHED_BYTES = 4 << 20  # beyond a core's own caches
+OPEN_LINES = 4  # that can be streamed in parts at once; with more, the parts go to memory singly
 LONGEST_TABLE = 1024
 SHORT_RUN = 4 * CACHE_LINE  # bytes: too few for a core's own prefetcher to follow
 STREAMED_RUN = 2 * CACHE_LINE  # memory takes lines in pairs
@@ -30,7 +30,7 @@ class Sweep(NamedTuple):
     """How a block, and the blocks after it, run along one dim."""
 
     length: int  # indices in a block
-    total: int  # indices in all blocks; the last block has what is left
+    total: int  # indices in all blocks; the last block has what is left, which may be a little more
     valid: int  # of a block's indices, those that are not padding
     rows: tuple[Offsets | None, ...]  # for each operand without a constant stride
     blocks: Loop
@@ -80,13 +80,16 @@ def schedule(
     spec = KernelSpec(outputs, itemsizes, (), reduces=total_bytes > 0, streams=phase is not None)
     shared = loads(shared_nodes(outputs))
     sharing = [spec.first_source + node.value for node in shared]
-    tiler = Tiler(nest, itemsizes, spec.first_source, target, spec.reduces, sharing, spec.streams)
+    overlaps = not target.masks_cheaply and _repeatable(spec, nest)
+    tiler = Tiler(
+        nest, itemsizes, spec.first_source, target, spec.reduces, sharing, spec.streams, overlaps
+    )
     touched = {
         operand: nest.footprint(operand) * itemsizes[operand]
         for operand in range(spec.first_destination, len(itemsizes))
     }
     large = tuple(n for n, nbytes in touched.items() if 8 * nbytes > nest.size * itemsizes[n])
-    if sum(touched.values()) >= UNCACHED_BYTES:
+    if sum(touched.values()) >= target.cached_bytes:
         spec = spec._replace(prefetched=large)
 
     room = BLOCK_BYTES // max(sum(itemsizes[operand] for operand in large), 1)
@@ -102,6 +105,15 @@ def schedule(
     if pays and all(_stores_lines(plan, n, phase, target) for n in range(len(outputs))):
         return plan
     return schedule(nest, outputs, itemsizes, target)
+
+
+def _repeatable(spec: KernelSpec, nest: Nest) -> bool:
+    """Whether an element may be done twice: not in a sum, or if it could be done in place."""
+    if len(spec.outputs) == 1 and spec.outputs[0].op == "load":
+        return True
+    walks = list(zip(spec.itemsizes, *(loop.strides for loop in nest.loops)))
+    first = spec.first_source
+    return not spec.reduces and set(walks[:first]).isdisjoint(walks[first:])
 
 
 def _blocked(spec: KernelSpec, nest: Nest, tiler: Tiler, room: int, nbytes: int) -> Schedule:
@@ -145,11 +157,14 @@ def _blocked(spec: KernelSpec, nest: Nest, tiler: Tiler, room: int, nbytes: int)
     order = tuple(sorted(range(len(outer)), key=lambda n: (kept[n], distance(outer[n]))))
     tasks = math.prod(loop.extent for loop, is_kept in zip(outer, kept) if is_kept)
     spread = [sweep.total > dim.size for sweep, dim in zip(sweeps, dims) if dim.reduced]
+    tiles = [sweep.length / dim.size for sweep, dim in zip(sweeps, dims) if dim.loops]
     spec = spec._replace(
         dims=tuple(dims),
+        # A loop of two steps would cost more to start than to run.
+        swapped=tiler.overlaps and not spec.streams and len(tiles) > 1 and tiles[0] <= 2 < tiles[1],
         accumulates=any(spread) or not all(kept[len(dims) :]),
         ragged=any(
-            dim.loops and (sweep.length % dim.size or sweep.total % dim.size)
+            dim.loops and not dim.overlaps and (sweep.length % dim.size or sweep.total % dim.size)
             for sweep, dim in zip(sweeps, dims)
         ),
     )
@@ -195,17 +210,20 @@ def _sweep(side: Side, dim: Dim, wanted: int, prefetches: bool = False) -> Sweep
     grain = dim.size // math.gcd(dim.size, unit)
     steps = wanted // (unit * grain) * grain
     if not steps and prefetches:  # the next block must be near, and a few spare lanes do no harm
-        counts = range(max(wanted // unit, 1), grain + 1)
+        fewest = -(-dim.size // unit) if dim.overlaps else 1
+        counts = range(max(wanted // unit, fewest), grain + 1)
         steps = next(n for n in counts if 8 * (-unit * n % dim.size) <= unit * n)
     steps = min(steps or grain, top.extent)
     if side.padding or wanted >= side.extent:
         steps = top.extent
-    loops = [*inner, top._replace(extent=steps)]
+    count, left = divmod(top.extent, steps)
+    joined = left if dim.overlaps and unit * left < dim.size else 0  # too few for their own block
+    count += left > joined
+    loops = [*inner, top._replace(extent=steps + joined)]
     rows = tuple(
         _row_offsets(loops, operand) if stride is None else None
         for operand, stride in enumerate(dim.strides)
     )
-    count = -(-top.extent // steps)
     blocks = Loop(count, tuple(stride * steps * (count > 1) for stride in top.strides))
     return Sweep(unit * steps, side.extent, unit * steps - side.padding, rows, blocks)
 
@@ -240,4 +258,6 @@ def _stores_lines(plan: Schedule, output: int, phase: int, target: Target) -> bo
     tables = [sweep.rows[output] for sweep in plan.sweeps]
     common = math.gcd(*starts, *(int(np.gcd.reduce(t)) for t in tables if t is not None))
     common = math.gcd(common * itemsize, phase + plan.nest.offsets[output] * itemsize)
-    return row * itemsize % target.vector_bytes == 0 and common % CACHE_LINE == 0
+    rows = math.prod(dim.size for dim in plan.spec.dims) // row
+    unit = target.vector_bytes if rows <= OPEN_LINES else CACHE_LINE
+    return row * itemsize % unit == 0 and common % CACHE_LINE == 0

@@ -22,6 +22,7 @@ class Dim(NamedTuple):
     padding: int | None = 0  # trailing indices that are written as zero; None: known at run time
     reduced: bool = False  # the destinations stand still along it
     short: bool = False  # one tile more than covers it, so it needs a mask but no loop
+    overlaps: bool = False  # the last tile moves back to end with the block, so it needs no mask
 
     @property
     def loops(self) -> bool:
@@ -51,6 +52,7 @@ class KernelSpec(NamedTuple):
     reduces: bool = False
     accumulates: bool = False  # whether a result's terms are spread over several tiles
     ragged: bool = True  # whether a tile can be cut short, which takes a second, masked body
+    swapped: bool = False  # whether the two innermost loops change places
     streams: bool = False  # whether whole tiles are stored past the cache
     prefetched: tuple[int, ...] = ()  # operands whose next block a tile asks for
 

@@ -53,7 +53,8 @@ class Tiler:
     """Moves loops from `rest` into `sides`.
 
     The first `stored` operands are written. With `reduces`, operand 0 is the guide, and the loops
-    that do not move operand 1 are reduced. `shared` are the sources behind "shared" nodes.
+    that do not move operand 1 are reduced. `shared` are the sources behind "shared" nodes. With
+    `overlaps`, tiles may do some elements twice.
     """
 
     def __init__(
@@ -65,10 +66,11 @@ class Tiler:
         reduces: bool,
         shared: Sequence[int],
         streams: bool,
+        overlaps: bool,
     ) -> None:
         self.rest = list(nest.loops)
         self.sides: list[Side] = []
-        self.streams = streams
+        self.streams, self.overlaps = streams, overlaps
         self.itemsizes, self.stored, self.target, self.reduces = itemsizes, stored, target, reduces
         # The results of a long reduction are written so seldom that they get no say.
         terms = nest.size // nest.footprint(1) if reduces else 1
@@ -92,6 +94,10 @@ class Tiler:
                 self._padding(side),
                 self.is_reduced(side.loops[0]),
                 short=side.extent < side.size,
+                overlaps=self.overlaps
+                and 1 < side.size <= side.extent
+                and not side.whole
+                and not (self.streams and any(own[: self.stored])),  # those stores are aligned
             )
             for side, own in zip(self.sides, strides)
         ]
@@ -159,8 +165,8 @@ class Tiler:
         side.size = max((self._filling(o, CACHE_LINE) for o in close), default=1)
         if any(self.windows[operand] == 1 for operand in set(moving) - set(close)):
             side.size = min(side.size, SCALAR_ROWS)
-        side.size = min(side.size, _power_of_two(side.extent))
-        if side.size < side.extent < 2 * side.size and close == moving:
+        side.size = min(side.size, self._widest(side))
+        if side.size < side.extent < 2 * side.size and close == moving and not self.overlaps:
             side.size *= 2  # one masked tile, in place of a whole one and a masked one
         while self._too_large() and side.size > 1:
             side.size //= 2
@@ -179,8 +185,9 @@ class Tiler:
         written, read = self._take(along), self._take(across, rival)
         self._chain(written, read, self.windows[0] * self.itemsizes[0])
         for side in written, read:
-            filling = self._filling(side.runs_in, self.target.vector_bytes)
-            side.size = min(filling, _power_of_two(side.extent))
+            lines = side is written and self.streams
+            filling = self._filling(side.runs_in, CACHE_LINE if lines else self.target.vector_bytes)
+            side.size = min(filling, self._widest(side))
         if not self._adjacent(along.strides[0], self.windows[0], 0):
             written.size = 1
         if not _is_power_of_two(math.prod(s.extent - s.padding for s in self.sides[:-2])):
@@ -259,6 +266,13 @@ class Tiler:
         suits = loop.extent <= SHORT or (row_bytes >= NARROWEST and (fits or loop.extent <= 16))
         return suits and self._packs(loop, operand)
 
+    def _widest(self, side: Side) -> int:
+        """The largest tile for a side: two that overlap, or one that is masked."""
+        masked = side.runs_in and self.itemsizes[side.runs_in] in self.target.masked_itemsizes
+        if self.overlaps and not masked:
+            return 1 << side.extent.bit_length() - 1
+        return _power_of_two(side.extent)
+
     def _most_bytes(self) -> int:
         """Of the widest operand. To stream whole lines of a narrow one, it may spill a little."""
         return (1 + self.streams) * TILE_REGISTERS * self.target.vector_bytes
@@ -313,6 +327,7 @@ class Tiler:
     def _too_large(self) -> bool:
         sizes = [self.itemsizes[operand] for operand in self.operands]
         nbytes, room = self._elements() * min(sizes), TILE_REGISTERS * self.target.vector_bytes
+        room *= 1 + (self.streams and not self.target.masks_cheaply)
         return nbytes > room or self._elements() * max(sizes) > self._most_bytes()
 
 

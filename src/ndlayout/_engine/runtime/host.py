@@ -79,6 +79,8 @@ def named_target(triple: str | None, cpu: str | None) -> Target:
 
 def _with_features(triple: str, cpu: str, features: str, has: set[str]) -> Target:
     vector_bytes = 64 if "avx512bw" in has else 32 if "avx2" in has else 16
+    if triple.startswith("x86"):  # AMD's SSE4a has no AVX encoding, and stalls the code around it
+        features = f"{features},-sse4a".lstrip(",")
     return Target(
         triple,
         cpu,

@@ -1,0 +1,68 @@
+"""Where masks are dear, the last tile overlaps the one before it. No result may show that."""
+
+import re
+
+import numpy as np
+import pytest
+
+import ndlayout as nl
+from ndlayout._engine.codegen.kernel import generate
+from ndlayout._engine.compiled import plan_call
+from ndlayout._engine.execute import conversion
+from ndlayout._engine.runtime import compiler, host
+from ndlayout._engine.runtime.backend import llvm
+from tests.support import oracle
+from tests.support.arrays import holding, placed
+
+# Around the sizes of tiles and of blocks.
+EXTENTS = 5, 7, 9, 15, 17, 33, 63, 65, 129, 257, 263, 1025
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2", "f4"])
+@pytest.mark.parametrize("tag", ["cba", "bac"])
+def test_every_remainder_is_copied(cpu, dtype, tag):
+    rng = np.random.default_rng(0)
+    nl.set_num_threads(3)
+    for extent in EXTENTS:
+        for shape in (extent, 3, 70), (70, 3, extent):
+            logical = rng.integers(0, 250, shape).astype(dtype)
+            source, _ = holding(rng, logical, "abc")
+            buffer = placed(rng, logical.nbytes)
+            nl.copyto(nl.from_physical(buffer, tag, shape, dtype), source)
+            assert buffer.tobytes() == oracle.pack(logical, tag).tobytes(), shape
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i4"])
+@pytest.mark.parametrize("layout", ["ab", "ba"])
+def test_an_update_in_place_happens_once(cpu, dtype, layout):
+    rng = np.random.default_rng(0)
+    for extent in EXTENTS:
+        before, step = rng.integers(1, 100, (2, 37, extent)).astype(dtype)
+        x = nl.asarray(before).to(copy=True)
+        x += nl.asarray(step).to(layout, copy=True)
+        x[:, 1:] *= 3
+        expected = before + step
+        expected[:, 1:] *= 3
+        assert np.array_equal(x, expected), extent
+
+
+def assembly(cpu, shape, source, tag, dtype):
+    target, dtype = host.named_target("x86_64-linux-gnu", cpu), np.dtype(dtype)
+    call = conversion(nl.Layout(tag, shape), dtype, nl.Layout(source, shape), dtype)
+    stages, _ = plan_call(call.outputs, call.layouts, target, None)
+    texts = (generate(plan.spec, target) for stage in stages for plan in stage.schedules)
+    return "".join(compiler.machine(target).emit_assembly(llvm.parse_assembly(t)) for t in texts)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        ((8, 17, 56, 56), "abcd", "acdb", "f4"),
+        ((9, 40, 23), "abc", "bac", "u1"),
+        ((8, 7, 36, 7, 32), "Ebacd4e", "eaDbc4d", "u2"),
+    ],
+)
+def test_conversions_avoid_what_is_slow_on_zen(case):
+    code = assembly("znver3", *case)
+    assert "vmov" in code
+    assert not re.findall(r"maskmov\w*\s+%.mm\d+, %.mm\d+, |insertq|extrq\s+\$\d+, \$|memcpy", code)
