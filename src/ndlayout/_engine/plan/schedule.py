@@ -19,7 +19,6 @@ from .spec import Dim, KernelSpec, NoKernel
 from .tile import Side, Tiler
 
 BLOCK_BYTES = 16384  # of all operands together: this block and the next fit the first cache
-OPEN_LINES = 4  # that can be streamed in parts at once; with more, the parts go to memory singly
 LONGEST_TABLE = 1024
 SHORT_RUN = 4 * CACHE_LINE  # bytes: too few for a core's own prefetcher to follow
 STREAMED_RUN = 2 * CACHE_LINE  # memory takes lines in pairs
@@ -102,7 +101,7 @@ def schedule(
     if phase is None:
         return plan
     pays = target.streams_well or len(large) > 2 or _run_written(plan) <= SHORT_RUN
-    if pays and all(_stores_lines(plan, n, phase, target) for n in range(len(outputs))):
+    if pays and all(_stores_lines(plan, n, phase) for n in range(len(outputs))):
         return plan
     return schedule(nest, outputs, itemsizes, target)
 
@@ -190,12 +189,14 @@ def _lengths(sides: Sequence[Side], dims: Sequence[Dim], spec: KernelSpec, room:
     crossed = len(sides) - 1 - spec.streams if sides and sides[-1].runs_in else None
     for number in sorted(free, key=lambda number: number != crossed):
         side = sides[number]
+        step = abs(side.loops[0].strides[side.runs_in]) * spec.itemsizes[side.runs_in]
         if number == crossed:
-            step = abs(side.loops[0].strides[side.runs_in]) * spec.itemsizes[side.runs_in]
             wanted = (STREAMED_RUN if spec.streams else SHORT_RUN) // step
         else:
             taken = (min(n, other.extent) for n, other in zip(lengths, sides) if other is not side)
             wanted = room // math.prod(taken)
+            if crossed is not None and step and len(spec.prefetched) > 2:
+                wanted = max(wanted, SHORT_RUN // step)  # however many operands share the room
         wanted = max(wanted, side.size)
         if None in dims[number].strides:
             wanted = min(wanted, LONGEST_TABLE)
@@ -247,8 +248,8 @@ def _run_written(plan: Schedule) -> int:
     return offsets.size * plan.spec.itemsizes[0] // runs
 
 
-def _stores_lines(plan: Schedule, output: int, phase: int, target: Target) -> bool:
-    """Whether every row of a tile is whole vectors, in a run that starts on a cache line."""
+def _stores_lines(plan: Schedule, output: int, phase: int) -> bool:
+    """Whether every row of a tile is whole cache lines. Streaming parts of one is far slower."""
     itemsize = plan.spec.itemsizes[output]
     lanes = [(d.strides[output] or 0, d.size) for d in plan.spec.dims if d.strides[output]]
     row = math.prod(size for _, size in lanes)
@@ -258,6 +259,4 @@ def _stores_lines(plan: Schedule, output: int, phase: int, target: Target) -> bo
     tables = [sweep.rows[output] for sweep in plan.sweeps]
     common = math.gcd(*starts, *(int(np.gcd.reduce(t)) for t in tables if t is not None))
     common = math.gcd(common * itemsize, phase + plan.nest.offsets[output] * itemsize)
-    rows = math.prod(dim.size for dim in plan.spec.dims) // row
-    unit = target.vector_bytes if rows <= OPEN_LINES else CACHE_LINE
-    return row * itemsize % unit == 0 and common % CACHE_LINE == 0
+    return math.gcd(row * itemsize, common) % CACHE_LINE == 0

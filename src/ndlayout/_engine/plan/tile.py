@@ -185,9 +185,8 @@ class Tiler:
         written, read = self._take(along), self._take(across, rival)
         self._chain(written, read, self.windows[0] * self.itemsizes[0])
         for side in written, read:
-            lines = side is written and self.streams
-            filling = self._filling(side.runs_in, CACHE_LINE if lines else self.target.vector_bytes)
-            side.size = min(filling, self._widest(side))
+            row = CACHE_LINE if side is written and self.streams else self.target.vector_bytes
+            side.size = min(self._filling(side.runs_in, row), self._widest(side))
         if not self._adjacent(along.strides[0], self.windows[0], 0):
             written.size = 1
         if not _is_power_of_two(math.prod(s.extent - s.padding for s in self.sides[:-2])):
@@ -326,8 +325,9 @@ class Tiler:
 
     def _too_large(self) -> bool:
         sizes = [self.itemsizes[operand] for operand in self.operands]
-        nbytes, room = self._elements() * min(sizes), TILE_REGISTERS * self.target.vector_bytes
-        room *= 1 + (self.streams and not self.target.masks_cheaply)
+        # Streamed rows are whole lines, even where that takes several vectors.
+        width = max(self.target.vector_bytes, CACHE_LINE * self.streams)
+        nbytes, room = self._elements() * min(sizes), TILE_REGISTERS * width
         return nbytes > room or self._elements() * max(sizes) > self._most_bytes()
 
 
