@@ -46,6 +46,14 @@ def test_an_update_in_place_happens_once(cpu, dtype, layout):
         assert np.array_equal(x, expected), extent
 
 
+@pytest.mark.parametrize("block", [2, 4, 16])
+def test_also_if_only_the_destination_knows_of_its_padding(cpu, block):
+    x = nl.ones((1, 1, 7, 37), dtype="float32", layout=f"nChw{block}c")
+    same_elements = nl.asarray(x.physical[..., 0])
+    nl.add(same_elements, 1, out=x)
+    assert np.array_equal(x, np.full(x.shape, 2))
+
+
 def assembly(cpu, shape, source, tag, dtype):
     target, dtype = host.named_target("x86_64-linux-gnu", cpu), np.dtype(dtype)
     call = conversion(nl.Layout(tag, shape), dtype, nl.Layout(source, shape), dtype)

@@ -110,7 +110,7 @@ def _repeatable(spec: KernelSpec, nest: Nest) -> bool:
     """Whether an element may be done twice: not in a sum, or if it could be done in place."""
     if len(spec.outputs) == 1 and spec.outputs[0].op == "load":
         return True
-    walks = list(zip(spec.itemsizes, *(loop.strides for loop in nest.loops)))
+    walks = list(zip(spec.itemsizes, *(loop.strides for loop in nest.loops if loop.valid > 1)))
     first = spec.first_source
     return not spec.reduces and set(walks[:first]).isdisjoint(walks[first:])
 
