@@ -1,21 +1,10 @@
-"""The conversion suite with everyone held to AVX2, beside oneDNN alone."""
+"""The conversion suite with ndlayout, oneDNN and PyTorch held to AVX2."""
 
-from . import conversions, report
+from . import conversions
 
-ENVIRONMENT = {"NDLAYOUT_CPU": "haswell", "ONEDNN_MAX_CPU_ISA": "AVX2"}
-CASES = conversions.CASES
-
-
-def contenders(case):
-    calls = conversions.contenders(case)
-    return {name: call for name, call in calls.items() if name not in ("PyTorch", "NumPy", "ncnn")}
-
-
-def markdown(results):
-    """Without AVX-512, oneDNN has only scalar code for 16-bit floats, which would flatter us."""
-    cases = {
-        name: times
-        for name, times in results[1].items()
-        if "oneDNN" in times and "float16" not in name
-    }
-    return report.markdown({1: cases})
+ENVIRONMENT = {
+    "NDLAYOUT_CPU": "haswell",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+}
+CASES, contenders = conversions.CASES, conversions.contenders
