@@ -51,7 +51,8 @@ def markdown(results):
 
 def table(rows, names):
     peers = [f"{name} {version(package)}" for name, package in PACKAGES.items() if name in names]
-    peers += [f"oneDNN {dnnl.version()}"] * ("oneDNN" in names)
+    if "oneDNN" in names:
+        peers.append(f"oneDNN {dnnl.version()}")
     text = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     return f"{text}\n\nHardware: {_hardware()}. Peers: {', '.join(peers)}."
 
