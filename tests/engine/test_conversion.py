@@ -133,10 +133,10 @@ def test_same_bytes_as_onednn(jit, seed):
 @pytest.mark.parametrize(
     ("shape", "source_tag", "tag", "source_dtype", "dtype"),
     [
-        ((8, 85, 53, 59), "abcd", "aBcd16b", "f4", "f4"),
-        ((1, 3, 768, 1024), "acdb", "abcd", "u1", "f4"),
-        ((2048, 2111), "ab", "ba", "u2", "u2"),
-        ((4_500_003,), "a", "a", "f4", "f2"),
+        ((11, 85, 53, 59), "abcd", "aBcd16b", "f4", "f4"),
+        ((1, 3, 1040, 1024), "acdb", "abcd", "u1", "f4"),
+        ((3072, 2111), "ab", "ba", "u2", "u2"),
+        ((6_400_003,), "a", "a", "f4", "f2"),
     ],
 )
 def test_large_outputs_at_any_alignment(cpu, shape, source_tag, tag, source_dtype, dtype):

@@ -42,7 +42,7 @@ class Compiled:
 
     def __init__(self, outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> None:
         self.outputs, self.layouts, self.target = outputs, layouts, host.target()
-        self.may_stream = may_stream(outputs, layouts)
+        self.may_stream = may_stream(outputs, layouts, self.target)
         self.plans: dict[int | None, tuple[Launch, ...]] = {}
         self.scratch_bytes = 0
         _check_compilable(outputs)
@@ -86,9 +86,9 @@ def plan_call(
     return plan_elementwise(outputs, layouts, target, phase), 0
 
 
-def may_stream(outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> bool:
+def may_stream(outputs: tuple[Expr, ...], layouts: Sequence[Layout], target: Target) -> bool:
     nbytes = bytes_for(layouts[0]._form.padded_size, outputs[0].dtype)
-    return nbytes >= STREAM_BYTES and not reductions(outputs)
+    return nbytes >= max(STREAM_BYTES, target.cached_bytes) and not reductions(outputs)
 
 
 def chunks_of(stage: Stage) -> int:

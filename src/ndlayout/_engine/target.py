@@ -24,7 +24,7 @@ class Target(NamedTuple):
 
     @property
     def cached_bytes(self) -> int:
-        """Up to this much, a call needs no prefetching. On Zen the shared cache is near enough."""
+        """Below this, prefetching and streaming only cost. Zen's shared cache is a fast one."""
         return (12 if self.cpu.startswith("znver") else 4) << 20
 
     @property
