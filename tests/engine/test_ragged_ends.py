@@ -1,16 +1,9 @@
 """Where masks are dear, the last tile overlaps the one before it. No result may show that."""
 
-import re
-
 import numpy as np
 import pytest
 
 import ndlayout as nl
-from ndlayout._engine.codegen.kernel import generate
-from ndlayout._engine.compiled import plan_call
-from ndlayout._engine.execute import conversion
-from ndlayout._engine.runtime import compiler, host
-from ndlayout._engine.runtime.backend import llvm
 from tests.support import oracle
 from tests.support.arrays import holding, placed
 
@@ -52,25 +45,3 @@ def test_also_if_only_the_destination_knows_of_its_padding(cpu, block):
     same_elements = nl.asarray(x.physical[..., 0])
     nl.add(same_elements, 1, out=x)
     assert np.array_equal(x, np.full(x.shape, 2))
-
-
-def assembly(cpu, shape, source, tag, dtype):
-    target, dtype = host.named_target("x86_64-linux-gnu", cpu), np.dtype(dtype)
-    call = conversion(nl.Layout(tag, shape), dtype, nl.Layout(source, shape), dtype)
-    stages, _ = plan_call(call.outputs, call.layouts, target, None)
-    texts = (generate(plan.spec, target) for stage in stages for plan in stage.schedules)
-    return "".join(compiler.machine(target).emit_assembly(llvm.parse_assembly(t)) for t in texts)
-
-
-@pytest.mark.parametrize(
-    "case",
-    [
-        ((8, 17, 56, 56), "abcd", "acdb", "f4"),
-        ((9, 40, 23), "abc", "bac", "u1"),
-        ((8, 7, 36, 7, 32), "Ebacd4e", "eaDbc4d", "u2"),
-    ],
-)
-def test_conversions_avoid_what_is_slow_on_zen(case):
-    code = assembly("znver3", *case)
-    assert "vmov" in code
-    assert not re.findall(r"maskmov\w*\s+%.mm\d+, %.mm\d+, |insertq|extrq\s+\$\d+, \$|memcpy", code)

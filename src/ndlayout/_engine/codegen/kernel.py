@@ -43,7 +43,9 @@ def module(functions: Mapping[str, Builder], target: Target, constants: Sequence
     lines += sorted(set().union(*(b.declarations for b in functions.values())))
     bits = 8 * target.vector_bytes
     widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
-    return "\n".join([*lines, f"attributes #0 = {{ nounwind {widths} }}"])
+    # Otherwise a spilled vector may straddle two pages, and a whole process run three times slower.
+    stack = f"alignstack={target.vector_bytes}"
+    return "\n".join([*lines, f"attributes #0 = {{ nounwind {stack} {widths} }}"])
 
 
 class _Kernel:
