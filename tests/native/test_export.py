@@ -124,6 +124,13 @@ def test_a_large_output_may_lie_anywhere(tmp_path, misalignment):
     assert run_in_c(files, [x], 1, misalignment=misalignment) == x.astype(np.float32).tobytes()
 
 
+def test_a_large_output_with_ragged_rows(machine, tmp_path):
+    options, *tools = machine
+    x = RNG.integers(0, 256, (1801, 1803), np.uint8)
+    files = nl.export(tmp_path / "ragged", x, layout="ba", dtype="float32", **options)
+    assert run_in_c(files, [x], 1, *tools) == x.T.astype(np.float32).tobytes()
+
+
 def test_the_command_line(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "ops.py").write_text("def add(x, y):\n    return x + y\n")

@@ -23,6 +23,11 @@ class Target(NamedTuple):
         return self.cpu not in ("skylake-avx512", "cascadelake", "cooperlake")
 
     @property
+    def prefetch_level(self) -> int:
+        """The cache to prefetch into. Zen 4's first can wait for too few lines at once."""
+        return 2 if self.cpu == "znver4" else 1
+
+    @property
     def cached_bytes(self) -> int:
         """Below this, prefetching and streaming only cost. Zen's shared cache is a fast one."""
         return (12 if self.cpu.startswith("znver") else 4) << 20

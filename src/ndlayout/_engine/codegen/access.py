@@ -65,6 +65,7 @@ class Access:
         self, tile: Tile, operand: int, element: str, at: Address, target: Target, stores: bool
     ) -> None:
         self.b, self.tile, self.element, self.at, self.stores = tile.b, tile, element, at, stores
+        self.target = target
         self.itemsize = Vector("", element, 1).bits // 8
         self.lanes = target.vector_bytes // self.itemsize
         self.strides = [dim.strides[operand] for dim in tile.dims]
@@ -139,7 +140,7 @@ class Access:
             ]
             with b.when(b.every(exists)):
                 start = self._row_pointer(row, clamp=False)
-                for (distance, ids), vector, mask in zip(self._vectors(), vectors, masks):
+                for (distance, _), vector, mask in zip(self._vectors(), vectors, masks):
                     pointer = b.advance(start, distance * self.itemsize)
                     if not stream:
                         self._prefetch(start, distance)
@@ -150,23 +151,14 @@ class Access:
                     elif any(self._lane_limits()):
                         self._store_prefix(vector, pointer, distance)
                     elif stream:
-                        align = len(ids) * self.itemsize
-                        b.do(
-                            f"store {vector}, ptr {pointer}, align {align}, !nontemporal !{{i32 1}}"
-                        )
+                        store_past_cache(b, vector, pointer)
                     else:
                         b.do(f"store {vector}, ptr {pointer}, align 1")
 
     def _prefetch(self, row: str, distance: int) -> None:
         if self.at.ahead and (distance - self.first) * self.itemsize % CACHE_LINE == 0:
             pointer = self.b.advance(row, distance * self.itemsize)
-            ahead = ("ptr", self.b.advance(pointer, self.at.ahead))
-            hints = (
-                ("i32", str(int(self.stores))),
-                ("i32", "3"),
-                ("i32", "1"),
-            )  # data, into every cache
-            self.b.do(self.b.call_text("void", "llvm.prefetch.p0", ahead, *hints))
+            prefetch(self.b, self.b.advance(pointer, self.at.ahead), self.target, self.stores)
 
     def _vectors(self) -> list[tuple[int, Ids]]:
         """A row in vectors: where each starts, and the ids that it holds in row 0."""
@@ -246,8 +238,8 @@ class Access:
         copy = b.stack_slot(nbytes)
         with b.when(b.pure(f"xor i1 {inside}, true"), rare=True):
             first, stop = b.scalar("smax", before, 0), b.scalar("smin", after, nbytes)
-            self._copy(
-                b.advance(copy, first), b.advance(pointer, first), b.scalar("sub", stop, first)
+            copy_bytes(
+                b, b.advance(copy, first), b.advance(pointer, first), b.scalar("sub", stop, first)
             )
         return b.pure(f"select i1 {inside}, ptr {pointer}, ptr {copy}")
 
@@ -260,12 +252,24 @@ class Access:
         )
         copy = b.stack_slot(vector.lanes * self.itemsize)
         b.do(f"store {vector}, ptr {copy}, align 1")
-        self._copy(pointer, copy, b.scalar("mul", count, self.itemsize))
+        copy_bytes(b, pointer, copy, b.scalar("mul", count, self.itemsize))
 
-    def _copy(self, to: str, source: str, nbytes: str) -> None:
-        count = self.b.scalar("smax", nbytes, 0)
-        args = ("ptr", to), ("ptr", source), ("i64", count), ("i1", "false")
-        self.b.do(self.b.call_text("void", "llvm.memcpy.p0.p0.i64", *args))
+
+def copy_bytes(b: Builder, to: str, source: str, nbytes: str) -> None:
+    args = ("ptr", to), ("ptr", source), ("i64", b.scalar("smax", nbytes, 0)), ("i1", "false")
+    b.do(b.call_text("void", "llvm.memcpy.p0.p0.i64", *args))
+
+
+def store_past_cache(b: Builder, vector: Vector, pointer: str) -> None:
+    align = vector.lanes * vector.bits // 8
+    b.do(f"store {vector}, ptr {pointer}, align {align}, !nontemporal !{{i32 1}}")
+
+
+def prefetch(b: Builder, pointer: str, target: Target, writes: bool) -> None:
+    # x86 has a prefetch for writing only into the first cache.
+    for_writing, locality = writes and target.prefetch_level == 1, 4 - target.prefetch_level
+    hints = (("i32", str(hint)) for hint in (int(for_writing), locality, 1))  # 1: data
+    b.do(b.call_text("void", "llvm.prefetch.p0", ("ptr", pointer), *hints))
 
 
 def gather(b: Builder, at: Address, index: Vector, element: str) -> Vector:

@@ -15,6 +15,7 @@ from . import parameters as word
 from .access import Address, Tile
 from .accumulators import Accumulators
 from .body import TileBody
+from .buffer import StackBuffer
 from .ir import Builder
 from .odometer import Odometer
 
@@ -60,15 +61,25 @@ class _Kernel:
         b = self.b
         if self.spec.accumulates:
             self._accumulate()
+        elif self.spec.buffered:
+            self._buffer()
         else:
             with b.loop("%first", "%end"):
                 self._tiles(*self._enter(), self._finish_at_once)
-        if self.spec.streams and self.target.is_x86:
+        if (self.spec.streams or self.spec.buffered) and self.target.is_x86:
             b.do(b.call_text("void", "llvm.x86.sse.sfence"))
 
     def _finish_at_once(self, body: TileBody, whole: bool) -> None:
         reduced = Accumulators(body).of_this_tile() if self.spec.reduces else None
         body.emit(self.spec.streams and whole, reduced)
+
+    def _buffer(self) -> None:
+        buffer = StackBuffer(self.b, self.spec, self.target)
+        with self.b.loop("%first", "%end"):
+            (to, *sources), counts = self._enter()
+            aside = to._replace(block=buffer.start, ahead=None)
+            self._tiles([aside, *sources], counts, self._finish_at_once)
+            buffer.stream_out(to, counts)
 
     def _accumulate(self) -> None:
         b, dims = self.b, self.spec.dims

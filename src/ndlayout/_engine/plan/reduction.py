@@ -22,9 +22,10 @@ from ..._layout.form import Form, assemble
 from ..._layout.layout import wrap
 from ..expr import Expr, load, loads, reductions, renumbered, rewrite
 from ..target import Target, whole_lines
+from .blocks import Schedule
 from .cut import cut_apart
 from .nest import Loop, Nest
-from .schedule import Schedule, schedule
+from .schedule import schedule
 from .stage import Stage, itemsizes_of, padding_stages
 
 ENOUGH_TASKS = 64

@@ -8,8 +8,9 @@ import numpy as np
 from ..._layout.form import Form
 from ..expr import Expr, loads, zero
 from ..target import Target
+from .blocks import Schedule
 from .cut import cut_padding
-from .schedule import Schedule, schedule
+from .schedule import schedule
 
 
 class Stage(NamedTuple):
