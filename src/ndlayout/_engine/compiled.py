@@ -16,6 +16,7 @@ from .operand import Operand
 from .plan.elementwise import plan_elementwise
 from .plan.nibbles import HALVES, plan_nibbles
 from .plan.reduction import ReductionPlan
+from .plan.schedule import rows_collide
 from .plan.spec import NoKernel as NoKernel
 from .plan.stage import Stage
 from .runtime import compiler, host
@@ -25,6 +26,7 @@ from .target import CACHE_LINE, Target
 
 CHUNK_BYTES = 1 << 17  # read and written at a go; less is not worth waking a thread for
 STREAM_BYTES = 8 << 20  # an output this large would only push its own input out of the cache
+LEAST_STREAM_BYTES = 1 << 19  # a smaller one is cheaper to write badly than to fetch again
 
 _HALVES = borrow(HALVES)
 
@@ -42,12 +44,11 @@ class Compiled:
 
     def __init__(self, outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> None:
         self.outputs, self.layouts, self.target = outputs, layouts, host.target()
-        self.may_stream = may_stream(outputs, layouts, self.target)
+        stages, self.scratch_bytes = plan_call(outputs, layouts, self.target, phase=None)
+        self.may_stream = may_stream(outputs, layouts, self.target, stages)
         self.plans: dict[int | None, tuple[Launch, ...]] = {}
-        self.scratch_bytes = 0
-        _check_compilable(outputs)
         if not self.may_stream:  # otherwise it depends on the addresses
-            self._plan(phase=None)
+            self._compile(None, stages)
 
     def __call__(self, operands: Sequence[Operand]) -> None:
         launches = self._launches(operands) if self.may_stream else self.plans[None]
@@ -65,12 +66,12 @@ class Compiled:
 
     def _launches(self, operands: Sequence[Operand]) -> tuple[Launch, ...]:
         phase = _phase(operands, len(self.outputs)) if self.may_stream else None
-        return self.plans.get(phase) or self._plan(phase)
-
-    def _plan(self, phase: int | None) -> tuple[Launch, ...]:
-        stages, self.scratch_bytes = plan_call(self.outputs, self.layouts, self.target, phase)
-        self.plans[phase] = tuple(_launch(stage, self.target) for stage in stages)
+        if phase not in self.plans:
+            self._compile(phase, plan_call(self.outputs, self.layouts, self.target, phase)[0])
         return self.plans[phase]
+
+    def _compile(self, phase: int | None, stages: Sequence[Stage]) -> None:
+        self.plans[phase] = tuple(_launch(stage, self.target) for stage in stages)
 
 
 def plan_call(
@@ -86,9 +87,18 @@ def plan_call(
     return plan_elementwise(outputs, layouts, target, phase), 0
 
 
-def may_stream(outputs: tuple[Expr, ...], layouts: Sequence[Layout], target: Target) -> bool:
+def may_stream(
+    outputs: tuple[Expr, ...], layouts: Sequence[Layout], target: Target, cached: Sequence[Stage]
+) -> bool:
+    """Whether the output does better past the cache than with the `cached` stages."""
     nbytes = bytes_for(layouts[0]._form.padded_size, outputs[0].dtype)
-    return nbytes >= max(STREAM_BYTES, target.cached_bytes) and not reductions(outputs)
+    large = max(STREAM_BYTES, target.cached_bytes)
+    if reductions(outputs) or nbytes < min(large, LEAST_STREAM_BYTES):
+        return False
+    plans = [plan for stage in cached for plan in stage.schedules]
+    evicted = 2 * nbytes >= large and sum(plan.nbytes for plan in plans) >= 2 * large
+    main = max(plans, key=lambda plan: plan.nest.size)
+    return nbytes >= large or (target.streams_well and (evicted or rows_collide(main)))
 
 
 def chunks_of(stage: Stage) -> int:

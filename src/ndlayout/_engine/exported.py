@@ -58,7 +58,7 @@ class ObjectFile:
         if any(is_packed(node.dtype) for node in walk(outputs)):
             raise NoKernel("4-bit arrays are converted only from Python")
         places = [*places, self.temporary(scratch_bytes)]
-        if not may_stream(outputs, layouts, self.target):
+        if not may_stream(outputs, layouts, self.target, stages):
             return self._run(stages, places)
         addresses = (b.advance(place.pointer, place.start) for place in places[: len(outputs)])
         low_bits = (

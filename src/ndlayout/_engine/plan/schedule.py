@@ -15,8 +15,9 @@ from .tile import LONG_RUN, Tiler
 
 BLOCK_BYTES = 16384  # this block and the next fit the first cache
 MOST_STACK_BYTES = 1 << 19  # for the totals of a reduction
-MOST_BUFFER_BYTES = 1 << 16
+MOST_BUFFER_BYTES = 1 << 17
 LEAST_BUFFERED_RUN = 8 * CACHE_LINE  # its two ends go through the cache
+CACHE_SETS, COLLIDING_ROWS = 64, 24  # a set of the first cache holds 8 to 12 lines
 
 # Blocks follow the destination, whose lines are then finished while they are in the cache.
 CACHED = Blocking(BLOCK_BYTES, SHORT_RUN, follows_source=False)
@@ -47,6 +48,16 @@ def schedule(
     return blocked(spec, nest, _tiler(spec, nest, target), blocking)
 
 
+def rows_collide(plan: Schedule) -> bool:
+    """Whether a block's rows lie a power of two apart, and so evict each other while unfinished."""
+    rows = [sweep.rows[0][: sweep.length] for sweep in plan.sweeps if sweep.rows[0] is not None]
+    starts = outer_sum(0, rows) * plan.spec.itemsizes[0] // CACHE_LINE
+    lines = np.sort(starts, axis=None)
+    lines = lines[np.diff(lines, prepend=lines[0] - 1) > 0]
+    crowd = int(np.bincount(lines % CACHE_SETS).max())
+    return crowd >= max(COLLIDING_ROWS, 8 * len(lines) // CACHE_SETS)
+
+
 def _streamed(spec: KernelSpec, nest: Nest, target: Target, phase: int) -> Schedule | None:
     spec = spec._replace(streams=True)
     plan = blocked(spec, nest, _tiler(spec, nest, target), STREAMED)
@@ -61,10 +72,11 @@ def _buffered(spec: KernelSpec, nest: Nest, target: Target) -> Schedule | None:
         return None
     spec, itemsize = spec._replace(buffered=True), spec.itemsizes[0]
     tiler = _tiler(spec, nest, target)
-    for blocking in BUFFERED, Blocking(BUFFERED.nbytes // 2, LEAST_BUFFERED_RUN, True):
+    smaller = Blocking(BUFFERED.nbytes // 2, LEAST_BUFFERED_RUN, follows_source=True)
+    for blocking, most_bytes in (BUFFERED, BUFFERED.nbytes), (smaller, MOST_BUFFER_BYTES):
         plan = blocked(spec, nest, tiler, blocking)
         buffer = Buffer([sweep.chain for sweep in plan.sweeps], itemsize)
-        if buffer.size * itemsize <= MOST_BUFFER_BYTES:
+        if buffer.size * itemsize <= most_bytes:
             long = buffer.run * itemsize >= LEAST_BUFFERED_RUN
             return plan.through(buffer) if long else None
     return None
