@@ -296,3 +296,21 @@ def test_bad_calls_write_nothing(engine, call, error, words):
     with pytest.raises(error, match=words):
         call(x)
     assert x.tolist() == [[0, 1, 2], [3, 4, 5]]
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_narrow_results_in_another_layout(cpu, seed):
+    rng = np.random.default_rng([seed, len(cpu), 9])
+    for _ in range(5):
+        shape = generate.shape(rng, rng.integers(2, 5))
+        x = rng.uniform(0, 100, shape).astype(choice(rng, ["f4", "f8"]))
+        bias = rng.uniform(0, 100, broadcastable(rng, shape)).astype(x.dtype)
+        dtype, tag = choice(rng, ["u1", "f2", "bfloat16", "?"]), generate.tag(rng, len(shape))
+
+        def narrowed(x, bias, dtype=dtype):
+            return x < bias if dtype == "?" else (x + bias).astype(dtype)
+
+        result, _ = holding(rng, np.zeros(shape, dtype), tag)
+        report = nl.explain(nl.fuse(narrowed), disguised(rng, x), disguised(rng, bias), out=result)
+        assert report.engines == ("jit",)
+        assert_holds(result, narrowed(x, bias), report)

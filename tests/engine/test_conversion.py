@@ -155,6 +155,15 @@ def test_large_outputs_at_any_alignment(cpu, shape, source_tag, tag, source_dtyp
         assert np.array_equal(buffer, expected.reshape(-1).view(np.uint8))
 
 
+@pytest.mark.parametrize(("columns", "collide"), [(1024, True), (1040, False)])
+def test_a_cached_output_streams_only_if_its_rows_collide(cpu, columns, collide):
+    logical = np.random.default_rng(0).integers(0, 256, (1024, columns), np.uint8)
+    result = nl.empty(logical.shape, dtype="uint8")
+    report = nl.explain(nl.copyto, result, np.asfortranarray(logical))
+    assert ("stream" in report) == (collide and host.target().streams_well)
+    assert np.array_equal(result, logical)
+
+
 def test_many_ragged_axes_and_coprime_blocks_use_offset_tables(jit):
     rng, dtype = np.random.default_rng(0), np.dtype("f4")
     assert "offset table" in check(rng, (500, 20), "Ab7a", "Ab16a", dtype, dtype)

@@ -1,6 +1,7 @@
 """The code for one tile: load, bring into one order, compute, store."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -28,7 +29,8 @@ class TileBody:
         """Stores the outputs. `reduced` has the values of the reductions that they use."""
         outputs, first = self.spec.outputs, self.spec.first_destination
         stores = [self.access(n, stores=True, node=node) for n, node in enumerate(outputs, first)]
-        order = packed(stores[0].rows(), stores[0].lanes)
+        goal = packed(stores[0].rows(), stores[0].lanes)
+        order = self._source_order(stores[0]) or goal
         known = {
             node: [vector for vector, _ in held.routed(held.arrangement(), order).held]
             for node, held in (reduced or {}).items()
@@ -36,7 +38,7 @@ class TileBody:
         for output, store, vectors in zip(outputs, stores, self.evaluate(outputs, order, known)):
             stored = (as_stored(self.b, vector, output.dtype) for vector in vectors)
             held = [(self._without_padding(vector, ids), ids) for vector, ids in zip(stored, order)]
-            store.store(Registers(self.b, held), stream)
+            store.store(Registers(self.b, held).routed(order, goal), stream)
 
     def hoist(self, inner: int, kept_only: bool) -> None:
         spec = self.spec
@@ -70,6 +72,16 @@ class TileBody:
     def access(self, operand: int, stores: bool, node: Expr | None = None) -> Access:
         element = element_of(node.dtype) if node else f"i{8 * self.spec.itemsizes[operand]}"
         return Access(self.tile, operand, element, self.addresses[operand], self.target, stores)
+
+    def _source_order(self, store: Access) -> Arrangement | None:
+        """That of the one full source, if results are narrower and so cheaper to transpose."""
+        spec, elements = self.spec, sorted(chain(*store.rows()))
+        if spec.reduces or len(spec.outputs) > 1:
+            return None
+        sources = (self.access(n, False) for n in range(spec.first_source, len(spec.itemsizes)))
+        full = [source for source in sources if sorted(chain(*source.rows())) == elements]
+        narrows = len(full) == 1 and full[0].itemsize > store.itemsize
+        return packed(full[0].rows(), store.lanes) if narrows else None
 
     def _input(
         self, load: Expr, nodes: list[Expr], roots: Sequence[Expr], order: Arrangement
