@@ -8,12 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from ..._layout.axis import Offsets
 from ..target import CACHE_LINE
 from .buffering import Buffer
-from .nest import Loop, Nest
+from .nest import Loop, Nest, chain_offsets
 from .spec import Dim, KernelSpec
 from .tile import Side, Tiler
 
@@ -200,16 +198,8 @@ def _sweep(side: Side, dim: Dim, wanted: int, prefetches: bool = False) -> Sweep
     count += left > joined
     loops = [*inner, top._replace(extent=steps + joined)]
     rows = tuple(
-        _row_offsets(loops, operand) if stride is None else None
+        chain_offsets(loops, [loop.strides[operand] for loop in loops]) if stride is None else None
         for operand, stride in enumerate(dim.strides)
     )
     blocks = Loop(count, tuple(stride * steps * (count > 1) for stride in top.strides))
     return Sweep(unit * steps, side.extent, unit * steps - side.padding, rows, blocks, tuple(loops))
-
-
-def _row_offsets(loops: Sequence[Loop], operand: int) -> Offsets:
-    offsets = np.zeros(1, np.int64)
-    for loop in loops:
-        steps = np.arange(loop.extent, dtype=np.int64) * loop.strides[operand]
-        offsets = (steps[:, None] + offsets).reshape(-1)
-    return offsets

@@ -11,9 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._layout.axis import Offsets
-from ..._layout.index_maths import outer_sum
 from ..target import CACHE_LINE
-from .nest import Loop
+from .nest import Loop, chain_offsets
 
 
 class Runs(NamedTuple):
@@ -46,9 +45,8 @@ class Buffer:
 
     def rows(self, dim: int) -> Offsets:
         """Where each index of a dim lies in the buffer."""
-        loops = reversed(list(enumerate(self.chains[dim])))
-        terms = [np.arange(loop.extent) * self.pitches[dim, n] for n, loop in loops]
-        return outer_sum(0, terms).reshape(-1)
+        chain = self.chains[dim]
+        return chain_offsets(chain, [self.pitches[dim, n] for n in range(len(chain))])
 
     def runs(self, counts: Sequence[int]) -> Runs:
         """Of a block with this many indices along each dim."""

@@ -1,9 +1,13 @@
 """A loop nest: a box of elements, with one stride per loop and operand. Operand 0 leads."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from ..._layout.axis import Offsets
+from ..._layout.index_maths import outer_sum
 
 
 class Loop(NamedTuple):
@@ -63,6 +67,12 @@ class Nest(NamedTuple):
             else:
                 loops.append(loop)
         return Nest(offsets, tuple(loops), self.tables)
+
+
+def chain_offsets(chain: Sequence[Loop], strides: Sequence[int]) -> Offsets:
+    """Where each step of these loops lies, given a stride for each. The innermost comes first."""
+    terms = [np.arange(loop.extent) * stride for loop, stride in zip(chain, strides)]
+    return outer_sum(0, terms[::-1]).reshape(-1)
 
 
 def _mergeable(outer: Loop, inner: Loop) -> bool:
