@@ -209,3 +209,11 @@ def test_an_empty_axis_has_no_padding():
 def test_a_spelling_too_long_to_be_read_is_no_format():
     options = "".join(f",align={letter}:4" for letter in "abcdefghijklmnopqrstuvwxy")
     assert Layout("C" + options, (1,) * 25, "float32").format is None
+
+
+def test_an_empty_layout_too_wide_for_an_array_of_offsets():
+    """Found by fuzzing. NumPy sizes even an empty array by its other extents."""
+    layout = Layout("F", (0, 2**31, 2**30))
+    assert (layout.size, layout.span) == (0, 0)
+    with pytest.raises(ValueError, match="too big"):
+        layout.offsets()
