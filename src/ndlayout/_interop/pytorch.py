@@ -13,6 +13,7 @@ from . import cuda, dlpack
 
 def share(tensor: Any, copy: bool | None) -> Array:
     """Read-only where a write would be lost, or would go behind autograd's back."""
+    _check(tensor)
     lazy = tensor.is_neg() or tensor.is_conj()
     if lazy:
         if copy is not None and not copy:
@@ -28,38 +29,46 @@ def share(tensor: Any, copy: bool | None) -> Array:
     except DeviceError:
         raise
     except (RuntimeError, BufferError, ValueError) as error:
-        raise BufferError(_why_not(tensor, error)) from None
-    if array.dtype.itemsize == 1:
-        _check(tensor.dtype)
+        raise BufferError(
+            f"PyTorch cannot share this {type(tensor).__name__} of {tensor.dtype}: {error}"
+        ) from None
     return view(array, array.layout, array.dtype, True) if lazy or tensor.requires_grad else array
 
 
 def _capsule(tensor: Any) -> Any:
     torch = sys.modules["torch"]
-    if tensor.layout is not torch.strided:  # on Windows, exporting a sparse one crashes
-        raise BufferError
-    if not tensor.is_cuda or torch.version.hip:
+    if not tensor.is_cuda:
         return torch.to_dlpack(tensor)
     with torch.cuda.device(tensor.device):  # it orders only the current device's stream
         return tensor.__dlpack__(stream=cuda.LEGACY_STREAM)
 
 
-def _why_not(tensor: Any, error: Exception) -> str:
-    if not (tensor.is_cpu or tensor.is_cuda) or (
-        tensor.is_cuda and sys.modules["torch"].version.hip
-    ):
-        return f"the tensor is on device {tensor.device}; pass tensor.cpu()"
-    if tensor.is_nested or tensor.layout is not sys.modules["torch"].strided:
+def _check(tensor: Any) -> None:
+    """Before PyTorch is asked: on Windows, an export that fails corrupts its heap."""
+    torch = sys.modules["torch"]
+    if not (tensor.is_cpu or (tensor.is_cuda and not torch.version.hip)):
+        raise BufferError(f"the tensor is on device {tensor.device}; pass tensor.cpu()")
+    if tensor.is_nested or tensor.layout is not torch.strided:
         kind = "nested" if tensor.is_nested else tensor.layout
-        return f"the tensor is {kind}, not one strided array; pass tensor.to_dense(), or its parts"
-    return f"PyTorch cannot share this {type(tensor).__name__} of {tensor.dtype}: {error}"
+        raise BufferError(
+            f"the tensor is {kind}, not one strided array; pass tensor.to_dense(), or its parts"
+        )
+    _check_dtype(tensor.dtype)
 
 
 @cache
-def _check(dtype: object) -> None:
-    """PyTorch exports its placeholder dtypes, such as int4, as if they were bytes."""
+def _check_dtype(dtype: object) -> None:
     name = str(dtype).removeprefix("torch.")
-    if name != "float4_e2m1fn_x2" and _dtypes.is_packed(_dtypes.resolve(name)):
+    if name == "float4_e2m1fn_x2":
+        return
+    try:
+        resolved = _dtypes.resolve(name)
+    except TypeError:
+        raise BufferError(
+            f"ndlayout has no dtype for {dtype}; pass tensor.dequantize() or tensor.int_repr() if "
+            "it is quantised, and else a view or cast in another dtype"
+        ) from None
+    if _dtypes.is_packed(resolved):  # PyTorch would export this placeholder as bytes
         raise TypeError(
             f"{dtype} does not say how its items are packed; pass uint8 to nl.from_physical, "
             "with shape= and dtype="
