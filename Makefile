@@ -102,11 +102,16 @@ $(VENV)/.test $(VENV)/.lint $(VENV)/.bench $(VENV)/.docs $(VENV)/.fuzz: $(VENV)/
 	touch $@
 
 # Of autoawq only the packing is used, and of timm the transforms. Their requirements would replace PyTorch.
+# So would those of the TOOLS, which write checkpoints. comfy-kitchen's wheel for any platform has no CUDA.
+TOOLS := auto-round==0.16.1 gptqmodel==7.7.0 optimum==2.3.1 nvidia-modelopt==0.49.0 peft==0.22.0 \
+  mlx==0.32.5 mlx-cpu==0.32.5 mlx-lm==0.32.2
 $(RUNTIMES)/.installed: $(BUILD_INPUTS)
 	$(PYTHON) -m venv $(RUNTIMES)
 	$(RUNTIMES)/bin/pip install -q -e ".[runtimes]"
 	$(RUNTIMES)/bin/pip install -q --no-deps --upgrade --target $(RUNTIMES)/awq autoawq==0.2.9
 	$(RUNTIMES)/bin/pip install -q --no-deps --upgrade --target $(RUNTIMES)/timm timm torchvision==0.28.0
+	$(RUNTIMES)/bin/pip install -q --no-deps --upgrade --target $(RUNTIMES)/tools $(TOOLS)
+	$(RUNTIMES)/bin/pip install -q --no-deps --upgrade --target $(RUNTIMES)/tools --platform any comfy-kitchen==0.2.44
 	touch $@
 
 CONDA ?= micromamba

@@ -15,6 +15,7 @@ import torch
 LLAMA = Path(sys.prefix, "llama")
 # Otherwise bitsandbytes and transformers may download compiled code.
 sys.modules["kernels"], os.environ["USE_HUB_KERNELS"] = None, "0"
+sys.path.append(str(Path(sys.prefix, "tools")))  # gptqmodel, mlx, peft and the like
 
 
 def llama(program, *arguments):
