@@ -4,6 +4,7 @@ Each section has what the systems share, then Windows' way, then that of the oth
 """
 
 import ctypes
+import errno
 import io
 import mmap
 import os
@@ -24,6 +25,7 @@ if sys.platform == "win32":
     import _thread
     import _winapi
     import msvcrt
+    import time
 
     _kernel = ctypes.WinDLL("kernel32", use_last_error=True)
     _security = ctypes.WinDLL("advapi32", use_last_error=True)
@@ -42,6 +44,9 @@ if sys.platform == "win32":
         buffer = ctypes.create_string_buffer(size.value)
         _check(function(*args, buffer, size, ctypes.byref(size)))
         return buffer
+
+else:
+    import fcntl
 
 
 # The processor
@@ -207,14 +212,20 @@ def read_ahead(descriptor: int, starts: Sequence[int], nbytes: int) -> None:
 
 
 if sys.platform == "win32":
-    _SHARE_READ_WRITE, _SHARE_ALL, _END_OF_FILE = 3, 7, 6
+    _SHARE_READ_WRITE, _SHARE_ALL, _END_OF_FILE, _OPEN_REPARSE_POINT = 3, 7, 6, 0x200000
     _ANY_LENGTH = ctypes.c_char * 0
     _turns: dict[int, _thread.LockType] = {}
 
-    def _opened(path: "str | Path", sharing: int, flags: int = 0) -> int:
+    def _opened(
+        path: "str | Path",
+        sharing: int,
+        flags: int = 0,
+        rights: int = 0,
+        creation: int = _winapi.OPEN_EXISTING,
+    ) -> int:
         """For reading. `os.open` would keep everyone from renaming the file."""
         handle = _kernel.CreateFileW(
-            os.fspath(path), _winapi.GENERIC_READ, sharing, None, _winapi.OPEN_EXISTING, flags, None
+            os.fspath(path), _winapi.GENERIC_READ | rights, sharing, None, creation, flags, None
         )  # a handle has only 32 bits that matter
         if handle == -1:
             code = ctypes.get_last_error()
@@ -255,9 +266,6 @@ if sys.platform == "win32":
     def map_file(descriptor: int, size: int) -> mmap.mmap:
         return mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
 
-    def most_open_files() -> int:
-        return 8192  # the C runtime's limit
-
 else:
     _MAP_FIXED = 0x10
 
@@ -285,30 +293,36 @@ else:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return pages
 
-    def most_open_files() -> int:
-        return os.sysconf("SC_OPEN_MAX")
+
+# Replacing files. `remove` works on a file that we have open or mapped. `locked` makes its file and
+# removes it, raises OSError if it would have to wait, and is released when its process dies.
 
 
-# Replacing files. `replace` and `remove` work on a file that we have open or mapped.
-
-_DESCRIPTORS = "/proc/self/fd"
-
-
-def nameless_file(folder: "Path") -> BinaryIO | None:
-    """One that `name_file` can name later, where the system has such files."""
-    if sys.platform == "linux" and os.path.isdir(_DESCRIPTORS):
-        with suppress(OSError):
-            return open(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "wb")
-    return None
+def user_suffix(folder: str) -> str:
+    """For a name that is ours alone in a folder such as /tmp, where users distrust each other."""
+    if sys.platform != "win32" and os.stat(folder).st_mode & stat.S_ISVTX:
+        return f"-{os.geteuid()}"
+    return ""
 
 
-def name_file(file: BinaryIO, path: "Path") -> None:
-    # Python follows the link only if it is given a descriptor, which goes unused.
-    os.link(f"{_DESCRIPTORS}/{file.fileno()}", path, src_dir_fd=file.fileno())
+def is_planted(path: str) -> bool:
+    """Whether it is no real folder, or another user took our name for it."""
+    status = os.lstat(path)
+    if sys.platform != "win32" and user_suffix(os.path.dirname(path)):
+        return not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid()
+    return not stat.S_ISDIR(status.st_mode)
+
+
+def make_shared_folder(path: "Path") -> None:
+    """For all who may change our files in its parent."""
+    path.mkdir()
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(0o700 if user_suffix(str(path.parent)) else path.parent.stat().st_mode)
 
 
 if sys.platform == "win32":
     _OWNER_AND_LIST, _LIST = 5, 4
+    _DELETE, _OPEN_ALWAYS, _DELETE_ON_CLOSE, _SHARING_VIOLATION = 0x10000, 4, 0x4000000, 32
 
     class Permissions:
         """A file's access list. FAT has none."""
@@ -322,38 +336,48 @@ if sys.platform == "win32":
             if self._list:
                 _security.SetFileSecurityW(os.fspath(file.name), _LIST, self._list)
 
-    def replace(new: "Path", path: "Path") -> None:
+    def replace_at_once(new: "Path", path: "Path") -> bool:
         try:
             os.replace(new, path)
         except PermissionError:
-            with _moved_away(path):
-                os.rename(new, path)
+            return False
+        return True
 
-    def remove(path: "Path") -> None:
-        with suppress(FileNotFoundError), _moved_away(path):
-            pass
-
-    @contextmanager
-    def _moved_away(path: "Path") -> Iterator[None]:
-        """A mapped file can be neither replaced nor deleted. It can be renamed, and marked to go
-        when its last user does. If the block fails, it gets its name back.
-        """
-        aside = path.with_name(f".{os.urandom(6).hex()}.old")
+    def check_movable(path: "Path") -> None:
         try:
-            os.rename(path, aside)
+            os.close(_opened(path, _SHARE_ALL, _OPEN_REPARSE_POINT, _DELETE))
+        except FileNotFoundError:
+            pass
         except PermissionError as error:
-            if error.winerror == 32:  # ERROR_SHARING_VIOLATION
+            if error.winerror == _SHARING_VIOLATION:
                 error.strerror = "It is open or mapped elsewhere; close it, or name another file"
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+    def remove(path: "Path") -> None:
+        """A mapped file cannot be deleted. It can be renamed, and go with its last user."""
+        aside = path.with_name(f".{os.urandom(6).hex()}.old")
+        with suppress(FileNotFoundError):
+            os.rename(path, aside)
+        with suppress(OSError):
+            os.close(_opened(aside, _SHARE_ALL, _OPEN_REPARSE_POINT | _DELETE_ON_CLOSE, _DELETE))
+
+    def sync_folder(path: "Path") -> None:
+        """Windows has no call for it."""
+
+    @contextmanager
+    def locked(path: "Path", wait: bool) -> Iterator[None]:
+        while True:
+            try:
+                descriptor = _opened(path, 0, _DELETE_ON_CLOSE, _DELETE, _OPEN_ALWAYS)
+                break
+            except PermissionError as error:
+                if not wait or error.winerror != _SHARING_VIOLATION:
+                    raise
+                time.sleep(0.01)
         try:
             yield
-        except BaseException:
-            with suppress(FileExistsError):  # Ctrl-C came just after the block's work
-                os.rename(aside, path)
-            raise
         finally:
-            with suppress(OSError):
-                os.close(os.open(aside, os.O_RDONLY | os.O_TEMPORARY))
+            os.close(descriptor)
 
 else:
 
@@ -369,13 +393,46 @@ else:
                 with suppress(OSError):
                     os.fchown(file.fileno(), *owner)
             with suppress(OSError):
-                os.fchmod(file.fileno(), stat.S_IMODE(self._status.st_mode))
+                os.fchmod(file.fileno(), stat.S_IMODE(self._status.st_mode) | stat.S_IWUSR)
 
-    def replace(new: "Path", path: "Path") -> None:
+    def replace_at_once(new: "Path", path: "Path") -> bool:
         os.replace(new, path)
+        return True
+
+    def check_movable(path: "Path") -> None:
+        """An open file is no obstacle, but another user's in a folder such as /tmp is."""
+        with suppress(FileNotFoundError):
+            owners = 0, path.lstat().st_uid, path.parent.stat().st_uid
+            if user_suffix(str(path.parent)) and os.geteuid() not in owners:
+                raise OSError(errno.EPERM, "It is another user's; name another file", str(path))
 
     def remove(path: "Path") -> None:
         path.unlink(missing_ok=True)
+
+    def sync_folder(path: "Path") -> None:
+        with suppress(OSError):  # not every file system can
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    @contextmanager
+    def locked(path: "Path", wait: bool) -> Iterator[None]:
+        """Where a file system has no locks, one that is waited for is granted, and no other."""
+        while True:
+            with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), "rb") as file:
+                with suppress(*[OSError] if wait else []):
+                    fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not (path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())):
+                    continue  # its last holder removed it
+                try:
+                    yield
+                finally:
+                    with suppress(OSError):
+                        path.unlink()
+                        fcntl.flock(file, fcntl.LOCK_UN)  # a forked child has the file open too
+                return
 
 
 # The kernel cache. It holds code that will run, so no other user may have been able to write there.
@@ -403,7 +460,7 @@ class Folder(NamedTuple):
         if sys.platform == "win32":
             if flags & os.O_EXCL:
                 return os.open(self.prefix + name, flags)
-            return _opened(self.prefix + name, _SHARE_ALL, 0x200000)  # OPEN_REPARSE_POINT
+            return _opened(self.prefix + name, _SHARE_ALL, _OPEN_REPARSE_POINT)
         return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=self.descriptor)
 
 

@@ -70,7 +70,7 @@ def make_files(command):
         }.items():
             nl.save(name, {"up.weight": own})
     np.save("weights.npy", rng.random((8, 64), "f4"))
-    np.save("scales.npy", np.full((8, 2) if "--block-size" in command else 8, 0.1))
+    np.save("scales.npy", np.full((8, 2) if "--block-size" in command else 8, 0.2))
     with open("ops.py", "w") as file:
         file.write("import ndlayout as nl\nswish = lambda x: x / (1 + nl.exp(-x))\n")
 

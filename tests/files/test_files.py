@@ -178,7 +178,7 @@ def test_a_failed_save_leaves_the_earlier_file(tmp_path):
         nl.save(tmp_path / "a.npy", {"x": 1, "y": 2})
     with pytest.raises(ValueError, match="no known extension"):
         nl.save(tmp_path / "a.txt", 1)
-    with pytest.raises(FileNotFoundError, match=r"missing\W+a\.npy"):
+    with pytest.raises(FileNotFoundError, match=r"no such folder.*missing"):
         nl.save(tmp_path / "missing" / "a.npy", 1)
     assert list(tmp_path.iterdir()) == [path]
     assert nl.load(path)["x"].tolist() == [1]

@@ -158,7 +158,7 @@ def test_convert_and_compare_apply_scales_slab_by_slab(kind):
     options, scale, zero = scales(kind)
     np.save("real.npy", REAL)
     codes = (np.rint(REAL / scale) + zero).clip(-8, 7).astype(np.int8)
-    run(f"convert real.npy q.bin --to BCa2c4b --dtype int4 {options}")
+    run(f"convert real.npy q.bin --to BCa2c4b --dtype int4 {options} --lossy")
     assert np.array_equal(np.fromfile("q.bin", "u1"), packed(codes, "BCa2c4b"))
 
     said = f"--from BCa2c4b --shape 3,11,9 --from-dtype int4 {options}"

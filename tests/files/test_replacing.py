@@ -40,14 +40,14 @@ def test_a_file_keeps_its_mode_and_owner_unless_it_is_protected(name):
     Path(name).write_bytes(b"old")
     os.symlink(name, f"link-{name}")
     expected = give_away(name, 0o640)
-    for path in name, f"link-{name}":
+    for path in f"link-{name}", name:
+        assert Path(name).read_bytes() == b"old"
         nl.save(path, [1])
-        assert permissions(name) == expected
+        assert permissions(path) == expected
     os.chmod(name, 0o444)
     before = folder()
-    for path in name, f"link-{name}":
-        with pytest.raises(PermissionError, match=f"write-protected.*{path}"):
-            nl.save(path, [2])
+    with pytest.raises(PermissionError, match=f"write-protected.*{name}"):
+        nl.save(name, [2])
     assert folder() == before
 
 

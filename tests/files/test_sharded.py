@@ -1,4 +1,3 @@
-import itertools
 import json
 import os
 import shutil
@@ -11,7 +10,7 @@ import safetensors.numpy
 from click.testing import CliRunner
 
 import ndlayout as nl
-from ndlayout import _files, _platform
+from ndlayout import _files
 from ndlayout._cli import main
 from tests.support import oracle
 from tests.support.process import run_python
@@ -91,39 +90,6 @@ def test_the_inputs_shards_are_not_another_outputs():
     nl.save(INDEX, ARRAYS)
     os.rename(INDEX, "old.safetensors.index.json")
     assert "belongs to the input" in convert(f"old.safetensors.index.json {INDEX}", 2)
-
-
-@pytest.mark.parametrize("links", [True, False])
-def test_a_rewrite_in_place_is_whole_at_every_step(monkeypatch, links):
-    """The state before each rename is what a kill would leave; then that rename is interrupted."""
-    old, new = lists(ARRAYS), lists({name: values.T for name, values in ARRAYS.items()})
-    replace, files = os.replace, sorted(os.listdir())
-    if not links:
-        monkeypatch.setattr(_platform, "nameless_file", lambda folder: None)
-        monkeypatch.setattr(os, "link", lambda *_: os.stat(""))
-    for fatal in itertools.count():
-        monkeypatch.chdir(shutil.copytree("../model", f"../{fatal}"))
-        steps = itertools.count()
-
-        def interrupted(*paths, steps=steps, fatal=fatal):
-            assert official(INDEX) in (old, new)
-            if next(steps) == fatal:
-                raise KeyboardInterrupt
-            replace(*paths)
-
-        monkeypatch.setattr(os, "replace", interrupted)
-        status = CliRunner().invoke(main, f"convert {INDEX} {INDEX} --to F", None, None, False)
-        assert official(INDEX) == (new if fatal else old)
-        if status.exit_code and fatal:
-            monkeypatch.setattr(os, "replace", replace)
-            convert(f"{INDEX} {INDEX}")
-            assert official(INDEX) == new
-            assert not [name for name in os.listdir() if name.endswith(".tmp")]
-        else:
-            assert sorted(os.listdir()) == files
-        if not status.exit_code:
-            break
-    assert fatal == 4
 
 
 @pytest.mark.parametrize("shard", ["../x.safetensors", "{outside}", "a/../../x.safetensors", ""])

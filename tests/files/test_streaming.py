@@ -135,7 +135,6 @@ def full_disk():
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-@pytest.mark.parametrize("nameless", [True, False])
 @pytest.mark.parametrize("out", ["out.npy", "out.npz", "out.safetensors.index.json"])
 @pytest.mark.parametrize(
     ("mishap", "status", "message"),
@@ -148,13 +147,11 @@ def full_disk():
     ids=["full", "interrupt", "terminate", "input-shrinks"],
 )
 def test_a_mishap_leaves_the_folder_as_it_was(
-    tiny_slabs, tmp_path, monkeypatch, nameless, out, mishap, status, message
+    tiny_slabs, tmp_path, monkeypatch, out, mishap, status, message
 ):
     def outputs():
         return {path: path.read_bytes() for path in tmp_path.iterdir() if path.name != "in.npy"}
 
-    if not nameless:
-        monkeypatch.setattr(_platform, "nameless_file", lambda folder: None)
     np.save("in.npy", LOGICAL)
     nl.save(out, [1])
     before, write, mishaps = outputs(), _platform.write_at, [mishap]
@@ -245,18 +242,3 @@ def test_a_mapped_file_can_be_replaced_and_leaves_nothing_behind(name):
     oracle.assert_same_bits(load(), LOGICAL[::-1])
     del old
     assert sorted(os.listdir()) == names
-
-
-def test_a_kill_leaves_nothing_behind(tmp_path):
-    try:
-        os.close(os.open(tmp_path, os.O_TMPFILE | os.O_WRONLY))
-    except (AttributeError, OSError):
-        pytest.skip("this file system has no nameless files")
-    nl.save("a.npy", [1])
-    run_python(f"""
-        import os
-        os.pwrite = lambda *_: os._exit(0)  # as abrupt as SIGKILL
-        nl.save({str(tmp_path / "a.npy")!r}, [2])
-    """)
-    assert os.listdir() == ["a.npy"]
-    assert np.load("a.npy").tolist() == [1]

@@ -72,7 +72,7 @@ def test_bytes_that_are_declared_as_another_dtype():
     parts = {f"weight.{key}": own for key, own in w.tensors.items() if key != "weight"}
     checkpoint(parts | {"weight": w.tensors["weight"].reshape(-1, 2).view(ml_dtypes.bfloat16)})
     assert np.array_equal(nl.load(IN, weights=True)["up.weight"].decode(), w.decode())
-    assert "has a scale" in run(f"convert {IN} {OUT} --dtype f16").stderr
+    assert "has a scale" in run(f"convert {IN} {OUT} --dtype f16 --lossy").stderr
 
     codes = X.astype(ml_dtypes.float8_e4m3fn)
     checkpoint({"weight": codes, "weight_scale": np.full((16, 8), 129, "u1")})
@@ -127,7 +127,7 @@ def test_other_surprises_are_warned_of():
     nl.save(IN, {"a.weight": X, "b.weight": np.ones((128, 96), "f4")})
     warnings = run(f"convert {IN} m.gguf --encode gguf:Q4_K").stderr
     assert "75% of the weights stay" in warnings and "llama.cpp cannot run" in warnings
-    assert "no folder 'new'" in run(f"convert {IN} new/m.gguf --encode gguf:Q4_K", 2).stderr
+    assert "no such folder" in run(f"convert {IN} new/m.gguf --encode gguf:Q4_K", 2).stderr
 
 
 @pytest.mark.parametrize("place", ["text_config", "quantize_config.json"])

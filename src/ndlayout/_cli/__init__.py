@@ -11,6 +11,7 @@ import click
 
 from .. import __version__
 from .._platform import ending_signals, write_unicode
+from .request import ARGUMENTS
 from .terminal import BAD_INPUT, explained, printable
 
 # Each is the function of that name in the module of that name.
@@ -35,12 +36,21 @@ class _Commands(click.Group):
         write_unicode()
         return super().main(*args, windows_expand_args=False, **options)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[ARGUMENTS] = list(args)
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         """Bad input gets one line, not a traceback."""
         try:
             with _unwinding_on(*ending_signals()):
                 return super().invoke(ctx)
-        except KeyboardInterrupt:  # click would exit with 1, which says that arrays differ
+        except (KeyboardInterrupt, SystemExit) as interruption:
+            for note in getattr(interruption, "__notes__", ()):
+                click.echo(note, err=True)
+            if isinstance(interruption, SystemExit):
+                raise
+            # click would exit with 1, which says that arrays differ.
             ctx.exit(128 + signal.SIGINT)
         except BrokenPipeError:
             raise

@@ -1,26 +1,25 @@
 """The config.json that tells loaders how a converted checkpoint is quantised."""
 
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import click
 import numpy as np
 
 from .. import _files
 from .._files import safetensors, sharded
-from .._files.atomic_write import replacing
-from .._files.checkpoints import CONFIG, KEY, quantization_of, read_config
+from .._files.checkpoints import KEY, quantization_of, read_config
 from .._files.decoded import Decoded
 from .._files.errors import quoted
+from .._files.folder import config_of, overlap, owns_config, private_config
+from .._files.journal import entry_of
 from .._files.tensors import Tensor
 from ..weights import _affine, _floats
 from ..weights._schemes import parse
-from .terminal import printable, warn
+from .terminal import warn
 
 # What each method calls the list of modules that stay as floats.
 _SKIPPED = {"compressed-tensors": "ignore", "bitsandbytes": "llm_int8_skip_modules"}
@@ -39,15 +38,15 @@ def new_config(
     """Where the output's config goes, and what it says. One that is still needed stays."""
     if _files.output_format(destination) not in (safetensors, sharded):
         return None
-    path = destination.with_name(CONFIG)
+    path = config_of(destination)
     present = read_config(path)
-    own = read_config(source.with_name(CONFIG))
+    own = read_config(config_of(source))
     config = _unquantised(own or present)
     old = dict(quantization_of(source) or ({} if own else quantization_of(destination)))
     if "bits" in old and not own.get(KEY):  # GPTQ's own file need not name its method
         old.setdefault("quant_method", "gptq")
-    same_folder = os.path.realpath(path.parent) == os.path.realpath(source.parent)
-    in_place = same_folder and source.name == destination.name
+    same_folder = entry_of(destination).parent == entry_of(source).parent
+    in_place = overlap(source, destination)
     schemes = sorted({tensor.weight.scheme for tensor in after.values() if tensor.weight})
     if (new := _quantization(old, before, after)) is None:
         fact = f"No {KEY} can describe {' with '.join(schemes)}"
@@ -62,8 +61,9 @@ def new_config(
         warn(f"The new {KEY} is for weights alone. It lacks IN's {', '.join(lost)}")
     if new and (doubt := _doubt(config, new, after)):
         warn(f"transformers will not load OUT correctly: {doubt}")
-    if present and not in_place and (same_folder or _unquantised(present) != config):
-        path = destination.with_name(f"{destination.name.partition('.safetensors')[0]}.{CONFIG}")
+    is_anothers = not in_place and (same_folder or _unquantised(present) != config)
+    if present and (is_anothers or not owns_config(destination)):
+        path = private_config(destination)
     return path, f"{json.dumps(config | ({KEY: new} if new else {}), indent=2)}\n".encode()
 
 
@@ -73,13 +73,6 @@ def _unquantised(config: dict[str, Any]) -> dict[str, Any]:
     if isinstance(nested := rest.get("text_config"), dict):
         rest["text_config"] = _unquantised(nested)
     return rest
-
-
-def write_config(path: Path, text: bytes) -> None:
-    with replacing(path) as file:
-        file.write(text)
-    note = "" if path.name == CONFIG else f": {CONFIG} there is another's, so use this as OUT's"
-    click.echo(printable(f"Wrote {path}{note}."))
 
 
 def _quantization(

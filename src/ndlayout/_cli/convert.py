@@ -1,6 +1,5 @@
 """`ndlayout convert`."""
 
-import os
 from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,20 +10,21 @@ import click
 
 from .. import _dtypes, _files
 from .._dtypes import DType
-from .._files import gguf, npy, npz, raw, sharded
+from .._files import folder, gguf, npy, npz, raw, sharded
 from .._files.encoding import Encoder
 from .._files.errors import naming_file, quoted
 from .._files.scaling import Scale, is_quantised
-from .._files.statistics import cast_loss
 from .._files.streaming import Streamer
-from .._files.tensors import Tensor
+from .._files.tensors import Contents, Tensor
+from .._files.transaction import Transaction, finish
 from .._layout import Layout, LayoutError
 from .._layout.derived import copy_layout
 from .._layout.errors import RankError
 from ..weights._schemes import parse
 from . import weights
-from .config import new_config, write_config
+from .config import new_config
 from .inputs import FILE, Input, input_options, scale_options, take_scale
+from .request import this_request
 from .terminal import (
     counted,
     dtype_option,
@@ -35,8 +35,6 @@ from .terminal import (
     size_option,
     warn,
 )
-
-_TOLERATED_LOSS = 0.01  # of a tensor's nonzero values
 
 
 @click.command(short_help="Change the layout or dtype of the tensors in a file.")
@@ -49,6 +47,7 @@ _TOLERATED_LOSS = 0.01  # of a tensor's nonzero values
 @click.option("--encode", metavar="SCHEME", help="Quantise the weights, as in gguf:Q4_K.")
 @click.option("--decode", is_flag=True, help="Turn quantised weights into floats.")
 @scale_options
+@click.option("--lossy", is_flag=True, help="Go on even if values are destroyed.")
 @click.option(
     "--shard-size", callback=size_option, metavar="5GB", help="Split a sharded OUT at this size."
 )
@@ -59,6 +58,7 @@ def convert(
     dtype: DType | None,
     encode: str | None,
     decode: bool,
+    lossy: bool,
     shard_size: int | None,
     **given: Any,
 ) -> None:
@@ -72,7 +72,7 @@ def convert(
     physical array, and without, the logical values.
 
     With --scale, a quantised tensor is dequantised, by default to float32, and a floating one is
-    quantised to --dtype.
+    quantised to --dtype. Overflow, saturation, wrapping and wholesale flushing to 0 need --lossy.
 
     --encode rounds each matrix to nearest, with no calibration. It leaves norms and what does not
     fit alone. Both it and --decode also write the config.json that loaders then need.
@@ -87,14 +87,24 @@ def convert(
     """
     kind, scale = _files.output_format(destination), take_scale(given)
     scheme, source = encode and _scheme(encode, kind, decode or scale or layout), Input(**given)
-    with source.opened(bool(scheme or decode)) as (contents, names), ExitStack() as stack:
+    with ExitStack() as stack:
+        request = this_request(destination.parent)
+        transaction = stack.enter_context(Transaction(destination.parent, request))
+        if transaction.resumed:
+            stack.close()
+            click.echo(printable(f"Finished the interrupted writing of {destination}."))
+            return
+        finish(destination)
+        _check_not_a_shard(destination)
+        contents, names = stack.enter_context(source.opened(bool(scheme or decode)))
+        transaction.depends_on(sharded.files_of(source.path))
         before = contents.tensors
         if extract or kind in (npy, raw):
             before = {name: before[name] for name in names}
+        if not lossy and folder.overlap(source.path, destination):
+            _check_nothing_dropped(source, contents, len(before))
         chosen, reasons = {name: before[name] for name in names}, dict[str, str]()
         if scheme:
-            if not destination.parent.is_dir():
-                raise ValueError(f"there is no folder {str(destination.parent)!r}; make it first")
             with naming_file(destination):
                 scratch = stack.enter_context(Streamer(destination.parent).scratch())
             chosen, reasons = weights.encoded(chosen, scheme, Encoder(scratch), bool(source.only))
@@ -112,7 +122,6 @@ def convert(
         notes |= {
             name: reason for name, reason in reasons.items() if reason or chosen[name].encoded
         }
-        _check_casts(chosen, converted, given["path"], destination)
         stored = _for_numpy if kind in (npy, npz) else Tensor.storable
         after = {name: stored(tensor) for name, tensor in (before | converted).items()}
         written = replace(contents, tensors=after)
@@ -123,7 +132,17 @@ def convert(
         config = new_config(source.path, destination, before, after) if scheme or decode else None
         total = sum(p.layout.size for t in after.values() for p in t.parts().values() or [t])
         with progress_bar("Converting", total) as advance:
-            _files.write(destination, written, shard_size=shard_size, progress=advance)
+            _files.write(
+                destination,
+                written,
+                shard_size=shard_size,
+                progress=advance,
+                lossy=lossy,
+                transaction=transaction,
+            )
+        if config:
+            with transaction.draft(config[0]) as file:
+                file.write(config[1])
 
     rows = Counter((_label(before[n]), _label(after[n]), notes.get(n, "not chosen")) for n in after)
     print_table(
@@ -139,7 +158,10 @@ def convert(
     size = counted(sum(tensor.nbytes for tensor in after.values()), "byte")
     click.echo(printable(f"Wrote {size} of tensors to {destination}: {summary}."))
     if config:
-        write_config(*config)
+        note = f": {folder.CONFIG} there is another's, so use this as OUT's"
+        click.echo(
+            printable(f"Wrote {config[0]}{'' if config[0].name == folder.CONFIG else note}.")
+        )
 
 
 def _scheme(name: str, kind: object, other_options: object) -> str:
@@ -226,39 +248,27 @@ def _converted(
     return results, reasons
 
 
-def _check_casts(
-    before: dict[str, Tensor], after: dict[str, Tensor], path: Path, destination: Path
-) -> None:
-    """With no scale, a cast to an integer or a float8 can lose most values."""
-    casts = {
-        name: new
-        for name, new in after.items()
-        if before[name].dtype.kind not in "bc"
-        and (_dtypes.is_integer(new.dtype) or is_quantised(new.dtype))
-        and new.dtype != before[name].dtype
-        and not new.scaling
-    }
-    if not (total := sum(tensor.layout.size for tensor in casts.values())):
-        return
-    with progress_bar("Checking", total) as advance:
-        losses = {name: cast_loss(tensor, advance) for name, tensor in casts.items()}
-    shares = {n: (x.zeroed + x.out_of_range) / (x.nonzero or 1) for n, x in losses.items()}
-    worst = max(shares, key=shares.__getitem__)
-    if shares[worst] <= _TOLERATED_LOSS:
-        return
-    zeroed, out_of_range, _ = map(sum, zip(*losses.values()))
-    fates = [(zeroed, "become 0"), (out_of_range, "are out of its range")]
-    harm = " and ".join(f"{100 * n / total:.4g}% of the values {fate}" for n, fate in fates if n)
-    if len(casts) > 1:
-        harm += f" ({100 * shares[worst]:.4g}% of those in {quoted(worst)} are lost)"
-    message = (
-        f"--dtype casts without scaling, so in {casts[worst].dtype}, {harm}. Quantise a tensor "
-        "with --only and --scale, or choose a wider --dtype such as bf16"
-    )
-    inputs, outputs = ({*map(os.path.realpath, sharded.files_of(p))} for p in (path, destination))
-    if inputs & outputs:
-        raise ValueError(f"{message}. This would replace the input; to cast anyway, name a new OUT")
-    warn(message)
+def _check_not_a_shard(destination: Path) -> None:
+    if destination.exists() and (index := folder.index_of(destination)):
+        raise ValueError(
+            f"{str(destination)!r} is a shard of {str(index)!r}, which would no longer describe "
+            "it; convert the index, with --only for some tensors, or name another OUT"
+        )
+
+
+def _check_nothing_dropped(source: Input, contents: Contents, kept: int) -> None:
+    """For a conversion in place."""
+    dropped = ""
+    if kept < len(contents.tensors):
+        dropped = counted(len(contents.tensors) - kept, "tensor")
+    elif source.offset is not None:
+        (tensor,) = contents.tensors.values()
+        if (rest := source.path.stat().st_size - tensor.nbytes) > 0:
+            dropped = counted(rest, "byte")
+    if dropped:
+        raise ValueError(
+            f"OUT is IN, which would lose {dropped}; name a new OUT, or accept that with --lossy"
+        )
 
 
 def _for_numpy(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from .. import _files
 from .._compare.names import natural_key
 from .._files import onnx, pytorch, safetensors, sharded
-from .._files.checkpoints import CONFIG
+from .._files.folder import CONFIG
 from .._files.tensors import Contents, Tensor
 from .terminal import BAD_INPUT, warn
 

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from xml.etree import ElementTree
 
-from .._files.atomic_write import replacing
+from .._files.transaction import replacing
 from .layers import Row
 from .summary import Summary
 from .terminal import printable

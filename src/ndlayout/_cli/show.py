@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.text import Text
 
 from .._dtypes import DType
+from .._files.transaction import replacing
 from .._layout import Layout, picture
 from .._layout.picture.boxes import Box, Boxes, Role, size
 from .._layout.picture.cells import Kind
@@ -64,7 +65,8 @@ def show(format: str, shape: tuple[int, ...], dtype: DType | None, output: Path 
     elif str(output) == "-":
         click.echo(picture.svg(layout._form, title, format), nl=False)
     else:
-        output.write_text(picture.svg(layout._form, title, format), encoding="utf-8")
+        with replacing(output) as file:
+            file.write(picture.svg(layout._form, title, format).encode())
 
 
 def _lines(boxes: Boxes) -> list[Text]:

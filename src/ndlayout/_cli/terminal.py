@@ -113,7 +113,8 @@ def explained(error: Exception) -> str:
     """In one line, and in the command's terms."""
     if isinstance(error, OSError):
         return f"{str(error.filename)!r}: {error.strerror}" if error.filename else str(error)
-    return _KEYWORD.sub(lambda keyword: _OPTIONS[keyword[1]], str(error)) or "out of memory"
+    message = str(error).replace(" lossy=True", " --lossy")
+    return _KEYWORD.sub(lambda keyword: _OPTIONS[keyword[1]], message) or "out of memory"
 
 
 def print_records(rows: Sequence[Mapping[str, str]]) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from .._array.assignment import asarray
 from .._dtypes import DTypeLike
+from .._files.transaction import Transaction
 from .._layout import Layout
 from .._layout.c_header import check_identifier
 from .._llvm import host
@@ -68,8 +69,10 @@ def export(
         raise TypeError(f"export: {refusal}, and exported code has no NumPy to do it") from None
 
     files = Exported(*(stem.with_name(stem.name + suffix) for suffix in suffixes))
-    files.object_file.write_bytes(code)
-    files.header.write_text(text, encoding="utf-8")
+    with Transaction(stem.parent) as transaction:
+        for output, content in zip(files, (code, text.encode())):
+            with transaction.draft(output) as file:
+                file.write(content)
     return files
 
 

@@ -5,6 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeAlias
@@ -15,13 +16,15 @@ from .. import _dtypes
 from .._dtypes import DTypeLike
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike
+from .._platform import command_line
 from . import checkpoints, gguf, npy, npz, onnx, pictures, pytorch, raw, safetensors, sharded, text
-from .atomic_write import replaceable, replacing
 from .describe import Description, described
 from .errors import naming_file, naming_tensor
+from .journal import Request
 from .reader import Reader
 from .streaming import Progress, Streamer
-from .tensors import UNNAMED, Contents, Tensor
+from .tensors import UNNAMED, Contents, Tensor, guarded
+from .transaction import Transaction
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -121,7 +124,8 @@ def save(
         tensors: dict[str, Any] = dict(arrays)
         for name in sorted(tensors, key=lambda name: _shape_of(tensors[name])):
             tensors[name] = Tensor.of(tensors[name])
-        write(path, Contents(tensors, named, dict(metadata)), shard_size=shard_size)
+        # Nothing is cast, so nothing needs to be counted.
+        write(path, Contents(tensors, named, dict(metadata)), shard_size=shard_size, lossy=True)
 
 
 @contextmanager
@@ -165,17 +169,26 @@ def write(
     *,
     shard_size: int | None = None,
     progress: Progress | None = None,
+    lossy: bool = False,
+    transaction: Transaction | None = None,
 ) -> None:
+    """With a `transaction`, it only drafts. Unless `lossy`, no cast may destroy values."""
     path, kind = Path(path), output_format(path)
-    streamer = Streamer(path.parent, progress)
-    with naming_file(path):
-        if kind is sharded:
-            return sharded.write(path, contents, streamer, shard_size)
-        if shard_size is not None:
-            raise ValueError(f"a shard size is only for a {sharded.EXTENSION}; leave it out")
-        replaceable(path)  # a link to a pipe, such as /dev/stdout, has no real path
-        with replacing(Path(os.path.realpath(path)) if path.is_symlink() else path) as file:
-            return kind.write(file, contents, streamer)  # type: ignore[no-any-return]
+    if not lossy:
+        contents = replace(contents, tensors=guarded(contents.tensors, contents.named))
+    with ExitStack() as stack:
+        if transaction is None:
+            rewrite = command_line(["ndlayout", "convert", *[os.path.abspath(path)] * 2])
+            request = Request("" if kind is raw else rewrite)
+            transaction = stack.enter_context(Transaction(path.parent, request))
+        streamer = Streamer(transaction.folder, progress)
+        with naming_file(path):
+            if kind is sharded:
+                return sharded.write(path, contents, streamer, shard_size, transaction)
+            if shard_size is not None:
+                raise ValueError(f"a shard size is only for a {sharded.EXTENSION}; leave it out")
+            with transaction.draft(path) as file:
+                return kind.write(file, contents, streamer)  # type: ignore[no-any-return]
 
 
 def _shape_of(given: object) -> tuple[int, ...]:

@@ -14,11 +14,12 @@ from ..weights import _floats
 from ..weights._schemes import parse
 from .decoded import Decoded
 from .errors import naming_file, naming_tensor, quoted
+from .folder import config_of
 from .reader import Reader
 from .safetensors import json_object
 from .tensors import Contents, Tensor
 
-CONFIG, KEY = "config.json", "quantization_config"
+KEY = "quantization_config"
 
 _Parts: TypeAlias = Mapping[str, Tensor]
 _Config: TypeAlias = Mapping[str, Any]
@@ -92,7 +93,7 @@ def _unreadable(codes: Tensor, config: _Config) -> ValueError:
 
 def quantization_of(path: Path) -> _Config:
     """What the config.json beside a checkpoint says, or the older files of GPTQ and AWQ."""
-    config = read_config(path.with_name(CONFIG))
+    config = read_config(config_of(path))
     nested = config.get("text_config") if isinstance(config.get("text_config"), dict) else {}
     found = config.get(KEY) or (nested or {}).get(KEY)
     found = found or read_config(path.with_name("quantize_config.json"))

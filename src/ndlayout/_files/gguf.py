@@ -4,6 +4,7 @@ import math
 import re
 import struct
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -254,11 +255,7 @@ def _as_stored(tensor: Tensor) -> tuple[int, Shape, Tensor]:
         raise TypeError(f"GGUF has no {tensor.dtype}; cast it to one of {', '.join(kinds)}")
     if tensor.physical and tensor.layout != Layout("C", shape):
         raise ValueError(f"GGUF cannot record {tensor.layout!r}; write .safetensors")
-    return (
-        kinds[tensor.dtype.name],
-        shape,
-        Tensor(tensor.source, Layout("C", shape), tensor.dtype, scaling=tensor.scaling),
-    )
+    return (kinds[tensor.dtype.name], shape, replace(tensor, layout=Layout("C", shape)))
 
 
 def _typed(value: Any) -> tuple[int, bytes]:

@@ -16,6 +16,7 @@ from .._dtypes import NDArray
 from .._layout.axis import Offsets
 from .._program.arrays import flat_type, new
 from .errors import naming_file
+from .journal import check_finished
 from .regions import Gather, read_runs
 
 LARGEST_HEADER = 100_000_000  # bytes; the limit that the safetensors format sets
@@ -42,6 +43,7 @@ class Reader:
     """Readers that share `recent` take turns to have their files open."""
 
     def __init__(self, path: Path, mapped: bool, recent: "deque[Reader] | None" = None) -> None:
+        check_finished(path)
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
             raise ValueError("it is a folder, pipe or device; name a file")

@@ -28,8 +28,10 @@ class Scaling(NamedTuple):
 
     def apply(self, box: Box, slab: Array, out: Array | None = None) -> Array:
         """`slab` is that box of the tensor."""
-        parts = (_part(parameter, box) for parameter in self.parameters)
-        return compute(self.rule, (slab, *parts), out, None, dtype=self.dtype)
+        return compute(self.rule, (slab, *self.parameters_of(box)), out, None, dtype=self.dtype)
+
+    def parameters_of(self, box: Box) -> list[Array]:
+        return [_part(parameter, box) for parameter in self.parameters]
 
 
 class Scale(NamedTuple):

@@ -1,22 +1,21 @@
 """Sharded checkpoints: .safetensors files, and a JSON index that says which has each tensor."""
 
 import json
-import os
 import re
-import shutil
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from .. import _platform
 from . import safetensors
-from .atomic_write import Draft, hidden_beside, intended, replaceable, replacing
 from .describe import Description
 from .errors import naming_file, quoted
+from .journal import entry_of, is_inside_folder
 from .reader import Reader
 from .streaming import Streamer
 from .tensors import Contents, Sharding, Tensor
+from .transaction import Transaction, finish, replaceable
 
 EXTENSION = ".safetensors.index.json"
 # Hugging Face puts a variant, such as .fp16, before or after .index.
@@ -28,7 +27,7 @@ def read(index: Reader, open_shard: Callable[[Path], Reader]) -> Contents:
     shards, metadata = _parsed(index)
     files = {}
     for shard in dict.fromkeys(shards.values()):
-        if not _is_inside_folder(shard):
+        if not is_inside_folder(shard):
             raise ValueError(
                 f"shard {quoted(shard)} is not a file inside the index's folder; move it there, "
                 "and give its name alone"
@@ -52,8 +51,14 @@ def read(index: Reader, open_shard: Callable[[Path], Reader]) -> Contents:
     return Contents(tensors, True, shared, Sharding(index.path, shards, metadata))
 
 
-def write(path: Path, contents: Contents, streamer: Streamer, shard_size: int | None) -> None:
-    """Whenever this stops, the index describes a whole checkpoint: the earlier or the new one."""
+def write(
+    path: Path,
+    contents: Contents,
+    streamer: Streamer,
+    shard_size: int | None,
+    transaction: Transaction,
+) -> None:
+    finish(path)
     tensors = {name: tensor.storable() for name, tensor in contents.tensors.items()}
     groups = _groups(path, tensors, contents.sharding, shard_size)
     metadata = dict(contents.sharding.metadata if contents.sharding else {})
@@ -64,49 +69,27 @@ def write(path: Path, contents: Contents, streamer: Streamer, shard_size: int | 
     earlier += [_platform.Permissions(shard) for shard in files_of(path)[1:] if shard.is_file()]
     model = next(filter(None, [*earlier, replaceable(path)]), None)
 
-    def write_index(files: Mapping[str, str]) -> None:
-        where = {name: files[shard] for shard, names in groups.items() for name in names}
-        weight_map = {
-            part: where[name]
-            for name, tensor in tensors.items()
-            for part in (tensor.part_names(name).values() if tensor.encoded else [name])
-        }
-        index = {"metadata": metadata, "weight_map": weight_map}
-        with replacing(path, model) as file:
-            file.write(f"{json.dumps(index, indent=2)}\n".encode())
-
-    def hidden(draft: Draft) -> str:
-        return draft.hidden.relative_to(path.parent).as_posix()
-
-    drafts: dict[str, Draft] = {}
-    try:
-        for shard, names in groups.items():
-            drafts[shard] = draft = Draft(path.parent / shard, model)
-            part = Contents({name: tensors[name] for name in names}, True, contents.metadata)
-            with naming_file(draft.path):
-                safetensors.write(draft.file, part, streamer)
-            if len(drafts) > _platform.most_open_files() // 4:  # until then it is open
-                draft.finish()
-        for draft in drafts.values():
-            draft.finish()
-        # Only one file can change at a time. While the shards do, the index names their drafts.
-        write_index({shard: hidden(draft) for shard, draft in drafts.items()})
-        for draft in drafts.values():
-            _also_name(draft.hidden, draft.path)
-        write_index({shard: shard for shard in groups})
-    finally:
-        in_use = _listed(path)
-        for draft in drafts.values():
-            if hidden(draft) not in in_use:
-                draft.close()
     for shard in stale:
-        _platform.remove(path.parent / shard)
+        transaction.remove(path.parent / shard)
+    for shard, names in groups.items():
+        part = Contents({name: tensors[name] for name in names}, True, contents.metadata)
+        with transaction.draft(path.parent / shard, model) as file:
+            safetensors.write(file, part, streamer)
+    where = {name: shard for shard, names in groups.items() for name in names}
+    weight_map = {
+        part: where[name]
+        for name, tensor in tensors.items()
+        for part in (tensor.part_names(name).values() if tensor.encoded else [name])
+    }
+    index = {"metadata": metadata, "weight_map": weight_map}
+    with transaction.draft(path, model) as file:
+        file.write(f"{json.dumps(index, indent=2)}\n".encode())
 
 
 def files_of(path: Path) -> list[Path]:
     """A file and, if it is an index, its shards."""
     shards = _listed(path) if INDEX_NAME.fullmatch(path.name) else set()
-    return [path, *(path.parent / shard for shard in sorted(shards) if _is_inside_folder(shard))]
+    return [path, *(path.parent / shard for shard in sorted(shards) if is_inside_folder(shard))]
 
 
 def _parsed(index: Reader) -> tuple[dict[str, str], dict[str, Any]]:
@@ -117,34 +100,33 @@ def _parsed(index: Reader) -> tuple[dict[str, str], dict[str, Any]]:
     return shards, metadata if isinstance(metadata, dict) else {}
 
 
-def _is_inside_folder(shard: str) -> bool:
-    """By its name. Where a link leads is the user's choice, as in Hugging Face's cache."""
-    name = PurePath(shard)
-    return bool(name.parts) and not (name.anchor or ".." in name.parts or "\0" in shard)
-
-
 def _groups(
     path: Path, tensors: Mapping[str, Tensor], earlier: Sharding | None, shard_size: int | None
 ) -> dict[str, list[str]]:
     """The tensors of each file. A checkpoint keeps its split unless a size is given."""
-    in_place = earlier is not None and _entry(earlier.path) == _entry(path)
+    in_place = (
+        earlier is not None
+        and earlier.path.name == path.name
+        and path.exists()
+        and path.samefile(earlier.path)
+    )
     if earlier and shard_size is None:
         kept: dict[str, list[str]] = {}
         for name in tensors:
-            kept.setdefault(intended(earlier.shards[name]), []).append(name)
+            kept.setdefault(_intended(earlier.shards[name]), []).append(name)
         if in_place:
             return kept
         parts = [kept[shard] for shard in sorted(kept)]
     else:
         parts = _filled(tensors, SHARD_SIZE if shard_size is None else shard_size)
     groups = {
-        f"{_stem(path)}-{number:05}-of-{len(parts):05}.safetensors": names
+        f"{stem(path)}-{number:05}-of-{len(parts):05}.safetensors": names
         for number, names in enumerate(parts, 1)
     }
     if earlier and not in_place:
-        inputs = {_entry(earlier.path.parent / shard) for shard in set(earlier.shards.values())}
+        inputs = {entry_of(earlier.path.parent / shard) for shard in set(earlier.shards.values())}
         for shard in {*groups, *_own_shards(path)}:
-            if _entry(path.parent / shard) in inputs:
+            if entry_of(path.parent / shard) in inputs:
                 raise ValueError(
                     f"writing it would replace {shard!r}, which belongs to the input; choose "
                     "another name or folder"
@@ -168,11 +150,11 @@ def _filled(tensors: Mapping[str, Tensor], shard_size: int) -> list[list[str]]:
 
 def _own_shards(path: Path) -> set[str]:
     """The drafts and numbered shards of the index now at `path`. Other files may be shared."""
-    numbered = re.compile(rf"{re.escape(_stem(path))}-\d+-of-\d+\.safetensors")
+    numbered = re.compile(rf"{re.escape(stem(path))}-\d+-of-\d+\.safetensors")
     return {
         shard
         for shard in _listed(path)
-        if numbered.fullmatch(shard) or (intended(shard) != shard and "/" not in shard)
+        if numbered.fullmatch(shard) or (_intended(shard) != shard and "/" not in shard)
     }
 
 
@@ -182,23 +164,11 @@ def _listed(path: Path) -> set[str]:
     return set()
 
 
-def _also_name(file: Path, path: Path) -> None:
-    second = hidden_beside(path)
-    try:
-        try:
-            os.link(file, second)
-        except OSError:  # FAT has no links
-            shutil.copy(file, second)
-        _platform.replace(second, path)
-    finally:
-        second.unlink(missing_ok=True)
+def _intended(shard: str) -> str:
+    """An earlier release, if it was interrupted, left an index that names the shards' drafts."""
+    return re.sub(r"(^|/)\.([^/]+)\.[0-9a-f]{12}\.tmp$", r"\1\2", shard)
 
 
-def _stem(path: Path) -> str:
+def stem(path: Path) -> str:
     """With the variant, whose shards would otherwise be those of the full model."""
     return INDEX_NAME.sub(r"\1\2\3", path.name)
-
-
-def _entry(path: Path) -> Path:
-    """The folder entry that writing `path` replaces."""
-    return Path(os.path.realpath(path.parent), path.name)  # `resolve` raises on a loop of links

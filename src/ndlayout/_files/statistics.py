@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +10,6 @@ from .. import _dtypes
 from .._array.assignment import asarray
 from .._dtypes import NDArray
 from .._functions.physical import from_physical
-from .._functions.quantization import float_info
 from .._layout import Layout
 from .decoded import Decoded
 from .slabs import slab_shape
@@ -30,34 +28,6 @@ class Statistics:
     nans: int = 0
     infinities: int = 0
     dirty_padding: int = 0  # elements of padding and gaps with any bit set
-
-
-class Loss(NamedTuple):
-    """How many of a tensor's values a cast would destroy."""
-
-    zeroed: int
-    out_of_range: int
-    nonzero: int  # how many there are to destroy
-
-
-def cast_loss(tensor: Tensor, progress: Progress) -> Loss:
-    """For a tensor whose source is real, and whose dtype is an integer or a float8."""
-    if info := float_info(tensor.dtype):
-        high = float(info.max) * (1 + float(info.eps) / 4)
-        low, least = -high, float(info.smallest_subnormal) / 2
-    else:
-        low, high = _dtypes.limits_of(tensor.dtype)
-        low, high, least = low - 1, high + 1, 1
-    counts = np.zeros(3, np.int64)
-    for values in _values(tensor.source):
-        progress(values.size)
-        if values.itemsize < 4:
-            values = np.asarray(asarray(values, dtype=np.float32))
-        nonzero = values != 0
-        zeroed = nonzero & (-least < values) & (values < least)
-        outside = ((values <= low) | (values >= high)) & np.isfinite(values)
-        counts += [*map(np.count_nonzero, (zeroed, outside, nonzero))]
-    return Loss(*counts.tolist())
 
 
 def statistics(tensor: Tensor, progress: Progress) -> Statistics:

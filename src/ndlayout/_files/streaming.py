@@ -19,7 +19,7 @@ import numpy as np
 from .._array.array import Array
 from .._array.assignment import copyto
 from .._cpu.threads import get_num_threads
-from .._dtypes import is_packed
+from .._dtypes import DType, is_packed
 from .._layout import Layout
 from .._layout.derived import dense_layout
 from .._layout.slabs import Box, boxes
@@ -88,8 +88,11 @@ class Streamer:
                 self._stream(file, tensor)
                 continue
             array = tensor.source.whole()
+            if tensor.loss and array.size:
+                tensor.loss.add((), array)
+                tensor.loss.check()
             if layout.span > layout.size or array.layout != layout or array.dtype != dtype:
-                array = array.to(layout, dtype, copy=True)
+                array = _castable(array, dtype).to(layout, dtype, copy=True)
             pending += array.storage.data
             if len(pending) > PIECE:
                 flush()
@@ -104,6 +107,8 @@ class Streamer:
         overlap = tensor.nbytes > PIECE and get_num_threads() > 1
         with closing(_Background()) as writer, closing(self._pieces(tensor)) as pieces:
             for box, piece in pieces:
+                if tensor.loss and piece.size:
+                    tensor.loss.add(box, piece)
                 runs = runs_of(tensor.layout, box)
                 result = self._converted(tensor, box, piece, runs.layout)
                 write = partial(region.write, file.fileno(), result.storage, runs)
@@ -115,6 +120,8 @@ class Streamer:
                     write()
                 if self._progress:
                     self._progress(piece.size)
+        if tensor.loss:
+            tensor.loss.check()
         file.seek(start + tensor.nbytes)
 
     def scratch(self) -> IO[bytes]:
@@ -146,5 +153,10 @@ class Streamer:
         if tensor.scaling:
             tensor.scaling.apply(box, piece, result)
         else:
-            copyto(result, piece)
+            copyto(result, _castable(piece, tensor.dtype))
         return result
+
+
+def _castable(array: Array, dtype: DType) -> Array:
+    """NumPy would warn of imaginary parts, but whether any may go has been decided."""
+    return array.real if array.dtype.kind == "c" and dtype.kind not in "cb" else array

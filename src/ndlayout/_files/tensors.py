@@ -18,6 +18,7 @@ from .._layout.layout import wrap
 from .._program.devices import check_on_host
 from ..weights import Encoded
 from .decoded import Decoded
+from .losses import Loss, may_lose
 from .opaque import Declared, Opaque
 from .reader import Bytes
 from .scaling import Scaling
@@ -42,6 +43,7 @@ class Tensor:
     incidental: bool = False  # nobody chose the layout: it is how an ndarray happened to lie
     opaque: Declared | None = None  # if so, the other fields describe its flat bytes
     encoded: bool = False  # whether a file is to get the parts of `source`, and not its values
+    loss: Loss | None = None  # a `Streamer` counts into it, and stops if values are destroyed
 
     @classmethod
     def of(cls, given: Any) -> "Tensor":
@@ -105,7 +107,13 @@ class Tensor:
             return self
         layout = _storable(self.layout._form, self.dtype, self.incidental and not self.physical)
         return Tensor(
-            self.source, layout, self.dtype, self.physical, scaling=self.scaling, opaque=self.opaque
+            self.source,
+            layout,
+            self.dtype,
+            self.physical,
+            scaling=self.scaling,
+            opaque=self.opaque,
+            loss=self.loss,
         )
 
     def check_container(self, extension: str) -> None:
@@ -130,6 +138,16 @@ class Tensor:
     @property
     def stored_shape(self) -> tuple[int, ...]:
         return stored_shape(self.layout)
+
+
+def guarded(tensors: Mapping[str, Tensor], named: bool = True) -> dict[str, Tensor]:
+    """The same tensors, but writing one raises if its cast or scale destroys values."""
+    return {
+        name: replace(tensor, loss=Loss(name if named else None, tensor.dtype, tensor.scaling))
+        if tensor.scaling or may_lose(tensor.source.endpoint.dtype, tensor.dtype)
+        else tensor
+        for name, tensor in tensors.items()
+    }
 
 
 def stored_shape(layout: Layout) -> tuple[int, ...]:
