@@ -214,7 +214,7 @@ def test_svg_goes_to_a_file_or_to_standard_output(tmp_path):
         ("ncnn --shape 3,4,4", "as in --dtype float32"),
         ("C --shape 99999999999,99999999999", "2**63"),
         ("C --shape 2 -o a.png", "end the name with .svg"),
-        ("C --shape 2 -o missing/a.svg", "No such file"),
+        ("C --shape 2 -o missing/a.svg", "no such folder"),
     ],
 )
 def test_bad_input_gets_one_line(arguments, message, tmp_path, monkeypatch):
