@@ -138,7 +138,7 @@ def described(version=1, **fields):
         (forged({"x": entry(), "y": entry()}), "overlap"),
         (forged({"x": entry()}, bytes(9)), "hole"),
         (forged({"x": entry(), "__metadata__": {"a": 1}}), "metadata is damaged"),
-        (described(4), "upgrade"),
+        (described(5), "upgrade"),
         (described(2, format="a", shape=[2], dtype="int4"), "only U8 can hold"),
         (described(format="a"), "needs a format and a shape"),
         (described(format="A4a", shape=[2]), r"stored with shape \(1, 4\)"),

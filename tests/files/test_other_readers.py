@@ -49,6 +49,33 @@ def test_numpys_files_are_converted_to_c_order_unless_a_layout_is_given():
     assert np.array_equal(safetensors.numpy.load_file("a.safetensors")["array"], BASE)
 
 
+def test_an_order_that_nobody_asked_for_is_not_saved():
+    x = nl.asarray(BASE)
+    np.save("f.npy", BASE.T)
+    np.savez("f.npz", w=BASE.T)
+    turned = [x.T, x.to("nchw").T, x.T + 0, x.T.copy(), x.T.astype("f8"), nl.asarray(BASE.T)]
+    turned += [nl.load("f.npy"), nl.load("f.npy", mmap=True), nl.load("f.npz")["w"]]
+    for array in turned:
+        nl.save("a.safetensors", {"w": array, "v": x.transpose(0, 2, 3, 1)})
+        assert_all_read("a.safetensors", {"w": BASE.T, "v": ARRAYS["permuted"]})
+        nl.save("a.bin", array)
+        assert np.array_equal(np.fromfile("a.bin", array.dtype), BASE.T.ravel())
+        nl.save("a.npy", array)
+        assert np.load("a.npy").flags.c_contiguous
+
+
+def test_an_order_that_was_asked_for_is_saved():
+    x, expected = nl.asarray(BASE).to("nhwc"), ARRAYS["permuted"]
+    nl.save("first.safetensors", x)
+    for array in x, x.copy(), x.astype("f8"), (x + 0).to("nhwc"), nl.load("first.safetensors"):
+        nl.save("a.safetensors", {"w": array})
+        assert np.array_equal(safetensors.numpy.load_file("a.safetensors")["w"], expected)
+        nl.save("a.bin", array)
+        assert np.array_equal(np.fromfile("a.bin", array.dtype), expected.ravel())
+    with pytest.raises(ValueError, match=r"x.to\('C'\) or x.to\('acdb'\)"):
+        nl.save("a.bin", x + 0)
+
+
 def test_hugging_face_loads_a_sharded_model(tmp_path):
     weight, bias = BASE[0, 0].T, BASE[0, 0, 0]
     nl.save("model.safetensors.index.json", {"weight": weight, "bias": bias}, shard_size=1)

@@ -183,3 +183,11 @@ def test_a_header_above_100_mb_is_not_read(name, head, tail):
         file.write(tail)
     with pytest.raises(ValueError, match=r"13421\d{4} bytes"):
         nl.load(name)
+
+
+def test_converting_checks_a_large_stored_member(tmp_path):
+    np.savez(path := tmp_path / "a.npz", w=np.zeros(300_000, "f4"))
+    with open(path, "r+b") as file:
+        file.seek(600_000)
+        file.write(b"\1")
+    assert "CRC" in run(["convert", str(path), str(tmp_path / "b.npz")], 2).stderr

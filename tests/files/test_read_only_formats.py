@@ -1,7 +1,10 @@
 """Text, ONNX, PyTorch and pictures, each written by the tool that users write it with."""
 
 import argparse
+import os
+import struct
 import sys
+import zlib
 from pathlib import Path
 
 import cv2
@@ -11,7 +14,7 @@ import onnx
 import pytest
 import torch
 from onnx import helper, numpy_helper
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 import ndlayout as nl
 from tests.support import oracle
@@ -173,10 +176,48 @@ def test_other_kinds_of_picture():
     oracle.assert_same_bits(nl.load("palette.png"), cv2.imread("palette.png")[..., ::-1])
     cv2.imwritemulti("pages.tif", list(PIXELS))
     oracle.assert_same_bits(nl.load("pages.tif"), PIXELS)
-    for name in "deep.png", "deep.ppm", "deep.tif":
-        cv2.imwrite(name, deep)
-        with pytest.raises(ValueError, match="16-bit colours"):
-            nl.load(name)
+    Path("bits.pbm").write_text("P1 3 1\n1 0 1\n")
+    assert nl.load("bits.pbm").tolist() == [[0, 255, 0]]
+
+
+@pytest.mark.parametrize(
+    ("name", "channels", "options"),
+    [
+        ("a.png", 3, []),
+        ("a.png", 4, []),
+        ("a.ppm", 3, []),
+        ("a.ppm", 3, [cv2.IMWRITE_PXM_BINARY, 0]),
+        ("a.tif", 3, []),
+        ("a.tif", 3, [cv2.IMWRITE_TIFF_COMPRESSION, 1]),
+    ],
+)
+def test_colours_keep_their_16_bits(name, channels, options):
+    deep = np.random.default_rng(0).integers(0, 2**16, (9, 7, channels), np.uint16)
+    cv2.imwrite(name, deep[..., [2, 1, 0, 3][:channels]], options)
+    oracle.assert_same_bits(nl.load(name), deep)
+
+
+def test_grey_and_alpha_keep_their_16_bits():
+    deep = np.random.default_rng(0).integers(0, 2**16, (3, 5, 2), np.uint16)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in deep)
+    with open("a.png", "wb") as file:
+        file.write(b"\x89PNG\r\n\x1a\n")
+        PngImagePlugin.putchunk(file, b"IHDR", struct.pack(">IIBB3x", 5, 3, 16, 4))
+        PngImagePlugin.putchunk(file, b"IDAT", zlib.compress(rows))
+        PngImagePlugin.putchunk(file, b"IEND")
+    oracle.assert_same_bits(nl.load("a.png"), deep)
+
+
+def test_pages_that_differ_are_named():
+    pages = [PIXELS, PIXELS[:2, :3, 0].copy(), PIXELS.astype("u2") * 251]
+    os.mkdir("scans")
+    cv2.imwritemulti("scans/a.tif", [page[..., ::-1] if page.ndim == 3 else page for page in pages])
+    loaded = nl.load("scans/a.tif")
+    assert list(loaded) == ["page0", "page1", "page2"]
+    for page, expected in zip(loaded.values(), pages):
+        oracle.assert_same_bits(page, expected)
+    assert "page2" in run("inspect scans").stdout
+    run("compare scans scans")
 
 
 @pytest.mark.parametrize(("largest", "dtype"), [(100, "u1"), (1023, ">u2"), (65535, ">u2")])

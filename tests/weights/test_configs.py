@@ -126,7 +126,7 @@ def test_what_loaders_will_not_follow_is_warned_of(model, module, options, warni
 def test_other_surprises_are_warned_of():
     nl.save(IN, {"a.weight": X, "b.weight": np.ones((128, 96), "f4")})
     warnings = run(f"convert {IN} m.gguf --encode gguf:Q4_K").stderr
-    assert "75% of the weights stay" in warnings and "llama.cpp cannot run" in warnings
+    assert "75% of the weights stay" in warnings
     assert "no such folder" in run(f"convert {IN} new/m.gguf --encode gguf:Q4_K", 2).stderr
 
 

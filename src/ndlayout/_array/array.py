@@ -153,7 +153,10 @@ class Array(ArrayBase, Exporter, Methods):
                     ) from None
                 raise LayoutError(f"to: {error}") from None
             if may_share and _is_relabelling(self.layout, target):
-                return self if target._form == self.layout._form else self._view(target)
+                # `save` keeps an order of axes only if it was asked for by name.
+                unnamed = not self.layout._name and not self.layout.is_contiguous("C")
+                same = target._form == self.layout._form and not (target._name and unnamed)
+                return self if same else self._view(target)
         if copy is not None and not copy:
             raise ValueError(
                 f"to: going from {self.dtype} {describe(self.layout)} to {dtype} "

@@ -33,7 +33,6 @@ from .terminal import (
     printable,
     progress_bar,
     size_option,
-    warn,
 )
 
 
@@ -98,6 +97,8 @@ def convert(
         _check_not_a_shard(destination)
         contents, names = stack.enter_context(source.opened(bool(scheme or decode)))
         transaction.depends_on(sharded.files_of(source.path))
+        if kind is gguf and not extract:
+            folder.check_fit_for_gguf(source.path, contents.metadata)
         before = contents.tensors
         if extract or kind in (npy, raw):
             before = {name: before[name] for name in names}
@@ -127,8 +128,6 @@ def convert(
         written = replace(contents, tensors=after)
         if kind is gguf and (scheme or decode or dtype is not None):
             written = weights.with_file_type(written)
-        if kind is gguf and contents.named and _files.format_of(source.path) is not gguf:
-            warn("IN has none of GGUF's typed metadata, so llama.cpp cannot run OUT as a model")
         config = new_config(source.path, destination, before, after) if scheme or decode else None
         total = sum(p.layout.size for t in after.values() for p in t.parts().values() or [t])
         with progress_bar("Converting", total) as advance:

@@ -12,9 +12,10 @@ import click
 import numpy as np
 
 from .. import _files
-from .._files import raw, text
+from .._files import gguf, raw, safetensors, sharded, text
 from .._files.checkpoints import siblings
 from .._files.describe import Description, described
+from .._files.journal import check_finished
 from .._files.opaque import Declared
 from .._files.statistics import Statistics, statistics
 from .._files.streaming import Progress
@@ -28,11 +29,13 @@ from .terminal import (
     explained,
     layout_name,
     print_records,
+    print_table,
     printable,
     progress_bar,
 )
 
 _RAW = "bytes"  # the dtype that an undescribed dump is listed with
+_MOST_ENTRIES, _MOST_CHARACTERS = 3, 60  # of a value in the metadata; --json has it whole
 
 
 @click.command(short_help="List the tensors in files, with their layouts and values.")
@@ -61,6 +64,8 @@ def inspect(others: tuple[Path, ...], no_values: bool, as_json: bool, **given: A
     if as_json:
         click.echo(json.dumps(report, indent=2, default=methodcaller("tolist")))
     else:
+        if source.format in (gguf, safetensors, sharded):
+            _print_metadata(report.get("metadata", {}))
         _print(report["tensors"], report.get("weights", {}))
     if any("error" in record for record in report["tensors"]):
         click.get_current_context().exit(2)
@@ -105,6 +110,7 @@ def _of_many(source: Input, paths: list[Path], no_values: bool) -> dict[str, Any
 
 def _listed(path: Path, stack: ExitStack) -> list[Entry]:
     try:
+        check_finished(path)
         return entries_of(path, stack)
     except BAD_INPUT as error:
         return [Entry(path.name, path, error=error)]
@@ -142,11 +148,33 @@ def _elements(records: list[dict[str, Any]]) -> int:
     return sum(math.prod(record["shape"]) for record in records)
 
 
+def _print_metadata(metadata: dict[str, Any]) -> None:
+    if rows := [
+        (key, _brief(value)) for key, value in metadata.items() if key not in safetensors.FRAMEWORK
+    ]:
+        print_table(["metadata", "value"], rows)
+        click.echo()
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, list) or np.ndim(value):
+        rest = f", ... {len(value):,} in all" if len(value) > _MOST_ENTRIES else ""
+        return f"[{', '.join(map(_brief, value[:_MOST_ENTRIES]))}{rest}]"
+    whole = str(value)
+    return whole if len(whole) <= _MOST_CHARACTERS else f"{whole[:_MOST_CHARACTERS]}..."
+
+
 def _print(records: list[dict[str, Any]], weights: dict[str, list[str]]) -> None:
     print_records([*map(_cells, records)])
     for error in (record["error"] for record in records if "error" in record):
         click.echo(printable(error))
     read = [record for record in records if "error" not in record]
+    unread = [record.get("file") for record in read if record["dtype"] == _RAW]
+    if dumps := [file for file in unread if file and _files.format_of(file) is raw]:
+        click.echo(
+            f"For the values of {counted(len(dumps), 'raw dump')}, add --from-dtype, and --shape "
+            "and --from if you know them."
+        )
     counts = {
         "tensor": len(read),
         "element": _elements([record for record in read if record["dtype"] != _RAW]),

@@ -1,18 +1,21 @@
 """Loads and saves arrays. A file's extension says its format."""
 
+import copy
 import gc
 import os
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
 from .. import _dtypes
+from .._array.array import Array
 from .._dtypes import DTypeLike
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike
@@ -23,7 +26,7 @@ from .errors import naming_file, naming_tensor
 from .journal import Request
 from .reader import Reader
 from .streaming import Progress, Streamer
-from .tensors import UNNAMED, Contents, Tensor, guarded
+from .tensors import UNNAMED, Contents, Sharding, Tensor, guarded
 from .transaction import Transaction
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -45,13 +48,25 @@ _READ_ONLY = {
     **dict.fromkeys(pytorch.EXTENSIONS, pytorch),
     **dict.fromkeys(pictures.EXTENSIONS, pictures),
 }
+_WITH_METADATA = safetensors, sharded, gguf
 _UNDESCRIBED = Description()
+# By its `id`, the metadata that a living Array was loaded with, if it was alone in its file.
+_OF_LONE_ARRAYS: dict[int, dict[str, Any]] = {}
 
 
 class WithMetadata(dict[str, Any]):
-    """The tensors of a GGUF file. `save` writes the `metadata` again."""
+    """The tensors of a .safetensors or .gguf file. `save` writes the `metadata` again."""
 
     metadata: dict[str, Any]
+    _sharding: Sharding | None = None
+
+    def copy(self) -> Self:
+        return copy.copy(self)
+
+    def __or__(self, other: Any) -> Any:
+        merged = self.copy()
+        merged.update(other)
+        return merged
 
 
 def load(
@@ -78,8 +93,8 @@ def load(
     can be saved again, and raises if its values are asked for.
 
     Quantised weights in a .gguf file, or that `save` wrote, are `nl.weights.Encoded`. With
-    `weights`, so are the sibling tensors of a quantised checkpoint. The dict of a .gguf file also
-    has `.metadata`.
+    `weights`, so are the sibling tensors of a quantised checkpoint. The dict of a .safetensors or
+    .gguf file also has `.metadata`, which `save` writes again.
     """
     said = layout, shape, dtype, offset
     with _gc_paused() as expect, opened(path, mmap, *said, weights=weights) as contents:
@@ -88,10 +103,17 @@ def load(
         for name, tensor in contents.tensors.items():
             with naming_tensor(name) if tensor.encoded else _AS_IT_IS:
                 arrays[name] = tensor.fetch()
-    if format_of(path) is gguf and contents.named:
+    has_metadata = format_of(path) in _WITH_METADATA
+    if not contents.named:
+        _, array = arrays.popitem()
+        if has_metadata and contents.metadata and isinstance(array, Array):
+            _OF_LONE_ARRAYS[id(array)] = contents.metadata
+            weakref.finalize(array, _OF_LONE_ARRAYS.pop, id(array), None)
+        return array
+    if has_metadata:
         arrays = WithMetadata(arrays)
-        arrays.metadata = contents.metadata
-    return arrays if contents.named else arrays.popitem()[1]
+        arrays.metadata, arrays._sharding = contents.metadata, contents.sharding
+    return arrays
 
 
 def save(
@@ -103,21 +125,31 @@ def save(
 ) -> None:
     """Writes an array, or a dict of them by name. An earlier file is replaced only on success.
 
-    .npy and .npz files hold the logical values, a raw dump the storage, and a .safetensors file
-    each Array in its layout and anything else in C order. A .safetensors.index.json gets shards of
-    up to `shard_size` bytes beside it, by default 5 GB. No large array is ever copied whole.
+    .npy and .npz files hold the logical values. A .safetensors file or a raw dump holds an Array in
+    the layout that was asked for, and anything else, such as `x.T`, in C order. An index,
+    .safetensors.index.json, gets shards of up to `shard_size` bytes beside it, by default 5 GB. No
+    large array is ever copied whole.
 
     .safetensors and .gguf files also hold `nl.weights.Encoded`, and `metadata`.
     """
-    holds_metadata = output_format(path) in (safetensors, sharded, gguf)
+    holds_metadata = output_format(path) in _WITH_METADATA
+    sharding = array_or_dict._sharding if isinstance(array_or_dict, WithMetadata) else None
     if metadata is None:
-        metadata = array_or_dict.metadata if isinstance(array_or_dict, WithMetadata) else {}
+        metadata = (
+            array_or_dict.metadata
+            if isinstance(array_or_dict, WithMetadata)
+            else _OF_LONE_ARRAYS.get(id(array_or_dict), {})
+        )
     elif not isinstance(metadata, Mapping) or not all(isinstance(key, str) for key in metadata):
         raise TypeError("save: metadata must be a dict whose keys are strings")
     elif metadata and not holds_metadata:
         raise ValueError(f"{os.fspath(path)!r} cannot hold metadata; write .safetensors or .gguf")
     named = isinstance(array_or_dict, Mapping)
     arrays = array_or_dict if named else {UNNAMED: array_or_dict}
+    if output_format(path) is raw:
+        for array in arrays.values():
+            if isinstance(array, Array):
+                raw.check_order_is_clear(array)
     with _gc_paused() as expect:
         expect(len(arrays))
         # Taken shape by shape, each layout is made once, however few the array's cache keeps.
@@ -125,7 +157,12 @@ def save(
         for name in sorted(tensors, key=lambda name: _shape_of(tensors[name])):
             tensors[name] = Tensor.of(tensors[name])
         # Nothing is cast, so nothing needs to be counted.
-        write(path, Contents(tensors, named, dict(metadata)), shard_size=shard_size, lossy=True)
+        write(
+            path,
+            Contents(tensors, named, dict(metadata), sharding),
+            shard_size=shard_size,
+            lossy=True,
+        )
 
 
 @contextmanager
@@ -220,6 +257,8 @@ def format_of(path: PathLike, said: Description = _UNDESCRIBED) -> ModuleType:
 
 def may_hold_many(path: Path) -> bool:
     kind = format_of(path)
+    if kind is pictures:
+        return pictures.has_named_pages(path)
     return kind in (npz, safetensors, sharded, gguf, pytorch) or path.suffix.lower() == onnx.MODEL
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from . import sharded
@@ -45,6 +45,19 @@ def owns_config(path: Path) -> bool:
         return True
     files = {entry_of(file).name for file in sharded.files_of(path)}
     return all(name in files for name in _siblings(path) if _WEIGHTS.fullmatch(name))
+
+
+def check_fit_for_gguf(path: Path, metadata: Collection[str]) -> None:
+    """Loose tensors are. A model would lack the settings and the names that llama.cpp needs."""
+    if (
+        _MODEL.fullmatch(path.name)
+        and config_of(path).exists()
+        and "general.architecture" not in metadata
+    ):
+        raise ValueError(
+            f"{os.fspath(path)!r} is a model, and llama.cpp could not run its tensors alone; use "
+            "llama.cpp's convert_hf_to_gguf.py first, or add --extract for only the tensors"
+        )
 
 
 def _siblings(path: Path) -> list[str]:

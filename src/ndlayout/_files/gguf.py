@@ -13,12 +13,13 @@ import numpy as np
 
 from .. import _dtypes
 from .._layout import Layout
-from .._layout.errors import Shape
+from .._layout.errors import MAX_RANK, Shape
 from ..weights._ggml import BLOCKS
 from .decoded import Decoded
 from .errors import naming_file, naming_tensor, quoted
 from .opaque import Declared
 from .reader import LARGEST_HEADER, Reader, require
+from .safetensors import FRAMEWORK
 from .sources import InFile
 from .streaming import Streamer
 from .tensors import Contents, Tensor
@@ -26,7 +27,7 @@ from .tensors import Contents, Tensor
 EXTENSION = ".gguf"
 
 _MAGIC, _ALIGNMENT = b"GGUF", "general.alignment"
-_MOST_AXES, _LONGEST_NAME, _DEEPEST = 4, 63, 8
+_LONGEST_NAME, _DEEPEST = 63, 8
 SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.I | re.S)
 _TEXT, _LIST = 8, 9
 _NUMBERS = {kind: np.dtype(code) for kind, code in enumerate("BbHhIif?  Qqd") if code != " "}
@@ -87,10 +88,14 @@ def read(reader: Reader, open_part: Callable[[Path], Reader]) -> Contents:
 
 def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
     alignment, end, stored = _alignment(contents.metadata), 0, []
-    header = bytearray(
-        _MAGIC + struct.pack("<IQQ", 3, len(contents.tensors), len(contents.metadata))
-    )
-    for key, value in contents.metadata.items():
+    # What .safetensors added on the way is no part of the model.
+    metadata = {
+        k: v
+        for k, v in contents.metadata.items()
+        if not (isinstance(v, str) and FRAMEWORK.get(k) == v)
+    }
+    header = bytearray(_MAGIC + struct.pack("<IQQ", 3, len(contents.tensors), len(metadata)))
+    for key, value in metadata.items():
         try:
             kind, data = _typed(value)
         except (TypeError, ValueError, OverflowError) as error:
@@ -99,10 +104,9 @@ def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
     for name, tensor in contents.tensors.items():
         with naming_tensor(name):
             kind, shape, own = _as_stored(tensor)
-            if len(text := _text(name)) > 8 + _LONGEST_NAME or len(shape) > _MOST_AXES:
+            if len(text := _text(name)) > 8 + _LONGEST_NAME:
                 raise ValueError(
-                    f"GGUF allows a name of {_LONGEST_NAME} bytes and {_MOST_AXES} axes, but it "
-                    f"has {len(text) - 8} and {len(shape)}; rename or reshape it"
+                    f"GGUF allows a name of {_LONGEST_NAME} bytes, not {len(text) - 8}; rename it"
                 )
         header += text + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], kind, end)
         end += own.nbytes + -own.nbytes % alignment
@@ -172,10 +176,8 @@ def _read_part(reader: Reader) -> Contents:
     metadata = _distinct(entries, header, lambda: header.value(header.number(4)))
 
     def entry() -> tuple[Shape, int, int]:
-        if (axes := header.number(4)) > _MOST_AXES:
-            raise ValueError(
-                f"it is damaged: a tensor has {axes} axes, and GGUF allows {_MOST_AXES}"
-            )
+        if (axes := header.number(4)) > MAX_RANK:  # ggml stops at 4, but video models have 5
+            raise ValueError(f"it is damaged: a tensor has {axes} axes")
         *shape, kind, offset = struct.unpack(f"<{axes}QIQ", header.take(8 * axes + 12))
         return tuple(shape[::-1]), kind, offset
 
@@ -272,8 +274,10 @@ def _typed(value: Any) -> tuple[int, bytes]:
     numbers = np.asarray(value)
     if not isinstance(value, np.ndarray | np.generic) and numbers.dtype.kind in "if":
         narrow = "f4" if numbers.dtype.kind == "f" else "i4" if numbers.ndim or value < 0 else "u4"
-        if narrow == "f4" or np.array_equal(numbers.astype(narrow), numbers):
-            numbers = numbers.astype(narrow)
+        with np.errstate(all="ignore"):
+            narrowed = numbers.astype(narrow)
+        if np.allclose(narrowed, numbers, 1e-7 if narrow == "f4" else 0, 0, equal_nan=True):
+            numbers = narrowed
     kind = next((kind for kind, dtype in _NUMBERS.items() if dtype == numbers.dtype), None)
     if kind is None or numbers.ndim > 1:
         raise TypeError(f"GGUF holds numbers, strings and lists of them, not {quoted(value)}")

@@ -67,7 +67,8 @@ def tensor_in(data: Bytes, dtype: DType | None, member: str | None) -> Tensor:
         if untyped:
             raise ValueError(declared.fix)
     native = _dtypes.resolve(native)
-    layout = Layout("F" if fortran else "C", shape)
+    # Nobody asked for F order, so it has no name, and is not saved again.
+    layout = Layout("C", shape[::-1]).transpose() if fortran else Layout("C", shape)
     source = InFile(data, head.tell(), layout, native, not stored.isnative, untyped, bytewise=True)
     tensor = Tensor(source, layout, native, bytewise=True, incidental=True)
     require(data, head.tell() + tensor.nbytes, f"its {native} array of shape {shape}")
@@ -77,7 +78,7 @@ def tensor_in(data: Bytes, dtype: DType | None, member: str | None) -> Tensor:
 def write_tensor(file: IO[bytes], tensor: Tensor, streamer: Streamer) -> None:
     if tensor.opaque:  # its bytes include its header
         return streamer.append(file, tensor)
-    fortran = not tensor.physical and tensor.layout.order == "F"
+    fortran = not (tensor.physical or tensor.incidental) and tensor.layout.order == "F"
     if tensor.physical:
         tensor = tensor.storable()
         shape = tensor.stored_shape

@@ -93,7 +93,7 @@ def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
 
 
 class _Member:
-    """A member's bytes. Its checksum is checked, unless they are used where they lie."""
+    """A member's bytes. Its checksum is checked, unless they are mapped."""
 
     def __init__(self, reader: Reader, archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> None:
         self._reader, self._archive, self.info, self.size = reader, archive, info, info.file_size
@@ -130,6 +130,9 @@ class _Member:
     @contextmanager
     def gathering(self, in_order: bool) -> Iterator[Gather]:
         if self._stored:
+            if not self._reader.mapped:
+                with self._streaming():
+                    pass
             yield lambda buffer, starts: self._reader.gather(buffer, self.start + starts)
         elif in_order:
             with self._streaming() as gather:
@@ -151,7 +154,9 @@ class _Member:
     def _streaming(self) -> Iterator[Gather]:
         def gather(buffer: NDArray, starts: Offsets) -> None:
             with self._blamed():
-                stream.seek(starts.item())
+                # From Python 3.12, `seek` may give up the checksum.
+                while stream.read(min(starts.item() - stream.tell(), _CHUNK)):
+                    pass
                 for start in range(0, buffer.size, _CHUNK):
                     chunk = buffer[start : start + _CHUNK]
                     if len(data := stream.read(chunk.size)) < chunk.size:

@@ -3,6 +3,7 @@
 import operator
 from typing import BinaryIO
 
+from .._array.array import Array
 from .._dtypes import size_of
 from .describe import Description, as_physical
 from .reader import Reader
@@ -33,3 +34,13 @@ def read(reader: Reader, said: Description) -> Contents:
 
 def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
     streamer.append(file, contents.only("a raw dump").storable())
+
+
+def check_order_is_clear(array: Array) -> None:
+    """`x.to("nhwc") + 1` and `x.transpose(0, 3, 1, 2)` are alike, but want different dumps."""
+    layout = array.layout
+    if Tensor.of(array).incidental and layout.format and not layout.order:
+        raise ValueError(
+            f"save: a raw dump records no layout, and none was asked for this array, which lies as "
+            f"{layout.format!r}; pass x.to('C') or x.to({layout.format!r})"
+        )

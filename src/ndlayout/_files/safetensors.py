@@ -5,7 +5,6 @@ The metadata's "ndlayout" entry is JSON, described in docs/files.md.
 
 import json
 import math
-import operator
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -24,6 +23,7 @@ from ..weights._schemes import parse
 from .decoded import Decoded
 from .describe import Description
 from .errors import about_tensor, quoted
+from .metadata import as_text, from_text
 from .opaque import Declared
 from .reader import LARGEST_HEADER, Reader, require
 from .sources import InFile
@@ -32,9 +32,10 @@ from .tensors import KINDS, Contents, Tensor, stored_shape
 
 EXTENSION = ".safetensors"
 KEY = "ndlayout"
-# The second adds int4 and uint4 as U8, and the third all other dtypes that have no code. A file
-# has the first version that can describe it, which more releases read.
-_VERSIONS = 1, 2, 3
+FRAMEWORK = {"format": "pt"}  # Hugging Face's loaders refuse metadata that names none
+# The second adds int4 and uint4 as U8, the third all other dtypes that have no code, and the fourth
+# the types of metadata. A file has the first version that can describe it, for older releases.
+_VERSIONS = 1, 2, 3, 4
 _NEEDS = {None: 1, "int4": 2, "uint4": 2}
 
 _METADATA = "__metadata__"
@@ -84,6 +85,7 @@ def read(reader: Reader, said: Description) -> Contents:
         sorted(entry["data_offsets"] for entry in header.values()), reader.size - 8 - length
     )
     tensors = _with_weights(tensors, ours.get("weights", {}))
+    metadata = from_text(metadata, ours.get("types"))
     return Contents(tensors, not (ours.get("unnamed") and len(tensors) == 1), metadata)
 
 
@@ -117,9 +119,9 @@ def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
         {} if contents.named else {"unnamed": True}
     )
     ours |= {"weights": weights} if weights else {}
-    given = {key: as_text(value) for key, value in contents.metadata.items()}
-    # Hugging Face's loaders refuse metadata that names no framework.
-    header = {_METADATA: {"format": "pt"} | given | {KEY: _compact(ours)}, **entries}
+    texts, types = as_text(contents.metadata)
+    ours |= {"version": 4, "types": types} if types else {}
+    header = {_METADATA: FRAMEWORK | texts | {KEY: _compact(ours)}, **entries}
     text = _compact(header).encode()
     text += b" " * (-(8 + len(text)) % 64)
     if len(text) > LARGEST_HEADER:
@@ -129,13 +131,6 @@ def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
         )
     file.write(len(text).to_bytes(8, "little") + text)
     streamer.append(file, *(tensors[name] for name in order))
-
-
-def as_text(value: Any) -> str:
-    """Metadata of another kind, as GGUF has, becomes JSON."""
-    if isinstance(value, str):
-        return value.encode(errors="replace").decode()
-    return json.dumps(value, default=operator.methodcaller("tolist"))
 
 
 def _in_parts(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:

@@ -48,7 +48,7 @@ def read(index: Reader, open_shard: Callable[[Path], Reader]) -> Contents:
         for name in contents.tensors:  # one that the index forgot must survive a rewrite
             shards.setdefault(name, shard)
     tensors = {name: files[shard].tensors[name] for name, shard in shards.items()}
-    return Contents(tensors, True, shared, Sharding(index.path, shards, metadata))
+    return Contents(tensors, True, shared, Sharding(index.path.absolute(), shards, metadata))
 
 
 def write(
@@ -62,6 +62,8 @@ def write(
     tensors = {name: tensor.storable() for name, tensor in contents.tensors.items()}
     groups = _groups(path, tensors, contents.sharding, shard_size)
     metadata = dict(contents.sharding.metadata if contents.sharding else {})
+    if contents.sharding and tensors.keys() != contents.sharding.shards.keys():
+        metadata.pop("total_parameters", None)
     metadata["total_size"] = sum(tensor.nbytes for tensor in tensors.values())
     stale = _own_shards(path) - set(groups)
     # Nothing is written unless all may be. A shard with a new name takes after an earlier one.
@@ -110,7 +112,7 @@ def _groups(
         and path.exists()
         and path.samefile(earlier.path)
     )
-    if earlier and shard_size is None:
+    if earlier and shard_size is None and tensors.keys() <= earlier.shards.keys():
         kept: dict[str, list[str]] = {}
         for name in tensors:
             kept.setdefault(_intended(earlier.shards[name]), []).append(name)

@@ -40,7 +40,7 @@ class Tensor:
     physical: bool = False  # a format that records no layout gets this, not the logical values
     bytewise: bool = False  # see `Region`
     scaling: Scaling | None = None  # how a `Streamer` gets to `dtype`, if not by a cast
-    incidental: bool = False  # nobody chose the layout: it is how an ndarray happened to lie
+    incidental: bool = False  # nobody chose the layout: it is how the array happened to lie
     opaque: Declared | None = None  # if so, the other fields describe its flat bytes
     encoded: bool = False  # whether a file is to get the parts of `source`, and not its values
     loss: Loss | None = None  # a `Streamer` counts into it, and stops if values are destroyed
@@ -56,7 +56,7 @@ class Tensor:
         array = asarray(given)
         check_on_host(array, "save")
         layout = array.layout
-        incidental = array is not given and layout.strides is not None
+        incidental = layout.strides is not None and (array is not given or _is_by_chance(layout))
         return cls(InMemory(array), layout, array.dtype, incidental=incidental)
 
     @classmethod
@@ -148,6 +148,11 @@ def guarded(tensors: Mapping[str, Tensor], named: bool = True) -> dict[str, Tens
         else tensor
         for name, tensor in tensors.items()
     }
+
+
+def _is_by_chance(layout: Layout) -> bool:
+    """An order of axes that no format named, as a transposed view has. Padding is always chosen."""
+    return layout._name is None and layout.itemsize is None and layout._padded == layout.size
 
 
 def stored_shape(layout: Layout) -> tuple[int, ...]:

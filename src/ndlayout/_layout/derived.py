@@ -13,16 +13,22 @@ from .views import narrow
 
 def copy_layout(layout: Layout, itemsize: float) -> Layout:
     """The layout of a copy or cast: the same format, or else the same order and blocks, dense."""
-    return _copy_layout(layout._form, itemsize)
+    return _copy_layout(layout._form, itemsize, layout._name)
 
 
 @lru_cache(maxsize=1024)
-def _copy_layout(form: Form, itemsize: float) -> Layout:
+def _copy_layout(form: Form, itemsize: float, name: str | None) -> Layout:
     recipe = recipe_of(form) or dense_recipe(form)
     if form.spacing and form.spacing.itemsize != itemsize:
         # An alignment holds for any item size. A fixed stride was chosen for the old one.
         recipe = recipe._replace(gaps=tuple(map(_alignment, recipe.gaps)), sized=False)
-    return from_recipe(recipe, form.shape, itemsize)
+    copy = from_recipe(recipe, form.shape, itemsize)
+    # `save` keeps an order of axes only if it was asked for by name.
+    return (
+        wrap(form, name)
+        if name and copy._form == form and copy.strides and not copy.is_contiguous("C")
+        else copy
+    )
 
 
 def _alignment(gap: Gap | None) -> Gap | None:
