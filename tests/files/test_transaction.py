@@ -316,6 +316,14 @@ def test_a_copy_does_not_relabel_the_folders_model():
         assert "quant" not in Path("copy.config.json").read_text()
 
 
+@pytest.mark.parametrize("other", ["copy.safetensors", INDEX])
+def test_a_model_without_a_config_does_not_get_anothers(other):
+    for name in M, other:
+        nl.save(name, WEIGHTS)
+    run(f"convert {other} {other} --encode fp8")
+    assert not {"config.json", "model.config.json"} & {*os.listdir()}
+
+
 def test_a_shard_is_not_converted_behind_its_index():
     old, _ = model(COMMANDS["shards"])
     with chdir("old"):

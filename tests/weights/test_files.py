@@ -193,7 +193,7 @@ def test_a_checkpoint_is_encoded_recognised_and_decoded(scheme, part, method):
 def test_the_inputs_config_is_kept_for_it_and_shards_list_the_parts():
     write_model()
     report = run(f"convert in/model.safetensors in/q.{INDEX} --encode awq --shard-size 99").stdout
-    assert "q.model.config.json" in report and "quant" not in Path("in/config.json").read_text()
+    assert "q.model.index.config.json" in report and "quant" not in Path("in/config.json").read_text()
     assert f"{UP}.qzeros" in json.loads(Path(f"in/q.{INDEX}").read_text())["weight_map"]
     run(f"convert in/q.{INDEX} g.safetensors --encode gptq")
     run(f"compare g.safetensors in/q.{INDEX} --atol 0 --rtol 0")

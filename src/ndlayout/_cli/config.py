@@ -62,7 +62,7 @@ def new_config(
     if new and (doubt := _doubt(config, new, after)):
         warn(f"transformers will not load OUT correctly: {doubt}")
     is_anothers = not in_place and (same_folder or _unquantised(present) != config)
-    if present and (is_anothers or not owns_config(destination)):
+    if (present and is_anothers) or not owns_config(destination):
         path = private_config(destination)
     return path, f"{json.dumps(config | ({KEY: new} if new else {}), indent=2)}\n".encode()
 

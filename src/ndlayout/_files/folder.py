@@ -29,8 +29,8 @@ def index_of(path: Path) -> Path | None:
 
 def private_config(path: Path) -> Path:
     """Where the config of weights goes if config.json describes others."""
-    index = sharded.INDEX_NAME.fullmatch(path.name)
-    return path.with_name(f"{sharded.stem(path) if index else path.stem}.{CONFIG}")
+    stem = f"{sharded.stem(path)}.index" if sharded.INDEX_NAME.fullmatch(path.name) else path.stem
+    return path.with_name(f"{stem}.{CONFIG}")
 
 
 def config_of(path: Path) -> Path:
@@ -41,8 +41,8 @@ def config_of(path: Path) -> Path:
 
 def owns_config(path: Path) -> bool:
     """Whether config.json is about these weights: by their name, or since there are no others."""
-    if _MODEL.fullmatch(path.name):
-        return True
+    if model := _MODEL.fullmatch(path.name):  # loaders prefer the single file to an index
+        return not (model[2] and path.with_name(f"{model[1]}.safetensors").exists())
     files = {entry_of(file).name for file in sharded.files_of(path)}
     return all(name in files for name in _siblings(path) if _WEIGHTS.fullmatch(name))
 

@@ -54,9 +54,9 @@ def has_named_pages(path: Path) -> bool:
             suppress(ImportError, ValueError, OSError),
             read_by_library("a picture"),
             warnings.catch_warnings(action="ignore"),
+            imported("PIL.Image", "pillow", path).open(path, formats=_FORMATS) as picture,
         ):
-            with imported("PIL.Image", "pillow", path).open(path, formats=_FORMATS) as picture:
-                return _pages_differ(picture)
+            return _pages_differ(picture)
     return False
 
 
@@ -106,7 +106,7 @@ def _deep_pixels(picture: Any, twin: Any) -> NDArray:
         raise ValueError("Pillow keeps 8 bits of such 16-bit colours; save it as PNG or .npy")
     is_big = mode[-1] == "B" or (mode[-1] == "N" and sys.byteorder == "big")
     low = _unpacked_as(twin, mode[:-1] + ("L" if is_big else "B"))
-    return np.array(picture).astype(np.uint16) << 8 | low
+    return np.asarray(np.array(picture).astype(np.uint16) << 8 | low)
 
 
 def _unpacked_as(picture: Any, mode: str) -> NDArray:
