@@ -152,3 +152,16 @@ def test_a_pass_without_a_kernel_leaves_the_program_as_it_is(tiny):
     function = nl.fuse(lambda x: np.arctan(x - x.max(1, keepdims=True)))
     assert nl.explain(function, values).engines == ("jit", "numpy")
     assert np.array_equal(function(values), function.__wrapped__(values))
+
+
+def test_outs_that_interleave_are_written_after_the_rows(tiny):
+    values = np.random.default_rng(0).integers(0, 99, (90, 80)).astype("f4")
+    records = np.zeros((90, 80, 2), "f4")
+
+    def both(x):
+        lowered = x - x.max(1, keepdims=True)
+        return lowered - lowered.sum(1, keepdims=True), lowered
+
+    outs = tuple(nl.asarray(records[..., n]) for n in range(2))
+    assert "slabs" in nl.explain(nl.fuse(both), values, out=outs)
+    assert np.array_equal(records, np.stack(both(values), -1))

@@ -62,19 +62,22 @@ def in_rows(
     program: Program, distances: Distances, memory: Memory, in_parts: bool = False
 ) -> Program:
     """With `in_parts`, slabs are all that threads can share, so small frames get some too."""
-    if any(apart for _, apart in distances):
+    # Outs that interleave, as a record's members do, are written whole and in order.
+    interleaved = {slot for pair, apart in distances if apart for slot in pair}
+    if any(program.slots[slot].role != "out" for slot in interleaved):
         return program
-    homes = list(range(len(program.slots)))  # one number for all slots that start at one address
+    homes = list(range(len(program.slots)))  # one number for all slots that overlap
     for (first, second), _ in distances:
         old, new = homes[first], homes[second]
         homes = [new if home == old else home for home in homes]
+    uncut = {homes[slot] for slot in interleaved}
 
     builder, rest = Builder(program.slots), list(program.passes)
     while rest:
         own, least, best = memory, LEAST_BYTES, None
         if in_parts and samples(rest[0].outputs):
             own, least = memory._replace(second_cache=min(memory.second_cache, _bytes(rest[0]))), 0
-        groups = (_Group(program.slots, homes, rest, loops) for loops in _slabs(rest, own))
+        groups = (_Group(program.slots, homes, uncut, rest, loops) for loops in _slabs(rest, own))
         for group in groups if _is_seed(rest[0], program.slots, least) else ():
             best = group if not best or group.saved > best.saved else best
             if best.saved and not any(_bytes(step) >= LEAST_BYTES for step in best.after):
@@ -151,10 +154,11 @@ class _Group:
         self,
         slots: Sequence[Slot],
         homes: Sequence[int],
+        uncut: set[int],
         passes: Sequence[Pass],
         loops: tuple[_Loop, ...],
     ) -> None:
-        self.slots, self.homes = slots, homes
+        self.slots, self.homes, self.uncut = slots, homes, uncut
         self.before, self.cuts, self.after = list[Pass](), list[_Cut](), list[Pass]()
         self.counts = tuple(loop.count for loop in loops)
         self.windows: dict[int, tuple[_Window, ...] | None] = {}  # for each home that is written
@@ -201,6 +205,8 @@ class _Group:
 
     def _join(self, cut: _Cut) -> bool:
         step, homes = cut.step, self.homes
+        if any(homes[view.slot] in self.uncut for view in step.views):
+            return False
         if not all(_is_cut_evenly(view, cut.loops) for view in _moving(step)):
             return False
         windows = {homes[view.slot]: _windows(view, cut.loops) for view in _writes(step)}
