@@ -8,12 +8,14 @@ from functools import partial
 from statistics import geometric_mean
 from typing import NamedTuple
 
+import gguf
 import numpy as np
 import torch
 
 import ndlayout as nl
 from tests.support import runtimes
-from tests.support.weights import EXACT, SEARCHED, rms
+from tests.support.ggml import IN_GGML, READ_ONLY
+from tests.support.weights import SEARCHED, rms
 
 from . import report
 from .timing import aligned, plain_copies
@@ -74,7 +76,7 @@ def _torchao(x, w, out):
 
 
 _PEERS = {
-    **{f"gguf:{type}": partial(_ggml, type) for type in EXACT + SEARCHED},
+    **{f"gguf:{type}": partial(_ggml, type) for type in IN_GGML},
     "awq:group=128": _awq,
     "compressed-tensors:bits=4,group=128": partial(
         _compressed, format="pack-quantized", num_bits=4, group_size=128
@@ -96,8 +98,23 @@ CASES = [
     Case(scheme, encodes)
     for encodes, lacking in ((False, "onnx"), (True, "awq"))
     for scheme in _PEERS
-    if not scheme.startswith(lacking)
+    if not scheme.startswith(lacking) and not (encodes and scheme[5:] in READ_ONLY)
 ]
+
+
+def _of_random_blocks(type, ours, theirs):
+    """For what only ggml encodes, and slowly."""
+    shape = gguf.quant_shape_to_byte_shape(SHAPE, gguf.GGMLQuantizationType[type])
+    data = np.random.default_rng(0).integers(0, 256, shape, "u1")
+    if type == "Q8_K":  # subnormal scales would slow both
+        data.reshape(-1, 292)[:, 3] = 0x3C
+    w = nl.weights.wrap(f"gguf:{type}", {"data": data}, SHAPE)
+    calls = {
+        "ndlayout": partial(w.decode, out=ours),
+        "ggml": partial(runtimes.ggml_decode, type, data, theirs),
+    }
+    assert np.array_equal(*(call() for call in calls.values()), equal_nan=True)
+    return calls | plain_copies(ours.nbytes + w.nbytes)
 
 
 def contenders(case):
@@ -105,6 +122,8 @@ def contenders(case):
     shape = SEARCHED_SHAPE if case.encodes and case.scheme[5:] in SEARCHED else SHAPE
     x, ours, theirs = (aligned(shape, np.float32) for _ in range(3))
     np.random.default_rng(0).standard_normal(dtype=np.float32, out=x)
+    if (type := case.scheme[5:]) in READ_ONLY:
+        return _of_random_blocks(type, ours, theirs)
     w = nl.weights.encode(x, case.scheme)
     with warnings.catch_warnings(action="ignore"):
         peer, decode, encode = _PEERS[case.scheme](x, w, theirs)

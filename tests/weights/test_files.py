@@ -54,7 +54,7 @@ def test_a_gguf_file_comes_back_byte_for_byte(mmap):
     experts, values = loaded["experts"], gguf.dequantize(theirs.data, KINDS.Q5_1)
     assert (experts.scheme, experts.tensors["data"].flags.writeable) == ("gguf:Q5_1", not mmap)
     oracle.assert_same_bits(experts[1], values[1])
-    assert (loaded["ternary"].dtype, loaded["ternary"].shape) == ("TQ2_0", X.shape)
+    assert (loaded["ternary"].scheme, loaded["ternary"].shape) == ("gguf:TQ2_0", X.shape)
     assert loaded.metadata["small"] == -3 and loaded.metadata["tokenizer.ggml.tokens"][1] == "é"
     nl.save("saved.gguf", loaded)
     run("convert m.gguf converted.gguf")
@@ -102,9 +102,9 @@ def test_metadata_of_pythons_types():
 def test_encoding_and_decoding_a_gguf_file():
     write_gguf()
     report = " ".join(run("convert m.gguf q.gguf --encode gguf:q4_k").stdout.split())
-    assert "not a matrix" in report and "has 100" in report and "2 converted" in report
+    assert "not a matrix" in report and "has 100" in report and "3 converted" in report
     reader = gguf.GGUFReader("q.gguf")
-    assert [t.tensor_type.name for t in reader.tensors] == ["F32", "Q4_K", "F32", "Q4_K", "TQ2_0"]
+    assert [t.tensor_type.name for t in reader.tensors] == ["F32", "Q4_K", "F32", "Q4_K", "Q4_K"]
     assert reader.fields["general.file_type"].contents() == 14 and "nested" in reader.fields
     run("convert q.gguf f.gguf --decode --dtype f16")
     decoded = nl.load("f.gguf")

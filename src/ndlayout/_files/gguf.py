@@ -36,30 +36,34 @@ _PLAIN = {
     1: "float16",
     28: "float64",
     30: "bfloat16",
+    43: "float8_e4m3fn",
     24: "int8",
     25: "int16",
     26: "int32",
     27: "int64",
 }
-# Each block type's number, and the values and the bytes of a block.
 # fmt: off
-_BLOCKED = {
-    "Q4_0": (2, 32, 18), "Q4_1": (3, 32, 20), "Q5_0": (6, 32, 22), "Q5_1": (7, 32, 24),
-    "Q8_0": (8, 32, 34), "Q8_1": (9, 32, 36), "Q2_K": (10, 256, 84), "Q3_K": (11, 256, 110),
-    "Q4_K": (12, 256, 144), "Q5_K": (13, 256, 176), "Q6_K": (14, 256, 210), "Q8_K": (15, 256, 292),
-    "IQ2_XXS": (16, 256, 66), "IQ2_XS": (17, 256, 74), "IQ3_XXS": (18, 256, 98),
-    "IQ1_S": (19, 256, 50), "IQ4_NL": (20, 32, 18), "IQ3_S": (21, 256, 110), "IQ2_S": (22, 256, 82),
-    "IQ4_XS": (23, 256, 136), "IQ1_M": (29, 256, 56), "TQ1_0": (34, 256, 54),
-    "TQ2_0": (35, 256, 66), "MXFP4": (39, 32, 17), "NVFP4": (40, 64, 36), "Q1_0": (41, 128, 18),
+_NAMES = {
+    2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0", 9: "Q8_1", 10: "Q2_K", 11: "Q3_K",
+    12: "Q4_K", 13: "Q5_K", 14: "Q6_K", 15: "Q8_K", 16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS",
+    19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S", 22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 34: "TQ1_0",
+    35: "TQ2_0", 39: "MXFP4", 40: "NVFP4", 41: "Q1_0", 42: "Q2_0",
 }
 # What "general.file_type" says of a file whose weights are mostly of one type.
 FILE_TYPES = {
-    "float32": 0, "float16": 1, "bfloat16": 32, "gguf:Q4_0": 2, "gguf:Q4_1": 3, "gguf:Q8_0": 7,
-    "gguf:Q5_0": 8, "gguf:Q5_1": 9, "gguf:Q2_K": 10, "gguf:Q3_K": 11, "gguf:Q4_K": 14,
-    "gguf:Q5_K": 16, "gguf:Q6_K": 18, "gguf:IQ4_NL": 25, "gguf:IQ4_XS": 30, "gguf:MXFP4": 38,
+    "float32": 0, "float16": 1, "bfloat16": 32, "float8_e4m3fn": 42, "gguf:Q4_0": 2, "gguf:Q4_1": 3,
+    "gguf:Q8_0": 7, "gguf:Q5_0": 8, "gguf:Q5_1": 9, "gguf:Q2_K": 10, "gguf:Q3_K": 11,
+    "gguf:Q4_K": 14, "gguf:Q5_K": 16, "gguf:Q6_K": 18, "gguf:IQ2_XXS": 19, "gguf:IQ2_XS": 20,
+    "gguf:IQ3_XXS": 23, "gguf:IQ1_S": 24, "gguf:IQ4_NL": 25, "gguf:IQ3_S": 26, "gguf:IQ2_S": 29,
+    "gguf:IQ4_XS": 30, "gguf:IQ1_M": 31, "gguf:TQ1_0": 36, "gguf:TQ2_0": 37, "gguf:MXFP4": 38,
+    "gguf:NVFP4": 39, "gguf:Q1_0": 40, "gguf:Q2_0": 41,
 }
 # fmt: on
-_NAMES = {number: name for name, (number, _, _) in _BLOCKED.items()}
+# Each block type's number, and the values and the bytes of a block.
+_BLOCKED = {
+    name: (number, BLOCKS[name].size, BLOCKS[name].record.itemsize)
+    for number, name in _NAMES.items()
+}
 
 
 def read(reader: Reader, open_part: Callable[[Path], Reader]) -> Contents:
@@ -220,7 +224,7 @@ def _tensor(reader: Reader, start: int, room: int, name: str, shape: Shape, kind
             )
         rows: Shape = (*shape[:-1], shape[-1] // values * nbytes)
         size: int = math.prod(shape)
-        if type in BLOCKS and size:
+        if size:
             data = InFile(reader, start, Layout("C", rows), np.dtype(np.uint8))
             return Tensor.of_weight(Decoded(f"gguf:{type}", shape, {"data": data}))
         room = size // values * nbytes

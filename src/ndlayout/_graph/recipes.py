@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _expr as expr
 from .._dtypes import NUMBERS, NDArray
-from . import values
+from . import gathers, values
 from .calls import Rule, compute
 from .elementwise import as_value
 from .tracer import Trace, Tracer
@@ -35,6 +35,11 @@ def stored(x: Any) -> Any:
 def lookup(table: NDArray, index: Any) -> Any:
     """From 16 float32 or int32, which stay in registers. `index` is int32, and counts modulo 16."""
     return compute(_lookup, (index,), dtype=table.dtype, entries=table.tobytes())
+
+
+def taken(table: NDArray, index: Any) -> Any:
+    """From a constant vector of any length, in memory. An index past its end gives the last."""
+    return compute(gathers.take, (table, index), axis=0, mode="clip")
 
 
 def narrow_sum(x: Any, axis: int, keepdims: bool = False) -> Any:
