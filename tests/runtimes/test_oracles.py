@@ -10,7 +10,7 @@ import ndlayout as nl
 from ndlayout.weights import encode, wrap
 from tests.support import oracle, runtimes
 from tests.support.runtimes import as_torch, ggml_decode, ggml_encode
-from tests.support.weights import EXACT, SEARCHED, rms
+from tests.support.weights import EXACT, SEARCHED, assert_same_tensors, rms
 
 pytestmark = pytest.mark.usefixtures("jit")
 
@@ -117,17 +117,22 @@ def test_onnx_runtime_runs_matmul_n_bits(ragged, bits, group, sym):
 
 @pytest.mark.parametrize("columns", [576, 99])
 @pytest.mark.parametrize("twice", [False, True])
-def test_bitsandbytes(ragged, columns, twice):
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+def test_bitsandbytes(ragged, kind, columns, twice):
     from bitsandbytes import functional as bnb
 
     x = ragged[:, :columns].copy()
-    codes, state = bnb.quantize_4bit(torch.tensor(x), quant_type="nf4", compress_statistics=twice)
-    theirs, ours = bnb.dequantize_4bit(codes, state), encode(x, "bnb:nf4")
-    assert np.array_equal(
-        wrap("bnb:nf4", {"weight": codes, **state.as_dict(packed=True)}, x.shape).decode(), theirs
-    )
+    codes, state = bnb.quantize_4bit(torch.tensor(x), quant_type=kind, compress_statistics=twice)
+    theirs, ours = bnb.dequantize_4bit(codes, state), encode(x, f"bnb:{kind}")
+    wrapped = wrap(ours.scheme, {"weight": codes, **state.as_dict(packed=True)}, x.shape)
+    assert np.array_equal(wrapped.decode(), theirs)
+    assert_same_tensors(encode(theirs.bfloat16(), like=wrapped), wrapped)
+    x[7, 3], x[100] = 100, 3 * x[100]
+    grown = encode(np.where(x == ragged[:, :columns], theirs, x), like=wrapped)
+    assert abs(grown[7, 3] - 100) < 1 and rms(grown[100] - x[100]) < 0.2 * rms(x[100])
+    x = ragged[:, :columns]
     assert_as_close(ours.decode(), theirs, x)
-    for w in ours, with_random(ours, "weight"):
+    for w in ours, grown, with_random(ours, "weight"):
         parts = as_torch(w.tensors)
         codes, state = parts.pop("weight"), bnb.QuantState.from_dict(parts, "cpu")
         assert np.array_equal(w.decode(), bnb.dequantize_4bit(codes, state))

@@ -33,3 +33,12 @@ def weight(shape, outlier=9.0):
 
 def rms(values):
     return float(np.sqrt(np.mean(np.square(np.asarray(values, "f8")))))
+
+
+def assert_same_tensors(actual, expected):
+    """Of two Encoded."""
+    assert (actual.scheme, list(actual.tensors)) == (expected.scheme, list(expected.tensors))
+    for name, tensor in expected.tensors.items():
+        other = actual.tensors[name]
+        assert (other.dtype, other.shape) == (tensor.dtype, tensor.shape), name
+        assert other.tobytes() == tensor.tobytes(), name

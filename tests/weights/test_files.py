@@ -193,9 +193,11 @@ def test_a_checkpoint_is_encoded_recognised_and_decoded(scheme, part, method):
 def test_the_inputs_config_is_kept_for_it_and_shards_list_the_parts():
     write_model()
     report = run(f"convert in/model.safetensors in/q.{INDEX} --encode awq --shard-size 99").stdout
-    assert "q.model.index.config.json" in report and "quant" not in Path("in/config.json").read_text()
+    assert (
+        "q.model.index.config.json" in report and "quant" not in Path("in/config.json").read_text()
+    )
     assert f"{UP}.qzeros" in json.loads(Path(f"in/q.{INDEX}").read_text())["weight_map"]
-    run(f"convert in/q.{INDEX} g.safetensors --encode gptq")
+    run(f"convert in/q.{INDEX} g.safetensors --encode gptq:version=2")
     run(f"compare g.safetensors in/q.{INDEX} --atol 0 --rtol 0")
 
 
@@ -231,12 +233,6 @@ def test_bad_siblings_and_weights_are_named():
     assert f"'{UP}.weight'" in error and "nan at [2, 40]" in error
     assert "no weights" in run("convert m.safetensors f.safetensors --decode", 2).stderr
     assert not Path("f.safetensors").exists()
-
-
-def test_codes_that_straddle_words_are_refused_by_their_width():
-    parts = encode(X, "compressed-tensors").tensors | {"weight_packed": np.zeros((16, 24), "i4")}
-    nl.save("m.safetensors", {f"{UP}.{key}": own for key, own in parts.items()})
-    assert "bits=3 is not supported" in run("convert m.safetensors f.npz --decode", 2).stderr
 
 
 def test_converting_takes_little_memory():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import ndlayout as nl
-from ndlayout.weights import _encoded, encode, wrap
+from ndlayout.weights import _filling, encode, wrap
 from tests.support import oracle
 from tests.support.arrays import disguised
 from tests.support.weights import EXACT, OTHERS, SEARCHED, rms, weight
@@ -99,7 +99,7 @@ def by_definition(w):
 
 @pytest.mark.parametrize(("scheme", "error"), OTHERS.items())
 def test_encoding_and_random_bytes(engine, monkeypatch, scheme, error):
-    monkeypatch.setattr(_encoded, "SLAB", 128 * 352)
+    monkeypatch.setattr(_filling, "SLAB", 128 * 352)
     rng, x = np.random.default_rng(0), weight((144, 352), outlier=0.2)
     w = encode(disguised(rng, x), scheme)
     assert (w.scheme, w.shape) == (scheme, x.shape) and not w[0][:256].any()
@@ -167,48 +167,18 @@ def test_a_few_rows_cost_only_themselves():
 
 
 @pytest.mark.parametrize(
-    "schemes",
-    [
-        [
-            "awq:group=128",
-            "gptq:bits=4,group=128",
-            "compressed-tensors:bits=4,group=64",
-            "onnx:MatMulNBits,bits=8,group=32",
-        ],
-        ["gguf:Q4_0", "gptq:bits=4,group=32", "compressed-tensors:bits=4,group=32", "gguf:Q4_0"],
-        ["gptq:bits=8,group=-1,sym=1", "gguf:Q8_0", "onnx:MatMulNBits,bits=8,group=32"],
-        ["compressed-tensors:bits=2,group=128", "awq:group=128"],
-        ["gguf:MXFP4", "mxfp4:tiled=1", "mxfp4", "gguf:MXFP4"],
-        ["nvfp4", "nvfp4:tiled=1", "nvfp4"],
-    ],
-    ids=lambda schemes: schemes[0],
-)
-def test_repacking_loses_nothing(monkeypatch, schemes):
-    w = encode(weight((48, 352)).astype("f2"), schemes[0])
-    values = w.decode()
-    monkeypatch.delattr(_encoded, "fill")
-    for scheme in schemes[1:]:
-        w = w.to(scheme)
-        assert w.scheme == scheme and np.array_equal(w.decode(), values)
-
-
-def test_what_cannot_be_repacked_is_encoded_again():
-    w = encode(weight((16, 256)), "gptq")
-    np.random.default_rng(0).shuffle(w.tensors["g_idx"])
-    w = wrap("gptq", w.tensors, w.shape)
-    assert np.array_equal(w.to("compressed-tensors").decode(), w.decode())
-    for scheme in "awq", "gguf:Q4_0", "fp8":
-        assert np.array_equal(w.to(scheme).decode(), encode(w.decode(), scheme).decode())
-
-
-@pytest.mark.parametrize(
     "scheme",
     [
         *(f"gguf:{t}" for t in ("Q4_0", "Q4_1", "Q8_0", "MXFP4", "Q4_K", "Q6_K")),
         "awq",
         "compressed-tensors",
         "bnb:nf4",
+        "bnb:int8",
+        "int8:sym=0",
+        "mlx",
+        "mlx:nvfp4",
         "mxfp4",
+        "mxfp8",
         "nvfp4",
         "fp8",
     ],
@@ -229,7 +199,11 @@ def test_what_is_refused():
         (lambda: encode(x * 1e30, "gguf:Q8_0"), "too large for the scales"),
         (lambda: encode(x, "q4"), "unknown; use one of gguf:Q4_0"),
         (lambda: encode(x, "Q4_K_M"), r"did you mean gguf:Q4_K\?"),
-        (lambda: encode(x, "gptq:bits=3"), "use 2, 4 or 8"),
+        (lambda: encode(x, "gptq:bits=9"), "use 2, 3, 4, 5, 6, 7, 8"),
+        (lambda: encode(x, "gptq:bits=3"), "multiple of 32 rows"),
+        (lambda: encode(x, "gptq:version=3"), "must be 1 or 2"),
+        (lambda: encode(x, "mlx:group=16"), "32, 64 or 128"),
+        (lambda: encode(x * 1e3, "mlx:nvfp4"), "too large for the scales"),
         (lambda: encode(x, "gptq:size=3"), "no option 'size'; it takes bits, group"),
         (lambda: encode(x[0], "awq"), r"\(out, in\), not \(576,\)"),
         (lambda: encode(x.astype(int), "awq"), "pass floats"),

@@ -17,7 +17,7 @@ from .._files.errors import quoted
 from .._files.folder import config_of, overlap, owns_config, private_config
 from .._files.journal import entry_of
 from .._files.tensors import Tensor
-from ..weights import _affine, _floats
+from ..weights import _affine, _bnb, _floats, _scaled
 from ..weights._schemes import parse
 from .terminal import warn
 
@@ -154,7 +154,7 @@ def _described(weights: Sequence[Decoded], left: Sequence[str]) -> dict[str, Any
             "version": "gemm",
             "modules_to_not_convert": list(left),
         }
-    if isinstance(codec, _floats.Nf4):
+    if isinstance(codec, _bnb.Nf4):
         return {
             "quant_method": "bitsandbytes",
             "load_in_4bit": True,
@@ -180,7 +180,7 @@ def _described(weights: Sequence[Decoded], left: Sequence[str]) -> dict[str, Any
             "scale_dtype": f"torch.{codec.scale_dtypes[0]}",
         }
         own["strategy"] = "group" if codec.kind == "mx" else "tensor_group"
-    elif isinstance(codec, _floats.Fp8):
+    elif isinstance(codec, _scaled.Fp8):
         format, named = "float-quantized", codec.block in ("tensor", "channel")
         own |= {"num_bits": 8, "strategy": codec.block if named else "block"}
         own |= {} if named else {"block_structure": list(codec.sides((0, 0)))}

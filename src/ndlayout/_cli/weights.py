@@ -13,7 +13,7 @@ from .._files.encoding import Encoder
 from .._files.errors import naming_tensor, quoted
 from .._files.tensors import Contents, Tensor
 from .._layout.errors import Shape
-from ..weights._encoded import check_shape
+from ..weights._roles import check_shape
 from ..weights._schemes import parse
 from .terminal import progress_bar, warn
 
@@ -58,7 +58,7 @@ def encoded(
         for name, tensor in tensors.items():
             if not notes[name]:
                 with naming_tensor(name):
-                    results[name] = encoder.encoded(tensor, scheme)
+                    results[name] = encoder.encoded(tensor, scheme, lossy=True)
                 advance(tensor.layout.size)
     return results, notes
 

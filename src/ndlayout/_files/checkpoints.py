@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._layout.errors import Shape
-from ..weights import _floats
+from ..weights import _bnb, _floats
 from ..weights._schemes import parse
 from .decoded import Decoded
 from .errors import naming_file, naming_tensor, quoted
@@ -200,12 +200,12 @@ def _nf4(parts: _Parts, config: _Config) -> _Reading:
         raise ValueError("of bitsandbytes, NF4 is supported and FP4 is not; use an NF4 checkpoint")
     if parts["absmax"].dtype == np.uint8:
         _need(parts, "nested_absmax", "nested_quant_map")
-    state = _floats.state_of(np.asarray(parts[_floats.NF4_STATE].fetch()))
+    state = _bnb.state_of(np.asarray(parts[_bnb.NF4_STATE].fetch()))
     shape = state.get("shape")
     if not isinstance(shape, list) or not all(
         type(extent) is int and extent > 0 for extent in shape
     ):
-        raise ValueError(f"its {_floats.NF4_STATE} has no shape; download it again")
+        raise ValueError(f"its {_bnb.NF4_STATE} has no shape; download it again")
     return f"bnb:nf4,block={state.get('blocksize')}", tuple(shape)
 
 
@@ -241,7 +241,7 @@ def _named(*keys: str, prefix: str = "") -> dict[str, str]:
 
 _SCALES = "weight_scale", "weight_global_scale", "weight_scale_2"
 _FP4_STATE = "quant_state.bitsandbytes__fp4"
-_NF4 = "absmax", "quant_map", _floats.NF4_STATE, _FP4_STATE, "nested_absmax", "nested_quant_map"
+_NF4 = "absmax", "quant_map", _bnb.NF4_STATE, _FP4_STATE, "nested_absmax", "nested_quant_map"
 # How the codes' name ends, how their dtype's begins, how to read them, and their siblings' endings.
 _KINDS: list[tuple[str, str | tuple[str, ...], Any, dict[str, str]]] = [
     (".qweight", ("int32", "uint32"), _gptq_or_awq, _named("qzeros", "scales", "g_idx")),

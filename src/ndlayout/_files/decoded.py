@@ -11,7 +11,7 @@ from .._layout import Layout
 from .._layout.errors import Shape
 from .._layout.slabs import boxes
 from ..weights import Encoded, wrap
-from ..weights._encoded import roles_of
+from ..weights._roles import roles_of
 from .reader import Reader
 from .slabs import Endpoint
 from .sources import InFile, InMemory, SlabBuffer, Slabs

@@ -1,27 +1,34 @@
 """Encodes tensors slab by slab into a temporary file, so that no weight need fit in memory."""
 
+import math
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
-from typing import IO
+from typing import IO, TypeAlias
 
 import numpy as np
 
 from .. import _dtypes, _platform
 from .._array.array import Array
 from .._array.assignment import asarray
-from .._dtypes import NDArray
+from .._dtypes import DType, NDArray
 from .._layout import Layout
 from .._layout.axis import Offsets
+from .._layout.errors import Shape
 from .._llvm.target import whole_lines
-from ..weights._codec import Codec
-from ..weights._encoded import fill, repacked, rows_in_slab, slabs_of
+from ..weights._codec import Codec, LossError, Source, Tensors, peak_of
+from ..weights._encoded import check_alike, repacked
+from ..weights._filling import fill, refill, rows_in_slab, slabs_of
+from ..weights._roles import by_role, check_shape
 from ..weights._schemes import parse
 from .decoded import Decoded
-from .regions import Gather, read_runs, write_runs
+from .regions import Gather, read_runs
 from .sources import InFile, SlabBuffer
 from .tensors import Tensor
+
+_Parts: TypeAlias = dict[str, InFile]
 
 
 class Encoder:
@@ -30,27 +37,48 @@ class Encoder:
     def __init__(self, file: IO[bytes]) -> None:
         self._descriptor, self.size = file.fileno(), 0
 
-    def encoded(self, tensor: Tensor, scheme: str) -> Tensor:
-        codec, shape, parts = parse(scheme)[1], tensor.layout.shape, {}
-        if tensor.weight and (given := repacked(tensor.weight.borrowed(), scheme)):
-            for key, own in given.items():
-                parts[key] = self._added(own.shape, own.dtype)
-                write_runs(
-                    self._descriptor, own.reshape(-1).view(np.uint8), np.array([parts[key].start])
-                )
-            return Tensor.of_weight(Decoded(scheme, shape, parts))
+    def encoded(
+        self,
+        tensor: Tensor,
+        scheme: str,
+        *,
+        lossy: bool = False,
+        dtype: DType | None = None,
+        peak: float | None = None,
+    ) -> Tensor:
+        """In just that scheme. An encoded weight is repacked, or else raises a LossError.
 
-        first = self.size = self.size + -self.size % mmap.ALLOCATIONGRANULARITY
-        for key, kind in codec.stored(shape, tensor.dtype).items():
-            if kind.written:
-                parts[key] = self._added(kind.shape, _dtypes.resolve(kind.dtypes[0]))
-        _platform.reserve(self._descriptor, first, self.size - first)
-        pages = mmap.mmap(self._descriptor, self.size - first, offset=first)
-        arrays = {
-            k: np.ndarray(p.layout.shape, p.dtype, pages, p.start - first) for k, p in parts.items()
+        `dtype` is the model's, by default the tensor's. `peak` is the magnitude that a scale for
+        the whole tensor is to reach, so that several weights can have the same.
+        """
+        (scheme, codec), shape = parse(scheme), tensor.layout.shape
+        check_shape(scheme, shape)
+        if tensor.weight:
+            try:
+                weight = repacked(tensor.weight.borrowed(), scheme)
+            except LossError:
+                if not lossy:
+                    raise
+            else:
+                parts, _ = self._copied(by_role(scheme, shape, weight.tensors))
+                return Tensor.of_weight(Decoded(scheme, shape, parts))
+        source = Source(partial(_rows, tensor, codec), dtype or tensor.dtype, peak)
+        kinds = {
+            key: (kind.shape, _dtypes.resolve(kind.dtypes[0]))
+            for key, kind in codec.stored(shape, source.dtype).items()
+            if kind.written
         }
-        fill(scheme, arrays, shape, partial(_rows, tensor, codec))
+        parts, arrays = self._reserved(kinds)
+        fill(scheme, arrays, shape, source)
         return Tensor.of_weight(Decoded(scheme, shape, parts))
+
+    def encoded_like(self, tensor: Tensor, like: Decoded) -> Tensor:
+        """As `encode(x, like=w)`. The parts keep their names."""
+        check_alike(tensor.layout.shape, like.shape)
+        parts, arrays = self._copied(like.borrowed().tensors)
+        slabs = partial(_rows, tensor, parse(like.scheme)[1])
+        refill(like.scheme, by_role(like.scheme, like.shape, arrays), like.shape, slabs)
+        return Tensor.of_weight(replace(like, parts=parts))
 
     def head(self, nbytes: int) -> bytes:
         return _platform.first_bytes(self._descriptor, nbytes)
@@ -66,10 +94,30 @@ class Encoder:
     def _gather(self, buffer: NDArray, starts: Offsets) -> None:
         read_runs(self._descriptor, buffer, starts)
 
-    def _added(self, shape: tuple[int, ...], dtype: _dtypes.DType) -> InFile:
-        part = InFile(self, self.size, Layout("C", shape), dtype)
-        self.size += whole_lines(part.layout.size * dtype.itemsize)
-        return part
+    def _reserved(self, kinds: Mapping[str, tuple[Shape, DType]]) -> tuple[_Parts, Tensors]:
+        """Parts that hold zeros, and their memory."""
+        first = self.size = self.size + -self.size % mmap.ALLOCATIONGRANULARITY
+        parts = {}
+        for key, (shape, dtype) in kinds.items():
+            parts[key] = InFile(self, self.size, Layout("C", shape), dtype)
+            self.size += whole_lines(math.prod(shape) * dtype.itemsize)
+        _platform.reserve(self._descriptor, first, self.size - first)
+        pages = mmap.mmap(self._descriptor, self.size - first, offset=first)
+        return parts, {
+            key: np.ndarray(part.layout.shape, part.dtype, pages, part.start - first)
+            for key, part in parts.items()
+        }
+
+    def _copied(self, tensors: Tensors) -> tuple[_Parts, Tensors]:
+        parts, arrays = self._reserved({key: (t.shape, t.dtype) for key, t in tensors.items()})
+        for key, tensor in tensors.items():
+            arrays[key][...] = tensor
+        return parts, arrays
+
+
+def largest_magnitude(tensor: Tensor) -> float:
+    """For `peak=`. It reads the tensor slab by slab."""
+    return peak_of(partial(_rows, tensor, Codec()))
 
 
 def _rows(tensor: Tensor, codec: Codec) -> Iterator[tuple[int, Array]]:

@@ -1,7 +1,7 @@
 """An encoded weight, and the two ways to get one."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, final
 
@@ -11,16 +11,15 @@ from .. import _dtypes
 from .._array.array import Array
 from .._array.assignment import asarray
 from .._dtypes import DType, DTypeLike, NDArray
-from .._functions.creation import zeros
 from .._graph.calls import Out, Symbolic, compute, result_dtype
 from .._graph.recipes import recipe
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike, Shape, as_shape
 from .._program.devices import check_on_host
-from ._codec import Codec, Fields, Slabs, Stored, Tensors, blank
-from ._schemes import parse
-
-SLAB = 1 << 20  # elements; a search's temporaries take some 25 bytes for each
+from ._codec import FLOATS, Codec, Fields, LossError, Source, Tensors, blank
+from ._filling import fill, refill, slabs_of
+from ._roles import by_role, check_shape
+from ._schemes import following, parse
 
 
 @final
@@ -70,6 +69,11 @@ class Encoded:
         """The bytes of all its tensors: codes, scales and zero points."""
         return sum(tensor.nbytes for tensor in self._tensors.values())
 
+    @property
+    def bits_per_value(self) -> float:
+        """What it stores for each element of the float weight, scales and zero points included."""
+        return 8 * self.nbytes / self.size
+
     def decode(
         self, dtype: DTypeLike | None = None, *, layout: LayoutLike | None = None, out: Out = None
     ) -> Array:
@@ -107,19 +111,22 @@ class Encoded:
             return result[*[slice(None)] * kept, *rest]
         return result[*np.indices(shape[:kept], sparse=True), *rest]
 
-    def to(self, scheme: str) -> "Encoded":
-        """In another scheme. If both can hold the codes, they are only repacked, and lose nothing.
+    def to(self, scheme: str, lossy: bool = False) -> "Encoded":
+        """The same values in another scheme. Options that it leaves out follow this weight.
 
-        Otherwise the values are decoded and encoded again, which adds an error.
+        If it cannot hold them exactly, this raises. With `lossy`, they are then encoded again,
+        which adds an error.
         """
-        name, codec = parse(scheme)
-        if codec == self._codec:
-            return self
-        check_shape(name, self._shape)
-        if (tensors := repacked(self, name)) is None:
-            tensors = blank(codec, self._shape, np.dtype(np.float32))
-            fill(name, tensors, self._shape, lambda: slabs_of(codec, self))
-        return wrap(name, tensors, self._shape)
+        name, codec = parse(resolved(scheme, self))
+        try:
+            return repacked(self, name)
+        except LossError as error:
+            if not lossy:
+                raise LossError(f"{error}; pass lossy=True to quantise it again") from None
+        dtype = np.dtype(np.float32)
+        if type(codec) is type(self._codec) and "scales" in self._fields:
+            dtype = scales if (scales := self._fields["scales"].dtype).name in FLOATS else dtype
+        return _encoded(self, name, dtype)
 
     def __len__(self) -> int:
         return self._shape[0]
@@ -165,44 +172,85 @@ class _Frame:
         return _made(self.scheme, self.shape, {}, dict(zip(self.names, fields)))
 
 
-def encode(x: Any, scheme: str) -> Encoded:
+def encode(x: Any, scheme: str | None = None, *, like: Encoded | None = None) -> Encoded:
     """Quantises a float weight of shape (out, in) by rounding to nearest, with no calibration.
+
+    `like` stands in for the scheme. The result keeps that weight's scales and zero points wherever
+    they still reach the values, and its codes wherever the values are the same.
 
     >>> w = encode(np.linspace(-1, 1, 128).reshape(2, 64), "gguf:Q8_0")
     >>> w, w.tensors["data"].shape
     (<Encoded gguf:Q8_0, shape (2, 64), 136 bytes>, (2, 68))
     """
-    (name, codec), array = parse(scheme), asarray(x)
-    if isinstance(array, Symbolic):
+    if (scheme is None) == (like is None):
+        raise TypeError("encode: pass either a scheme, or like= for that of another weight")
+    if isinstance(array := asarray(x), Symbolic):
         raise TypeError("encode: a fused function can only decode; encode its result outside")
     check_on_host(array, "encode")
     if not _dtypes.is_floating(array.dtype):
         raise TypeError(f"encode: the weight is {array.dtype}; pass floats")
-    check_shape(name, array.shape)
-    tensors = blank(codec, array.shape, array.dtype)
-    fill(name, tensors, array.shape, lambda: slabs_of(codec, array))
-    return wrap(name, tensors, array.shape)
+    if scheme is not None:
+        return _encoded(array, parse(scheme)[0], array.dtype)
+    if not isinstance(like, Encoded):
+        raise TypeError(f"encode: like= must be an Encoded, not {type(like).__name__}")
+    check_alike(array.shape, like.shape)
+    tensors = {key: tensor.copy() for key, tensor in like._tensors.items()}
+    roles = by_role(like.scheme, like.shape, tensors)
+    refill(like.scheme, roles, like.shape, lambda: slabs_of(like._codec, array))
+    return wrap(like.scheme, tensors, like.shape)
 
 
 def wrap(scheme: str, tensors: Mapping[str, Any], shape: IntsLike) -> Encoded:
-    """A runtime's own tensors as a weight of that shape, (out, in). Nothing is copied."""
+    """A runtime's own tensors as a weight of that shape, (out, in). It shares their memory."""
     (name, codec), shape = parse(scheme), as_shape(shape)
     if not isinstance(tensors, Mapping):
         raise TypeError(f"wrap: tensors must be a dict by name, not {type(tensors).__name__}")
-    given = {key: np.asarray(asarray(tensor)) for key, tensor in tensors.items()}
-    roles = roles_of(name, shape, {key: (own.shape, own.dtype) for key, own in given.items()})
-    # Only a tensor with gaps is copied.
-    ordered = {
-        role: np.ascontiguousarray(given[key]).reshape(-1).view(dtype).reshape(own)
-        for role, (key, own, dtype) in roles.items()
-    }
-    return _made(name, shape, given, codec.fields(ordered, shape))
+    arrays = {key: np.asarray(asarray(tensor)) for key, tensor in tensors.items()}
+    return _made(name, shape, arrays, codec.fields(by_role(name, shape, arrays), shape))
 
 
-def repacked(weight: Encoded, scheme: str) -> Tensors | None:
-    """None unless the scheme can hold the weight's codes and scales as they are."""
-    codes = weight._codec.codes(weight._fields)
-    return codes and parse(scheme)[1].repacked(codes, weight.shape)
+def resolved(scheme: str, weight: Encoded) -> str:
+    """The scheme, in which the options that it leaves out follow the weight."""
+    return following(scheme, *_traits(weight))
+
+
+def is_symmetric(weight: Encoded) -> bool:
+    """Whether its codes are integers whose zero points are all in the middle."""
+    return bool(_traits(weight)[1].get("sym"))
+
+
+def repacked(weight: Encoded, scheme: str) -> Encoded:
+    """The same values in just that scheme, or a LossError."""
+    name, codec = parse(scheme)
+    check_shape(name, weight.shape)
+    if codec == weight._codec and codec.describes(weight._fields):
+        return weight
+    try:
+        codes = weight._codec.codes(weight._fields, weight._codec.matrix(weight.shape)[1])
+        if codes and (tensors := codec.repacked(codes, weight.shape)):
+            return wrap(name, tensors, weight.shape)
+        reason = "their codes stand for different values"
+        if codes and codes.kind == codec.kind and codes.groups is not None:
+            reason = "its columns are in shuffled groups (act-order)"
+    except LossError as error:
+        reason = str(error)
+    raise LossError(f"{weight.scheme} cannot be repacked as {name} without loss: {reason}")
+
+
+def check_alike(shape: Shape, like: Shape) -> None:
+    if shape != like:
+        raise ValueError(f"encode: the weight has shape {shape}, but like= has {like}")
+
+
+def _encoded(x: Array | Encoded, scheme: str, dtype: DType) -> Encoded:
+    check_shape(scheme, x.shape)
+    tensors = blank(codec := parse(scheme)[1], x.shape, dtype)
+    fill(scheme, tensors, x.shape, Source(lambda: slabs_of(codec, x), dtype))
+    return wrap(scheme, tensors, x.shape)
+
+
+def _traits(weight: Encoded) -> tuple[str, dict[str, Any]]:
+    return weight._codec.traits(weight._fields, weight._codec.matrix(weight.shape)[1])
 
 
 def _made(scheme: str, shape: Shape, tensors: Tensors, fields: Fields) -> Encoded:
@@ -210,110 +258,6 @@ def _made(scheme: str, shape: Shape, tensors: Tensors, fields: Fields) -> Encode
     (self._scheme, self._codec), self._shape = parse(scheme), shape
     self._tensors, self._fields = tensors, fields
     return self
-
-
-def check_shape(scheme: str, shape: Shape) -> None:
-    codec = parse(scheme)[1]
-    if not shape or 0 in shape or (len(shape) != 2 and not codec.any_rank):
-        raise ValueError(f"{scheme} needs a weight of shape (out, in), not {shape}; reshape it")
-    for extent, unit, what in zip(codec.matrix(shape), codec.units(), ("rows", "columns")):
-        if extent % unit:
-            other = (
-                "gguf:Q8_0 or gguf:Q5_0" if unit == 256 and not extent % 32 else "another scheme"
-            )
-            raise ValueError(
-                f"{scheme} needs a multiple of {unit} {what}, but shape {shape} has {extent}; "
-                f"pad it to {-(-extent // unit) * unit}, or use {other}"
-            )
-
-
-def roles_of(
-    scheme: str, shape: Shape, given: Mapping[str, tuple[Shape, DType]]
-) -> dict[str, tuple[str, Shape, DType]]:
-    """For each of the codec's tensors, which of the given it is, and how to read it."""
-    check_shape(scheme, shape)
-    roles, wanted = {}, parse(scheme)[1].stored(shape, np.dtype(np.float32))
-    for role, own in wanted.items():
-        if (key := next((key for key in (role, *own.aliases) if key in given), None)) is not None:
-            its_shape, dtype = given[key]
-            if own.any_dtype and dtype.itemsize > 1:
-                its_shape, dtype = (math.prod(its_shape) * dtype.itemsize,), np.dtype(np.uint8)
-            _check_tensor(scheme, shape, key, its_shape, dtype, own)
-            roles[role] = key, its_shape if own.any_shape else own.shape, dtype
-        elif not own.optional:
-            raise ValueError(
-                f"{scheme} needs the tensor {role!r}, which is not among {list(given)}; add it, or "
-                "check the scheme"
-            )
-    if unknown := given.keys() - {key for key, *_ in roles.values()}:
-        raise ValueError(
-            f"{scheme} has no tensor {min(unknown)!r}; it takes {', '.join(map(repr, wanted))}"
-        )
-    return roles
-
-
-def _check_tensor(
-    scheme: str, shape: Shape, key: str, its_shape: Shape, dtype: DType, own: Stored
-) -> None:
-    if _dtypes.name_of(dtype) not in own.dtypes:
-        names = " or ".join(dict.fromkeys(map(str, own.dtypes)))
-        raise TypeError(f"{scheme} needs {key!r} as {names}, but it is {dtype}; check the scheme")
-    # Tools merge or split the last axes. Any other shape of that size may be a transposition.
-    regrouped = math.prod(its_shape) == math.prod(own.shape) and (
-        len(its_shape) < 2 or its_shape[0] == own.shape[0]
-    )
-    if not (regrouped or own.any_shape):
-        raise ValueError(
-            f"{scheme} needs {key!r} of shape {own.shape} for a weight of shape {shape}, but it "
-            f"has {its_shape}; check the shape, which is (out, in), and the options"
-        )
-
-
-def rows_in_slab(codec: Codec, shape: Shape) -> int:
-    """Whole words and tiles, so that all slabs but the last have one layout."""
-    return max(
-        SLAB // codec.matrix(shape)[1] // 128 * 128, 128 if getattr(codec, "tiled", False) else 16
-    )
-
-
-def slabs_of(codec: Codec, x: Any) -> Iterator[tuple[int, Array]]:
-    """Of an Array or an Encoded."""
-    rows, columns = codec.matrix(x.shape)
-    if rows == 1:
-        yield 0, x[...].reshape(1, columns)
-        return
-    step, height = rows_in_slab(codec, x.shape), x.shape[-2]
-    for number, index in enumerate(np.ndindex(x.shape[:-2])):
-        outer = [slice(n, n + 1) for n in index]
-        for first in range(0, height, step):
-            yield number * height + first, x[*outer, first : first + step].reshape(-1, columns)
-
-
-def fill(scheme: str, tensors: Tensors, shape: Shape, slabs: Slabs) -> None:
-    """Encodes into tensors that hold zeros."""
-    codec = parse(scheme)[1]
-    codec.prepare(tensors, shape, slabs)
-    fields = codec.fields(tensors, shape)
-    names, written = tuple(fields), tuple(name for name in fields if name not in codec.prepared)
-    # An expression learns only the dtypes of the fields that it is to give.
-    blanks = {name: zeros((), dtype=fields[name].dtype) for name in written}
-    for first, slab in slabs():
-        own = {name: field[first : first + len(slab)] for name, field in fields.items()}
-        outs: Any = (None, *(own[name] for name in written))
-        args = slab, *(blanks.get(name, own[name]) for name in names)
-        fine, *_ = compute(_encode, args, outs, codec=codec, names=names, written=written)
-        if not fine:
-            raise _unfit(scheme, shape, first, slab)
-
-
-def _unfit(scheme: str, shape: Shape, first: int, slab: Array) -> ValueError:
-    values = np.asarray(slab.astype("float64"))
-    row, column = np.unravel_index(np.argmax(np.abs(values)), values.shape)  # NaN comes first
-    index = np.unravel_index((first + row) * values.shape[1] + column, shape)
-    where = f"the weight has {values[row, column]:g} at {list(map(int, index))}"
-    if np.isfinite(values[row, column]):
-        return ValueError(f"{where}, too large for the scales of {scheme}; use another scheme")
-    return ValueError(f"{where}, which {scheme} cannot hold; replace it, as np.nan_to_num does")
 
 
 def _row_numbers(shape: Shape, key: Any) -> NDArray:
@@ -335,12 +279,3 @@ def _decode(
     if not math.prod(shape):
         return fields[0].reshape(-1)[:0].astype(dtype).reshape(shape)
     return codec.decode(dict(zip(names, fields)), columns).astype(dtype).reshape(shape)
-
-
-@recipe
-def _encode(
-    x: Any, *fields: Any, codec: Codec, names: Sequence[str], written: Sequence[str]
-) -> Any:
-    given = dict(zip(names, fields))
-    found, scales = codec.encode(x.astype(np.float32), given)
-    return np.isfinite(scales).all(), *(found[name].astype(given[name].dtype) for name in written)

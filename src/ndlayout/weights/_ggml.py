@@ -53,7 +53,7 @@ class Gguf(Codec):
         checked = [(found | members)[name] for name in ("d", "m") if name in found]
         return members, reduce(np.add, (abs(own.astype(_F32)) for own in checked))
 
-    def codes(self, fields: Fields) -> Codes | None:
+    def codes(self, fields: Fields, columns: int) -> Codes | None:
         if self.type not in _SHARED:
             return None
         kind, bits, scales = _SHARED[self.type]

@@ -1,0 +1,97 @@
+"""Encodes floats into a scheme's tensors, slab by slab."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._array.array import Array
+from .._functions.creation import zeros
+from .._graph.calls import compute
+from .._graph.recipes import recipe
+from .._layout.errors import Shape
+from ._codec import Codec, Slabs, Source, Tensors, rows_of
+from ._schemes import parse
+
+SLAB = 1 << 20  # elements; a search's temporaries take some 25 bytes for each
+
+
+def rows_in_slab(codec: Codec, shape: Shape) -> int:
+    """Whole words and tiles, so that all slabs but the last have one layout."""
+    return max(
+        SLAB // codec.matrix(shape)[1] // 128 * 128, 128 if getattr(codec, "tiled", False) else 16
+    )
+
+
+def slabs_of(codec: Codec, x: Any) -> Iterator[tuple[int, Array]]:
+    """Of an Array or an Encoded."""
+    rows, columns = codec.matrix(x.shape)
+    if rows == 1:
+        yield 0, x[...].reshape(1, columns)
+        return
+    step, height = rows_in_slab(codec, x.shape), x.shape[-2]
+    for number, index in enumerate(np.ndindex(x.shape[:-2])):
+        outer = [slice(n, n + 1) for n in index]
+        for first in range(0, height, step):
+            yield number * height + first, x[*outer, first : first + step].reshape(-1, columns)
+
+
+def fill(scheme: str, tensors: Tensors, shape: Shape, source: Source) -> None:
+    """Encodes into tensors that hold zeros."""
+    codec = parse(scheme)[1]
+    codec.prepare(tensors, shape, source)
+    fields = codec.fields(tensors, shape)
+    names, written = tuple(fields), tuple(name for name in fields if name not in codec.prepared)
+    # An expression learns only the dtypes of the fields that it is to give.
+    blanks = {name: zeros((), dtype=fields[name].dtype) for name in written}
+    for first, slab in source.slabs():
+        rows = rows_of(fields, first, len(slab))
+        outs: Any = (None, *(rows[name] for name in written))
+        args = slab, *(rows | blanks).values()
+        options: Any = {"step": codec.encode, "names": names, "written": written}
+        fine, *_ = compute(_encode, args, outs, **options)
+        if not fine:
+            raise _unfit(scheme, shape, first, slab)
+    codec.write_back(fields, tensors, shape)
+
+
+def refill(scheme: str, tensors: Tensors, shape: Shape, slabs: Slabs) -> None:
+    """Encodes over a weight's tensors, changing only what the new values call for."""
+    codec = parse(scheme)[1]
+    codec.widen(tensors, shape, slabs)
+    fields = codec.fields(tensors, shape)
+    names, written = tuple(fields), codec.recoded(fields)
+    for first, slab in slabs():
+        rows = rows_of(fields, first, len(slab))
+        args = slab, *rows.values()
+        if compute(_is_unchanged, args, codec=codec, names=names):
+            continue
+        outs: Any = (None, *(rows[name] for name in written))
+        options: Any = {"step": codec.recode, "names": names, "written": written}
+        fine, *_ = compute(_encode, args, outs, **options)
+        if not fine:
+            raise _unfit(scheme, shape, first, slab)
+    codec.write_back(fields, tensors, shape)
+
+
+def _unfit(scheme: str, shape: Shape, first: int, slab: Array) -> ValueError:
+    values = np.asarray(slab.astype("float64"))
+    row, column = np.unravel_index(np.argmax(np.abs(values)), values.shape)  # NaN comes first
+    index = np.unravel_index((first + row) * values.shape[1] + column, shape)
+    where = f"the weight has {values[row, column]:g} at {list(map(int, index))}"
+    if np.isfinite(values[row, column]):
+        return ValueError(f"{where}, too large for the scales of {scheme}; use another scheme")
+    return ValueError(f"{where}, which {scheme} cannot hold; replace it, as np.nan_to_num does")
+
+
+@recipe
+def _encode(x: Any, *arrays: Any, step: Any, names: Sequence[str], written: Sequence[str]) -> Any:
+    fields = dict(zip(names, arrays))
+    new, finite = step(x.astype(np.float32), fields)
+    return np.isfinite(finite).all(), *(new[name].astype(fields[name].dtype) for name in written)
+
+
+@recipe
+def _is_unchanged(x: Any, *arrays: Any, codec: Codec, names: Sequence[str]) -> Any:
+    x = x.astype(np.float32)
+    return (codec.unchanged(x, dict(zip(names, arrays))) & np.isfinite(x)).all()
