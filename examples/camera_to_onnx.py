@@ -41,7 +41,7 @@ def main():
     binding = session.io_binding()
     binding.bind_ortvalue_input("image", onnxruntime.OrtValue.ortvalue_from_numpy(tensor.physical))
     binding.bind_output("place")
-    where = nl.image.placement(FRAME, SIZE)
+    where = nl.image.placement(FRAME, SIZE, fit="letterbox")
 
     for frame, truth in camera(6):
         # One pass writes the bytes that the session is bound to.

@@ -112,7 +112,7 @@ def test_planes_may_be_larger_and_have_an_axis_for_pairs():
     buffer = np.vstack([y, uv])
     assert np.array_equal(to_tensor(Frame.from_buffer(buffer, "nv12", (20, 30), rows=32)), expected)
     rgb = noise(RNG(0), (9, 11, 3), "f4")
-    assert np.array_equal(to_tensor(Frame.from_buffer(rgb, "rgb", (9, 11))), to_tensor(rgb))
+    assert np.array_equal(whole(Frame.from_buffer(rgb, "rgb", (9, 11))), rgb)
 
 
 def test_full_range_greys():
@@ -122,9 +122,31 @@ def test_full_range_greys():
     assert to_tensor(frame, scale=1)[0, :, 0].tolist() == [[10, 60, 245, 0]] * 3
 
 
-def test_pixel_overrides_the_mode_of_a_pil_image():
-    tensor = to_tensor(Image.new("RGB", (1, 1), (1, 2, 3)), pixel="bgr", scale=1)
-    assert tensor.ravel().tolist() == [3, 2, 1]
+@pytest.mark.parametrize(
+    ("mode", "pixel"), [("RGB", "bgr"), ("RGBA", "bgra"), ("P", "bgr"), ("L", "nv12"), ("L", "bgr")]
+)
+def test_a_pil_image_knows_its_format(mode, pixel):
+    with pytest.raises(ValueError, match=f"pixel='{pixel}' contradicts .* '{mode}'; leave it out"):
+        to_tensor(Image.new(mode, (4, 6)), pixel=pixel)
+
+
+@pytest.mark.parametrize(
+    ("shape", "pixel", "options", "missing"),
+    [
+        ((64 * 48,), "nv12", {}, "pitch= and rows="),
+        ((64 * 48,), "nv12", {"pitch": 64}, "rows="),
+        ((64 * 48,), "i420", {"rows": 32}, "pitch="),
+        ((48, 64), "nv12", {}, "rows="),
+        ((30 * 64 * 3,), "bgr", {}, "pitch="),
+        ((30, 60, 4), "bgr", {}, "pitch="),
+    ],
+)
+def test_a_buffer_with_bytes_to_spare_must_say_where(shape, pixel, options, missing):
+    buffer = np.zeros(shape, "u1")
+    with pytest.raises(ValueError, match=f"buffer has {buffer.size}; .* with {missing}$"):
+        Frame.from_buffer(buffer, pixel, (30, 60), **options)
+    layout = {"pitch": 192} if pixel == "bgr" else {"pitch": 64, "rows": 32}
+    assert Frame.from_buffer(bytes(9999), pixel, (30, 60), **layout).size == (30, 60)
 
 
 def test_what_would_be_misread_is_refused():
@@ -133,14 +155,18 @@ def test_what_would_be_misread_is_refused():
         ((frame[:8], frame[8:]), "nv12", r"planes of one frame.*Frame\('nv12'"),
         (frame[:, :8], "i420", "pitch of 16 bytes for 8 pixels.*from_buffer"),
         (frame[:, ::-1], "nv12", "mirror=True"),
+        (frame[::-1], "nv12", "rotate=180 and mirror=True"),
         (frame[:, 1:9], "nv12", "odd column.*roi="),
+        (np.zeros((3, 12, 16), "u1"), "yuv444p", r"Frame\('yuv444p', planes"),
         (np.zeros((4, 8, 2), "u1")[:, 1:5], "yuyv", "odd column"),
         (np.asarray(np.zeros((12, 16), "u1").view(np.recarray).copy())[:, 1:9], "nv12", "odd col"),
         (torch.from_numpy(frame).clone()[:, 1:9], "nv12", "odd column"),
     ]:
         with pytest.raises(ValueError, match=words):
             to_tensor(image, pixel=pixel, size=4)
-    assert placement((1620, 1920), 640, pixel="nv12").offset == (140, 0)
+    assert placement(frame, 16, "letterbox", pixel="nv12").offset == (4, 0)
+    with pytest.raises(ValueError, match="could be the size of a i420 picture, or the shape"):
+        placement((1080, 1920), 640, pixel="i420")
     with pytest.raises(ValueError, match="odd column"):
         Frame("nv12", (frame[:8, 1:-1], frame[8:, 1:-1]))
     assert Frame("i420", (frame[:8, 2:], frame[8:, 1:8], frame[8:, 9:])).size == (8, 14)
@@ -148,16 +174,6 @@ def test_what_would_be_misread_is_refused():
         placement(frame, 4)
     with pytest.raises(ValueError, match="could be the size of a nv12 picture, or the shape"):
         nl.image.Preprocessor(pixel="nv12", size=4).placement((12, 16))
-
-
-@pytest.mark.parametrize("name", [*FFMPEG.values(), "nv12", "yuvj420p", "rgb24", "bgr24"])
-def test_the_planes_of_pyav(name):
-    ramp = np.broadcast_to(np.arange(40, 190, dtype="u1").reshape(50, 3), (22, 50, 3)).copy()
-    video = av.VideoFrame.from_ndarray(ramp, format="rgb24").reformat(format=name)
-    pixels = pixels_of(to_tensor(Frame(name, video.planes), scale=1))
-    assert np.abs(pixels - ramp).max() <= 3
-    with pytest.raises(TypeError, match=f"Frame.'{name}', frame.planes"):
-        to_tensor(video)
 
 
 Y, UV = np.zeros((8, 10), "u1"), np.zeros((4, 10), "u1")
@@ -185,6 +201,9 @@ Y, UV = np.zeros((8, 10), "u1"), np.zeros((4, 10), "u1")
         (lambda: Frame.from_buffer(bytes(999), "nv12", (8, 10), rows=6), "at least the height, 8"),
         (lambda: Frame.from_buffer(Y[:, :4], "nv12", (2, 2)), "contiguous"),
         (lambda: to_tensor(Frame("nv12", (Y, UV)), pixel="bgr"), "contradicts"),
+        (lambda: Frame("yuvj444p", (Y, Y, Y), range="limited"), "contradicts yuvj444p"),
+        (lambda: to_tensor(Y, pixel="nv12", matrix="bt709"), "pass them to nl.image.Frame"),
+        (lambda: to_tensor(Y, sise=3), "to_tensor: there is no keyword 'sise'"),
     ],
 )
 def test_planes_that_do_not_match_name_the_cause(make, words):
@@ -206,3 +225,16 @@ def test_stored_pickles_open():
     assert repr(frame) == "<Frame nv12 2x2, bt709, full range>"
     assert step(frame).tolist() == [[[[2, 1], [4, 3]]]]
     assert where.to_frame([0, 0]).tolist() == [2, 0]
+    assert where == placement(frame, mirror=True)
+
+    step, where = pickle.loads((ROOT / "tests/data/image-v2.pickle").read_bytes())
+    assert step(np.uint16([[0, 65535]])).tolist() == [[[[0, 255]]]]
+    assert where == placement((2, 4), 8, "letterbox", rotate=90)
+
+
+def test_preprocessors_of_version_1_keep_their_scale_and_dtype():
+    steps = pickle.loads((ROOT / "tests/data/image-v1-defaults.pickle").read_bytes())
+    plain, quantised = pickle.loads(pickle.dumps(steps))
+    for dtype in "u1", "u2", "f4":
+        assert plain(np.array([[0, 255]], dtype)).tolist() == [[[[0, 1]]]]
+    assert quantised(np.uint8([[0, 255]])).dtype == np.int8

@@ -1,5 +1,9 @@
 """Boxes, turns, mirrors and warps, and the way back from them."""
 
+import copy
+import inspect
+import pickle
+
 import cv2
 import numpy as np
 import pytest
@@ -152,6 +156,37 @@ def test_placement_finds_a_patch_again(seed):
             ys[image > 0.5].max(),
         )
         assert np.abs(where.to_tensor(patch) - found).max() < 2.5, options
+
+
+def test_placement_has_the_defaults_of_to_tensor():
+    shared = inspect.signature(placement).parameters.keys() - {"frame_size", "pixel"}
+    for name in shared:
+        defaults = (inspect.signature(f).parameters[name].default for f in (placement, to_tensor))
+        assert len(set(defaults)) == 1, name
+    assert placement((1080, 1920), 640).to_frame([0, 0, 640, 640]).tolist() == [0, 0, 1920, 1080]
+
+
+def test_a_placement_is_its_whole_mapping():
+    turns = {}, {"mirror": True}, {"rotate": 180}, {"affine": [[1, 0, 2], [0, 1, 0]]}
+    each = [placement((8, 8), 8, **turn) for turn in turns]
+    assert len(set(each)) == len(set(map(repr, each))) == len(turns)
+    for where in each:
+        assert each.count(where) == 1
+        assert where == pickle.loads(pickle.dumps(where)) == copy.copy(where)
+        assert where == nl.image.Placement(where.scale, where.offset, where.size, where.matrix)
+    with pytest.raises(AttributeError):
+        each[0].offset = 1, 1
+
+
+def test_sizes_may_be_whole_floats():
+    frame = noise(RNG(0), (30, 40, 3))
+    expected = to_tensor(frame, size=8, shortest_edge=10)
+    for size in 8.0, (8.0, 8), np.float32([8, 8]):
+        assert np.array_equal(to_tensor(frame, size=size, shortest_edge=10.0), expected)
+    assert placement((30.0, 40.0), 8.0, resized=9.0) == placement(frame, 8, resized=9)
+    for size in 8.5, np.nan, (8, np.inf):
+        with pytest.raises(TypeError, match="size must be an integer"):
+            to_tensor(frame, size=size)
 
 
 def test_placements_of_a_batch():

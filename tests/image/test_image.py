@@ -3,7 +3,6 @@
 import re
 import runpy
 import tracemalloc
-import warnings
 
 import cv2
 import numpy as np
@@ -140,7 +139,7 @@ def test_a_row_pitch_in_yuv(pixel, height):
 @pytest.mark.parametrize("own", [(30, 90), (90, 30), (25, 40), (17, 40)])
 def test_letterbox_and_crop_go_where_placement_says(own):
     frame, size = frame_of("rgb", *own), (25, 40)
-    where = placement(frame.shape, size)
+    where = placement(frame.shape, size, "letterbox")
     (top, left), (height, width) = where.offset, where.size
     assert height == 25 or width == 40
     assert abs(height / own[0] - width / own[1]) < 1 / min(own)
@@ -269,8 +268,6 @@ def test_other_refusals():
     frame = np.zeros((4, 4, 3), np.uint8)
     with pytest.raises(TypeError, match="must be uint8, uint16 or floating, not int64"):
         to_tensor(frame.astype(np.int64))
-    with pytest.raises(TypeError, match="the mode 'I;16'"):
-        to_tensor(PIL.Image.fromarray(np.zeros((2, 2), "u2")))
     with pytest.raises(TypeError, match="not None; was its file read"):
         to_tensor(None)
     with pytest.raises(ValueError, match="pass one size="):
@@ -285,25 +282,6 @@ def test_the_example_finds_what_its_camera_shows(capsys):
     runpy.run_path(ROOT / "examples" / "camera_to_onnx.py", run_name="__main__")
     numbers = np.array(re.findall(r"\d+", capsys.readouterr().out), int).reshape(6, 2, 2)
     assert np.abs(numbers[:, 0] - numbers[:, 1]).max() <= 4  # a pixel of the tensor
-
-
-@pytest.mark.parametrize("dtype", ["uint8", "int8", "int32", "uint4"])
-def test_integers_with_the_default_scale_warn(dtype):
-    frame = np.uint8([[0, 100, 200, 255]])
-    for options in {"dtype": dtype}, {"dtype": dtype}, {"out": nl.empty((1, 3, 1, 4), dtype=dtype)}:
-        with pytest.warns(UserWarning, match=f"{dtype} keeps only .* pass scale=1") as caught:
-            tensor = to_tensor(frame, pixel="gray", **options)
-        assert [warning.filename for warning in caught] == [__file__]
-        assert tensor[0, 0, 0].tolist() == [0, 0, 1, 1]
-    with pytest.warns(UserWarning, match="4.46 apart"):
-        to_tensor(frame, pixel="gray", mean=MEAN, std=STD, dtype=dtype)
-
-
-def test_integers_with_a_chosen_scale_or_a_small_std_do_not_warn():
-    frame, options = np.uint8([[0, 100, 255]]), {"pixel": "gray", "order": "gray", "dtype": "u1"}
-    with warnings.catch_warnings(action="error"):
-        assert to_tensor(frame, scale=1 / 255, **options).ravel().tolist() == [0, 0, 1]
-        assert to_tensor(frame, std=1 / 255, **options).ravel().tolist() == [0, 100, 255]
 
 
 @pytest.mark.parametrize("fit", ["stretch", "letterbox", "crop"])

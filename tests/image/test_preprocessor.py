@@ -54,6 +54,8 @@ def test_a_folder_whose_model_names_the_processor(tmp_path, encoding):
         (TIMM | {"interpolation": "random"}, "'interpolation': 'random'"),
         (TIMM | {"crop_pct": "most"}, "'crop_pct': 'most'"),
         ({"model_type": "vit", "hidden_size": 768}, "describes no preprocessing"),
+        ({"size": 224}, "no image_processor_type, so its image_mean is not known"),
+        (CLIP | {"size": 224.5}, "'size': 224.5"),
         ({"size": 256, "do_center_crop": True}, "names no image_processor_type"),
     ],
 )
@@ -80,10 +82,10 @@ def test_overrides_keep_a_config_consistent(tmp_path):
     frame = np.full((8, 8, 3), (10, 100, 200), "u1")
     usual, swapped = (Preprocessor.from_config(timm, order=o)(frame) for o in ("rgb", "bgr"))
     assert np.array_equal(usual[:, ::-1], swapped)
-    with pytest.warns(match="pass scale=1"):
-        Preprocessor.from_config({"size": 8}, dtype="u1")(frame)
+    with pytest.raises(ValueError, match="use a float dtype or quantize="):
+        Preprocessor.from_config(CLIP, dtype="u1")(frame)
     with pytest.raises(ValueError, match="'do_normalize': 'false'"):
-        Preprocessor.from_config({"size": 224, "do_normalize": "false"})
+        Preprocessor.from_config(CLIP | {"do_normalize": "false"})
     for place in tmp_path, "timm/resnet18.a1_in1k":
         with pytest.raises(FileNotFoundError, match="nothing is downloaded"):
             Preprocessor.from_config(place)
@@ -97,5 +99,55 @@ def test_an_export_says_what_it_reads(tmp_path):
     assert "its channels are bgr" in header
     with pytest.raises(ValueError, match="skips or reorders"):
         nl.export(tmp_path / "b", frame[..., ::-1], function=step)
-    with pytest.warns(match="pass scale=1"):
-        nl.export(tmp_path / "c", frame, function=step, dtype="u1")
+    with pytest.raises(ValueError, match="int8 cannot hold pixels"):
+        nl.export(tmp_path / "c", frame, function=step, dtype="i1")
+
+
+def test_a_call_overrides_as_from_config_does():
+    step, frame = Preprocessor.from_config(TIMM), noise(np.random.default_rng(0), (30, 41, 3))
+    for overrides in {"order": "bgr"}, {"fit": "letterbox"}, {"order": "bgr", "mean": (0, 1, 2)}:
+        kept = Preprocessor.from_config(TIMM, **overrides)
+        assert np.array_equal(step(frame, **overrides), kept(frame))
+        assert step.placement(frame, **overrides) == kept.placement(frame)
+    assert np.array_equal(
+        Preprocessor.from_config(TIMM, order="bgr")(frame, order="rgb"), step(frame)
+    )
+    with pytest.raises(ValueError, match="would get borders"):
+        step(frame, size=448)
+
+
+@pytest.mark.parametrize("kind", [tuple, list, np.array])
+def test_values_for_each_channel_follow_their_colours(kind):
+    frame = noise(np.random.default_rng(0), (5, 9, 4))
+    levels = {"mean": (0.1, 0.2, 0.3, 0.4), "std": (2, 1, 0.5, 1), "fill": (9, 99, 199, 0)}
+    levels |= {"scale": (0.004, 0.003, 0.002, 0.001)}
+    step = Preprocessor(
+        pixel="rgba",
+        order="bgra",
+        size=9,
+        fit="letterbox",
+        quantize=(kind((0.01, 0.02, 0.03, 0.04)), np.uint8([50, 60, 70, 80])),
+        **{name: kind(values) for name, values in levels.items()},
+    )
+    for order, channels in ("rgba", [2, 1, 0, 3]), ("rgb", [2, 1, 0]), ("bgr", [0, 1, 2]):
+        assert (tensor := step(frame, order=order)).dtype == np.uint8
+        assert np.array_equal(tensor, np.asarray(step(frame))[:, channels])
+    with pytest.raises(ValueError, match="has 4 values"):
+        step(frame, order="gray")
+    gray = Preprocessor(mean=kind([0.5] * 3))(frame, pixel="rgba", order="gray")
+    assert np.array_equal(gray, to_tensor(frame, pixel="rgba", order="gray", mean=0.5))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        TIMM,
+        {"input_size": 224},
+        CLIP | {"size": 240, "crop_size": 200, "resample": 3},
+        CLIP | {"size": {"shortest_edge": 240}, "crop_size": {"height": 200, "width": 210}},
+        {"image_processor_type": "ConvNextImageProcessor", "size": {"shortest_edge": 224}},
+    ],
+)
+def test_sizes_written_as_floats(config):
+    floats = json.loads(json.dumps(config), parse_int=float)
+    assert repr(Preprocessor.from_config(floats)) == repr(Preprocessor.from_config(config))

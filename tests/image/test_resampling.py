@@ -128,6 +128,53 @@ def test_a_nan_spreads_only_through_its_windows():
     assert np.allclose(actual, pillow(frame, (32, 50), "bilinear"), equal_nan=True)
 
 
+def assert_only_weighted_taps_count(resized, length, places):
+    """`resized` takes rows to rows. Its weights are what it makes of finite impulses."""
+    weights = resized(np.eye(length, dtype="f4"))
+    for value in np.inf, -np.inf, np.nan:
+        rows = np.zeros((length, length), "f4")
+        np.fill_diagonal(rows, value)
+        with np.errstate(invalid="ignore"):
+            expected = np.where(abs(weights) > 1e-6, weights * value, 0)
+        np.testing.assert_array_equal(resized(rows)[places], expected[places])
+
+
+FILTERS = [*((name, False) for name in OPENCV), *((name, True) for name in ANTIALIASED)]
+
+
+@pytest.mark.parametrize(("resample", "antialias"), FILTERS)
+def test_a_tap_of_weight_0_does_not_count_in_a_frame(engine, resample, antialias):
+    options = {"pixel": "gray", "order": "gray", "resample": resample, "antialias": antialias}
+    # At an edge, these take one pixel for several taps, whose weights have both signs.
+    places = slice(4, -4) if resample in ("bicubic", "lanczos") and not antialias else slice(None)
+    for length, columns in (15, 9), (15, 5), (11, 33), (12, 12):
+
+        def resized(rows, columns=columns):
+            box = 0, 0, *rows.shape
+            return pixels_of(
+                to_tensor(rows, size=(len(rows), columns), roi=box, scale=1, **options)
+            )
+
+        assert_only_weighted_taps_count(resized, length, places)
+
+
+@pytest.mark.parametrize(("resample", "antialias"), FILTERS)
+def test_a_tap_of_weight_0_does_not_count_in_a_tensor(engine, resample, antialias):
+    places = slice(4, -4) if resample in ("bicubic", "lanczos") and not antialias else slice(None)
+    for columns in 9, 5, 35:
+
+        def resized(rows, columns=columns):
+            return np.asarray(resize(rows, (15, columns), resample=resample, antialias=antialias))
+
+        assert_only_weighted_taps_count(resized, 15, places)
+
+
+def test_an_infinity_is_averaged_as_in_pytorch():
+    x = np.float32([[[[0, -np.inf, 0, 0, 0]]]])
+    expected = torch.nn.functional.interpolate(torch.from_numpy(x), (1, 3), mode="area")
+    assert resize(x, (1, 3), resample="area").tolist() == expected.tolist()
+
+
 @pytest.mark.parametrize("edge", [16, 23, 40])
 def test_a_crop_keeps_the_pixels_of_the_whole_resize(edge):
     rng = np.random.default_rng(edge)

@@ -100,6 +100,16 @@ def test_planes_pitches_and_regions_come_at_run_time(tmp_path, pixel, settings):
     assert result == out.tobytes() and busy > 1
 
 
+@pytest.mark.parametrize("pixel", ["gray10le", "0bgr", "yuva422p10le"])
+def test_an_export_knows_its_frames_white_and_alpha(tmp_path, pixel):
+    planes = {"gray10le": [(6, 8)], "0bgr": [(6, 32)]}.get(pixel, [(6, 8), (6, 4), (6, 4), (6, 8)])
+    dtype, levels = ("u1", 256) if pixel == "0bgr" else ("u2", 1024)
+    frame = Frame(pixel, [RNG(0).integers(0, levels, n, dtype) for n in planes], size=(6, 8))
+    step = Preprocessor(size=5, background="white")
+    f = Library(tmp_path, frame, function=step)
+    assert f.shares(1, *plane_arguments(frame), None)[0] == stored(step(frame))
+
+
 def test_wrong_arguments_return_an_error_and_write_nothing(tmp_path):
     frame, _ = yuv_frame(RNG(0), "nv12", (20, 30))
     f = Library(tmp_path, frame, function=Preprocessor(size=8), batch=True)

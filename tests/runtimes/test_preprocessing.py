@@ -83,6 +83,20 @@ def test_each_processors_defaults(name, config, photographs):
     assert_same(step, photographs[:6], pixel_values(processor, photographs[:6]))
 
 
+@pytest.mark.parametrize("name", CLASSES.split())
+def test_transparent_pictures(name, photographs):
+    picture = photographs[2].copy()
+    picture.putalpha(PIL.Image.radial_gradient("L").resize(picture.size))
+    keyed = picture.convert("L")
+    keyed.info["transparency"] = 100
+    pictures = [picture, picture.convert("LA"), picture.quantize().convert("PA"), keyed]
+    pictures.append(np.asarray(picture))
+    kind, named = getattr(transformers, f"{name}ImageProcessorPil"), f"{name}ImageProcessor"
+    config = {} if kind().do_convert_rgb else {"do_convert_rgb": True}
+    step = Preprocessor.from_config(config | {"image_processor_type": named}, pixel="rgba")
+    assert_same(step, pictures, pixel_values(kind(**config), pictures))
+
+
 def test_timm(photographs):
     path = hf_hub_download("timm/resnet18.a1_in1k", "config.json")
     own = json.loads(Path(path).read_text())["pretrained_cfg"]

@@ -78,7 +78,7 @@ def _numbers(_: object, __: object, text: str | None) -> tuple[float, ...] | Non
     "--matrix", default="bt601", metavar="NAME", help="bt601, the default, bt709 or bt2020."
 )
 @click.option(
-    "--range", "span", default="limited", metavar="NAME", help="limited, the default, or full."
+    "--range", "span", metavar="NAME", help="limited or full; by default limited, but for yuvj."
 )
 @click.option(
     "--config", type=click.Path(exists=True), help="A model's config of timm or transformers."
@@ -95,7 +95,10 @@ def _numbers(_: object, __: object, text: str | None) -> tuple[float, ...] | Non
 @click.option("--order", metavar="NAME", help="The tensor's channels; by default rgb.")
 @click.option("--fill", callback=_numbers, metavar="N[,N...]", help="The pixel value of borders.")
 @click.option(
-    "--pixel-scale", callback=_numbers, metavar="N", help="Multiplies pixels; by default 1/255."
+    "--pixel-scale",
+    callback=_numbers,
+    metavar="N",
+    help="Multiplies pixels; by default, white is 1.",
 )
 @click.option("--mean", callback=_numbers, metavar="N[,N...]", help="Is then subtracted.")
 @click.option("--std", callback=_numbers, metavar="N[,N...]", help="Then divides.")
@@ -120,7 +123,7 @@ def export(
     frame: tuple[int, ...] | None,
     pixel: str,
     matrix: str,
-    span: str,
+    span: str | None,
     **options: Any,
 ) -> None:
     """Writes OUT.o and OUT.h, which run without Python, LLVM or ndlayout. For a GPU, OUT.ptx.
@@ -137,7 +140,7 @@ def export(
     """
     scale = take_scale(options)
     settings = {name: own for name in _SETTINGS if (own := options.pop(name)) is not None}
-    if frame is None and (settings or (pixel, matrix, span) != ("rgb", "bt601", "limited")):
+    if frame is None and (settings or (pixel, matrix, span) != ("rgb", "bt601", None)):
         raise click.UsageError("preprocessing needs the size of its frames; add --frame H,W")
     found: Callable[..., Any] | None
     if frame is not None:
@@ -183,13 +186,16 @@ def _arrays(
     return examples
 
 
-def _frame(size: tuple[int, ...], pixel: str, dtype: DType | None, matrix: str, span: str) -> Any:
-    from ..image._frames import Frame, as_size
-    from ..image._pixels import FORMATS, format_named
+def _frame(
+    size: tuple[int, ...], pixel: str, dtype: DType | None, matrix: str, span: str | None
+) -> Any:
+    from ..image._fits import as_size
+    from ..image._formats import colours_of
+    from ..image._frames import Frame
 
-    size, pixel = as_size(size, "--frame"), format_named(pixel)
-    own = ("uint16" if pixel == "p010" else "uint8") if dtype is None else dtype
-    planes = [empty(group.extents(size), dtype=own) for group in FORMATS[pixel]]
+    size, format = as_size(size, "--frame"), colours_of(pixel).format
+    dtype = format.dtype if dtype is None else dtype
+    planes = [empty(group.extents(size), dtype=dtype) for group in format.groups]
     return Frame(pixel, planes, size=size, matrix=matrix, range=span)
 
 

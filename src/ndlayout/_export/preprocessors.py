@@ -14,10 +14,10 @@ from .._program.program import Refusal
 from ..image import Preprocessor
 from ..image._fits import boxes_of, check_boxes, checked_inverse, matrices_of
 from ..image._frames import take_frame
-from ..image._pixels import FORMATS, INTERLEAVED, Held, grids_of
+from ..image._pixels import Held, grids_of
 from ..image._programs import layout_of, writable
 from ..image._records import EMPTY, OUTLYING, SINGULAR
-from ..image._to_tensor import check_settings, sampled_at_run_time, warn_of_lost_levels
+from ..image._to_tensor import check_settings, sampled_at_run_time
 from .functions import homes_of
 from .header import describe_type
 from .interface import Interface, Parameter
@@ -43,9 +43,7 @@ def interface_of(
     settings, planes = check_settings(given), take_frame(example, given.get("pixel", "rgb"))[1]
     if planes.count != 1:
         raise ValueError(f"export: the example has {planes.count} frames; pass one")
-    if "scale" not in given and given.get("quantize") is None:
-        warn_of_lost_levels(settings.output)
-    groups, size, itemsize = FORMATS[planes.colours.pixel], planes.size, planes.dtype.itemsize
+    groups, size, itemsize = planes.colours.format.groups, planes.size, planes.dtype.itemsize
     place, box = _place(given, size, settings.geometry, is_open)
     own_size = settings.geometry.size or tuple(
         int(side.resized) for side in settings.geometry.sides(box)
@@ -53,7 +51,9 @@ def interface_of(
     settings = settings._replace(geometry=settings.geometry._replace(size=own_size))  # type: ignore[arg-type]
 
     pixel, matrix, span = planes.colours
-    kind = f", of {pixel}" + f" in {matrix} with {span} range" * (pixel not in INTERLEAVED)
+    kind = f", of {pixel}"
+    if planes.colours.format.is_yuv:
+        kind += f" in {matrix} with {span} range"
     parameters, held, least = [], [], []
     for number, group in enumerate(groups):
         (rows, items), name = group.extents(size), group.items if groups[1:] else "pixels"

@@ -17,6 +17,8 @@ from .._dtypes import DType
 from .._expr import Expr
 
 FRACTION_BITS = 22  # of a weight in fixed point
+# A smaller weight is 0 but for rounding. Its tap does not count, even if it is infinite or NaN.
+LEAST_WEIGHT = 2.0**-32
 WIDEST_WORD = 8  # bytes that a kernel may read for one pixel, unless the Sampler is narrow
 
 # A record has these words for the tensor's y, and again for its x...

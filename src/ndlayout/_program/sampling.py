@@ -5,10 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._dtypes import NDArray
+from .._dtypes import NDArray, is_floating
 from .._expr import MEMORIES, Expr
 from .._lower import sampler as word
-from .._lower.sampler import FRACTION_BITS, Points, Sampler, Warp, Windows
+from .._lower.sampler import FRACTION_BITS, LEAST_WEIGHT, Points, Sampler, Warp, Windows
 
 Evaluate: TypeAlias = Callable[[Sequence[Expr], Mapping[Any, Any]], list[Any]]
 _Y, _X = range(2)
@@ -80,10 +80,18 @@ class _Image:
     def _mixed(self, values: Sequence[NDArray], weights: Sequence[NDArray]) -> NDArray:
         shares = [weight.astype(self.sampler.real) for weight in weights]
         if len(values) == 2:
-            mixed = values[0] + (values[1] - values[0]) * shares[0]
-            return np.where(shares[0] == 0, values[0], mixed)
-        terms = [value * share for value, share in zip(values, shares)] or values
+            (first, second), (share,) = values, shares
+            mixed = first + (second - first) * share
+            not_finite = np.where(share == 0, first, np.where(share == 1, second, first + second))
+            return np.where(np.isnan(mixed), not_finite, mixed)
+        terms = list(map(self._weighted, values, shares)) or values
         return sum(terms[1:], terms[0])
+
+    def _weighted(self, values: NDArray, weights: NDArray) -> NDArray:
+        terms = values * weights
+        if not is_floating(self.sampler.dtype):
+            return terms
+        return np.where(abs(weights) < LEAST_WEIGHT, 0, terms)
 
     def _windows(self, windows: Windows, places: Sequence[NDArray]) -> NDArray:
         bounds = [
@@ -105,7 +113,7 @@ class _Image:
                 np.zeros(1, np.int32 if fixed else values.dtype),
             )
             for own, weight in zip(index, weights.astype(total.dtype)):
-                terms = lines[..., np.minimum(own, stop - 1) - start.min()] * weight
+                terms = self._weighted(lines[..., np.minimum(own, stop - 1) - start.min()], weight)
                 total = total + np.where(own < stop, terms, 0)
             if fixed:
                 total = np.clip(total + (1 << FRACTION_BITS - 1) >> FRACTION_BITS, 0, 255)

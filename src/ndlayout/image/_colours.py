@@ -1,17 +1,16 @@
 """From a pixel's components to a tensor's channels. Those of 8 bits are rounded as OpenCV's are."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 import numpy as np
 
-from .._dtypes import DType, DTypeLike, NDArray
+from .._dtypes import DType, DTypeLike, NDArray, is_floating
 from .._graph.elementwise import add_all, call, constant
 from .._graph.values import Value, apply, table
-from ._pixels import BYTE, INTERLEAVED, Colours
+from ._formats import BYTE, MATRICES, Colours, Format
 
-# The shares of red and of blue in luma.
-MATRICES = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722), "bt2020": (0.2627, 0.0593)}
+BACKGROUNDS = {"white": 1, "black": 0}
 
 _INT32 = np.dtype(np.int32)
 _BITS = 20
@@ -20,9 +19,11 @@ _OPENCV = 1220542, {"r": (0, 1673527), "g": (-409993, -852492), "b": (2116026, 0
 _LUMA = {"r": 9798, "g": 19235, "b": 3735}
 
 
-def check_order(pixel: str, order: str) -> None:
-    if order[-1] == "a" and pixel[-1] != "a":
-        raise ValueError(f"order={order!r} needs an alpha channel, which pixel={pixel!r} lacks")
+def check_order(colours: Colours, order: str) -> None:
+    if order[-1] == "a" and "a" not in colours.format.components:
+        raise ValueError(
+            f"order={order!r} needs an alpha channel, which pixel={colours.pixel!r} lacks"
+        )
 
 
 def per_channel(values: NDArray | Sequence[float], dtype: DTypeLike) -> Value:
@@ -30,50 +31,76 @@ def per_channel(values: NDArray | Sequence[float], dtype: DTypeLike) -> Value:
     return table(array.reshape(-1, 1, 1) if np.ptp(array) else array[0, ...])
 
 
-def channels(components: Sequence[Value], colours: Colours, order: str, real: DType) -> list[Value]:
+def channels(
+    components: Sequence[Value], colours: Colours, order: str, background: str | None, real: DType
+) -> list[Value]:
     """Each on its own. A gray frame has one, whatever the order."""
-    pixel = colours.pixel
-    if pixel == "gray" or order == "gray":
-        return [gray(components, colours, real)]
-    if pixel in INTERLEAVED:
-        return [components[pixel.index(name)] for name in order]
-    return [from_yuv(components, colours, name, real) for name in order]
+    format = colours.format
+    named = dict(zip(format.components, components))
+    backdrop = background if "a" in named else None
+    if format.components == "y":
+        return [named["y"]]
+    if format.is_yuv and order == "gray" and not backdrop:
+        return [_in_bytes(named["y"], format, colours.range, real)]
+    if format.is_yuv:
+        named |= {name: from_yuv(components, colours, name, real) for name in "rgb"}
+        named |= {"a": _in_bytes(named["a"], format, "full", real)} if "a" in named else {}
+    if backdrop:
+        if not (depth := format.depth(components[0].dtype)):
+            raise TypeError(
+                f"background={background!r} needs to know how large white is, which a frame of "
+                f"{components[0].dtype} does not say; pass uint8 or uint16, or background=None"
+            )
+        level = BACKGROUNDS[backdrop] * depth.white
+        named = {name: _over(named[name], named["a"], level, depth.white, real) for name in "rgb"}
+    return [_gray(named, real)] if order == "gray" else [named[name] for name in order]
 
 
-def gray(components: Sequence[Value], colours: Colours, real: DType) -> Value:
-    """Of YUV it is Y, whose range is left as it is."""
-    if colours.pixel == "p010":
-        unit = 1 / 4 if colours.range == "limited" else 255 / 1023
-        return _with(np.multiply, _ten_bits(components[0], real), unit)
-    if colours.pixel not in INTERLEAVED or colours.pixel == "gray":
-        return components[0]
-    named = zip(components, colours.pixel[:3])
-    if components[0].dtype.kind != "u":
+def _over(colour: Value, alpha: Value, background: int, white: int, real: DType) -> Value:
+    """Bytes are rounded as by Pillow's `alpha_composite`."""
+    working = _INT32 if alpha.dtype == BYTE else real
+    contrast = _with(np.subtract, colour.cast(working), background)
+    product = call(np.multiply, contrast, alpha.cast(working))
+    if alpha.dtype != BYTE:
+        return _with(np.add, _with(np.divide, product, white), background)
+    total = _with(np.add, product, 255 * background + 128)
+    return _with(np.right_shift, call(np.add, _with(np.right_shift, total, 8), total), 8)
+
+
+def _gray(named: Mapping[str, Value], real: DType) -> Value:
+    if is_floating(named["r"].dtype):
         red, blue = MATRICES["bt601"]
         shares = {"r": red, "g": 1 - red - blue, "b": blue}
-        return add_all(
-            *(_with(np.multiply, value.cast(real), shares[name]) for value, name in named)
-        )
-    terms = (_with(np.multiply, value.cast(_INT32), _LUMA[name]) for value, name in named)
+        return add_all(*(_with(np.multiply, named[n].cast(real), shares[n]) for n in "rgb"))
+    terms = (_with(np.multiply, named[name].cast(_INT32), _LUMA[name]) for name in "rgb")
     return _with(np.right_shift, _with(np.add, add_all(*terms), 1 << 14), 15)
+
+
+def _in_bytes(component: Value, format: Format, span: str, real: DType) -> Value:
+    """Luma or alpha of YUV, on the scale of 8 bits. A limited range stays limited."""
+    if component.dtype == BYTE:
+        return component
+    unit = _unit(format)
+    factor = 1 / unit if span == "limited" else 255 / (256 * unit - 1)
+    return _with(np.multiply, _deep(component, format, real), factor)
 
 
 def from_yuv(components: Sequence[Value], colours: Colours, order: str, real: DType) -> Value:
     """From 0 to 255. Several channels lie along an axis, and share what they can."""
-    whole = components[0].dtype == BYTE
-    y, *chroma = (own.cast(_INT32) if whole else _ten_bits(own, real) for own in components)
+    format, whole = colours.format, components[0].dtype == BYTE
+    y, *chroma = (c.cast(_INT32) if whole else _deep(c, format, real) for c in components[:3])
     per_y, per_uv = _factors(colours)
 
     def shared(value: Value) -> Value:
         return apply("shared", value.dtype, value) if order[1:] else value
 
     if colours.range == "limited":
-        y = _with(np.subtract, y, 16 if whole else 64)
+        y = _with(np.subtract, y, 16 * _unit(format))
         y = _with(np.maximum, y, 0) if per_y == _OPENCV[0] and colours.matrix == "bt601" else y
     y = _with(np.multiply, y, per_y)
     terms = [shared(_with(np.add, y, 1 << _BITS - 1) if whole else y)]
     for value, factors in zip(chroma, zip(*(per_uv[name] for name in order))):
-        centred = shared(_with(np.subtract, value, 128 if whole else 512))
+        centred = shared(_with(np.subtract, value, 128 * _unit(format)))
         factor = per_channel(factors, y.dtype) if order[1:] else constant(y, factors[0])
         terms.append(call(np.multiply, centred, factor))
     total = _with(np.right_shift, add_all(*terms), _BITS) if whole else add_all(*terms)
@@ -83,10 +110,11 @@ def from_yuv(components: Sequence[Value], colours: Colours, order: str, real: DT
 @cache
 def _factors(colours: Colours) -> tuple[float, dict[str, tuple[float, float]]]:
     """Of Y, and for each colour of U and V. For 8 bits they are in fixed point."""
-    deep, limited = colours.pixel == "p010", colours.range == "limited"
+    unit, limited = _unit(colours.format), colours.range == "limited"
+    deep = unit > 1
     if not deep and limited and colours.matrix == "bt601":
         return _OPENCV[0], dict(_OPENCV[1])
-    spans = (219 << 2 * deep, 224 << 2 * deep) if limited else (1023 if deep else 255,) * 2
+    spans = (219 * unit, 224 * unit) if limited else (256 * unit - 1,) * 2
     red, blue = MATRICES[colours.matrix]
     per_u, per_v, green = 2 * (1 - blue), 2 * (1 - red), 1 - red - blue
     ratios = {"r": (0, per_v), "g": (-per_u * blue / green, -per_v * red / green), "b": (per_u, 0)}
@@ -99,8 +127,14 @@ def _factors(colours: Colours) -> tuple[float, dict[str, tuple[float, float]]]:
     }
 
 
-def _ten_bits(component: Value, real: DType) -> Value:
-    return _with(np.right_shift, component.cast(_INT32), 6).cast(real)
+def _unit(format: Format) -> int:
+    """The levels of YUV that stand for one level of 8 bits."""
+    assert format.bits
+    return 1 << format.bits - 8
+
+
+def _deep(component: Value, format: Format, real: DType) -> Value:
+    return _with(np.right_shift, component.cast(_INT32), format.shift).cast(real)
 
 
 def _with(ufunc: np.ufunc, value: Value, number: float) -> Value:

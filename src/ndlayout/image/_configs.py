@@ -13,6 +13,7 @@ _CLIP = {
 }
 _BILINEAR, _BICUBIC = {"resample": 2}, {"resample": 3}
 _CROPPED = {"do_center_crop": True, "crop_size": 224}
+_OVER_WHITE = {"do_convert_rgb": True}
 _BY_EDGE = {"default_to_square": False}  # one number for a size is then the shortest edge
 
 # The processors that only resize, crop and normalise, with what each does unless it is told.
@@ -22,11 +23,17 @@ _PROCESSORS: dict[str, dict[str, Any]] = {
     "beit": {"size": 224, "crop_size": 224, **_BICUBIC, **_HALF},
     "convnext": {"size": 384, "crop_pct": 0.875, **_BY_EDGE, **_BICUBIC, **_HALF},
     **{
-        name: {"size": 224, **_BY_EDGE, **_BICUBIC, **_CROPPED, **_CLIP}
+        name: {"size": 224, **_BY_EDGE, **_BICUBIC, **_CROPPED, **_CLIP, **_OVER_WHITE}
         for name in ("bit", "clip", "chineseclip")
     },
-    "siglip": {"size": {"height": 224, "width": 224}, **_BY_EDGE, **_BICUBIC, **_HALF},
-    "blip": {"size": 384, **_BICUBIC, **_CLIP},
+    "siglip": {
+        "size": {"height": 224, "width": 224},
+        **_BY_EDGE,
+        **_BICUBIC,
+        **_HALF,
+        **_OVER_WHITE,
+    },
+    "blip": {"size": 384, **_BICUBIC, **_CLIP, **_OVER_WHITE},
     **{
         name: {"size": 256, **_BY_EDGE, **_BILINEAR, **_CROPPED, **_HALF}
         for name in ("mobilenetv1", "mobilenetv2")
@@ -40,9 +47,17 @@ _OF_MODELS = {
 }
 _KINDS = "image_processor_type", "feature_extractor_type"
 _READ = {"do_resize", "do_rescale", "rescale_factor", "do_normalize", "do_center_crop", "crop_size"}
-_READ |= {"size", "resample", "image_mean", "image_std", "default_to_square", *_KINDS}
+_READ |= {
+    "size",
+    "resample",
+    "image_mean",
+    "image_std",
+    "default_to_square",
+    "do_convert_rgb",
+    *_KINDS,
+}
 # These leave the values of an RGB picture alone.
-_HARMLESS = {"do_convert_rgb", "do_reduce_labels", "reduce_labels", "processor_class", "device"}
+_HARMLESS = {"do_reduce_labels", "reduce_labels", "processor_class", "device"}
 _HARMLESS |= {"data_format", "input_data_format", "return_tensors", "disable_grouping"}
 _HARMLESS |= {"image_seq_length", "transformers_version"}
 _PILLOW = {1: "lanczos", 2: "bilinear", 3: "bicubic"}
@@ -52,6 +67,7 @@ def settings_in(config: Any, model: Any) -> dict[str, Any]:
     """`model` is the config.json beside it, which names the processor where it does not."""
     if not isinstance(config, Mapping):
         raise ValueError(f"it holds a {type(config).__name__}, and no JSON object")
+    config = _with_ints(config)
     if "pretrained_cfg" in config or "input_size" in config:
         return _of_timm(config.get("pretrained_cfg", config))
     config = config.get("image_processor", config)
@@ -61,6 +77,15 @@ def settings_in(config: Any, model: Any) -> dict[str, Any]:
             "config.json of timm"
         )
     return _of_transformers(config, model.get("model_type") if isinstance(model, Mapping) else None)
+
+
+def _with_ints(value: Any) -> Any:
+    """JSON has one kind of number, so 224.0 is 224."""
+    if isinstance(value, Mapping):
+        return {key: _with_ints(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_with_ints, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _of_timm(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -128,6 +153,8 @@ def _of_transformers(given: Mapping[str, Any], model_type: str | None) -> dict[s
         raise _refusal("do_resize", config["do_resize"], "for a crop alone, pass roi=")
     if crop:
         settings = {"size": crop, **settings, "crop_rounding": "down"}
+    if config.get("do_convert_rgb"):
+        settings["background"] = "white"
     scale = config.get("rescale_factor", 1 / 255) if config.get("do_rescale", True) else 1
     settings |= {} if scale == 1 / 255 else {"scale": scale}
     if config.get("do_normalize", True):
@@ -141,6 +168,12 @@ def _processor(config: Mapping[str, Any], model_type: str | None) -> str:
         if config.get("do_center_crop") and not isinstance(config.get("size"), Mapping):
             raise ValueError(
                 "it names no image_processor_type, so its size has two meanings; add one"
+            )
+        needed = ["size"] if config.get("do_resize", True) else []
+        needed += ["image_mean", "image_std"] if config.get("do_normalize", True) else []
+        if missing := [name for name in needed if config.get(name) is None]:
+            raise ValueError(
+                f"it names no image_processor_type, so its {missing[0]} is not known; add either"
             )
         return "convnext" if "crop_pct" in config else "vit"
     name = re.sub(r"(imageprocessor|featureextractor)(fast|pil)?$|[-_]", "", str(named).lower())

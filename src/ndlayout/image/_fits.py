@@ -3,7 +3,6 @@
 The arithmetic is array code, so that it serves one box, many, and those of a trace.
 """
 
-import operator
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,8 +11,8 @@ import numpy as np
 
 from .._dtypes import NDArray
 from .._graph.calls import Symbolic
-from ._frames import as_size
-from ._pixels import Size
+from .._layout.errors import as_ints
+from ._formats import Size
 
 FITS = "stretch", "letterbox", "crop"
 LONGEST_SIDE = 2**31 - 256  # kernels count pixels in 32 bits, and a vector past the end
@@ -75,6 +74,27 @@ class Geometry(NamedTuple):
         return np.where(spare < 0, np.rint(spare / 2), np.floor(spare / 2))
 
 
+def whole_numbers(numbers: Any, name: str) -> tuple[int, ...]:
+    """One or several. Configs and `cv2.VideoCapture.get` write them as floats."""
+    entries = numbers if isinstance(numbers, tuple | list) else np.ravel(numbers).tolist()
+    return as_ints(
+        [int(n) if isinstance(n, float | np.floating) and n.is_integer() else n for n in entries],
+        name,
+    )
+
+
+def as_size(size: Any, name: str) -> Size:
+    """One number is both."""
+    extents = size
+    if type(size) is int:
+        extents = size, size
+    elif type(size) is not tuple or {*map(type, size)} != {int}:  # which is quicker to tell
+        extents = whole_numbers(size, name) * (1 if np.ndim(size) else 2)
+    if len(extents) != 2 or min(extents) < 1:
+        raise ValueError(f"{name} must be a positive (height, width), not {size!r}")
+    return extents[0], extents[1]
+
+
 def geometry_of(size: Any, fit: str, shortest_edge: Any, resized: Any, *others: Any) -> Geometry:
     """The others are `crop_rounding`, `rotate` and `mirror`."""
     size = None if size is None else as_size(size, "size")
@@ -94,7 +114,7 @@ def _checked(
 ) -> Geometry:
     if fit not in FITS:
         raise ValueError(f"fit must be one of {', '.join(map(repr, FITS))}, not {fit!r}")
-    if edge is not None and (edge := operator.index(edge)) < 1:
+    if edge is not None and (edge := whole_numbers([edge], "shortest_edge")[0]) < 1:
         raise ValueError(f"shortest_edge must be positive, not {edge}")
     if (edge and resized) or ((edge or resized) and fit == "letterbox"):
         raise ValueError("shortest_edge=, resized= and fit= each say how to resize; pass only one")

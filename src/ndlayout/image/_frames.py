@@ -1,36 +1,34 @@
-"""Frames as callers give them: a `Frame` of planes, an array as OpenCV has it, or a PIL image."""
+"""Frames as callers give them: a `Frame` of planes, an array, or a picture of a peer's."""
 
 import operator
 import os
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, SupportsIndex, final
 
 import numpy as np
 
 from .._array.assignment import asarray
-from .._dtypes import NDArray
 from .._graph.calls import Symbolic, compute
 from .._graph.values import Value, materialised, stored
-from .._layout.errors import IntsLike, as_ints
+from .._layout.errors import IntsLike
 from .._program.arrays import view
-from ._colours import MATRICES
-from ._pixels import (
-    BYTE,
-    FORMATS,
-    INTERLEAVED,
-    MOST_CHANNELS,
-    WORD,
-    Colours,
-    Planes,
-    Size,
-    format_named,
+from ._fits import as_size
+from ._formats import Colours, Size, colours_of
+from ._peers import (
+    is_pil_image,
+    is_video_frame,
+    is_video_plane,
+    pil_pixels,
+    plane_rows,
+    video_planes,
 )
+from ._pixels import MOST_CHANNELS, Planes
 from ._planes import View, in_buffer, of_array, of_planes, of_type
 
-_PIL_MODES = {"RGB": "rgb", "RGBA": "rgba", "L": "gray"}
 _PICKLE_VERSION = 1
+_colours_named = lru_cache(maxsize=256)(colours_of)
 
 
 @final
@@ -39,7 +37,8 @@ class Frame:
 
     `planes` has an array for each of the format's planes, in their usual order, each with its own
     pitch. `size` is the visible (height, width); the planes may be larger. For YUV, `matrix` is
-    "bt601", "bt709" or "bt2020", and `range` is "limited" or "full".
+    "bt601", the default, "bt709", "bt2020", "smpte240m" or "fcc". `range` is "limited" or "full";
+    by default limited, unless the format's name has "yuvj".
 
     >>> y, uv = np.zeros((1088, 2048), np.uint8), np.zeros((544, 2048), np.uint8)
     >>> Frame("nv12", (y, uv), size=(1080, 1920), matrix="bt709")
@@ -54,22 +53,27 @@ class Frame:
         planes: Any,
         *,
         size: IntsLike | None = None,
-        matrix: str = "bt601",
-        range: str = "limited",
+        matrix: str | None = None,
+        range: str | None = None,
     ) -> None:
         try:
-            if pixel == "yuvj420p":  # FFmpeg's name says both
-                pixel, range = "i420", "full"
-            given = planes if isinstance(planes, tuple | list) else [planes]
-            if size is None and given and hasattr(given[0], "line_size"):
-                size = given[0].height, given[0].width
-            given = [_in_rows(own, pixel) if hasattr(own, "line_size") else own for own in given]
-            self._arrays = tuple([_strided(asarray(plane)) for plane in given])
+            colours = colours_of(pixel, matrix, range)
+            format = colours.format
+            planes = planes if isinstance(planes, tuple | list) else [planes]
+            if planes and is_video_plane(planes[0]):
+                if format.is_yuv and (matrix is None or range is None):
+                    raise ValueError(
+                        "PyAV's planes do not say what their colours are; pass the VideoFrame "
+                        "itself to to_tensor, or give both matrix= and range="
+                    )
+                size = (planes[0].height, planes[0].width) if size is None else size
+                planes = [plane_rows(plane, format.dtype) for plane in planes]
+            self._arrays = tuple([_strided(asarray(plane)) for plane in planes])
             visible = None if size is None else as_size(size, "size")
-            views = tuple(map(_view_of, self._arrays))
-            self._planes = of_planes(_colours(pixel, matrix, range), views, visible)
-            for plane, array, group in zip(given, self._arrays, FORMATS[self.pixel]):
-                if group.across and (array.shape[2:] or (1,))[0] < len(group.items):  # cut in pairs
+            self._planes = of_planes(colours, tuple(map(_view_of, self._arrays)), visible)
+            for plane, array, group in zip(planes, self._arrays, format.groups):
+                items_per_column = array.shape[2] if array.ndim > 2 else 1
+                if format.is_yuv and items_per_column < len(group.items):
                     _check_starts_on_a_pair(plane, self.pixel)
         except (ValueError, TypeError) as error:
             raise type(error)(f"Frame: {error}") from None
@@ -83,30 +87,31 @@ class Frame:
         *,
         pitch: SupportsIndex | None = None,
         rows: SupportsIndex | None = None,
-        matrix: str = "bt601",
-        range: str = "limited",
+        matrix: str | None = None,
+        range: str | None = None,
     ) -> "Frame":
         """A frame whose planes follow each other in one allocation.
 
         The first plane has `rows` rows of `pitch` bytes, and the others follow it as in V4L2.
         `rows` is by default the height. Without `pitch`, rows have no gaps, unless the buffer is
-        an array with rows of its own.
+        an array with rows of its own. A buffer with bytes to spare needs both, or for a format of
+        one plane, `pitch`.
 
         >>> Frame.from_buffer(bytes(2048 * 1632), "nv12", (1080, 1920), pitch=2048, rows=1088).size
         (1080, 1920)
         """
         try:
-            array, pixel, size = asarray(buffer), format_named(pixel), as_size(size, "size")
+            array, colours = asarray(buffer), colours_of(pixel, matrix, range)
+            format, size = colours.format, as_size(size, "size")
             if isinstance(array, Symbolic) or not array.layout.is_contiguous("C"):
                 raise ValueError("the buffer must be contiguous memory; pass planes to Frame()")
-            dtype = array.dtype if pixel in INTERLEAVED else WORD if pixel == "p010" else BYTE
-            nbytes = array._type.nbytes
-            if pitch is None and array.ndim > 1 and len(array) >= size[0] > 1:
+            dtype, nbytes = format.dtype if format.bits else array.dtype, array._type.nbytes
+            has_rows = array.ndim == 2 or array.shape[2:] == (format.items_per_pixel,)
+            if pitch is None and has_rows and len(array) >= size[0] > 1:
                 pitch = nbytes // len(array)
-            given = (None if own is None else operator.index(own) for own in (pitch, rows))
-            planes = [
-                view(array, own, dtype) for own in in_buffer(pixel, dtype, size, nbytes, *given)
-            ]
+            pitch, rows = (None if n is None else operator.index(n) for n in (pitch, rows))
+            layouts = in_buffer(colours.pixel, dtype, size, nbytes, pitch, rows)
+            planes = [view(array, layout, dtype) for layout in layouts]
         except (ValueError, TypeError) as error:
             raise type(error)(f"Frame.from_buffer: {error}") from None
         return cls(pixel, planes, size=size, matrix=matrix, range=range)
@@ -128,7 +133,7 @@ class Frame:
 
     @property
     def matrix(self) -> str:
-        """The colour matrix of a YUV frame: "bt601", "bt709" or "bt2020"."""
+        """The colour matrix of a YUV frame, such as "bt709"."""
         return self._planes.colours.matrix
 
     @property
@@ -137,11 +142,8 @@ class Frame:
         return self._planes.colours.range
 
     def __repr__(self) -> str:
-        kind = (
-            self._planes.dtype
-            if self.pixel in INTERLEAVED
-            else f"{self.matrix}, {self.range} range"
-        )
+        is_yuv = self._planes.colours.format.is_yuv
+        kind = f"{self.matrix}, {self.range} range" if is_yuv else self._planes.dtype
         return f"<Frame {self.pixel} {self.size[0]}x{self.size[1]}, {kind}>"
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -170,45 +172,32 @@ class _Bare:
         return Frame(pixel, planes, size=self.size, matrix=matrix, range=range)
 
 
-def as_size(size: IntsLike, name: str) -> Size:
-    """One number is both."""
-    extents: Any = size
-    if type(size) is not tuple or {*map(type, size)} != {int}:  # which is quicker to tell
-        extents = as_ints(size, name) * (1 if np.ndim(size) else 2)  # type: ignore[arg-type]
-    if len(extents) != 2 or min(extents) < 1:
-        raise ValueError(f"{name} must be a positive (height, width), not {size!r}")
-    return extents[0], extents[1]
-
-
 def take_frame(image: Any, pixel: str) -> tuple[Sequence[Any], Planes]:
     """The arrays that hold it, and where it lies in them."""
+    if is_video_frame(image):
+        colours, planes = video_planes(image)
+        image = _Bare(colours, (image.height, image.width))._make(planes)
     if type(image) is Frame:
-        if pixel != "rgb" and format_named(pixel) != image.pixel:
+        if pixel != "rgb" and colours_of(pixel).pixel != image.pixel:
             raise ValueError(f"pixel={pixel!r} contradicts {image!r}; leave it out")
         return image._arrays, image._planes
-    if issubclass(type(image), getattr(sys.modules.get("PIL.Image"), "Image", ())):
-        image, own = _from_pil(image, pixel)
-        pixel = own if pixel == "rgb" else pixel
-    elif hasattr(image, "to_ndarray") and hasattr(image, "planes"):
-        raise TypeError(
-            f"for a frame of PyAV, pass nl.image.Frame({image.format.name!r}, frame.planes), with "
-            "the video's matrix= and range=; frame.reformat() converts a format that Frame lacks"
-        )
+    if is_pil_image(image):
+        image, pixel = pil_pixels(image, pixel)
     elif image is None or isinstance(image, str | os.PathLike):
         raise TypeError(f"a frame is an array or a PIL image, not {image!r}; was its file read?")
-    array = _strided(asarray(image))
-    if pixel not in INTERLEAVED and (pixel := format_named(pixel)) not in INTERLEAVED:
-        _check_starts_on_a_pair(image, pixel)
-        if len(FORMATS[pixel]) > 2 and not isinstance(array, Symbolic) and _is_transposed(array):
+    array, colours = _strided(asarray(image)), _colours_named(pixel)
+    if (format := colours.format).is_yuv:
+        _check_starts_on_a_pair(image, colours.pixel)
+        if len(format.groups) > 2 and not isinstance(array, Symbolic) and _is_transposed(array):
             array = array.to("C")
     if isinstance(array, Symbolic):
-        return (array,), of_array(_view_of(array), pixel)
-    return (array,), of_type(array._type, pixel)
+        return (array,), of_array(_view_of(array), colours)
+    return (array,), of_type(array._type, colours)
 
 
 def check_are_frames(images: Sequence[Any], pixel: str) -> None:
     """A list or tuple is a batch, so one frame's planes would be misread."""
-    groups = FORMATS[format_named(pixel)]
+    groups = colours_of(pixel).format.groups
     shapes: list[Any] = [getattr(image, "shape", ()) for image in images]
     if len(shapes) == len(groups) > 1 and min(map(len, shapes)) > 1 and shapes[0] != shapes[1]:
         rows, items = groups[1].extents(shapes[0][:2])
@@ -217,33 +206,6 @@ def check_are_frames(images: Sequence[Any], pixel: str) -> None:
                 f"arrays of the shapes {shapes} look like the planes of one frame, but would be "
                 f"taken for a batch; pass nl.image.Frame({pixel!r}, planes)"
             )
-
-
-def _from_pil(image: Any, pixel: str) -> tuple[NDArray, str]:
-    if image.mode[0] in "IF":
-        raise TypeError(
-            f"this PIL image has the mode {image.mode!r}, whose white is not 255; pass "
-            "np.asarray(image) with pixel='gray' and a scale="
-        )
-    if image.mode not in _PIL_MODES:
-        colour = "RGBA" if image.has_transparency_data else "RGB"
-        image = image.convert("L" if pixel == "gray" else colour)
-    return np.asarray(image), _PIL_MODES[image.mode]
-
-
-def _in_rows(plane: Any, pixel: str) -> NDArray:
-    """A plane of PyAV's, with the gaps after its rows."""
-    rows = np.frombuffer(plane, np.uint8).reshape(plane.height, plane.line_size)
-    return rows.view(WORD) if format_named(pixel) == "p010" else rows
-
-
-def _colours(pixel: str, matrix: str, range: str) -> Colours:
-    name = str(matrix).lower().replace(".", "")
-    if name not in MATRICES:
-        raise ValueError(f"matrix must be one of {', '.join(MATRICES)}, not {matrix!r}")
-    if str(range).lower() not in ("limited", "full"):
-        raise ValueError(f"range must be 'limited' or 'full', not {range!r}")
-    return Colours(format_named(pixel), name, range.lower())
 
 
 # Arrays, real or traced

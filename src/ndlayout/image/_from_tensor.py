@@ -12,9 +12,8 @@ from .._graph.calls import Out, Symbolic, compute, destination
 from .._graph.values import Value, table, view
 from .._layout import Layout
 from .._program.devices import check_on_host
-from ._levels import Levels, channels_of, numbers
-
-_BYTE = np.dtype(np.uint8)
+from ._formats import BYTE, WORD, Depth
+from ._levels import Levels, channels_of, levels_of
 
 
 def from_tensor(
@@ -22,7 +21,7 @@ def from_tensor(
     *,
     pixel: str = "rgb",
     order: str = "rgb",
-    scale: Any = 1 / 255,
+    scale: Any = None,
     mean: Any = 0,
     std: Any = 1,
     out: Out = None,
@@ -31,7 +30,7 @@ def from_tensor(
 
     A tensor of shape (N, C, H, W) gives an ndarray of shape (N, H, W, channels), and one of shape
     (C, H, W) a single frame. Gray frames have no axis for channels. Alpha that the tensor lacks
-    is 255.
+    is 255. The default `scale` is that of `to_tensor` for a frame of uint8.
 
     >>> from_tensor(np.array([-3, 127.6, 300], np.float32).reshape(3, 1, 1), scale=1, pixel="bgr")
     array([[[255, 128,   0]]], dtype=uint8)
@@ -42,13 +41,19 @@ def from_tensor(
     if out is None:
         check_on_host(array, "from_tensor makes an ndarray unless out= is on the GPU too")
     try:
-        levels = Levels(numbers("scale", scale), numbers("mean", mean), numbers("std", std))
+        levels = levels_of(scale, mean, std)
         shape = _frame_shape(array.shape, pixel, order, levels)
+        if scale is None and array.dtype == WORD:
+            raise ValueError(
+                "a tensor of uint16 does not say how large white is; pass scale=257 if it is "
+                "65535, or scale=1 if it is 255"
+            )
+        levels = levels.scaled(Depth(8, 255), array.dtype)
         if array.dtype.kind == "c":
             raise TypeError(f"a tensor of {array.dtype} has no pixels; pass its .real")
         if out is not None and ((own := destination(out)).shape, own.dtype) != (
             shape,
-            _BYTE,
+            BYTE,
         ):
             raise ValueError(
                 f"the result is uint8 of shape {shape}, but out is {own.dtype} of shape {own.shape}"
@@ -56,7 +61,7 @@ def from_tensor(
     except (ValueError, TypeError) as error:
         raise type(error)(f"from_tensor: {error}") from None
 
-    frames: Array = empty(shape, dtype=_BYTE) if out is None else asarray(out)
+    frames: Array = empty(shape, dtype=BYTE) if out is None else asarray(out)
     planes = frames._view(_as_planes(frames.layout, array.ndim, pixel))
     outs: Any = (planes[:, :3], planes[:, 3:]) if planes.shape[1] > 3 else (planes,)
     compute(
@@ -76,7 +81,7 @@ def _pixels(tensor: Value, levels: Levels, way: int, alpha: bool) -> tuple[Value
     if not alpha:
         return (colours,)
     if tensor.shape[-3] < 4:
-        return colours, table(np.array(255, _BYTE))
+        return colours, table(np.array(255, BYTE))
     return colours, view(pixels, lambda layout: layout[..., 3:, :, :])
 
 

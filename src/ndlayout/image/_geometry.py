@@ -1,35 +1,91 @@
 """`placement`: between a frame's coordinates and those of its tensor."""
 
-from typing import Any, NamedTuple
+from typing import Any, final
 
 import numpy as np
 
 from .._dtypes import NDArray
-from .._layout.errors import IntsLike, as_ints
-from ._fits import Geometry, boxes_of, check_boxes, checked_inverse, geometry_of, matrices_of
-from ._frames import as_size, take_frame
-from ._pixels import MOST_CHANNELS, Size
+from .._layout.errors import IntsLike
+from ._fits import (
+    Geometry,
+    as_size,
+    boxes_of,
+    check_boxes,
+    checked_inverse,
+    geometry_of,
+    matrices_of,
+    whole_numbers,
+)
+from ._formats import Size, colours_of
+from ._frames import take_frame
+from ._pixels import MOST_CHANNELS
 from ._planes import size_of
 
 
-class _Fields(NamedTuple):
-    scale: tuple[float, float]  # the resized frame's extents over the frame's
-    offset: tuple[int, int]  # negative where the frame is cropped
-    size: Size  # of the whole frame, once it is resized
+@final
+class Placement:
+    """Where a frame lies in its tensor. Coordinates count from the corner of the first pixel.
 
-
-class Placement(_Fields):
-    """A point of the frame lies at `point * scale + offset` in the tensor. Pairs are (y, x).
-
-    `scale`, `offset` and `size` describe only the resize. `matrix`, `to_frame` and `to_tensor` also
-    include any box, turn or mirror. Coordinates count from the corner of the first pixel.
+    `matrix` is the whole mapping, with any box, turn, mirror or warp. By default it is that of the
+    resize alone, which `scale`, `offset` and `size` describe in pairs of (y, x).
     """
+
+    __slots__ = ("_entries", "_offset", "_scale", "_size")
+    _entries: tuple[float, ...]
+    _offset: tuple[int, int]
+    _scale: tuple[float, float]
+    _size: Size
+
+    # Pickles of the tuple that it once was call only `__new__`, and then `__setstate__`.
+    def __new__(
+        cls, scale: tuple[float, float], offset: tuple[int, int], size: Size, matrix: Any = None
+    ) -> "Placement":
+        self = super().__new__(cls)
+        (tall, wide), (top, left), (height, width) = scale, offset, size
+        self._scale, self._offset, self._size = (tall, wide), (top, left), (height, width)
+        self._entries = _entries([[wide, 0, left], [0, tall, top]] if matrix is None else matrix)
+        return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._entries = _entries(state.get("matrix", self.matrix))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Placement, (self.scale, self.offset, self.size, self.matrix.tolist())
+
+    @property
+    def scale(self) -> tuple[float, float]:
+        """How much the resize enlarges the picture."""
+        return self._scale
+
+    @property
+    def offset(self) -> tuple[int, int]:
+        """Where the resized picture starts in the tensor. It is negative where that is cropped."""
+        return self._offset
+
+    @property
+    def size(self) -> Size:
+        """Of the resized picture, before any crop."""
+        return self._size
 
     @property
     def matrix(self) -> NDArray:
         """Of shape (2, 3): it takes the frame's (x, y, 1) to the tensor's (x, y)."""
-        (tall, wide), (top, left), _ = self
-        return np.array(vars(self).get("matrix", [[wide, 0, left], [0, tall, top]]), np.float64)
+        return np.reshape(self._entries, (2, 3))
+
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, Placement) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        return (
+            f"Placement(scale={self.scale}, offset={self.offset}, size={self.size}, "
+            f"matrix={self.matrix.tolist()})"
+        )
+
+    def _key(self) -> tuple[object, ...]:
+        return self._scale, self._offset, self._size, self._entries
 
     def to_frame(self, points: Any) -> NDArray:
         """Maps points of the tensor back to the frame. The last axis has pairs of x and y.
@@ -91,7 +147,7 @@ class Placements(list[Placement]):
 def placement(
     frame_size: Any,
     size: IntsLike | None = None,
-    fit: str = "letterbox",
+    fit: str = "stretch",
     *,
     pixel: str | None = None,
     shortest_edge: int | None = None,
@@ -104,19 +160,16 @@ def placement(
 ) -> Any:
     """Where `to_tensor` puts a frame: a Placement, or for N boxes or matrices, Placements.
 
-    `frame_size` is a (height, width), a frame, or its `.shape`. A gray or YUV array needs `pixel`,
-    and with that a pair is the array's shape. The rest is as for `to_tensor`, but `fit` is by
-    default "letterbox".
+    `frame_size` is a frame, its (height, width), or the shape of an array with channels. A gray or
+    YUV array needs `pixel`. The rest is as for `to_tensor`.
 
-    >>> where = placement((1080, 1920), (640, 640))
+    >>> where = placement((1080, 1920), (640, 640), "letterbox")
     >>> where.offset, where.size
     ((140, 0), (360, 640))
     >>> where.to_frame([0, 140, 320, 500])
     array([   0.,    0.,  960., 1080.])
     """
     frame = _size_of(frame_size, pixel)
-    if fit == "letterbox" and not (shortest_edge is resized is affine is None):
-        fit = "stretch"  # which those take the place of
     geometry = geometry_of(size, fit, shortest_edge, resized, crop_rounding, rotate, mirror)
     if affine is not None:
         checked_inverse(given := matrices_of(affine, geometry, roi))
@@ -132,9 +185,14 @@ def _size_of(frame: Any, pixel: str | None) -> Size:
         if pixel is not None or len(getattr(frame, "shape", ())) < 3:
             return take_frame(frame, pixel or "rgb")[1].size
         frame = frame.shape
-    extents = as_ints(frame, "frame_size")
-    if pixel is not None and (len(extents) > 2 or pixel.lower()[:3] not in ("rgb", "bgr")):
-        return size_of(extents, pixel)
+    extents = whole_numbers(frame, "frame_size")
+    if pixel is not None and len(extents) > 2:
+        return size_of(extents, colours_of(pixel))
+    if pixel is not None and (format := colours_of(pixel).format).is_yuv and format.groups[1:]:
+        raise ValueError(
+            f"placement: {extents} could be the size of a {pixel} picture, or the shape of its "
+            "array; pass the frame itself, or its (height, width) with pixel=None"
+        )
     has_channels = len(extents) == 3 and extents[2] <= MOST_CHANNELS
     return as_size(extents[:2] if has_channels else extents, "frame_size")
 
@@ -142,7 +200,6 @@ def _size_of(frame: Any, pixel: str | None) -> Size:
 def _placed(box: list[float], geometry: Geometry) -> Placement:
     y, x = sides = geometry.sides(box)
     scale = float(y.resized / y.extent), float(x.resized / x.extent)
-    found = Placement(scale, (int(y.offset), int(x.offset)), (int(y.resized), int(x.resized)))
     rows = []
     for axis, (side, factor) in enumerate(zip(sides, scale)):
         factor *= -1 if side.flipped else 1
@@ -150,14 +207,17 @@ def _placed(box: list[float], geometry: Geometry) -> Placement:
         rows.append(
             [factor, 0, float(shift)] if axis != geometry.is_turned else [0, factor, float(shift)]
         )
-    if found.matrix.tolist() != rows[::-1]:
-        vars(found)["matrix"] = rows[::-1]
-    return found
+    offset, size = (int(y.offset), int(x.offset)), (int(y.resized), int(x.resized))
+    return Placement(scale, offset, size, rows[::-1])
 
 
 def _warped(matrix: NDArray, size: Size) -> Placement:
     """A warp's matrix counts from the centre of the first pixel."""
-    found = Placement((1.0, 1.0), (0, 0), size)
     shift = matrix[:, 2] + (1 - matrix[:, :2].sum(1)) / 2
-    vars(found)["matrix"] = np.column_stack([matrix[:, :2], shift]).tolist()
-    return found
+    return Placement((1.0, 1.0), (0, 0), size, np.column_stack([matrix[:, :2], shift]))
+
+
+def _entries(matrix: Any) -> tuple[float, ...]:
+    if np.shape(matrix) != (2, 3):
+        raise ValueError(f"Placement: matrix must have the shape (2, 3), not {np.shape(matrix)}")
+    return tuple(float(entry) for row in matrix for entry in row)

@@ -6,26 +6,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._dtypes import DType, NDArray, is_floating, name_of
+from .._dtypes import DType, NDArray, is_floating, is_integer, limits_of, name_of
 from .._functions.quantization import QUANTISED, spread
 from .._graph.elementwise import call
 from .._graph.quantization import quantize, rounded
 from .._graph.values import Value, table
-from ._colours import per_channel
-from ._pixels import INTERLEAVED
+from ._colours import BACKGROUNDS, per_channel
+from ._formats import BYTE, ORDERS, Depth
 
 Numbers = tuple[float, ...]
 
+_FEW_LEVELS = 8  # ImageNet's std leaves about 5, and a quantised model's step 16 or more
+
 
 class Levels(NamedTuple):
-    """Each has one number, or one for each channel of the tensor."""
+    """Each has one number, or one for each channel of the tensor. `scaled` supplies a scale."""
 
-    scale: Numbers
+    scale: Numbers | None
     mean: Numbers
     std: Numbers
 
     def check(self, channels: int) -> None:
-        for name, values in zip(self._fields, self):
+        for name, values in zip(self._fields, (self._scale, self.mean, self.std)):
             check_numbers(name, values, channels)
             if name != "mean" and not all(values):
                 raise ValueError(f"{name} is {_shown(values)}, but it must not be zero")
@@ -33,6 +35,37 @@ class Levels(NamedTuple):
             centre, gain = self._folded()
             if not np.isfinite(np.concatenate([centre, gain, 1 / gain]).astype(np.float32)).all():
                 raise ValueError(f"{self} takes the pixels beyond what float32 can hold")
+
+    def scaled(self, depth: Depth | None, dtype: DType) -> "Levels":
+        """With the default scale, unless it has one, for pixels so deep and values of `dtype`."""
+        if self.scale:
+            return self
+        if not depth:
+            raise ValueError(
+                "a frame of floats does not say how large white is; pass scale=1 if it is 1, or "
+                "scale=1/255 if it is 255"
+            )
+        return self._replace(scale=(self._white(depth, dtype) / depth.white,))
+
+    def _white(self, depth: Depth, dtype: DType) -> int:
+        """What the default scale makes of it."""
+        if not is_integer(dtype):
+            return 1
+        if any(self.mean) or set(self.std) != {1}:
+            if (span := 1 / min(map(abs, self.std))) < _FEW_LEVELS:
+                raise ValueError(
+                    f"with this mean and std, black and white are {span:.3g} apart, and {dtype} "
+                    "keeps only whole numbers; use a float dtype or quantize=, or pass scale=1 if "
+                    "they count in pixel levels"
+                )
+            return 1
+        white: int = 255 if dtype == BYTE else 2**depth.bits - 1
+        if white > limits_of(dtype)[1]:
+            raise ValueError(
+                f"{dtype} cannot hold pixels from 0 to {white}; use uint8, or say how they fit "
+                "with quantize=(scale, zero_point), or with scale= and mean="
+            )
+        return white
 
     def to_tensor(self, pixels: Value, dtype: DType) -> Value:
         centre, gain = self._folded()
@@ -46,13 +79,18 @@ class Levels(NamedTuple):
 
     def _folded(self) -> tuple[NDArray, NDArray]:
         """As `(pixel - centre) * gain`, which rounds less and needs no division."""
-        return np.divide(self.mean, self.scale), np.divide(self.scale, self.std)
+        return np.divide(self.mean, self._scale), np.divide(self._scale, self.std)
+
+    @property
+    def _scale(self) -> Numbers:
+        return (1,) if self.scale is None else self.scale
 
 
 class Output(NamedTuple):
     """What becomes of the pixels."""
 
     order: str
+    background: str | None
     fill: Numbers
     levels: Levels
     quantize: tuple[Numbers, Numbers] | None
@@ -62,31 +100,28 @@ class Output(NamedTuple):
     def real(self) -> DType:
         return working_dtype(self.dtype)
 
-    def of(self, pixels: Value) -> Value:
-        if not self.quantize:
-            return self.levels.to_tensor(pixels, self.dtype)
-        return quantize(
-            self.levels.to_tensor(pixels, self.real), *self.parameters(), dtype=self.dtype
-        )
+    def of(self, pixels: Value, depth: Depth | None) -> Value:
+        dtype = self.real if self.quantize else self.dtype
+        values = self.levels.scaled(depth, dtype).to_tensor(pixels, dtype)
+        return quantize(values, *self.parameters(), dtype=self.dtype) if self.quantize else values
 
     def parameters(self) -> list[Value]:
         """Those of `quantize`, checked."""
         assert self.quantize
-        shape, given = (1, INTERLEAVED[self.order], 1, 1), map(np.array, self.quantize)
+        shape, given = (1, ORDERS[self.order], 1, 1), map(np.array, self.quantize)
         arrays = spread("quantize", shape, 1, None, *given, self.dtype, self.real)
         return [table(np.asarray(array)) for array in arrays]
 
 
-def output_of(
-    order: str,
-    fill: Numbers,
-    levels: Levels,
-    quantize: tuple[Numbers, Numbers] | None,
-    dtype: DType,
-) -> Output:
+def check_output(output: Output) -> None:
+    order, background, fill, levels, quantize, dtype = output
     if dtype.kind in "bc":
         raise TypeError(f"{dtype} cannot hold pixels; use a float or integer dtype")
-    output, channels = Output(order, fill, levels, quantize, dtype), channels_of("order", order)
+    channels = channels_of("order", order)
+    if background is not None and background not in BACKGROUNDS:
+        raise ValueError(f"background must be 'white', 'black' or None, not {background!r}")
+    if background and order[-1] == "a":
+        raise ValueError(f"background= leaves no alpha for order={order!r}; pass background=None")
     levels.check(channels)
     check_numbers("fill", fill, channels)
     if quantize:
@@ -95,7 +130,17 @@ def output_of(
         for name, values in zip(("quantize's scale", "quantize's zero point"), quantize):
             check_numbers(name, values, channels)
         output.parameters()
-    return output
+
+
+def quantised_dtype(zero_point: Any) -> str:
+    """That of the zero point, as in ONNX. A Python number has none."""
+    name = name_of(np.asarray(zero_point).dtype)
+    return name if name in QUANTISED else "int8"
+
+
+def levels_of(scale: Any, mean: Any, std: Any) -> Levels:
+    scale = None if scale is None else numbers("scale", scale)
+    return Levels(scale, numbers("mean", mean), numbers("std", std))
 
 
 def numbers(name: str, given: Any) -> Numbers:
@@ -120,9 +165,9 @@ def check_numbers(name: str, values: Numbers, channels: int) -> None:
 
 
 def channels_of(name: str, given: str) -> int:
-    if given not in INTERLEAVED:
-        raise ValueError(f"{name} must be one of {', '.join(INTERLEAVED)}, not {given!r}")
-    return INTERLEAVED[given]
+    if given not in ORDERS:
+        raise ValueError(f"{name} must be one of {', '.join(ORDERS)}, not {given!r}")
+    return ORDERS[given]
 
 
 def working_dtype(dtype: DType) -> DType:

@@ -7,20 +7,8 @@ from .._dtypes import DType
 from .._layout import Layout
 from .._layout.errors import Shape
 from .._layout.layout import strided
-from ._pixels import (
-    BYTE,
-    FORMATS,
-    INTERLEAVED,
-    MOST_CHANNELS,
-    WORD,
-    Colours,
-    Held,
-    Planes,
-    Size,
-    check_dtype,
-    format_named,
-    grids_of,
-)
+from ._formats import FORMATS, ORDERS, Colours, Size, check_dtype
+from ._pixels import MOST_CHANNELS, Held, Planes, grids_of
 
 View = tuple[Layout, DType, int]  # of some memory, and the bytes in that
 
@@ -42,7 +30,7 @@ def _with_axis(held: Held, axis: int) -> Held:
 
 @lru_cache(maxsize=256)
 def of_planes(colours: Colours, views: tuple[View, ...], size: Size | None) -> Planes:
-    pixel, groups, planes = colours.pixel, FORMATS[colours.pixel], []
+    pixel, groups, planes = colours.pixel, colours.format.groups, []
     if len(views) != len(groups):
         raise ValueError(
             f"{pixel} has the planes ({', '.join(group.items for group in groups)}), but "
@@ -52,7 +40,7 @@ def of_planes(colours: Colours, views: tuple[View, ...], size: Size | None) -> P
         check_dtype(pixel, own[1])
         held, items = _held(number, own), len(group.items)
         shape, last = held.shape, held.shape[2] if len(held.shape) == 3 else 1
-        flat = last < items and not size and pixel in INTERLEAVED
+        flat = last < items and not size and not colours.format.is_yuv
         if len(shape) not in (2, 3) or not last or items % last or flat or 0 in shape:
             form = f"(rows, columns, {items // (group.items.count('y') or 1)})".replace(", 1)", ")")
             raise ValueError(
@@ -79,7 +67,10 @@ def of_planes(colours: Colours, views: tuple[View, ...], size: Size | None) -> P
 def in_buffer(
     pixel: str, dtype: DType, size: Size, nbytes: int, pitch: int | None, rows: int | None
 ) -> list[Layout]:
-    groups, itemsize, start, layouts = FORMATS[pixel], dtype.itemsize, 0, []
+    groups, itemsize, start, layouts = FORMATS[pixel].groups, dtype.itemsize, 0, []
+    # Spare bytes could lie between rows or between planes, unless those places are given.
+    unknown = ["pitch="] if pitch is None else []
+    unknown += ["rows="] if rows is None and len(groups) > 1 else []
     least = groups[0].extents(size)[1] * itemsize
     if pitch is not None and (pitch < least or pitch % itemsize):
         raise ValueError(
@@ -94,10 +85,15 @@ def in_buffer(
         step = columns if pitch and not number else step
         layouts.append(strided(shape := group.extents(size), (step, 1), start))
         needed, start = (start + (shape[0] - 1) * step + shape[1]) * itemsize, start + height * step
+    described = (
+        f"{size[0]}x{size[1]} pixels of {pixel}, in {rows} rows with a pitch of {pitch or least},"
+    )
     if nbytes < needed:
+        raise ValueError(f"{described} take {needed} bytes, but the buffer has {nbytes}")
+    if unknown and nbytes > start * itemsize:
         raise ValueError(
-            f"{size[0]}x{size[1]} pixels of {pixel}, in {rows} rows with a pitch of "
-            f"{pitch or least}, take {needed} bytes, but the buffer has {nbytes}"
+            f"{described} take {start * itemsize} bytes, but the buffer has {nbytes}; say how its "
+            f"first plane is laid out with {' and '.join(unknown)}"
         )
     return layouts
 
@@ -106,23 +102,23 @@ def in_buffer(
 
 
 @lru_cache(maxsize=256)
-def of_type(type: ArrayType, pixel: str) -> Planes:
-    return of_array((type.layout, type.dtype, type.nbytes), pixel)
+def of_type(type: ArrayType, colours: Colours) -> Planes:
+    return of_array((type.layout, type.dtype, type.nbytes), colours)
 
 
-def of_array(view: View, pixel: str) -> Planes:
+def of_array(view: View, colours: Colours) -> Planes:
+    pixel, held = colours.pixel, _held(0, view)
     check_dtype(pixel, view[1])
-    held = _held(0, view)
-    planes = [_interleaved(held, pixel)] if len(FORMATS[pixel]) == 1 else _stacked(held, pixel)
+    planes = _stacked(held, pixel) if colours.format.groups[1:] else [_interleaved(held, pixel)]
     count, height, width, _ = planes[0].shape
     if not (height and width):
         raise ValueError(f"the frame is empty: its shape is {held.shape}")
-    return Planes(Colours(pixel), view[1], count, (height, width), grids_of(pixel, planes))
+    return Planes(colours, view[1], count, (height, width), grids_of(pixel, planes))
 
 
 def _interleaved(held: Held, pixel: str) -> Held:
-    shape, channels = held.shape, INTERLEAVED.get(pixel, 2)
-    if pixel == "gray" and (len(shape) == 2 or (len(shape) == 3 and shape[-1] > MOST_CHANNELS)):
+    shape, channels = held.shape, FORMATS[pixel].items_per_pixel
+    if channels == 1 and (len(shape) == 2 or (len(shape) == 3 and shape[-1] > MOST_CHANNELS)):
         held = _with_axis(held, len(shape))
     if len(held.shape) in (3, 4) and held.shape[-1] == channels:
         if channels == 2 and shape[-2] % 2:
@@ -133,7 +129,7 @@ def _interleaved(held: Held, pixel: str) -> Held:
         f"pixel={pixel!r} needs shape (H, W, {channels}) or (N, H, W, {channels}), not {shape}"
     )
     if len(shape) in (3, 4) and shape[-1] in (1, 3, 4):
-        fitting = " or ".join(repr(name) for name, n in INTERLEAVED.items() if n == shape[-1])
+        fitting = " or ".join(repr(name) for name, n in ORDERS.items() if n == shape[-1])
         raise ValueError(f"{problem}: it has {shape[-1]} channels, as pixel={fitting} has")
     if len(shape) in (3, 4) and shape[-3] == channels:
         raise ValueError(
@@ -147,7 +143,12 @@ def _interleaved(held: Held, pixel: str) -> Held:
 
 def _stacked(held: Held, pixel: str) -> list[Held]:
     """H rows of Y, and then rows of the same length that hold U and V."""
-    shape, (_, *chroma) = held.shape, FORMATS[pixel]
+    shape, (_, *chroma) = held.shape, FORMATS[pixel].groups
+    if not chroma[0].across or len(chroma) > 2:  # three planes would pass for a batch of three
+        raise ValueError(
+            f"one array does not say where the planes of {pixel} lie; pass "
+            f"nl.image.Frame({pixel!r}, planes), or use Frame.from_buffer"
+        )
     parts = 2 + chroma[0].down
     rule = "H * 3 / 2" if parts == 3 else "H * 2"
     if len(shape) > 2 and shape[-1] == 1:
@@ -165,6 +166,11 @@ def _stacked(held: Held, pixel: str) -> list[Held]:
             f"pixel={pixel!r} needs an even height and width, in {rule} rows, but shape {shape} "
             f"has {fault}; Frame.from_buffer takes any size"
         )
+    if pitch < 0:
+        raise ValueError(
+            f"the rows of this {pixel} frame are reversed, which puts U and V where Y belongs; "
+            "pass the frame as it lies, with rotate=180 and mirror=True"
+        )
     height = rows // parts * (parts - 1)
     first = held.first + height * pitch
     luma = held._replace(shape=(count, height, width, 1))
@@ -178,10 +184,10 @@ def _stacked(held: Held, pixel: str) -> list[Held]:
             "np.ascontiguousarray(frame)"
         )
     held = held._replace(strides=(image_step, pitch // 2, step, 0))
-    return [luma, *(held._replace(first=first + n * height * pitch // 4) for n in (0, 1))]
+    plane_bytes = (height >> chroma[0].down) * pitch // 2
+    return [luma, held._replace(first=first), held._replace(first=first + plane_bytes)]
 
 
-def size_of(shape: Shape, pixel: str) -> Size:
+def size_of(shape: Shape, colours: Colours) -> Size:
     """Of the frame in an array of this shape."""
-    pixel = format_named(pixel)
-    return of_array((Layout("C", shape), WORD if pixel == "p010" else BYTE, 0), pixel).size
+    return of_array((Layout("C", shape), colours.format.dtype, 0), colours).size

@@ -6,15 +6,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, final
 
+import numpy as np
+
 from .._array.array import Array
 from ._configs import settings_in
-from ._frames import as_size
+from ._fits import as_size
+from ._formats import ORDERS
 from ._geometry import placement
-from ._pixels import FORMATS, format_named
 from ._to_tensor import check_settings, to_tensor
 
-_PICKLE_VERSION = 1
+_PICKLE_VERSION = 2
 _FILES = "preprocessor_config.json", "processor_config.json", "config.json"
+_RESIZING = "fit", "shortest_edge", "resized"
+_PER_CHANNEL = "fill", "scale", "mean", "std"
 
 
 @final
@@ -39,6 +43,9 @@ class Preprocessor:
         cls, config: str | os.PathLike[str] | Mapping[str, Any], /, **settings: Any
     ) -> "Preprocessor":
         """The preprocessing that a model's config describes. `settings` override the config's.
+
+        With another `order`, each mean and std stays with its colour. `fit`, `shortest_edge` and
+        `resized` each replace the config's way of resizing.
 
         `config` is a preprocessor_config.json of transformers or a config.json of timm: the file,
         its folder, or its contents. A setting that cannot be honoured raises a ValueError.
@@ -72,26 +79,14 @@ class Preprocessor:
         return dict(self._settings)
 
     def __call__(self, image: Any, **settings: Any) -> Array:
-        """`to_tensor` of `image`. These settings override the kept ones."""
-        return to_tensor(image, **self._settings | settings)
+        """`to_tensor` of `image`. These settings override the kept ones, as in `from_config`."""
+        return to_tensor(image, **_overridden(self._settings, settings))
 
     def placement(self, frame: Any, **settings: Any) -> Any:
         """`nl.image.placement` for the same call."""
-        given = {"fit": "stretch", **self._settings, **settings}
-        check_settings(given)
-        pixel = format_named(given.get("pixel", "rgb"))
-        if (
-            FORMATS[pixel][1:]
-            and isinstance(frame, tuple | list)
-            and len(frame) == 2
-            and "pixel" not in settings
-        ):
-            raise ValueError(
-                f"placement: {frame} could be the size of a {pixel} picture, or the shape of its "
-                "array; pass the frame itself, or a size as (height, width, 3) with pixel='rgb'"
-            )
-        known = "size", "fit", *(placement.__kwdefaults__ or ())
-        return placement(frame, **{name: given[name] for name in known if name in given})
+        check_settings(settings := _overridden(self._settings, settings))
+        names = settings.keys() & {"size", "fit", *(placement.__kwdefaults__ or ())}
+        return placement(frame, **{name: settings[name] for name in names})
 
     def __repr__(self) -> str:
         return f"Preprocessor({', '.join(f'{k}={v!r}' for k, v in self._settings.items())})"
@@ -100,25 +95,50 @@ class Preprocessor:
         return _PICKLE_VERSION, self._settings
 
     def __setstate__(self, state: tuple[int, dict[str, Any]]) -> None:
-        if state[0] != _PICKLE_VERSION:
+        version, settings = state
+        if version not in (1, _PICKLE_VERSION):
             raise ValueError(
-                f"this Preprocessor was pickled in version {state[0]}; upgrade ndlayout"
+                f"this Preprocessor was pickled in version {version}; upgrade ndlayout"
             )
-        self._settings = state[1]
+        self._settings = _from_version_1(settings) if version == 1 else settings
 
 
-def _overridden(found: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """A config's settings depend on each other."""
-    resizing = "shortest_edge", "resized"
-    if given.keys() & {"fit", *resizing}:
-        found = {name: own for name, own in found.items() if name not in resizing}
-    for name in found.keys() & resizing if given.get("size") else ():
-        if any(a > b for a, b in zip(as_size(given["size"], "size"), as_size(found[name], name))):
-            raise ValueError(
-                f"from_config: size={given['size']!r} is cut from the config's {name}="
-                f"{found[name]!r}, and would get borders; pass {name}= too, or fit="
-            )
-    if given.get("order") == "bgr":
-        levels = [name for name in ("mean", "std") if isinstance(found.get(name), tuple)]
-        found |= {name: found[name][::-1] for name in levels}
-    return found | given
+def _from_version_1(settings: dict[str, Any]) -> dict[str, Any]:
+    """There the scale was 1/255 for every frame, and a zero point's dtype meant nothing."""
+    settings = {"scale": 1 / 255} | settings
+    if settings.get("quantize") is not None:
+        scale, zero_point = settings["quantize"]
+        settings["quantize"] = scale, np.asarray(zero_point).tolist()
+    return settings
+
+
+def _overridden(kept: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Settings depend on each other, so an override may change more than its own."""
+    if not overrides:
+        return kept
+    if overrides.keys() & _RESIZING:
+        kept = {name: value for name, value in kept.items() if name not in _RESIZING}
+    for name in _RESIZING[1:]:
+        if overrides.get("size") is not None and kept.get(name) is not None:
+            size, resized = as_size(overrides["size"], "size"), as_size(kept[name], name)
+            if size[0] > resized[0] or size[1] > resized[1]:
+                raise ValueError(
+                    f"Preprocessor: size={overrides['size']!r} is cut from {name}={kept[name]!r}, "
+                    f"and would get borders; pass {name}= too, or fit="
+                )
+    old = kept.get("order", "rgb")
+    if (new := overrides.get("order", old)) != old and new in ORDERS:
+        kept = kept | {n: _reordered(kept[n], old, new) for n in _PER_CHANNEL if n in kept}
+        if kept.get("quantize") is not None:
+            kept["quantize"] = tuple(_reordered(part, old, new) for part in kept["quantize"])
+    return kept | overrides
+
+
+def _reordered(values: Any, old: str, new: str) -> Any:
+    """One value for each channel. Where a new channel has none, `to_tensor` refuses their count."""
+    if np.size(values) != ORDERS[old] or old == "gray":
+        return values
+    flat = values if isinstance(values, tuple | list) else np.ravel(values)  # in their dtype
+    if new == "gray" or not set(new) <= set(old):
+        return flat[0] if len(set(flat)) == 1 else values
+    return tuple(flat[old.index(name)] for name in new)

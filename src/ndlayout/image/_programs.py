@@ -10,6 +10,7 @@ from .._core import ArrayType
 from .._dtypes import DType, is_packed, size_of
 from .._expr import Expr
 from .._graph.build import build
+from .._graph.elementwise import where
 from .._graph.values import (
     Piece,
     Priority,
@@ -31,10 +32,11 @@ from .._lower.sampler import Sampler
 from .._program.arrays import ANY_MEMORY, NO_AXES, array_type, flat_type
 from .._program.program import Builder, Program, View, cached, part
 from .._program.rows import LEAST_BYTES
-from ._colours import from_yuv, gray, per_channel
+from ._colours import channels, from_yuv, per_channel
 from ._fits import Side
+from ._formats import ORDERS, Depth, Size
 from ._levels import Output
-from ._pixels import INTERLEAVED, Grid, Planes, Size
+from ._pixels import Grid, Planes
 
 _INT64 = np.dtype(np.int64)
 
@@ -43,6 +45,7 @@ class Sampled(NamedTuple):
     """Images that a Sampler makes. Nothing here depends on the size of their frames."""
 
     sampler: Sampler
+    depth: Depth | None
     memories: int
     count: int  # type: ignore[assignment]
 
@@ -55,7 +58,7 @@ class Sampled(NamedTuple):
         )
         args = _whole(records), *coordinates, per_channel(output.fill, real), *map(_whole, memories)
         node = Expr("sample", real, *(arg.expr for arg in args), value=self.sampler)
-        return output.of(Value(node, shape))
+        return output.of(Value(node, shape), self.depth)
 
 
 class Converted(NamedTuple):
@@ -75,13 +78,13 @@ class Converted(NamedTuple):
             range(max(s.offset, 0), min(s.offset + s.extent, n)) for s, n in zip(self.sides, size)
         ]
         pixels = view(_pixels(memories, self.planes, output), lambda own: self._shown(own, boxes))
-        shape = self.count, INTERLEAVED[output.order], *size
+        shape = self.count, ORDERS[output.order], *size
         if tuple(map(len, boxes)) != size:
             fill, real = per_channel(output.fill, output.real), output.real
             pieces = [(pixels.cast(real), boxes), *((fill, own) for own in _borders(boxes, size))]
             own = [Piece(value, (*map(range, shape[:2]), *box)) for value, box in pieces]
             pixels = assembled(own, Layout("C", shape), Priority.NONE)
-        return output.of(pixels)._replace(shape=shape)
+        return output.of(pixels, self.planes.depth)._replace(shape=shape)
 
     def _shown(self, layout: Layout, boxes: Sequence[range]) -> Layout:
         layout = layout.transpose((0, 1, 3, 2)) if self.turned else layout
@@ -101,7 +104,7 @@ def program_of(
     out: ArrayType | None,
 ) -> Program:
     """Its arguments are each part's memories, and then all the records."""
-    shape = sum(own.count for own in parts), INTERLEAVED[output.order], *size
+    shape = sum(own.count for own in parts), ORDERS[output.order], *size
     builder, own_layout = Builder(), layout_of(shape, output.dtype, layout, out and out.layout)
     tensor = builder.slot("out" if out else "result", array_type(own_layout, output.dtype))
     types = [
@@ -183,10 +186,12 @@ def _whole(array: Value) -> Value:
 
 def _pixels(memories: Sequence[Value], planes: Planes, output: Output) -> Value:
     """Of shape (N, C, H, W), or with one channel that stands for all."""
-    (pixel, _, _), order, size = planes.colours, output.order, planes.dtype.itemsize
+    format, order, size = planes.colours.format, output.order, planes.dtype.itemsize
+    is_composited = output.background and "a" in format.components
+    is_plain_colour = order != "gray" and format.components != "y" and not is_composited
 
-    def seen(grid: Grid, first: int, channels: Axis) -> Value:
-        axes = [Axis.strided(planes.count, grid.image_step // size, 0), channels]
+    def seen(grid: Grid, first: int, channel_axis: Axis) -> Value:
+        axes = [Axis.strided(planes.count, grid.image_step // size, 0), channel_axis]
         for extent, stride, shift in zip(planes.size, (grid.pitch, grid.step), grid.shifts):
             repeated = (Digit(2, stride // size, len(axes)), Digit(1, 0, 4 + len(axes)))
             axes.append(
@@ -196,21 +201,26 @@ def _pixels(memories: Sequence[Value], planes: Planes, output: Output) -> Value:
             )
         return through(memories[grid.memory], wrap(assemble((grid.first + first) // size, axes)))
 
-    if pixel in INTERLEAVED and "gray" not in (pixel, order):
+    if is_plain_colour and len(planes.grids) == 1:  # one view has all the channels
         (grid,) = planes.grids
         step = (grid.fields[1] - grid.fields[0]) // size
-        if pixel[0] == order[0]:
-            return seen(grid, grid.fields[0], Axis.strided(len(order), step, 1))
-        if len(order) == 3:
-            return seen(grid, grid.fields[2], Axis.strided(3, -step, 1))
-        # Red and blue change places, and alpha stays: the channels 6, 5, 4, 3, modulo 4.
-        return seen(grid, grid.fields[0], Axis(4, 4, (Digit(4, 0, -1), Digit(1, step, 1)), 6, -1))
+        places = [format.components.index(name) for name in order]
+        way = 1 if (places[1] - places[0]) % 4 == 1 else -1
+        if places[-1] - places[0] == way * (len(order) - 1):
+            return seen(grid, grid.fields[places[0]], Axis.strided(len(order), way * step, 1))
+        # Alpha is at the other end. From RGBA to BGRA, the channels are 6, 5, 4, 3, modulo 4.
+        wrapping = Digit(4, 0, -1), Digit(1, step, 1)
+        start = places[0] if way > 0 else places[0] + 4
+        return seen(grid, grid.fields[0], Axis(4, 4, wrapping, start, way))
     components = [
         seen(grid, field, Axis.strided(1, 0, 1)) for grid in planes.grids for field in grid.fields
     ]
-    if "gray" in (pixel, order):
-        return gray(components, planes.colours, output.real)
-    return from_yuv(components, planes.colours, order, output.real)
+    if is_plain_colour and format.is_yuv and len(order) == 3:
+        return from_yuv(components, planes.colours, order, output.real)
+    pixels, *others = channels(components, planes.colours, order, output.background, output.real)
+    for number, channel in enumerate(others, 1):
+        pixels = where(table(np.arange(len(order)).reshape(-1, 1, 1) == number), channel, pixels)
+    return pixels
 
 
 def _borders(covered: Sequence[range], size: Size) -> Iterator[tuple[range, range]]:

@@ -14,7 +14,8 @@ from .._program.program import Refusal
 from . import _filters as filters
 from ._colours import channels
 from ._fits import LONGEST_SIDE, Box, Geometry, box_faults, inverse
-from ._pixels import BYTE, INTERLEAVED, Colours, Grid, Planes
+from ._formats import BYTE, ORDERS, Colours
+from ._pixels import Grid, Planes
 
 _USUAL_SIDE = 4096  # frames up to this share a workspace, and so a Program
 _MOST_ITEMS = 4  # in a step that is built into a kernel
@@ -26,6 +27,7 @@ SINGULAR = Refusal(ValueError, "to_tensor: a matrix is singular or not finite")
 
 class Filtering(NamedTuple):
     order: str
+    background: str | None
     resample: str
     antialias: bool
     real: DType
@@ -37,7 +39,8 @@ def sampled(
 ) -> tuple[Sampler, Planes]:
     """With the frame's grids as the Sampler's planes are."""
     size, grids = planes.dtype.itemsize, list[Grid]()
-    for grid in planes.grids[: 1 if filtering.order == "gray" else None]:
+    is_luma = filtering.order == "gray" and planes.colours.format.components == "yuv"
+    for grid in planes.grids[:1] if is_luma else planes.grids:
         if max(grid.fields) < _MOST_ITEMS * size:
             grids.append(grid)
         else:
@@ -70,13 +73,13 @@ def _sampler(
     narrow: bool,
     longest: int,
 ) -> Sampler:
-    order, resample, antialias, real = filtering
+    order, background, resample, antialias, real = filtering
     if warps and (antialias or resample not in ("bilinear", "nearest")):
         raise ValueError("affine= needs antialias=False, and resample='bilinear' or 'nearest'")
     filter = Warp(1 + (resample == "bilinear")) if warps else filters.filter_of(resample, antialias)
     components = [filters.named(n, dtype) for n in range(sum(len(own.fields) for own in planes))]
-    decode = channels(components, colours, order, real)
-    copies = INTERLEAVED[order] // len(decode)
+    decode = channels(components, colours, order, background, real)
+    copies = ORDERS[order] // len(decode)
     if warps:  # each channel has its own fill
         decode, copies = decode * copies, 1
     finish = [filters.named(n, real) for n in range(len(decode))]

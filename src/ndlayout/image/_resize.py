@@ -13,7 +13,7 @@ from .._dtypes import DType, NDArray, is_floating, size_of
 from .._graph import gathers
 from .._graph.build import build, check_out
 from .._graph.calls import Out, Symbolic, compute, destinations
-from .._graph.elementwise import add_all, call
+from .._graph.elementwise import add_all, call, constant, where
 from .._graph.values import Piece, Priority, Value, argument, assembled, leader, reduce, table
 from .._layout import LayoutLike
 from .._layout.derived import dense_layout
@@ -23,9 +23,9 @@ from .._program.arrays import array_type
 from .._program.program import Builder, Program, View, cached, part
 from .._program.run import run
 from ._filters import ANTIALIASED, FIXED, check_resample
-from ._frames import as_size
+from ._fits import as_size
+from ._formats import Size
 from ._levels import working_dtype
-from ._pixels import Size
 
 _MIDDLE_BYTES = 4 << 20  # of planes that are resized along one axis only
 _MOST_UNROLLED = 8  # taps
@@ -137,25 +137,36 @@ def _resized(x: Value, method: _Method) -> Value:
                 dense_layout(leader(x, x.shape), value.shape),
             )
             value = assembled([Piece(value, whole)], layout, Priority.ARRAY)
-        indices, weights = _taps(value.shape[axis], resized, method, real)
-        weights = weights.reshape(*weights.shape, *[1] * (rank - 1 - axis))
+        indices, weights, counts = _taps(value.shape[axis], resized, method, real)
+        shape = *weights.shape, *[1] * (rank - 1 - axis)
+        weights = weights.reshape(shape)
+        masks: Any = None if counts.all() else counts.reshape(shape)
         if len(indices) > _MOST_UNROLLED:
-            terms = call(
-                np.multiply, gathers.at(value, {axis: table(indices)}, axis), table(weights)
-            )
+            terms = _weighted(gathers.at(value, {axis: table(indices)}, axis), weights, masks)
             value = reduce("add", terms, (axis,), False)
             continue
         taps = [gathers.at(value, {axis: table(own)}, axis) for own in indices]
-        value = (
-            add_all(*(call(np.multiply, tap, table(own)) for tap, own in zip(taps, weights)))
-            if taps[1:]
-            else taps[0]
-        )
+        masks = [None] * len(taps) if masks is None else masks
+        value = add_all(*map(_weighted, taps, weights, masks)) if taps[1:] else taps[0]
     return value.cast(x.dtype)
 
 
-def _taps(extent: int, resized: int, method: _Method, real: DType) -> tuple[NDArray, NDArray]:
-    """Indices and weights of shape (taps, resized). PyTorch finds them in the working dtype."""
+def _weighted(taps: Value, weights: NDArray, counts: NDArray | None) -> Value:
+    """An infinity or NaN is left out where its tap does not count. None means that all do."""
+    terms = call(np.multiply, taps, table(weights))
+    if counts is None:
+        return terms
+    is_kept = call(np.logical_or, table(counts), call(np.isfinite, taps))
+    return where(is_kept, terms, constant(terms, 0))
+
+
+def _taps(
+    extent: int, resized: int, method: _Method, real: DType
+) -> tuple[NDArray, NDArray, NDArray]:
+    """Indices, weights, and whether they count, of shape (taps, resized).
+
+    PyTorch finds them in the working dtype, whose rounding leaves some weight where none is due.
+    """
     _, resample, antialias, align_corners = method
     places, scale = np.arange(resized, dtype=real), real.type(extent) / real.type(resized)
     centres = scale * (places + 0.5)
@@ -178,7 +189,24 @@ def _taps(extent: int, resized: int, method: _Method, real: DType) -> tuple[NDAr
         indices = np.floor(centres) + np.arange(1 - reach, 1 + reach)[:, None]
         with np.errstate(all="ignore"):
             weights = kernel(abs(indices - centres))
-    return indices.clip(0, extent - 1).astype(np.int32), (weights / weights.sum(0)).astype(real)
+    weights = (weights / weights.sum(0)).astype(real)
+    counts = weights != 0
+    if resample in FIXED:
+        counts &= ~_is_at_a_root(indices.astype(np.int64), extent, resized, method)
+    return indices.clip(0, extent - 1).astype(np.int32), weights, counts
+
+
+def _is_at_a_root(indices: NDArray, extent: int, resized: int, method: _Method) -> NDArray:
+    """Each kernel is 0 at every whole distance but 0. Here distances are exact fractions."""
+    places = np.arange(resized)
+    if method.align_corners:
+        unit = max(resized - 1, 1)
+        distances = indices * unit - places * (extent - 1)
+    else:
+        unit = 2 * (max(extent, resized) if method.antialias else resized)
+        distances = (2 * indices + 1) * resized - (2 * places + 1) * extent
+    is_root: NDArray = (distances % unit == 0) & (distances != 0)
+    return is_root
 
 
 def _windows(start: NDArray, stop: NDArray) -> tuple[NDArray, NDArray]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from .._dtypes import DType
 from ._filters import check_resample
 from ._fits import Geometry
-from ._levels import Levels, Output, numbers, output_of
+from ._levels import Output, check_output, levels_of, numbers
 from ._records import Filtering
 
 
@@ -21,6 +21,7 @@ def settings_of(
     order: str,
     resample: str,
     antialias: bool,
+    background: str | None,
     fill: Any,
     scale: Any,
     mean: Any,
@@ -35,23 +36,16 @@ def settings_of(
             numbers("quantize's scale", quantize[0]),
             numbers("quantize's zero point", quantize[1]),
         )
-    levels = numbers("scale", scale), numbers("mean", mean), numbers("std", std)
-    return _settings(
-        geometry, order, resample, bool(antialias), numbers("fill", fill), levels, quantize, dtype
-    )
+    if not isinstance(background, str | None):
+        raise TypeError(f"background must be 'white', 'black' or None, not {background!r}")
+    levels = levels_of(scale, mean, std)
+    output = Output(order, background, numbers("fill", fill), levels, quantize, dtype)
+    return _settings(geometry, resample, bool(antialias), output)
 
 
 @lru_cache(maxsize=256)
-def _settings(
-    geometry: Geometry,
-    order: str,
-    resample: str,
-    antialias: bool,
-    fill: Any,
-    levels: Any,
-    quantize: Any,
-    dtype: DType,
-) -> Settings:
+def _settings(geometry: Geometry, resample: str, antialias: bool, output: Output) -> Settings:
     check_resample(resample)
-    output = output_of(order, fill, Levels(*levels), quantize, dtype)
-    return Settings(geometry, Filtering(order, resample, antialias, output.real), output)
+    check_output(output)
+    filtering = Filtering(output.order, output.background, resample, antialias, output.real)
+    return Settings(geometry, filtering, output)

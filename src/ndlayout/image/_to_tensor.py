@@ -1,14 +1,14 @@
 """`to_tensor`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Never
 
 import numpy as np
 
 from .._array.array import Array
 from .._array.assignment import asarray
 from .._core import DEVICE, ArrayType
-from .._dtypes import DTypeLike, NDArray, is_integer
+from .._dtypes import DType, DTypeLike, NDArray
 from .._functions.joining import concat
 from .._graph.calls import (
     Out,
@@ -21,24 +21,23 @@ from .._graph.calls import (
 from .._graph.tracer import Tracer
 from .._graph.values import Value, table
 from .._layout import Layout, LayoutLike
-from .._layout.errors import IntsLike, warn
+from .._layout.errors import IntsLike
 from .._program.arrays import ANY_MEMORY, array_type, flat_type, new
 from .._program.program import Program, cached
 from .._program.run import run, run_once
 from ._colours import check_order
 from ._fits import Side, boxes_of, check_boxes, checked_inverse, geometry_of, matrices_of
+from ._formats import ORDERS, Size
 from ._frames import check_are_frames, take_frame
-from ._levels import Output
-from ._pixels import INTERLEAVED, Planes, Size
+from ._levels import Output, quantised_dtype
+from ._pixels import Planes
 from ._programs import Converted, Sampled, program_of, writable
 from ._records import records, sampled, traced_records
 from ._settings import Settings, settings_of
 
-_DEFAULT_SCALE = 1 / 255
-_FEW_LEVELS = 8  # ImageNet's std leaves about 5, and a quantised model's step 16 or more
 _SMALL_IMAGE = 1 << 24  # pixels
 _GEOMETRY = "size", "fit", "shortest_edge", "resized", "crop_rounding", "rotate", "mirror"
-_OTHERS = "order", "resample", "antialias", "fill", "scale", "mean", "std", "quantize"
+_OTHERS = "order", "resample", "antialias", "background", "fill", "scale", "mean", "std", "quantize"
 
 
 class _Frame(NamedTuple):
@@ -63,20 +62,26 @@ def to_tensor(
     rotate: int = 0,
     mirror: bool = False,
     affine: Any = None,
+    background: str | None = None,
     fill: Any = 0,
-    scale: Any = _DEFAULT_SCALE,
+    scale: Any = None,
     mean: Any = 0,
     std: Any = 1,
     quantize: Any = None,
     dtype: DTypeLike | None = None,
     layout: LayoutLike | None = None,
     out: Out = None,
+    **unknown: Never,
 ) -> Array:
     """A tensor of shape (N, C, H, W) with the values `(pixel * scale - mean) / std`.
 
-    `image` is a Frame, a PIL image, an array as OpenCV has it whose format is `pixel`, a batch of
-    those arrays, or a list of any of them. `order` names the tensor's channels, and `fill`,
-    `scale`, `mean` and `std` may have a value for each of those.
+    `image` is a Frame, a PIL image, a VideoFrame of PyAV, an array as OpenCV has it whose format is
+    `pixel`, a batch of those arrays, or a list of any of them. `order` names the tensor's channels,
+    and `fill`, `scale`, `mean` and `std` may have a value for each of those. Transparent pixels are
+    laid over a `background` of "white" or "black", if one is given.
+
+    The default `scale` makes white 1, whatever the frame's depth. An integer tensor without a
+    `mean`, `std` or `quantize` gets the pixels themselves. A frame of floats needs a `scale`.
 
     The frame is cut to `roi`, which is (x1, y1, x2, y2) or N such boxes; turned clockwise by
     `rotate` degrees; and mirrored. It then gets to `size`, a (height, width), by `fit`: "stretch",
@@ -86,7 +91,8 @@ def to_tensor(
 
     `resample` is "bilinear", "bicubic", "lanczos", "area" or "nearest", as OpenCV has them. With
     `antialias`, the first three are Pillow's. `quantize` is a (scale, zero_point) for the values.
-    `dtype` and `layout` are by default those of `out`, or float32 (int8 if quantised) and nchw.
+    `dtype` and `layout` are by default those of `out`, or float32 and nchw. A quantised tensor has
+    the dtype of its zero point, or int8 if that is a Python number.
 
     >>> import numpy as np
     >>> frame = np.array([[[10, 20, 30], [40, 50, 60]]], np.uint8)
@@ -95,14 +101,24 @@ def to_tensor(
            [ 0.,  6.],
            [-2.,  1.]], dtype=float32)
     """
-    wanted = result_dtype("to_tensor", dtype, out, "float32" if quantize is None else "int8")
+    wanted = _dtype_of(dtype, out, quantize)
     try:
+        if unknown:
+            _check_keywords(unknown)
         geometry = geometry_of(size, fit, shortest_edge, resized, crop_rounding, rotate, mirror)
         settings = settings_of(
-            geometry, order, resample, antialias, fill, scale, mean, std, quantize, wanted
+            geometry,
+            order,
+            resample,
+            antialias,
+            background,
+            fill,
+            scale,
+            mean,
+            std,
+            quantize,
+            wanted,
         )
-        if scale is _DEFAULT_SCALE and quantize is None:
-            warn_of_lost_levels(settings.output)
         given = None
         if affine is not None:
             given = matrices_of(affine, geometry, roi)
@@ -137,17 +153,33 @@ def to_tensor(
     return tensor if out is None else out  # type: ignore[return-value]
 
 
+_DEFAULTS = to_tensor.__kwdefaults__ or {}
+
+
 def check_settings(given: Mapping[str, Any]) -> Settings:
     """From some of the keywords of `to_tensor`."""
-    if unknown := given.keys() - (defaults := to_tensor.__kwdefaults__ or {}):
-        if unknown & {"matrix", "range"}:
-            raise TypeError("matrix= and range= describe a frame; pass them to nl.image.Frame")
-        raise TypeError(f"to_tensor has no keyword {min(unknown)!r}; it has {', '.join(defaults)}")
-    own = defaults | dict(given)
-    geometry = geometry_of(*[own[name] for name in _GEOMETRY])
-    default = "float32" if own["quantize"] is None else "int8"
-    dtype = result_dtype("to_tensor", own["dtype"], own["out"], default)
-    return settings_of(geometry, *(own[name] for name in _OTHERS), dtype)  # type: ignore[call-arg]
+    _check_keywords(given)
+    keywords = _DEFAULTS | dict(given)
+    geometry = geometry_of(*[keywords[name] for name in _GEOMETRY])
+    dtype = _dtype_of(keywords["dtype"], keywords["out"], keywords["quantize"])
+    return settings_of(geometry, *(keywords[name] for name in _OTHERS), dtype)  # type: ignore[call-arg]
+
+
+def _check_keywords(keywords: Mapping[str, Any]) -> None:
+    unknown = keywords.keys() - _DEFAULTS
+    if unknown & {"matrix", "range"}:
+        raise TypeError(
+            "matrix= and range= describe a frame's colours, so pass them to nl.image.Frame or "
+            "Frame.from_buffer; the matrix of a warp is affine="
+        )
+    if unknown:
+        raise TypeError(f"there is no keyword {min(unknown)!r}; there are {', '.join(_DEFAULTS)}")
+
+
+def _dtype_of(dtype: DTypeLike | None, out: Out, quantize: Any) -> DType:
+    is_pair = isinstance(quantize, tuple | list) and len(quantize) == 2
+    default = quantised_dtype(quantize[1]) if is_pair else "float32"
+    return result_dtype("to_tensor", dtype, out, default)
 
 
 def _prepared(
@@ -194,7 +226,7 @@ def _images(
 ) -> tuple[Sampled | Converted, NDArray | None, set[Size]]:
     """With their records, and without a `size` the sizes that they have."""
     planes, geometry = frame.planes, settings.geometry
-    check_order(planes.colours.pixel, settings.output.order)
+    check_order(planes.colours, settings.output.order)
     box: Any = 0, 0, *planes.size[::-1]
     count, matrix = _count(planes, given), None
     if given is not None and given.shape[-1] == 6:
@@ -221,7 +253,7 @@ def _images(
         if geometry.size
         else set(map(tuple, words.reshape(count, sampler.record_words)[:, 3:9:5].tolist()))
     )
-    return Sampled(sampler, len(frame.types), count), words, sizes
+    return Sampled(sampler, planes.depth, len(frame.types), count), words, sizes
 
 
 def _count(planes: Planes, given: Any) -> int:
@@ -280,7 +312,7 @@ def sampled_at_run_time(
 ) -> Value:
     """For boxes or matrices that are not known yet. `pitches` has each memory's, and its end."""
     geometry, warps = settings.geometry, given.shape[-1] == 6
-    check_order(planes.colours.pixel, settings.output.order)
+    check_order(planes.colours, settings.output.order)
     if not geometry.size:
         raise ValueError("a box or matrix that is given at run time needs a size=")
     count = given.shape[0] if given.shape[1:] else planes.count
@@ -289,14 +321,14 @@ def sampled_at_run_time(
     words = traced_records(
         given, *pitches, planes=planes, count=count, geometry=geometry, warps=warps
     )
-    return Sampled(sampler, len(memories), count).value(
+    return Sampled(sampler, planes.depth, len(memories), count).value(
         memories, words, settings.output, geometry.size
     )
 
 
 def _check_room(images: int, size: Size, output: Output) -> None:
     """Asks for the memory, untouched, before planning fills tables as long as the sides."""
-    type = array_type(Layout("C", (images, INTERLEAVED[output.order], *size)), output.dtype)
+    type = array_type(Layout("C", (images, ORDERS[output.order], *size)), output.dtype)
     try:
         new(flat_type(nbytes := type.nbytes))
     except MemoryError:
@@ -304,14 +336,3 @@ def _check_room(images: int, size: Size, output: Output) -> None:
             f"to_tensor: size={size} needs {nbytes:,} bytes of {output.dtype} or more, which "
             "cannot be allocated; pass a smaller (height, width)"
         ) from None
-
-
-def warn_of_lost_levels(output: Output) -> None:
-    """For the default scale."""
-    dtype = output.dtype
-    if is_integer(dtype) and (span := 1 / min(map(abs, output.levels.std))) < _FEW_LEVELS:
-        warn(
-            f"to_tensor: with the default scale of 1/255, black and white are {span:.3g} apart, "
-            f"and {dtype} keeps only whole numbers; pass scale=1 to keep the pixels' levels, or "
-            "use a float dtype"
-        )

@@ -3,13 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..._dtypes import is_floating
 from ..._expr import Expr, walk
 from ..._llvm.casts import element_of
 from ..._llvm.ir import Builder, Vector
 from ..._llvm.operations import compute
 from ..._llvm.target import CACHE_LINE, Target
 from ..._lower import sampler as word
-from ..._lower.sampler import WIDEST_WORD, Sampler
+from ..._lower.sampler import LEAST_WEIGHT, WIDEST_WORD, Sampler
 from ..codegen.gathers import gather
 from ..codegen.shuffle import Registers
 
@@ -65,6 +66,13 @@ class Frame:
                 inputs[node.value] if is_input else compute(self.b, node, args, lanes, self.target)
             )
         return [values[root] for root in roots]
+
+    def weighted(self, values: Vector, weights: Vector) -> Vector:
+        b = self.b
+        terms = b.op("fmul", values, weights)
+        if not is_floating(self.sampler.dtype):  # integers are finite
+            return terms
+        return b.select(b.compare("oge", b.intrinsic("fabs", weights), LEAST_WEIGHT), terms, 0)
 
     def coordinate(self, axis: int | str, index: Vector) -> Vector:
         """In the frame, of a float64 index in the region."""

@@ -234,11 +234,14 @@ def _mixed(writer: Writer, taps: _Taps, weights: Sequence[Vector]) -> list[Vecto
         total = values[0]
         if len(values) == 2:
             total = b.op("fadd", total, b.op("fmul", b.op("fsub", values[1], total), weights[0]))
-            if is_floating(writer.sampler.dtype):  # an infinity times 0 is NaN
-                total = b.select(b.truth(weights[0]), total, values[0])
+            if is_floating(writer.sampler.dtype):  # with an infinity, that may be NaN
+                both = b.op("fadd", *values)
+                not_finite = b.select(b.compare("oeq", weights[0], 1), values[1], both)
+                not_finite = b.select(b.truth(weights[0]), not_finite, values[0])
+                total = b.select(b.compare("ord", total, total), total, not_finite)
         elif weights:
-            total = b.op("fmul", total, weights[0])
+            total = writer.frame.weighted(total, weights[0])
             for value, weight in zip(values[1:], weights[1:]):
-                total = b.op("fadd", total, b.op("fmul", value, weight))
+                total = b.op("fadd", total, writer.frame.weighted(value, weight))
         channels.append(total)
     return channels

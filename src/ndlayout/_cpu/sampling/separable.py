@@ -311,7 +311,7 @@ class Filtering:
     def _dot(self, total: Vector, pixels: Vector, weights: Vector) -> Vector:
         b, bits = self.b, 8 * self.lanes.nbytes
         if not self.fixed:
-            return b.op("fadd", total, b.op("fmul", pixels, weights))
+            return b.op("fadd", total, self.frame.weighted(pixels, weights))
         if self.lanes.group == 1:
             return b.op("add", total, b.op("mul", pixels, weights))
         args = [b.reinterpret(own, self.pixel) for own in (pixels, weights)]
