@@ -168,7 +168,7 @@ BIAS = np.arange(20, dtype="f4").reshape(1, 20, 1, 1)
         (lambda x: nl.softmax(x + BIAS, 1), {}),
         (lambda x: x.max((2, 3)), {}),
         (lambda x: nl.concat([x[:, [3, 1]], nl.zeros_like(x)], axis=1), {"dtype": "int4"}),
-        (lambda x: to_tensor(x[:, 0], pixel="gray", size=(9, 11)), {}),
+        (lambda x: to_tensor(x[:, 0], pixel="gray", size=(9, 11), scale=1), {}),
     ],
 )
 def test_an_open_batch(tmp_path, function, options):

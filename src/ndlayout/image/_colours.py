@@ -10,7 +10,7 @@ from .._graph.elementwise import add_all, call, constant
 from .._graph.values import Value, apply, table
 from ._formats import BYTE, MATRICES, Colours, Format
 
-BACKGROUNDS = {"white": 1, "black": 0}
+_BACKGROUNDS = {"white": 1, "black": 0}
 
 _INT32 = np.dtype(np.int32)
 _BITS = 20
@@ -24,6 +24,13 @@ def check_order(colours: Colours, order: str) -> None:
         raise ValueError(
             f"order={order!r} needs an alpha channel, which pixel={colours.pixel!r} lacks"
         )
+
+
+def check_background(background: object, order: str) -> None:
+    if not isinstance(background, str) or background not in _BACKGROUNDS:
+        raise ValueError(f"background must be 'white', 'black' or None, not {background!r}")
+    if order in ("rgba", "bgra"):
+        raise ValueError(f"background= leaves no alpha for order={order!r}; pass background=None")
 
 
 def per_channel(values: NDArray | Sequence[float], dtype: DTypeLike) -> Value:
@@ -51,7 +58,7 @@ def channels(
                 f"background={background!r} needs to know how large white is, which a frame of "
                 f"{components[0].dtype} does not say; pass uint8 or uint16, or background=None"
             )
-        level = BACKGROUNDS[backdrop] * depth.white
+        level = _BACKGROUNDS[backdrop] * depth.white
         named = {name: _over(named[name], named["a"], level, depth.white, real) for name in "rgb"}
     return [_gray(named, real)] if order == "gray" else [named[name] for name in order]
 
@@ -68,11 +75,12 @@ def _over(colour: Value, alpha: Value, background: int, white: int, real: DType)
 
 
 def _gray(named: Mapping[str, Value], real: DType) -> Value:
+    names = [name for name in named if name in "rgb"]
     if is_floating(named["r"].dtype):
         red, blue = MATRICES["bt601"]
         shares = {"r": red, "g": 1 - red - blue, "b": blue}
-        return add_all(*(_with(np.multiply, named[n].cast(real), shares[n]) for n in "rgb"))
-    terms = (_with(np.multiply, named[name].cast(_INT32), _LUMA[name]) for name in "rgb")
+        return add_all(*(_with(np.multiply, named[n].cast(real), shares[n]) for n in names))
+    terms = (_with(np.multiply, named[name].cast(_INT32), _LUMA[name]) for name in names)
     return _with(np.right_shift, _with(np.add, add_all(*terms), 1 << 14), 15)
 
 

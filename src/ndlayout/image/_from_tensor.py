@@ -13,7 +13,7 @@ from .._graph.values import Value, table, view
 from .._layout import Layout
 from .._program.devices import check_on_host
 from ._formats import BYTE, WORD, Depth
-from ._levels import Levels, channels_of, levels_of
+from ._levels import Levels, channels_of, numbers
 
 
 def from_tensor(
@@ -41,7 +41,8 @@ def from_tensor(
     if out is None:
         check_on_host(array, "from_tensor makes an ndarray unless out= is on the GPU too")
     try:
-        levels = levels_of(scale, mean, std)
+        scale = None if scale is None else numbers("scale", scale)
+        levels = Levels(scale, numbers("mean", mean), numbers("std", std))
         shape = _frame_shape(array.shape, pixel, order, levels)
         if scale is None and array.dtype == WORD:
             raise ValueError(

@@ -11,7 +11,7 @@ from .._functions.quantization import QUANTISED, spread
 from .._graph.elementwise import call
 from .._graph.quantization import quantize, rounded
 from .._graph.values import Value, table
-from ._colours import BACKGROUNDS, per_channel
+from ._colours import per_channel
 from ._formats import BYTE, ORDERS, Depth
 
 Numbers = tuple[float, ...]
@@ -114,14 +114,10 @@ class Output(NamedTuple):
 
 
 def check_output(output: Output) -> None:
-    order, background, fill, levels, quantize, dtype = output
+    order, _, fill, levels, quantize, dtype = output
     if dtype.kind in "bc":
         raise TypeError(f"{dtype} cannot hold pixels; use a float or integer dtype")
     channels = channels_of("order", order)
-    if background is not None and background not in BACKGROUNDS:
-        raise ValueError(f"background must be 'white', 'black' or None, not {background!r}")
-    if background and order[-1] == "a":
-        raise ValueError(f"background= leaves no alpha for order={order!r}; pass background=None")
     levels.check(channels)
     check_numbers("fill", fill, channels)
     if quantize:
@@ -136,11 +132,6 @@ def quantised_dtype(zero_point: Any) -> str:
     """That of the zero point, as in ONNX. A Python number has none."""
     name = name_of(np.asarray(zero_point).dtype)
     return name if name in QUANTISED else "int8"
-
-
-def levels_of(scale: Any, mean: Any, std: Any) -> Levels:
-    scale = None if scale is None else numbers("scale", scale)
-    return Levels(scale, numbers("mean", mean), numbers("std", std))
 
 
 def numbers(name: str, given: Any) -> Numbers:

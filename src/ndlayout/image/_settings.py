@@ -4,9 +4,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from .._dtypes import DType
+from ._colours import check_background
 from ._filters import check_resample
 from ._fits import Geometry
-from ._levels import Output, check_output, levels_of, numbers
+from ._levels import Levels, Output, check_output, numbers
 from ._records import Filtering
 
 
@@ -36,16 +37,29 @@ def settings_of(
             numbers("quantize's scale", quantize[0]),
             numbers("quantize's zero point", quantize[1]),
         )
-    if not isinstance(background, str | None):
-        raise TypeError(f"background must be 'white', 'black' or None, not {background!r}")
-    levels = levels_of(scale, mean, std)
-    output = Output(order, background, numbers("fill", fill), levels, quantize, dtype)
-    return _settings(geometry, resample, bool(antialias), output)
+    scale = None if scale is None else numbers("scale", scale)
+    levels = scale, numbers("mean", mean), numbers("std", std)
+    if background is not None:
+        check_background(background, order)
+    fill = numbers("fill", fill)
+    return _settings(
+        geometry, order, resample, bool(antialias), background, fill, levels, quantize, dtype
+    )
 
 
 @lru_cache(maxsize=256)
-def _settings(geometry: Geometry, resample: str, antialias: bool, output: Output) -> Settings:
+def _settings(
+    geometry: Geometry,
+    order: str,
+    resample: str,
+    antialias: bool,
+    background: str | None,
+    fill: Any,
+    levels: Any,
+    quantize: Any,
+    dtype: DType,
+) -> Settings:
     check_resample(resample)
-    check_output(output)
-    filtering = Filtering(output.order, output.background, resample, antialias, output.real)
+    check_output(output := Output(order, background, fill, Levels(*levels), quantize, dtype))
+    filtering = Filtering(order, background, resample, antialias, output.real)
     return Settings(geometry, filtering, output)

@@ -177,7 +177,7 @@ def _check_keywords(keywords: Mapping[str, Any]) -> None:
 
 
 def _dtype_of(dtype: DTypeLike | None, out: Out, quantize: Any) -> DType:
-    is_pair = isinstance(quantize, tuple | list) and len(quantize) == 2
+    is_pair = isinstance(quantize, (tuple, list)) and len(quantize) == 2
     default = quantised_dtype(quantize[1]) if is_pair else "float32"
     return result_dtype("to_tensor", dtype, out, default)
 
