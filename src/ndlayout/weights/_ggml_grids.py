@@ -37,6 +37,14 @@ def _grid(type: str) -> tuple[NDArray, NDArray]:
     return np.resize(levels, 8), _as_words(codes.reshape(codec.grid_shape))
 
 
+def _signs(table: NDArray, bits: Any) -> Any:
+    """Each bit flips signs whatever the others are, so two tables of 16 serve for all."""
+    bits, table = bits.astype(np.int32), table.view(np.int32)
+    return (lookup(table[:16], bits) ^ lookup(np.resize(table[::16], 16), bits >> 4)).view(
+        np.uint32
+    )
+
+
 def _signed(type: str, indices: Any, signs: Any, d: Any, counts: Any) -> Any:
     levels, rows = _grid(type)
     if indices.shape[-1] == signs.shape[-1]:
@@ -51,7 +59,7 @@ def _signed(type: str, indices: Any, signs: Any, d: Any, counts: Any) -> Any:
 def _signs_and_counts(halves: Any) -> tuple[Any, Any]:
     """From a word for each 32 values, which has four times seven signs and then a 4-bit scale."""
     words = stored(halves.view(np.uint32))
-    return taken(_EVEN_SIGNS, unpack(words, 7)), words >> 28
+    return _signs(_EVEN_SIGNS, unpack(words, 7)), words >> 28
 
 
 def _odd(counts: Any) -> Any:
@@ -67,12 +75,12 @@ def _decode_iq2_xxs(f: Fields) -> Any:
 
 
 def _decode_iq2_xs(f: Fields) -> Any:
-    signs = taken(_EVEN_SIGNS, f["qs"] >> 9)
+    signs = _signs(_EVEN_SIGNS, f["qs"] >> 9)
     return _signed("IQ2_XS", f["qs"] & 511, signs, f["d"], _odd(unpack(f["scales"], 4)) / 8)
 
 
 def _decode_iq2_s(f: Fields) -> Any:
-    indices, signs = f["qs"] | unpack(f["qh"], 2) << 8, taken(_SIGNS, f["signs"])
+    indices, signs = f["qs"] | unpack(f["qh"], 2) << 8, _signs(_SIGNS, f["signs"])
     return _signed("IQ2_S", indices, signs, f["d"], _odd(unpack(f["scales"], 4)) / 8)
 
 
@@ -82,7 +90,7 @@ def _decode_iq3_xxs(f: Fields) -> Any:
 
 
 def _decode_iq3_s(f: Fields) -> Any:
-    indices, signs = f["qs"] | unpack(f["qh"], 1) << 8, taken(_SIGNS, f["signs"])
+    indices, signs = f["qs"] | unpack(f["qh"], 1) << 8, _signs(_SIGNS, f["signs"])
     return _signed("IQ3_S", indices, signs, f["d"], _odd(unpack(f["scales"], 4)))
 
 
