@@ -160,6 +160,19 @@ def test_tiny_rows_become_zeros_and_spare_the_others(type):
     assert rms(decoded[27, 32:256] - x[27, 32:256]) < 1.2 * rms(usual[27, 32:256] - x[27, 32:256])
 
 
+@pytest.mark.parametrize(
+    ("type", "innocent", "guilty"),
+    [("Q4_1", 5e5, -7e4), ("Q4_K", 1e7, -5e6), ("Q4_K", -1e6, 1e8), ("Q6_K", 1e-40, 1e30)],
+)
+def test_the_value_that_does_not_fit_is_named(type, innocent, guilty):
+    x = np.random.default_rng(0).standard_normal((32, 1024), np.float32)
+    x[2, 3] = innocent
+    assert encode(x, f"gguf:{type}")[2, 3] == pytest.approx(innocent, 0.01, 0.1)
+    x[20, 700] = guilty
+    with pytest.raises(ValueError, match=r"at \[20, 700\], too large"):
+        encode(x, f"gguf:{type}")
+
+
 def write_tensor(number, shape, data):
     """The package knows neither all types nor Q8_1's size."""
     header = b"GGUF" + struct.pack("<IQQQ1sI2QIQ", 3, 1, 0, 1, b"w", 2, *shape[::-1], number, 0)

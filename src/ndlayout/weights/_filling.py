@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._array.array import Array
+from .._array.assignment import asarray
 from .._functions.creation import zeros
 from .._graph.calls import compute
 from .._graph.recipes import recipe
@@ -13,7 +14,7 @@ from .._layout.errors import Shape
 from ._codec import Codec, Slabs, Source, Tensors, rows_of
 from ._schemes import parse
 
-SLAB = 1 << 20  # elements; a search's temporaries take some 25 bytes for each
+SLAB = 1 << 20  # elements
 
 
 def rows_in_slab(codec: Codec, shape: Shape) -> int:
@@ -49,9 +50,7 @@ def fill(scheme: str, tensors: Tensors, shape: Shape, source: Source) -> None:
         outs: Any = (None, *(rows[name] for name in written))
         args = slab, *(rows | blanks).values()
         options: Any = {"step": codec.encode, "names": names, "written": written}
-        fine, *_ = compute(_encode, args, outs, **options)
-        if not fine:
-            raise _unfit(scheme, shape, first, slab)
+        _write(scheme, shape, first, args, outs, options)
     codec.write_back(fields, tensors, shape)
 
 
@@ -68,18 +67,31 @@ def refill(scheme: str, tensors: Tensors, shape: Shape, slabs: Slabs) -> None:
             continue
         outs: Any = (None, *(rows[name] for name in written))
         options: Any = {"step": codec.recode, "names": names, "written": written}
-        fine, *_ = compute(_encode, args, outs, **options)
-        if not fine:
-            raise _unfit(scheme, shape, first, slab)
+        _write(scheme, shape, first, args, outs, options)
     codec.write_back(fields, tensors, shape)
 
 
-def _unfit(scheme: str, shape: Shape, first: int, slab: Array) -> ValueError:
-    values = np.asarray(slab.astype("float64"))
-    row, column = np.unravel_index(np.argmax(np.abs(values)), values.shape)  # NaN comes first
-    index = np.unravel_index((first + row) * values.shape[1] + column, shape)
-    where = f"the weight has {values[row, column]:g} at {list(map(int, index))}"
-    if np.isfinite(values[row, column]):
+def _write(scheme: str, shape: Shape, first: int, args: Any, outs: Any, options: Any) -> None:
+    """Encodes the slab that leads `args`, or names a value in it that the scheme cannot hold."""
+
+    def fits(slab: Any) -> bool:
+        return bool(compute(_encode, (slab, *args[1:]), outs, **options)[0])
+
+    if fits(args[0]):
+        return
+    values = np.asarray(args[0].astype("float64"))
+    worst = np.argmax(np.abs(values))  # NaN comes first
+    if np.isfinite(largest := values.flat[worst]):
+        # A scheme with a minimum reaches further in one direction than in the other.
+        along = values * np.sign(largest)
+        if along.min() < 0 and fits(asarray(np.where(along > 0, values, 0))):
+            worst = np.argmin(along)
+    raise _unfit(scheme, shape, first * values.shape[1] + int(worst), values.flat[worst])
+
+
+def _unfit(scheme: str, shape: Shape, place: int, value: float) -> ValueError:
+    where = f"the weight has {value:g} at {list(map(int, np.unravel_index(place, shape)))}"
+    if np.isfinite(value):
         return ValueError(f"{where}, too large for the scales of {scheme}; use another scheme")
     return ValueError(f"{where}, which {scheme} cannot hold; replace it, as np.nan_to_num does")
 

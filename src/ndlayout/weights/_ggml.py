@@ -48,10 +48,10 @@ class Gguf(Codec):
     def encode(self, x: Any, fields: Fields) -> tuple[Fields, Any]:
         if isinstance(self.block.encode, str):
             raise ValueError(f"gguf:{self.type} can be read but not encoded: {self.block.encode}")
-        found = self.block.encode(x.reshape(len(x), -1, self.block.size))
-        members = {name: found[name].astype(field.dtype) for name, field in fields.items()}
-        checked = [(found | members)[name] for name in ("d", "m") if name in found]
-        return members, reduce(np.add, (abs(own.astype(_F32)) for own in checked))
+        encoded = self.block.encode(x.reshape(len(x), -1, self.block.size))
+        members = {name: encoded[name].astype(field.dtype) for name, field in fields.items()}
+        checked = [(encoded | members)[name] for name in ("d", "m") if name in encoded]
+        return members, reduce(np.add, (abs(scale.astype(_F32)) for scale in checked))
 
     def codes(self, fields: Fields, columns: int) -> Codes | None:
         if self.type not in _SHARED:
