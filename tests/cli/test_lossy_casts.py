@@ -66,6 +66,7 @@ def test_the_refusal_has_the_count_and_the_fix(out):
         ("f4", [1, 2], "i8 --scale 0.1 --zero-point 120", RANGE),
         ("f4", NORMAL, "e4m3 --scale 1e-3", RANGE),
         ("f4", NORMAL, "i8 --scale 100", ZERO),
+        ("f4", NORMAL, "i8 --scale 1e30", ZERO),
         ("i1", [127], "f16 --scale 1000", RANGE),
     ],
 )

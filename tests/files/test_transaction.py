@@ -83,7 +83,7 @@ def killed_states(action):
     states = []
 
     def copy(step):
-        skip = shutil.ignore_patterns("*.lock")
+        skip = shutil.ignore_patterns("*.lock", "tmp*")  # Windows deletes both with the process
         states.append(shutil.copytree(".", os.path.abspath(f"../killed-{step}"), ignore=skip))
 
     with before_each_step(copy):

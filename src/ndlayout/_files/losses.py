@@ -98,7 +98,7 @@ class Loss:
 
     def _is_flushed(self) -> bool:
         if self._quantises:  # a fitting scale may well round most of a softmax to 0
-            return self.energy_zeroed > _MOST * self.energy
+            return self.zeroed > 0 and self.energy_zeroed >= _MOST * self.energy
         if self.largest_zeroed <= _TINY * self.largest:
             return self.zeroed >= max(_MOST * self.nonzero, 1)
         return self.zeroed > _FEW * self.nonzero
@@ -122,13 +122,15 @@ class Loss:
         values = np.asarray(piece.to("C", np.promote_types(_computable(piece.dtype), np.float32)))
         scale, *zero_point = map(np.asarray, scaling.parameters_of(box))
         steps = values / scale
-        codes = steps + zero_point[0] if zero_point else steps
+        codes = steps + zero_point[0] if zero_point and zero_point[0].any() else steps
         self._add_outside(np.ravel(codes), values.ravel(), limits)
         steps = np.ravel(steps)
-        small = np.where(np.abs(steps) < limits.flushed, steps, 0)
-        self.zeroed += int(np.count_nonzero(small))
-        self.energy += float(np.square(steps).sum())
-        self.energy_zeroed += float(np.square(small).sum())
+        for start in range(0, steps.size, _CHUNK):
+            chunk = steps[start : start + _CHUNK]
+            squares, zeroed = np.square(chunk), (np.abs(chunk) < limits.flushed) & (chunk != 0)
+            self.zeroed += int(np.count_nonzero(zeroed))
+            self.energy += float(squares.sum())
+            self.energy_zeroed += float((squares * zeroed).sum())
 
     def _add_outside(self, codes: NDArray, values: NDArray, limits: _Range) -> float:
         """`codes` are `values` before rounding. It gives their largest finite magnitude."""
