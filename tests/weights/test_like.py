@@ -64,6 +64,14 @@ def test_codes_that_encoding_would_not_choose_are_kept(scheme):
     assert not new[3][:32].any() and new[4:].tobytes() == w[4:].tobytes()
 
 
+def test_a_type_that_is_only_read_can_stay_as_it_is():
+    data = np.random.default_rng(0).integers(0, 64, (4, 66), "u1")
+    w = wrap("gguf:IQ2_XXS", {"data": data}, (4, 256))
+    assert_same_tensors(encode(w.decode("bfloat16"), like=w), w)
+    with pytest.raises(ValueError, match="read but not encoded"):
+        encode(w.decode() * 2, like=w)
+
+
 def test_shuffled_groups_and_symmetry_are_kept():
     tensors = encode(X, "gptq:group=96,sym=1").tensors
     np.random.default_rng(0).shuffle(order := tensors["g_idx"])

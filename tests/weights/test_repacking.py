@@ -5,7 +5,7 @@ import pytest
 
 from ndlayout.weights import _encoded, encode, wrap
 from ndlayout.weights._encoded import is_symmetric, resolved
-from tests.support.weights import assert_same_tensors, weight
+from tests.support.weights import assert_same_tensors, rms, weight
 
 X = weight((32, 256)).astype("f2")
 
@@ -95,6 +95,8 @@ def test_a_loss_needs_consent(source, scheme, reason):
     with pytest.raises(ValueError, match=f"without loss: .*{reason}.*lossy=True"):
         w.to(scheme)
     again = w.to(scheme, lossy=True)
-    dtype = "f2" if source == "fp8:channel" else "f4"  # within a family, scales keep their dtype
-    expected = encode(w.decode(), again.scheme).decode()
-    np.testing.assert_allclose(again.decode(), expected, 0 if dtype == "f4" else 0.13)
+    if source == "fp8:channel":  # within a family, scales keep their dtype
+        assert again.tensors["weight_scale"].dtype == "f2"
+        assert rms(again.decode() - w.decode()) < 0.03 * rms(X)
+    else:
+        assert_same_tensors(again, encode(w.decode(), again.scheme))

@@ -155,3 +155,10 @@ def test_bitsandbytes_tiled_int8_is_refused():
 def test_scales_have_the_dtype_that_loaders_expect(scheme, name, dtype, bits):
     w = encode(weight((32, 128)).astype("bfloat16"), scheme)
     assert (w.tensors[name].dtype, w.bits_per_value) == (dtype, bits)
+
+
+@pytest.mark.parametrize("scheme", ["gptq:bits=8,sym=1", "compressed-tensors:bits=8", "int8"])
+def test_a_subnormal_scale_clips_nothing(scheme):
+    peaks = np.geomspace(1e-6, 1e-3, 32)[:, None]
+    x = (np.linspace(-1, 1, 128) * peaks).astype("f2")
+    assert (abs(encode(x, scheme).decode() - x) <= (peaks / 127 + 2**-24) / 2).all()

@@ -151,8 +151,7 @@ class Affine(Unsigned):
             low = stored(np.minimum(of_groups("minimum", x, size), 0))
             high = np.maximum(of_groups("maximum", x, size), 0)
             wanted = np.maximum((high - low) / top, high / (top - self.lowest_zero))
-        scales = stored(wanted).astype(fields["scales"].dtype)
-        scales = stored(np.where(scales.astype(np.float32) == 0, np.ones((), scales.dtype), scales))
+        scales = stored(_cast_scales(stored(wanted), fields["scales"].dtype))
         step = scales.astype(np.float32)
         zeros = step * 0 + middle if self.sym else np.rint(-low / step)
         zeros = stored(zeros.clip(self.lowest_zero, top)) - self.zero_offset
@@ -454,3 +453,11 @@ class ModelOptInt4(Affine):
 
     def packed(self, codes: Any, fields: Fields) -> Fields:
         return {"codes": codes.astype(np.uint8) ^ 8}
+
+
+def _cast_scales(wanted: Any, dtype: DType) -> Any:
+    """1 for 0. A subnormal float16 is rounded up, since the nearest may be far too small."""
+    if dtype == np.float16:
+        wanted = np.where(wanted < 2.0**-14, np.ceil(wanted * 2.0**24) * 2.0**-24, wanted)
+    scales = wanted.astype(dtype)
+    return np.where(scales.astype(np.float32) == 0, np.ones((), dtype), scales)

@@ -123,7 +123,7 @@ class Encoded:
         except LossError as error:
             if not lossy:
                 raise LossError(f"{error}; pass lossy=True to quantise it again") from None
-        dtype = np.dtype(np.float32)
+        dtype = np.dtype(np.float32)  # within a family, the scales tell the model's
         if type(codec) is type(self._codec) and "scales" in self._fields:
             dtype = scales if (scales := self._fields["scales"].dtype).name in FLOATS else dtype
         return _encoded(self, name, dtype)
@@ -211,7 +211,8 @@ def wrap(scheme: str, tensors: Mapping[str, Any], shape: IntsLike) -> Encoded:
 
 def resolved(scheme: str, weight: Encoded) -> str:
     """The scheme, in which the options that it leaves out follow the weight."""
-    return following(scheme, *_traits(weight))
+    name, codec = parse(scheme)
+    return following(scheme, *_traits(weight)) if codec.kind else name
 
 
 def is_symmetric(weight: Encoded) -> bool:

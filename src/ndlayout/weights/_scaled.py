@@ -161,17 +161,17 @@ class Scaled(Grouped):
     def _ranges(
         self, tensors: Tensors, shape: Shape, slabs: Iterable[tuple[int, Array]]
     ) -> tuple[NDArray, NDArray]:
-        """Each block's least and greatest value, or 0."""
-        grid, (height, width) = self.grids(tensors, shape)["scales"], self.sides(shape)
-        low, high = np.zeros((2, *grid.shape), _F32)
+        """Each block's least and greatest value, or 0. Without zero points they are symmetric."""
+        grids, (height, width) = self.grids(tensors, shape), self.sides(shape)
+        bounds = np.zeros((2 if "zeros" in grids else 1, *grids["scales"].shape), _F32)
         for first, slab in slabs:
             matrices, rows = np.divmod(np.arange(first, first + len(slab)), shape[-2])
-            blocks = matrices % len(grid), rows // height
-            least, greatest = compute(_extremes, (slab,), width=width)
+            blocks = matrices % bounds.shape[1], rows // height
+            extremes = compute(_extremes, (slab,), width=width, signed="zeros" in grids)
             with np.errstate(invalid="ignore"):
-                np.minimum.at(low, blocks, np.asarray(least.to("C")))
-                np.maximum.at(high, blocks, np.asarray(greatest.to("C")))
-        return low, high
+                for bound, extreme in zip(bounds, extremes):
+                    np.maximum.at(bound, blocks, np.asarray(extreme.to("C")))
+        return -bounds[0], bounds[-1]
 
     def _cover(
         self, tensors: Tensors, shape: Shape, low: NDArray, high: NDArray, chosen: Any
@@ -179,7 +179,7 @@ class Scaled(Grouped):
         """Gives the chosen blocks the scales for those ranges."""
         grids = self.grids(tensors, shape)
         with np.errstate(all="ignore"):
-            span = high - low if "zeros" in grids else np.maximum(high, -low)
+            span = high - low if "zeros" in grids else high
             wanted = span / _F32(self.steps(tensors))
             scales = _rounded_up(np.where(wanted == 0, 1, wanted), grids["scales"].dtype)
             np.copyto(grids["scales"], scales, where=chosen)
@@ -342,5 +342,7 @@ def _rounded_up(wanted: NDArray, dtype: DType) -> NDArray:
 
 
 @recipe
-def _extremes(x: Any, width: int) -> Any:
-    return tuple(of_groups(combiner, x.astype(_F32), width) for combiner in ("minimum", "maximum"))
+def _extremes(x: Any, width: int, signed: bool) -> Any:
+    """How far each group reaches below 0 and above it, or else in either direction."""
+    x = x.astype(_F32)
+    return tuple(of_groups("maximum", side, width) for side in ((-x, x) if signed else (abs(x),)))
