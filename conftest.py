@@ -36,20 +36,31 @@ def quiet_oracle():
 
 
 @pytest.fixture(autouse=True)
-def _default_threads():
-    yield
+def _default_settings():
+    nl.configure()
     nl.set_num_threads(None)
 
 
 @pytest.fixture
-def jit(monkeypatch):
+def set_variable(monkeypatch):
+    """Sets an environment variable, for this process's calls and for its children."""
+
+    def set_variable(name, value):
+        monkeypatch.setenv(name, value)
+        nl.configure()
+
+    return set_variable
+
+
+@pytest.fixture
+def jit(set_variable):
     """Small arrays too go through compiled kernels."""
-    monkeypatch.setenv("NDLAYOUT_ENGINE", "jit")
+    set_variable("NDLAYOUT_ENGINE", "jit")
 
 
 @pytest.fixture(params=["jit", "numpy"])
-def engine(request, monkeypatch):
-    monkeypatch.setenv("NDLAYOUT_ENGINE", request.param)
+def engine(request, set_variable):
+    set_variable("NDLAYOUT_ENGINE", request.param)
     return request.param
 
 
@@ -62,12 +73,12 @@ OLDER_CPUS = (
 
 
 @pytest.fixture(params=["native", *OLDER_CPUS])
-def cpu(request, monkeypatch, jit):
+def cpu(request, set_variable, jit):
     """Compiled kernels for this CPU, and for the narrower ones that it can stand in for."""
     from ndlayout._llvm import host
 
     if request.param != "native":
-        monkeypatch.setenv("NDLAYOUT_CPU", request.param)
+        set_variable("NDLAYOUT_CPU", request.param)
         try:
             host.target()
         except ValueError as refusal:

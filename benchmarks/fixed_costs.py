@@ -160,7 +160,7 @@ def _first_calls(ours, theirs):
 def _kernels_for_new_shapes():
     code = """
         import os, numpy as np, ndlayout as nl
-        os.environ["NDLAYOUT_ENGINE"] = "jit"
+        nl.configure(engine="jit")
         for shape in np.random.default_rng(0).integers([1, 1, 20, 20], [5, 200, 80, 80], (200, 4)):
             nl.empty(shape, dtype="f4").to("nhwc", copy=True)
         entries = os.listdir(os.environ["NDLAYOUT_CACHE_DIR"])

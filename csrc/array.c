@@ -195,17 +195,15 @@ FUNCTION(alignment_offset) {
 
 static PyObject *array_ndarray(PyObject *object, PyObject *Py_UNUSED(args)) {
     Array *self = (Array *)object;
-    spoil_recording();
-    return on_host(self) ? ndarray_of((View){self, self->address, self->type}, true) : NULL;
+    return !spoil_recording() && on_host(self) ? ndarray_of((View){self, self->address, self->type}, true) : NULL;
 }
 
 /* What is no plain strided request goes to a stand-in, which then owns the view. */
 static int array_getbuffer(PyObject *object, Py_buffer *view, int flags) {
     Array *self = (Array *)object;
     ArrayType *type = self->type;
-    spoil_recording();
     view->obj = NULL;
-    if (!on_host(self)) return -1;
+    if (spoil_recording() || !on_host(self)) return -1;
     int demands = PyBUF_WRITABLE | PyBUF_C_CONTIGUOUS | PyBUF_F_CONTIGUOUS | PyBUF_ANY_CONTIGUOUS;
     if (type->strided && PyBytes_Check(type->format) && (flags & demands) == PyBUF_STRIDES) {
         Py_ssize_t itemsize = PyDataType_ELSIZE(DESCR(type));
@@ -223,6 +221,9 @@ static int array_getbuffer(PyObject *object, Py_buffer *view, int flags) {
     Py_XDECREF(stand_in);
     return status;
 }
+
+/* There is nothing to release. The slot tells `np.frombuffer` to hold its view, and so a snapshot. */
+static void array_releasebuffer(PyObject *Py_UNUSED(object), Py_buffer *Py_UNUSED(view)) {}
 
 static Py_ssize_t array_length(PyObject *self) {
     if (TYPE(self)->ndim) return TYPE(self)->extents[0];
@@ -244,8 +245,8 @@ GETTER(layout, Py_NewRef(TYPE(self)->layout))
 GETTER(ndim, PyLong_FromSsize_t(TYPE(self)->ndim))
 GETTER(size, PyLong_FromSsize_t(TYPE(self)->size))
 GETTER(owner, Py_XNewRef(array_owner((Array *)self)))
-GETTER(address, (spoil_recording(), PyLong_FromVoidPtr(((Array *)self)->address)))
-GETTER(memory, (spoil_recording(), memory_of((Array *)self)))
+GETTER(address, spoil_recording() ? NULL : PyLong_FromVoidPtr(((Array *)self)->address))
+GETTER(memory, spoil_recording() ? NULL : memory_of((Array *)self))
 
 static PyGetSetDef properties[] = {
     {"shape", get_shape, NULL, "The logical shape.", NULL},
@@ -286,7 +287,8 @@ static PyType_Slot slots[] = {
     {Py_tp_members, members},           {Py_tp_methods, methods},
     {Py_sq_length, array_length},       {Py_bf_getbuffer, array_getbuffer},
     {Py_mp_subscript, array_subscript}, {Py_mp_ass_subscript, array_assign_subscript},
-    {Py_sq_item, array_item},           {0},
+    {Py_sq_item, array_item},           {Py_bf_releasebuffer, array_releasebuffer},
+    {0},
 };
 
 static PyType_Spec spec = {"ndlayout._core.ArrayBase", sizeof(Array), 0,

@@ -96,11 +96,13 @@ typedef struct {
     intptr_t words[KEY_WORDS];
 } Key;
 
-typedef struct {
+typedef struct Record {
     int users, key_length;
-    uint64_t hash;
-    PyObject *kept;   /* every object whose address is among the words */
-    intptr_t words[]; /* the key, then what is stored for it */
+    uint64_t hash, last_used;
+    size_t nbytes;               /* that it keeps alive */
+    struct Record *next, **link; /* among the records of one function; `link` points here */
+    PyObject *kept;              /* every object whose address is among the words */
+    intptr_t words[];            /* the key, then what is stored for it */
 } Record;
 
 static inline bool key_add(Key *key, intptr_t word) {
@@ -113,12 +115,18 @@ static inline bool key_add(Key *key, intptr_t word) {
 /* The next record with this key from `*way` on, or NULL. The caller releases it. */
 Record *table_find(const Key *key, int *way);
 void table_release(Record *record, bool was_useful);
-void table_store(const Key *key, const intptr_t *words, size_t count, PyObject *kept);
-void table_forget(intptr_t first_word); /* the records whose keys start so, or with 0 all */
+/* `family` is NULL, or the head of a list that has the record for as long as the table does. */
+void table_store(const Key *key, const intptr_t *words, size_t count, PyObject *kept, size_t nbytes,
+                 Record **family);
+void table_drop(Record *record);
+void table_forget(void);
+extern uint64_t table_version; /* how often it has forgotten everything */
+extern size_t table_bytes;
 
 /* signature.c: what a call's record depends on. */
 
 #define MOST_LEAVES 64
+#define MOST_DEPTH 8 /* of containers */
 
 typedef struct {
     Key key;
@@ -136,9 +144,41 @@ typedef struct {
     PyObject *const *args; /* the keywords' values follow the first `count` */
     Py_ssize_t count;
     PyObject *keywords; /* a tuple, or NULL */
+    Record **tapes;     /* the function's */
 } Call;
 
+/* Whether the numbers in this argument are operands, so that only their classes are in the key. */
+static inline bool takes_operands(const Call *call, Py_ssize_t n) {
+    return call->numbers < 0 || (n < call->count && n < 31 && call->numbers >> n & 1);
+}
+
 bool signature_of(Signature *signature, const Call *call); /* if false, it sets no error */
+
+/* box.c: what a recorded body gets in place of a number or an ndarray. */
+
+typedef struct {
+    int users;
+    bool has_boxes;
+    bool has_acted;    /* whether it is too late to call the body again with the real arguments */
+    bool is_abandoned; /* whether the body has needed more than a box or a signature shows */
+} Attempt;
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *value;
+    Attempt *attempt;
+    intptr_t operand;
+} Box;
+
+typedef PyObject *(*Replacer)(PyObject *entry, void *context); /* gives a new reference */
+
+extern PyTypeObject *box_class;
+PyObject *box_new(PyObject *value, Attempt *attempt, intptr_t operand);
+PyObject *attempt_abandon(Attempt *attempt); /* NULL, with an error */
+void attempt_release(Attempt *attempt);
+/* Goes into tuples, lists and dicts, and copies those in which something is replaced. */
+PyObject *replaced(PyObject *value, Replacer replace, void *context, int depth);
+PyObject *unboxed(PyObject *value);
 
 /* recording.c: a tape is its header, then steps, each a `Step` and its operands. */
 
@@ -147,8 +187,8 @@ enum { CALL, GUARD, TUPLE, LIST, DICT, COMMIT, RETURN };
 typedef PyObject *(*FastFunction)(PyObject *, PyObject *const *, Py_ssize_t);
 
 typedef struct {
-    intptr_t settings; /* their stamp, or 0 if they do not matter */
     intptr_t registers, most_operands;
+    intptr_t is_refusal; /* there are no steps: calls with this signature are not to be recorded */
 } TapeHeader;
 
 /* An operand is an object's address, or twice a register's number plus 1. The first registers
@@ -163,14 +203,13 @@ typedef struct {
 PyObject *call_with(PyObject *function, PyObject *const *args, Py_ssize_t count);
 PyObject *call_python(const Call *call);
 PyObject *record_call(const Call *call);
-bool is_recording(void);
-void spoil_recording(void); /* Python is about to see what a signature does not tell */
-intptr_t settings_stamp(void);
+int is_recording(void);    /* -1, with an error, if the call must start again without boxes */
+int spoil_recording(void); /* Python is about to see what a signature does not tell. 0, or -1 as above. */
 
 /* Each adds its file's classes and functions to the module, and returns 0 on success. */
 int memory_register(PyObject *module), array_register(PyObject *module),
-    indexing_register(PyObject *module), recording_register(PyObject *module),
-    replay_register(PyObject *module), launch_register(PyObject *module),
-    dlpack_register(PyObject *module);
+    indexing_register(PyObject *module), box_register(PyObject *module),
+    recording_register(PyObject *module), replay_register(PyObject *module),
+    launch_register(PyObject *module), dlpack_register(PyObject *module);
 
 #endif

@@ -80,7 +80,7 @@ static PyObject *indexed(Array *self, PyObject *index, PyObject *value) {
     Key key;
     Py_ssize_t shift = 0, start;
     int way = 0, is_element, takes_floats;
-    if (self->type->packed || is_recording()) return NULL;
+    if (self->type->packed || is_recording()) return NULL; /* perhaps with an error */
     if (!describe(&key, self->type, index, &shift)) {
         if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
         return NULL;
@@ -99,7 +99,7 @@ static PyObject *indexed(Array *self, PyObject *index, PyObject *value) {
         intptr_t transition[] = {(intptr_t)type, start - (type->size ? shift : 0), is_element, takes_floats};
         PyObject *kept = PyTuple_Pack(2, self->type, type);
         if (kept) {
-            table_store(&key, transition, TRANSITION_WORDS, kept);
+            table_store(&key, transition, TRANSITION_WORDS, kept, 0, NULL);
             result = follow(self, transition, shift, value);
             Py_DECREF(kept);
         }

@@ -2,8 +2,6 @@
 #define IMPORTS_NUMPY
 #include "core.h"
 
-#include <stdlib.h>
-
 #include "workers.h"
 
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
@@ -22,23 +20,13 @@ PyObject *wrong_arguments(void) {
     return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_TypeError, "wrong arguments for the core");
 }
 
-static PyObject *read_environment(PyObject *Py_UNUSED(module), PyObject *name) {
-    const char *key = PyBytes_AsString(name);
-    if (!key) return NULL;
-    const char *value = getenv(key);
-    return PyUnicode_FromFormat("%s", value ? value : ""); /* it replaces what is not UTF-8 */
-}
-
 /* threadpoolctl recognises the library by this name. */
 Py_EXPORTED_SYMBOL const int ndlayout_max_threads = WORKERS_MAX_THREADS;
-
-static PyMethodDef functions[] = {{"getenv", read_environment, METH_O, NULL}, {0}};
 
 static PyModuleDef definition = {
     .m_base = PyModuleDef_HEAD_INIT,
     .m_name = "_core",
     .m_size = -1,
-    .m_methods = functions,
 };
 
 PyMODINIT_FUNC PyInit__core(void) {
@@ -46,7 +34,7 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (workers_init() != 0) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
     if (module && (memory_register(module) || array_register(module) || indexing_register(module) ||
-                   recording_register(module) || replay_register(module) ||
+                   box_register(module) || recording_register(module) || replay_register(module) ||
                    launch_register(module) || dlpack_register(module) ||
                    PyModule_AddIntConstant(module, "MAX_THREADS", WORKERS_MAX_THREADS)))
         Py_CLEAR(module);

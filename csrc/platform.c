@@ -20,7 +20,6 @@
 #endif
 
 #if defined(__APPLE__)
-#include <crt_externs.h>
 #include <libkern/OSCacheControl.h>
 #include <pthread/qos.h>
 #include <sys/sysctl.h>
@@ -127,12 +126,6 @@ void *platform_symbol(const char *name) {
     return (void *)(uintptr_t)GetProcAddress(GetModuleHandleA(library), name);
 }
 
-char **platform_environment(void) {
-    /* Python starts with the wide environment, and the first `getenv` makes the narrow one. */
-    if (!_environ) (void)getenv("PATH");
-    return _environ;
-}
-
 typedef struct {
     void *(*body)(void *);
     void *argument;
@@ -236,15 +229,6 @@ void *platform_map_code(const void *code, size_t size) {
 }
 
 void *platform_symbol(const char *name) { return dlsym(RTLD_DEFAULT, name); }
-
-char **platform_environment(void) {
-#ifdef __APPLE__
-    return *_NSGetEnviron(); /* a library there has no `environ` */
-#else
-    extern char **environ;
-    return environ;
-#endif
-}
 
 int platform_start_thread(void *(*body)(void *), void *argument) {
     pthread_attr_t attributes;

@@ -37,8 +37,6 @@ void *platform_symbol(const char *name);
 #define PLATFORM_CPU_WORDS 48
 int platform_cpu(uint32_t *words);
 
-char **platform_environment(void);
-
 /* Starts a detached thread that receives no signals. Returns 0 on success. */
 int platform_start_thread(void *(*body)(void *), void *argument);
 

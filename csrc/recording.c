@@ -5,70 +5,65 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "platform.h"
-
 #define MOST_REGISTERS 8192
 
 typedef struct {
     Signature signature; /* its `kept` also gets the tape's constants */
     PyObject *values;    /* a list: what each register holds */
-    uint64_t unused;     /* a bit for each leaf whose value Python may have taken for granted */
-    intptr_t *words, serial;
-    size_t length, room;
+    PyObject *caller, *body; /* the frame that made the call, borrowed, and the code that serves it */
+    Attempt *attempt;
+    intptr_t *words;
+    size_t length, room, nbytes; /* the last is what its constants take */
     TapeHeader header;
     bool spoiled, committed, concluded;
+    bool by_accident; /* whether what spoiled it need not happen again */
 } Recording;
 
 static Py_tss_t *current; /* each thread's Recording */
 static int recordings;    /* in all threads */
+static PyObject *back_name, *code_name, *globals_name, *name_name, *package_prefix;
 
-static Recording *active(void) {
-    Recording *self = recordings ? PyThread_tss_get(current) : NULL;
-    return self && !self->spoiled ? self : NULL;
+static Recording *innermost(void) { return recordings ? PyThread_tss_get(current) : NULL; }
+
+static bool is_ours(PyObject *frame) {
+    PyObject *globals = PyObject_GetAttr(frame, globals_name);
+    PyObject *name = globals ? PyDict_GetItem(globals, name_name) : NULL;
+    bool ours = name && PyUnicode_Check(name) && PyUnicode_Tailmatch(name, package_prefix, 0, PY_SSIZE_T_MAX, -1) == 1;
+    Py_XDECREF(globals);
+    return ours;
 }
 
-bool is_recording(void) { return active(); }
-
-void spoil_recording(void) {
-    Recording *self = active();
-    if (self) self->spoiled = true;
-}
-
-intptr_t settings_stamp(void) {
-    uint64_t hash = 0;
-    for (char **entry = platform_environment(); entry && *entry; entry++) {
-        const char *text = *entry;
-        if (*text == 'N' ? !strncmp(text, "NDLAYOUT_", 9) && strncmp(text + 9, "CACHE_DIR=", 10)
-                         : *text == 'O' && !strncmp(text, "OMP_NUM_THREADS=", 16))
-            do hash = (hash ^ (unsigned char)*text) * 0x100000001B3u;
-            while (*text++);
+/* A signal handler, a finaliser or a debugger can run in the middle of a call. What it does is no
+   part of that call, and shows as a frame of other code above the caller's. */
+static bool is_interrupted(const Recording *self) {
+    PyObject *frame = Py_XNewRef((PyObject *)PyEval_GetFrame());
+    while (frame && frame != Py_None && frame != self->caller) {
+        PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
+        PyObject *back = code == self->body || is_ours(frame) ? PyObject_GetAttr(frame, back_name) : NULL;
+        Py_DECREF(code);
+        Py_DECREF(frame);
+        frame = back;
     }
-    return (intptr_t)(hash | 1);
+    if (!frame) return PyErr_Clear(), true;
+    Py_DECREF(frame);
+    return false;
 }
 
-/* Variables. Equal numbers can be one object, so a number in a register is handed out in a box. */
-
-typedef struct {
-    PyObject_HEAD
-    PyObject *value;
-    intptr_t serial, operand;
-} Variable;
-
-static PyTypeObject *variable_class;
-
-static void variable_dealloc(PyObject *self) {
-    Py_DECREF(((Variable *)self)->value);
-    free_object(self);
+/* A body never goes on with boxes but without a tape, unless it has had effects. */
+int is_recording(void) {
+    Recording *self = innermost();
+    if (!self) return 0;
+    bool may_restart = self->attempt->has_boxes && !self->attempt->has_acted;
+    self->spoiled |= self->attempt->is_abandoned;
+    if (self->spoiled && !may_restart) return 0;
+    if (is_interrupted(self)) return self->spoiled = self->by_accident = true, 0;
+    return !self->spoiled ? 1 : (attempt_abandon(self->attempt), -1);
 }
 
-static PyObject *boxed(Recording *self, PyObject *value, Py_ssize_t number) {
-    Variable *box = (Variable *)PyType_GenericAlloc(variable_class, 0);
-    if (box) box->value = Py_NewRef(value), box->serial = self->serial, box->operand = 2 * number + 1;
-    return (PyObject *)box;
-}
-
-static PyObject *unboxed(PyObject *value) {
-    return Py_IS_TYPE(value, variable_class) ? ((Variable *)value)->value : value;
+int spoil_recording(void) {
+    Recording *self = innermost();
+    if (self) self->spoiled = true;
+    return is_recording();
 }
 
 /* Writing the tape. A failure only spoils it. */
@@ -86,6 +81,9 @@ static Py_ssize_t find(PyObject *list, PyObject *value) {
 }
 
 static intptr_t keep(Recording *self, PyObject *constant) {
+    if (Py_IS_TYPE(constant, array_class)) self->nbytes += (size_t)((Array *)constant)->type->nbytes;
+    else if (PyArray_Check(constant)) self->nbytes += (size_t)PyArray_NBYTES((PyArrayObject *)constant);
+    else if (PyBytes_Check(constant)) self->nbytes += (size_t)PyBytes_Size(constant);
     return PyList_Append(self->signature.kept, constant) ? spoiled(self) : (intptr_t)constant;
 }
 
@@ -108,7 +106,6 @@ static void append(Recording *self, const void *words, size_t nbytes) {
     self->length += count;
 }
 
-static bool is_array(PyObject *value) { return Py_IS_TYPE(value, array_class) || PyArray_Check(value); }
 static intptr_t operand_of(Recording *self, PyObject *value, bool is_result);
 
 static void emit(Recording *self, Step *step, PyObject *const *args, bool is_result) {
@@ -144,17 +141,17 @@ static intptr_t container(Recording *self, PyObject *value, int kind, bool is_re
 }
 
 static intptr_t operand_of(Recording *self, PyObject *value, bool is_result) {
-    if (Py_IS_TYPE(value, variable_class))
-        return ((Variable *)value)->serial == self->serial ? ((Variable *)value)->operand : spoiled(self);
+    if (Py_IS_TYPE(value, box_class))
+        return ((Box *)value)->attempt == self->attempt ? ((Box *)value)->operand : spoiled(self);
     if (PyTuple_CheckExact(value)) return container(self, value, TUPLE, is_result);
     if (PyList_CheckExact(value)) return container(self, value, LIST, is_result);
     if (PyDict_CheckExact(value)) return container(self, value, DICT, is_result);
-    if (!is_array(value))
+    if (!Py_IS_TYPE(value, array_class) && !PyArray_Check(value))
         return !is_result || value == Py_None || PyUnicode_CheckExact(value) ? keep(self, value) : spoiled(self);
-    Py_ssize_t number = find(self->values, value);
-    if (number < 0) return is_result || find(self->signature.kept, value) < 0 ? spoiled(self) : (intptr_t)value;
-    if (number < self->signature.leaf_count) self->unused &= ~((uint64_t)1 << number);
-    return 2 * number + 1;
+    /* Nothing can read an Array's values unnoticed, so it needs no box, and is known by its identity. */
+    Py_ssize_t number = PyArray_Check(value) ? -1 : find(self->values, value);
+    if (number >= 0) return 2 * number + 1;
+    return is_result || find(self->signature.kept, value) < 0 ? spoiled(self) : (intptr_t)value;
 }
 
 /* Calls */
@@ -180,35 +177,43 @@ PyObject *call_python(const Call *call) {
     return result;
 }
 
+static void release_all(PyObject **objects, Py_ssize_t count) {
+    while (count--) Py_XDECREF(objects[count]);
+    PyMem_Free(objects);
+}
+
 FUNCTION(unrecorded) {
-    PyObject **plain = count ? PyMem_New(PyObject *, count) : NULL;
-    if (!plain) return count ? PyErr_NoMemory() : wrong_arguments();
-    for (Py_ssize_t n = 0; n < count; n++) plain[n] = unboxed(args[n]);
-    Recording *self = active();
+    if (!count) return wrong_arguments();
+    PyObject **plain = PyMem_Calloc((size_t)count, sizeof *plain), *result = NULL;
+    if (!plain) return PyErr_NoMemory();
+    Recording *self = innermost();
     if (self) PyThread_tss_set(current, NULL);
-    PyObject *result = call_with(plain[0], plain + 1, count - 1);
+    Py_ssize_t ready = 0;
+    while (ready < count && (plain[ready] = self ? unboxed(args[ready]) : Py_NewRef(args[ready]))) ready++;
+    if (ready == count) result = call_with(plain[0], plain + 1, count - 1);
+    release_all(plain, count);
     if (self) PyThread_tss_set(current, self);
     /* Python may catch the error, and a tape cannot. */
-    if (self && !result) self->spoiled = true;
-    PyMem_Free(plain);
+    if (self && !result) self->spoiled = self->by_accident = true;
     return result;
 }
 
 static PyObject *logged(PyObject *const *args, Py_ssize_t count, int kind, bool concludes) {
-    PyObject *result = unrecorded(NULL, args, count);
-    Recording *self = active();
-    if (!self) return result;
+    int records = is_recording();
+    PyObject *result = records < 0 ? NULL : unrecorded(NULL, args, count);
+    if (!result || !records) return result;
+    Recording *self = innermost();
     Step step = {.kind = kind, .count = count - 1, .function = args[0]};
     if (kind == GUARD) step.expected = (PyObject *)keep(self, result);
     if (kind == GUARD && self->committed) spoiled(self);
     emit(self, &step, args + 1, false);
     if (kind == GUARD) return result;
 
-    bool known_by_identity = is_array(result) && find(self->values, result) < 0;
-    intptr_t operand = next_register(self, known_by_identity || concludes ? result : Py_None);
+    bool needs_box = !concludes && !(Py_IS_TYPE(result, array_class) && find(self->values, result) < 0);
+    intptr_t operand = next_register(self, needs_box ? Py_None : result);
     self->concluded = concludes;
-    if (self->spoiled || known_by_identity || concludes) return result;
-    PyObject *box = boxed(self, result, operand / 2);
+    if (!needs_box) return result;
+    PyObject *box = box_new(result, self->attempt, operand);
     Py_DECREF(result);
     return box;
 }
@@ -222,85 +227,137 @@ FUNCTION(apply) {
     return PyObject_Call(args[0], args[1], PyDict_Size(args[2]) ? args[2] : NULL);
 }
 
-static PyObject *variable(PyObject *Py_UNUSED(module), PyObject *value) {
-    Recording *self = active();
-    for (int number = 0; self && number < self->signature.leaf_count; number++)
-        if (PyList_GetItem(self->values, number) == value) {
-            self->unused &= ~((uint64_t)1 << number);
-            return boxed(self, value, number);
-        }
-    return Py_NewRef(value);
-}
-
 static PyObject *constant(PyObject *Py_UNUSED(module), PyObject *value) {
-    Recording *self = active();
-    if (self) keep(self, value);
+    Recording *self = innermost();
+    if (self && !self->spoiled) keep(self, value);
     return Py_NewRef(value);
 }
 
 static PyObject *commit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    Recording *self = active();
-    if (self && !self->committed) self->committed = true, emit(self, &(Step){.kind = COMMIT}, NULL, false);
-    Py_RETURN_NONE;
+    int records = is_recording();
+    Recording *self = innermost();
+    if (records > 0 && !self->committed) {
+        self->committed = self->attempt->has_acted = true;
+        emit(self, &(Step){.kind = COMMIT}, NULL, false);
+    }
+    return records < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *spoil(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    spoil_recording();
-    Py_RETURN_NONE;
+    return spoil_recording() ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *recording(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    return PyBool_FromLong(is_recording());
+    int records = is_recording();
+    return records < 0 ? NULL : PyBool_FromLong(records);
 }
 
-static PyObject *settings(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    intptr_t stamp = settings_stamp();
-    Recording *self = active();
-    if (self && self->header.settings && self->header.settings != stamp) spoiled(self);
-    if (self) self->header.settings = stamp;
-    return PyLong_FromSsize_t(stamp);
-}
+/* Recording a call */
 
-static void finish(Recording *self, PyObject *result) {
-    Py_ssize_t last = PyList_Size(self->values) - 1;
-    if (self->concluded && result != PyList_GetItem(self->values, last)) return;
-    PyObject *returned = self->concluded ? boxed(self, result, last) : Py_NewRef(result);
-    if (!returned) {
-        spoiled(self);
-        return;
+typedef struct {
+    Recording *recording;
+    bool takes_operands;
+    PyObject *boxes[MOST_LEAVES];
+} Boxing;
+
+/* Each number gets its own box, for equal ones can be one object. An ndarray has just one. */
+static PyObject *boxed_leaf(PyObject *value, void *context) {
+    Boxing *self = context;
+    const Signature *signature = &self->recording->signature;
+    bool is_buffer = PyArray_CheckExact(value) || PyMemoryView_Check(value);
+    if (!is_buffer && (!self->takes_operands || Py_IS_TYPE(value, array_class))) return Py_NewRef(value);
+    for (int n = 0; n < signature->leaf_count; n++) {
+        if (signature->leaves[n] != value || (self->boxes[n] && !is_buffer)) continue;
+        if (!self->boxes[n]) self->boxes[n] = box_new(value, self->recording->attempt, 2 * n + 1);
+        return Py_XNewRef(self->boxes[n]);
     }
+    return Py_NewRef(value);
+}
+
+static PyObject *call_with_boxes(Recording *self, const Call *call) {
+    Py_ssize_t all = call->count + (call->keywords ? PyTuple_Size(call->keywords) : 0), ready = 0;
+    PyObject **args = PyMem_Calloc((size_t)all + 1, sizeof *args), *result = NULL;
+    if (!args) return PyErr_NoMemory();
+    Boxing boxing = {.recording = self};
+    for (; ready < all; ready++) {
+        boxing.takes_operands = takes_operands(call, ready);
+        if (!(args[ready] = replaced(call->args[ready], boxed_leaf, &boxing, MOST_DEPTH))) break;
+    }
+    for (int n = 0; n < self->signature.leaf_count; n++) {
+        /* Another thread may have changed a list since the signature was taken. */
+        if (!boxing.boxes[n] && !Py_IS_TYPE(self->signature.leaves[n], array_class)) self->spoiled = true;
+        Py_XDECREF(boxing.boxes[n]);
+    }
+    void *outer = PyThread_tss_get(current);
+    if (ready == all && PyThread_tss_set(current, self)) PyErr_NoMemory();
+    else if (ready == all) {
+        recordings++;
+        result = call_python(&(Call){.function = call->function, .args = args, .count = call->count, .keywords = call->keywords});
+        recordings--;
+        PyThread_tss_set(current, outer);
+    }
+    release_all(args, all);
+    return result;
+}
+
+static bool finish(Recording *self, PyObject *result) {
+    Py_ssize_t last = PyList_Size(self->values) - 1;
+    if (self->concluded && result != PyList_GetItem(self->values, last)) return false;
+    PyObject *returned = self->concluded ? box_new(result, self->attempt, 2 * last + 1) : Py_NewRef(result);
+    if (!returned) return spoiled(self);
     emit(self, &(Step){.kind = RETURN, .count = 1}, &returned, true);
     Py_DECREF(returned);
-    if (self->spoiled || self->unused) return;
     self->header.registers = PyList_Size(self->values);
-    memcpy(self->words, &self->header, sizeof self->header);
-    table_store(&self->signature.key, self->words, self->length, self->signature.kept);
+    return !self->spoiled;
+}
+
+static PyObject *attempt_call(Recording *self, const Call *call) {
+    uint64_t version = table_version;
+    PyObject *boxed = call_with_boxes(self, call), *result = NULL;
+    Attempt *attempt = self->attempt;
+    /* A box lacks most slots, so a TypeError may be its fault. Another error may be a signal handler's. */
+    bool is_doubtful = boxed ? attempt->is_abandoned
+                             : PyErr_ExceptionMatches(attempt->is_abandoned ? PyExc_Exception : PyExc_TypeError);
+    bool restarts = is_doubtful && attempt->has_boxes && !attempt->has_acted, keeps = false;
+    attempt->has_acted = true;
+    if (restarts) {
+        PyErr_Clear();
+        Py_XDECREF(boxed);
+        PyList_SetSlice(self->values, self->signature.leaf_count, PY_SSIZE_T_MAX, NULL);
+        void *outer = PyThread_tss_get(current);
+        PyThread_tss_set(current, NULL);
+        result = call_python(call);
+        PyThread_tss_set(current, outer);
+        keeps = !self->by_accident, self->header.is_refusal = true;
+        self->length = sizeof self->header / sizeof(intptr_t);
+    } else if (boxed) {
+        keeps = !self->spoiled && !attempt->is_abandoned && finish(self, boxed);
+        result = self->concluded ? Py_NewRef(boxed) : unboxed(boxed);
+        Py_DECREF(boxed);
+    }
+    if (keeps && result && version == table_version) {
+        memcpy(self->words, &self->header, sizeof self->header);
+        table_store(&self->signature.key, self->words, self->length, self->signature.kept, self->nbytes, call->tapes);
+    }
+    return result;
 }
 
 PyObject *record_call(const Call *call) {
-    static intptr_t serials;
     Recording *self = calloc(1, sizeof(Recording));
     if (!self) return PyErr_NoMemory();
     Signature *signature = &self->signature;
-    self->serial = ++serials;
-    if (!(signature->kept = PyList_New(0)) || !(self->values = PyList_New(0)) ||
-        !signature_of(signature, call))
+    self->caller = (PyObject *)PyEval_GetFrame();
+    if (!(self->body = PyObject_GetAttr(call->function, code_name))) PyErr_Clear();
+    if (!(self->attempt = calloc(1, sizeof(Attempt))) || !(signature->kept = PyList_New(0)) ||
+        !(self->values = PyList_New(0)) || !signature_of(signature, call))
         spoiled(self);
-    for (int n = 0; n < signature->leaf_count && !self->spoiled; n++) {
-        next_register(self, signature->leaves[n]);
-        /* Nothing can read an Array's values unnoticed. */
-        if (!Py_IS_TYPE(signature->leaves[n], array_class)) self->unused |= (uint64_t)1 << n;
-    }
+    if (self->attempt) self->attempt->users = 1;
+    for (int n = 0; n < signature->leaf_count && !self->spoiled; n++) next_register(self, signature->leaves[n]);
     append(self, &self->header, sizeof self->header);
 
-    void *outer = PyThread_tss_get(current);
-    if (PyThread_tss_set(current, self)) spoiled(self);
-    recordings++;
-    PyObject *result = call_python(call);
-    recordings--;
-    PyThread_tss_set(current, outer);
-
-    if (result && !self->spoiled) finish(self, result);
+    PyObject *result = self->spoiled ? call_python(call) : attempt_call(self, call);
+    if (self->attempt) attempt_release(self->attempt);
+    Py_XDECREF(self->body);
     Py_XDECREF(signature->kept);
     Py_XDECREF(self->values);
     free(self->words);
@@ -308,27 +365,30 @@ PyObject *record_call(const Call *call) {
     return result;
 }
 
-static PyType_Slot slots[] = {{Py_tp_dealloc, variable_dealloc}, {0}};
-static PyType_Spec spec = {"ndlayout._core.Variable", sizeof(Variable), 0,
-                           SEALED | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
-
-static PyMethodDef functions[] = {
+static PyMethodDef verbs[] = {
     FAST("derive", derive),
     FAST("conclude", conclude),
     FAST("observe", observe),
     FAST("unrecorded", unrecorded),
-    FAST("apply", apply),
-    {"variable", variable, METH_O, NULL},
     {"constant", constant, METH_O, NULL},
     {"commit", commit, METH_NOARGS, NULL},
     {"spoil", spoil, METH_NOARGS, NULL},
     {"recording", recording, METH_NOARGS, NULL},
-    {"settings", settings, METH_NOARGS, NULL},
     {0},
 };
 
+static PyMethodDef functions[] = {FAST("apply", apply), {0}};
+
 int recording_register(PyObject *module) {
     if (!(current = PyThread_tss_alloc()) || PyThread_tss_create(current)) return PyErr_NoMemory(), -1;
-    if (!(variable_class = add_type(module, &spec))) return -1;
-    return PyModule_AddFunctions(module, functions);
+    PyObject *tape = PyModule_New("ndlayout._core.tape");
+    int status = !tape || PyModule_AddFunctions(tape, verbs) || PyModule_AddObjectRef(module, "tape", tape) ||
+                 !(back_name = PyUnicode_InternFromString("f_back")) ||
+                 !(code_name = PyUnicode_InternFromString("__code__")) ||
+                 !(globals_name = PyUnicode_InternFromString("f_globals")) ||
+                 !(name_name = PyUnicode_InternFromString("__name__")) ||
+                 !(package_prefix = PyUnicode_InternFromString("ndlayout.")) ||
+                 PyModule_AddFunctions(module, functions);
+    Py_XDECREF(tape);
+    return status;
 }

@@ -16,7 +16,7 @@ typedef struct {
     PyObject *(*vectorcall)(PyObject *, PyObject *const *, size_t, PyObject *);
     intptr_t serial;
     long numbers;
-    bool has_tapes;
+    Record *tapes;
 } Replayed;
 
 static bool same(PyObject *a, PyObject *b) {
@@ -38,7 +38,6 @@ static PyObject *container(intptr_t kind, PyObject *const *entries, Py_ssize_t c
 
 /* NULL with no error if the tape does not apply. It has then written only to memory of its own. */
 static PyObject *play(const TapeHeader *header, const Signature *signature) {
-    if (header->settings && header->settings != settings_stamp()) return NULL;
     PyObject *on_stack[ON_STACK], *result = NULL;
     size_t room = (size_t)(header->registers + header->most_operands);
     PyObject **registers = room <= ON_STACK ? on_stack : PyMem_New(PyObject *, room);
@@ -88,7 +87,13 @@ NPY_NOINLINE PyObject *replay(const Call *call, bool *recordable) {
     if (!(*recordable = signature_of(&signature, call))) return NULL;
     int way = 0;
     for (Record *record; (record = table_find(&signature.key, &way));) {
-        PyObject *result = play((const TapeHeader *)(record->words + record->key_length), &signature);
+        const TapeHeader *header = (const TapeHeader *)(record->words + record->key_length);
+        if (header->is_refusal) {
+            *recordable = false;
+            table_release(record, false);
+            continue;
+        }
+        PyObject *result = play(header, &signature);
         table_release(record, result);
         /* Python code may have run, and changed a list that the leaves are borrowed from. */
         if (result || PyErr_Occurred() || !signature_of(&signature, call))
@@ -99,14 +104,15 @@ NPY_NOINLINE PyObject *replay(const Call *call, bool *recordable) {
 
 static PyObject *vectorcall(PyObject *object, PyObject *const *args, size_t count, PyObject *keywords) {
     Replayed *self = (Replayed *)object;
-    Call call = {self->function, self->serial, self->numbers, args, (Py_ssize_t)(count & COUNT_BITS), keywords};
+    Call call = {self->function, self->serial, self->numbers, args, (Py_ssize_t)(count & COUNT_BITS), keywords, &self->tapes};
     bool recordable = false;
     /* Within a recording, the steps of this call join the tape of the outer one. */
-    if (!replay_pauses && !is_recording()) {
+    int records = is_recording();
+    if (records < 0) return NULL;
+    if (!replay_pauses && !records) {
         PyObject *result = replay(&call, &recordable);
         if (result || PyErr_Occurred()) return result;
     }
-    self->has_tapes |= recordable;
     return recordable ? record_call(&call) : call_python(&call);
 }
 
@@ -139,6 +145,13 @@ static int replayed_traverse(PyObject *object, visitproc visit, void *arg) {
     Py_VISIT((PyObject *)Py_TYPE(object));
     Py_VISIT(((Replayed *)object)->function);
     Py_VISIT(((Replayed *)object)->dict);
+    /* A fused function's tapes hold its globals, which in turn hold the function. */
+    for (Record *record = ((Replayed *)object)->tapes; record; record = record->next) Py_VISIT(record->kept);
+    return 0;
+}
+
+static int replayed_clear(PyObject *object) {
+    while (((Replayed *)object)->tapes) table_drop(((Replayed *)object)->tapes);
     return 0;
 }
 
@@ -146,7 +159,7 @@ static void replayed_dealloc(PyObject *object) {
     Replayed *self = (Replayed *)object;
     PyObject_GC_UnTrack(object);
     if (self->weak_references) PyObject_ClearWeakRefs(object);
-    if (self->has_tapes) table_forget(self->serial); /* they hold what the function names */
+    replayed_clear(object);
     Py_XDECREF(self->function);
     Py_XDECREF(self->dict);
     free_object(object);
@@ -168,7 +181,7 @@ static PyType_Slot slots[] = {
     {Py_tp_descr_get, replayed_get},     {Py_tp_repr, replayed_repr},
     {Py_tp_traverse, replayed_traverse}, {Py_tp_dealloc, replayed_dealloc},
     {Py_tp_members, members},            {Py_tp_getset, properties},
-    {0},
+    {Py_tp_clear, replayed_clear},       {0},
 };
 
 static PyType_Spec spec = {"ndlayout._core.Replayed", sizeof(Replayed), 0,
@@ -180,12 +193,18 @@ static PyObject *pause_replay(PyObject *Py_UNUSED(module), PyObject *paused) {
 }
 
 static PyObject *forget(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    table_forget(0);
+    table_forget();
     Py_RETURN_NONE;
 }
 
-static PyMethodDef functions[] = {
-    {"pause_replay", pause_replay, METH_O, NULL}, {"forget", forget, METH_NOARGS, NULL}, {0}};
+static PyObject *tape_bytes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyLong_FromSize_t(table_bytes);
+}
+
+static PyMethodDef functions[] = {{"pause_replay", pause_replay, METH_O, NULL},
+                                  {"forget", forget, METH_NOARGS, NULL},
+                                  {"tape_bytes", tape_bytes, METH_NOARGS, NULL},
+                                  {0}};
 
 int replay_register(PyObject *module) {
     PyObject *types = PyImport_ImportModule("types");

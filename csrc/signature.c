@@ -14,11 +14,11 @@ static bool add_address(Signature *self, void *object) {
     return add(self, (intptr_t)object) && !(self->kept && PyList_Append(self->kept, object) < 0);
 }
 
-/* The key says which leaves are one object, since a recording tells them apart by identity. */
-static bool add_leaf(Signature *self, PyObject *leaf, intptr_t facts, bool may_repeat) {
-    int number = 0;
+/* The key says which arrays are one object, since a body can tell. Numbers are always apart. */
+static bool add_leaf(Signature *self, PyObject *leaf, intptr_t facts, bool is_number) {
+    int number = is_number ? self->leaf_count : 0;
     while (number < self->leaf_count && self->leaves[number] != leaf) number++;
-    if (number < self->leaf_count ? !may_repeat : number == MOST_LEAVES) return false;
+    if (number == MOST_LEAVES) return false;
     if (number == self->leaf_count) self->leaves[self->leaf_count++] = leaf;
     return add(self, facts * MOST_LEAVES + number);
 }
@@ -26,10 +26,9 @@ static bool add_leaf(Signature *self, PyObject *leaf, intptr_t facts, bool may_r
 static bool add_ndarray(Signature *self, PyArrayObject *array) {
     int ndim = PyArray_NDIM(array), kind = PyArray_TYPE(array);
     intptr_t flags = PyArray_FLAGS(array) & (NPY_ARRAY_WRITEABLE | NPY_ARRAY_ALIGNED);
-    /* Integers could be an operand in one place and a shape or an axis in another. */
     bool sound = (PyTypeNum_ISNUMBER(kind) || PyTypeNum_ISUSERDEF(kind)) && add(self, IS_NDARRAY) &&
                  add_address(self, PyArray_DESCR(array)) &&
-                 add_leaf(self, (PyObject *)array, flags | ndim, !PyTypeNum_ISINTEGER(kind));
+                 add_leaf(self, (PyObject *)array, flags | ndim, false);
     for (int axis = 0; sound && axis < ndim; axis++)
         sound = add(self, PyArray_DIM(array, axis)) && add(self, PyArray_STRIDE(array, axis));
     return sound;
@@ -81,7 +80,7 @@ static bool add_value(Signature *self, PyObject *value, bool variable, int depth
     PyTypeObject *class = Py_TYPE(value);
     if (class == array_class)
         return add_address(self, ((Array *)value)->type) &&
-               add_leaf(self, value, ((Array *)value)->flags, true);
+               add_leaf(self, value, ((Array *)value)->flags, false);
     if (class == &PyArray_Type) return add_ndarray(self, (PyArrayObject *)value);
     if (class == &PyMemoryView_Type) return add_memoryview(self, value);
     if (value == Py_None || value == Py_Ellipsis || class == &PyBool_Type)
@@ -91,7 +90,7 @@ static bool add_value(Signature *self, PyObject *value, bool variable, int depth
     bool tuple = class == &PyTuple_Type, dict = class == &PyDict_Type;
     if (tuple || dict || class == &PyList_Type) {
         Py_ssize_t count = tuple ? PyTuple_Size(value) : PyObject_Size(value), position = 0;
-        bool sound = depth < 8 && add(self, tuple ? IS_TUPLE : dict ? IS_DICT : IS_LIST) && add(self, count);
+        bool sound = depth < MOST_DEPTH && add(self, tuple ? IS_TUPLE : dict ? IS_DICT : IS_LIST) && add(self, count);
         for (PyObject *name, *entry; sound && dict && PyDict_Next(value, &position, &name, &entry);)
             sound = PyUnicode_CheckExact(name) && add_text(self, name) &&
                     add_value(self, entry, variable, depth + 1);
@@ -126,9 +125,8 @@ bool signature_of(Signature *self, const Call *call) {
     self->key.length = self->leaf_count = 0, self->key.hash = 0;
     bool sound = add(self, call->serial) && add(self, count);
     for (Py_ssize_t n = 0; sound && n < all; n++) {
-        bool variable = call->numbers < 0 || (n < count && n < 31 && call->numbers >> n & 1);
         sound = (n < count || add_text(self, PyTuple_GetItem(call->keywords, n - count))) &&
-                add_value(self, call->args[n], variable, 0);
+                add_value(self, call->args[n], takes_operands(call, n), 0);
     }
     if (!sound) PyErr_Clear();
     return sound;

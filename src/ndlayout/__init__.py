@@ -196,6 +196,7 @@ from ._interop.pickling import _unpickle_array as _unpickle_array
 from ._layout import Layout, LayoutError
 from ._layout.layout import _unpickle_layout as _unpickle_layout
 from ._program.explain import explain
+from ._settings import configure
 
 if _typing.TYPE_CHECKING:
     from ml_dtypes import bfloat16 as bfloat16
@@ -297,6 +298,7 @@ __all__ = [
     "complex128",
     "concat",
     "concatenate",
+    "configure",
     "conj",
     "copysign",
     "copyto",

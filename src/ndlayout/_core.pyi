@@ -139,42 +139,49 @@ class Replayed:
     def __new__(cls, function: Callable[..., Any], numbers: int, /) -> Replayed: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
-def derive(function: Callable[..., _T], /, *args: Any) -> _T:
-    """A call that every replay repeats. A result that is no new array may come in a box, which
-    can only be passed on to these functions.
-    """
+class tape:
+    """The verbs of a recording. They are reached through `_program/recording.py` alone."""
 
-def conclude(function: Callable[..., _T], /, *args: Any) -> _T:
-    """`derive`, for a last step whose result can be anything."""
+    @staticmethod
+    def derive(function: Callable[..., _T], /, *args: Any) -> _T:
+        """A call that every replay repeats. A result that is no new Array comes in a box."""
 
-def observe(function: Callable[..., _T], /, *args: Any) -> _T:
-    """A guard: a replay goes on only if the call gives the same object, int or float."""
+    @staticmethod
+    def conclude(function: Callable[..., _T], /, *args: Any) -> _T:
+        """`derive`, for a last step whose result can be anything."""
 
-def unrecorded(function: Callable[..., _T], /, *args: Any) -> _T:
-    """A call that a replay does without, since the signature decides its result."""
+    @staticmethod
+    def observe(function: Callable[..., _T], /, *args: Any) -> _T:
+        """A guard: a replay goes on only if the call gives the same object, int or float."""
+
+    @staticmethod
+    def unrecorded(function: Callable[..., _T], /, *args: Any) -> _T:
+        """A call that a replay does without, since the signature decides its result."""
+
+    @staticmethod
+    def constant(value: _T, /) -> _T:
+        """The tape keeps it alive. An array may then be an operand, though it is no argument."""
+
+    @staticmethod
+    def commit() -> None:
+        """What follows has effects, so the call cannot start again, and no guard may come."""
+
+    @staticmethod
+    def spoil() -> None:
+        """No tape is stored. If there are boxes, it raises, and the call starts again without."""
+
+    @staticmethod
+    def recording() -> bool: ...
 
 def apply(function: Callable[..., _T], args: tuple[Any, ...], kwargs: dict[str, Any], /) -> _T: ...
-def variable(argument: _T, /) -> _T:
-    """A number among the arguments, boxed so that a replay takes its own call's."""
-
-def constant(value: _T, /) -> _T:
-    """The tape keeps it alive. An array may then be an operand, though it is no argument."""
-
-def commit() -> None:
-    """What follows has effects, so a replay can no longer give up, and no guard may come."""
-
-def spoil() -> None: ...
-def recording() -> bool: ...
-def settings() -> int:
-    """A digest of the environment variables that steer a call. It is also a guard."""
-
 def pause_replay(paused: bool, /) -> None:
     """For all threads. Pauses nest."""
 
 def forget() -> None:
-    """Drops every tape and transition."""
+    """Drops every tape and transition, those too that other threads are recording."""
 
-def getenv(name: bytes, /) -> str: ...
+def tape_bytes() -> int:
+    """What the tapes and transitions keep alive."""
 
 # Running code. Each operand is three arguments: an array, a start in bytes, and a type.
 

@@ -62,7 +62,9 @@ def resolve(dtype: DTypeLike) -> DType:
 
 
 def parse(dtype: DTypeLike) -> DType:
-    """`np.dtype`, which also knows ml_dtypes' names and the usual abbreviations."""
+    """`np.dtype`, which also knows ml_dtypes' names, the usual abbreviations and PyTorch's."""
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype).removeprefix("torch.")
     if isinstance(dtype, str):
         dtype = _ABBREVIATIONS.get(dtype, dtype)
         if dtype in ML_NAMES:

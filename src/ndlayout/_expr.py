@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from functools import lru_cache
 from typing import Any, final
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from ._caches import budgeted
 from ._dtypes import DType, NDArray, is_floating, name_of
 
 
@@ -139,7 +139,7 @@ def has_one_answer(roots: Iterable[Expr]) -> bool:
     )
 
 
-@lru_cache(maxsize=256)
+@budgeted(256)
 def gathered(roots: tuple[Expr, ...]) -> frozenset[Any]:
     """The sources that are read at computed places."""
     wholes = [node.args[0] for node in walk(roots) if node.op in ("index", "sample")]
@@ -147,7 +147,7 @@ def gathered(roots: tuple[Expr, ...]) -> frozenset[Any]:
     return frozenset(whole.value for whole in wholes)
 
 
-@lru_cache(maxsize=256)
+@budgeted(256)
 def anchors(roots: tuple[Expr, ...]) -> dict[Any, Any]:
     """For each source that is an anchor, the one that stands for all of its memory."""
     return {n.args[1].value: n.args[0].value for n in walk(roots) if n.op == "index"}
@@ -169,7 +169,7 @@ def loads(roots: Iterable[Expr]) -> list[Expr]:
     return [node for node in _nodes(*roots) if node.op == "load"]
 
 
-@lru_cache(maxsize=128)
+@budgeted(128)
 def _nodes(*roots: Expr) -> list[Expr]:
     return walk(roots)
 

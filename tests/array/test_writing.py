@@ -100,7 +100,7 @@ def test_bad_writes_change_nothing(engine):
         (target, np.ones((3, 2)), ValueError, r"\(3, 2\) to \(2, 3\)"),
         (target[:0], np.ones(2), ValueError, "broadcast"),
         (target, "text", TypeError, "not supported"),
-        ([0], 1, TypeError, "Array or an ndarray"),
+        ([0], 1, TypeError, "an ndarray or a tensor"),
     ]:
         with pytest.raises(error, match=message):
             nl.copyto(destination, source)
@@ -129,3 +129,17 @@ def test_a_small_copy_between_overlapping_steps():
     x = nl.arange(24)
     x[::2][:8] = x[:8]
     assert x[::2][:8].tolist() == list(range(8))
+
+
+@pytest.mark.parametrize(
+    "flat", [nl.Array.ravel, np.ravel, lambda x: x.reshape(-1), lambda x: nl.reshape(x, (6, 4))]
+)
+def test_a_write_to_a_reshaped_copy_of_a_blocked_array_is_refused(flat):
+    x = nl.zeros((4, 6), layout="aB4b")
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"read-only.*\.flat"):
+            flat(x)[:5] = 1
+    for copy in x.flatten(), x.flatten("K"), x.reshape(-1, copy=True):
+        copy[:5] = 2
+    x.flat[:5] = 1
+    assert x.sum() == 5

@@ -26,8 +26,8 @@ def normal(*shape):
 
 
 @pytest.mark.parametrize("seed", range(3 * generate.SEEDS))
-def test_every_figure_is_numpys_whatever_the_layouts_and_slabs(seed, monkeypatch):
-    monkeypatch.setenv("NDLAYOUT_ENGINE", "numpy")
+def test_every_figure_is_numpys_whatever_the_layouts_and_slabs(seed, monkeypatch, set_variable):
+    set_variable("NDLAYOUT_ENGINE", "numpy")
     monkeypatch.setattr(slabs, "SLAB", 128)
     rng = np.random.default_rng(seed)
     shape = generate.shape(rng, most=2000)

@@ -334,6 +334,22 @@ def test_a_writable_view_of_a_read_only_base_can_still_change():
     assert nl.fuse(function)(nl.ones(4)).tolist() == [1] * 4
 
 
-def test_a_parameter_called_layout_gets_a_warning():
-    with pytest.warns(UserWarning, match="rename the parameter"):
-        nl.fuse(lambda x, layout="C": x + 1)(nl.ones((2, 2)), layout="F")
+def test_a_keyword_that_the_body_also_has_is_refused():
+    a, b = nl.ones(2), nl.full(2, 5.0)
+    with pytest.raises(TypeError, match="rename the parameter"):
+        nl.fuse(lambda x, layout="C": x + 1)(a, layout="F")
+    for function in lambda x, out=0: x + out, functools.partial(lambda k, x, *, out=0: x + out, 1):
+        with pytest.raises(TypeError, match="out= could be"):
+            nl.fuse(function)(a, out=b)
+    assert b.tolist() == [5, 5] and nl.fuse(lambda x, out=0: x + out)(a, b).tolist() == [6, 6]
+    assert nl.fuse(np.negative)(a, out=b) is b and b.tolist() == [-1, -1]
+
+
+@pytest.mark.parametrize("number", [2, 2.0, 2j, np.float64(2)])
+def test_a_number_argument_promotes_as_it_does_unfused(number):
+    def function(x, n):
+        return x.astype(np.result_type(x, n)), x.astype(nl.result_type(n * n, "int8"))
+
+    x, fused = nl.ones(2, dtype="f4"), nl.fuse(function)
+    for _ in range(2):
+        assert [y.dtype for y in fused(x, number)] == [y.dtype for y in function(x, number)]

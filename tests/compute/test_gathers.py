@@ -81,8 +81,8 @@ def random_key(rng, shape):
 
 @pytest.mark.parametrize("seed", range(SEEDS))
 @pytest.mark.parametrize("engine", ["jit", "numpy", "auto"])
-def test_keys(monkeypatch, engine, seed):
-    monkeypatch.setenv("NDLAYOUT_ENGINE", engine)
+def test_keys(set_variable, engine, seed):
+    set_variable("NDLAYOUT_ENGINE", engine)
     rng = np.random.default_rng(seed)
     for _ in range(4 if engine == "jit" else 12):
         values, x = sample(rng, 40_000 if engine == "auto" else 3000)

@@ -183,16 +183,21 @@ def test_scales_may_keep_axes_of_one(engine, axis, shape):
     ],
     ids=["scalar", "ndarray", "Array", "tensor"],
 )
-def test_a_zero_point_of_another_dtype_warns(zero_point, name):
+def test_the_dtype_is_that_of_the_zero_point(zero_point, name):
     x = np.float32([0, 100, 200])
     for options in {"axis": 0}, {"axis": 0}, *[{}, {}] * (not zero_point.shape):
-        with pytest.warns(UserWarning, match=f"pass dtype='{name}'") as caught:
-            q = nl.quantize(x, 1, zero_point, **options)
-        assert [warning.filename for warning in caught] == [__file__]
-        oracle.assert_same_bits(q, np.int8([10, 110, 127]))
+        q = nl.quantize(x, 1, zero_point, **options)
+        assert q.dtype.name == name
+        assert q.tolist() == ([10, 15, 15] if name == "uint4" else [10, 110, 210])
 
 
-def test_a_dtype_that_is_given_or_agrees_does_not_warn():
+@pytest.mark.parametrize("wrap", [lambda function: function, nl.fuse])
+def test_chosen_scales_give_the_dtype_that_they_were_chosen_for(wrap):
+    quantize = wrap(lambda x: nl.quantize(x, *nl.choose_scale(x, "uint8", symmetric=False)))
+    oracle.assert_same_bits(quantize(np.float32([-10, 0, 245])), np.uint8([0, 10, 255]))
+
+
+def test_a_dtype_that_is_given_or_that_of_a_plain_zero_point():
     x = np.float32([0, 100, 200])
     with warnings.catch_warnings(action="error"):
         assert nl.quantize(x, 1, np.uint8(10), dtype="u1").tolist() == [10, 110, 210]
@@ -204,23 +209,21 @@ def test_a_dtype_that_is_given_or_agrees_does_not_warn():
 
 @pytest.mark.parametrize("granularity", ["tensor", "channel", "blocks"])
 @pytest.mark.parametrize("real", ["float16", "bfloat16"])
-def test_16_bit_floats_are_divided_in_float32_or_as_onnx_does(engine, real, granularity):
+def test_16_bit_floats_are_divided_as_onnx_does_or_in_float32(engine, real, granularity):
     rng, (options, shape) = np.random.default_rng(0), GRANULARITIES[granularity]
     x = rng.normal(0, 3, SHAPE).astype(getattr(nl, real))
     scale = np.asarray(rng.uniform(0.04, 0.1, shape)).astype(x.dtype)
     zero_point = np.asarray(rng.integers(-5, 5, shape), "i1")
     model = operator("QuantizeLinear", x, scale, zero_point, options)
-    narrow = nl.quantize(dirty(x, "acdb"), scale, zero_point, precision=real, **options)
+    narrow = nl.quantize(dirty(x, "acdb"), scale, zero_point, **options)
     oracle.assert_same_bits(narrow, ReferenceEvaluator(model).run(None, {"x": x})[0])
     if real == "float16":  # ONNX Runtime has no kernel for bfloat16
         oracle.assert_same_bits(narrow, run_model(model, x)[0])
 
     wide, _ = onnx_runtime(x.astype("f4"), scale.astype("f4"), zero_point, options)
     assert not np.array_equal(narrow, wide)
-    for _ in range(2):
-        with pytest.warns(UserWarning, match=f"pass precision='{real}'") as caught:
-            assert np.array_equal(nl.quantize(x, scale[()], zero_point[()], **options), wide)
-        assert [warning.filename for warning in caught] == [__file__]
+    assert np.array_equal(nl.quantize(x, scale[()], zero_point[()], **options), narrow)
+    assert np.array_equal(nl.quantize(x, scale, zero_point, precision="f4", **options), wide)
     assert np.array_equal(nl.quantize(x, scale.astype("f4"), zero_point, **options), wide)
 
 

@@ -158,8 +158,8 @@ def test_many_results_of_a_ragged_axis_need_little_scratch_memory():
     assert 0 < plan.scratch_bytes <= SCRATCH_BYTES
 
 
-def test_the_numpy_engine_works_in_slabs(monkeypatch):
-    monkeypatch.setenv("NDLAYOUT_ENGINE", "numpy")
+def test_the_numpy_engine_works_in_slabs(set_variable):
+    set_variable("NDLAYOUT_ENGINE", "numpy")
     x = nl.ones((4, 20, 200, 200), dtype="float32", layout="nChw16c")
     tracemalloc.start()
     variance = x.var((0, 2, 3))

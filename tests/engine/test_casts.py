@@ -63,8 +63,8 @@ def test_kernels_for_float8_and_4_bits(cpu, narrow):
 
 
 @pytest.mark.parametrize("source", oracle.COMPILED + FLOAT8 + NIBBLES, ids=str)
-def test_reference(monkeypatch, source):
-    monkeypatch.setenv("NDLAYOUT_ENGINE", "numpy")
+def test_reference(set_variable, source):
+    set_variable("NDLAYOUT_ENGINE", "numpy")
     check_casts(source, oracle.COMPILED + FLOAT8 + NIBBLES, "numpy")
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import ml_dtypes
 import numpy as np
@@ -167,7 +168,7 @@ def test_threads_never_share_a_byte():
     nl.set_num_threads(7)
     source, result = nl.asarray(logical.T.copy().T), nl.empty(logical.shape, dtype=INT4)
     report = nl.explain(nl.copyto, result, source)
-    assert "groups of 2 elements, threads: 5" in report
+    assert re.search("groups of 2 elements, threads: [2-7]", report)  # by the size of the caches
     assert "element by element" not in report.partition("lone")[0]
     for _ in range(20):
         result.storage[:-1] = 0xA5

@@ -69,9 +69,9 @@ STATEMENTS = """
 
 @pytest.mark.parametrize("setting", ["auto", "jit"])
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_random_programs_agree_with_numpy_whatever_they_alias(monkeypatch, setting, seed):
+def test_random_programs_agree_with_numpy_whatever_they_alias(set_variable, setting, seed):
     """Few signatures, and many ways in which their arrays can overlap."""
-    monkeypatch.setenv("NDLAYOUT_ENGINE", setting)
+    set_variable("NDLAYOUT_ENGINE", setting)
     rng = np.random.default_rng(seed)
     statements = rng.permutation(STATEMENTS.strip().replace("\n    ", "; ").split("; "))[:8]
     expected = [rng.standard_normal((12, 6), np.float32) for _ in "ab"]
@@ -137,14 +137,14 @@ def test_equal_numbers_of_other_types_are_other_calls():
         assert [(x.astype("u1") < n).tolist()[0] for n in (2, -1, 300)] == [True, False, True]
 
 
-def test_settings_and_explain_reach_a_call_that_is_replayed(monkeypatch):
+def test_settings_and_explain_reach_a_call_that_is_replayed(set_variable):
     x = nl.ones((1024, 1024), dtype="f4")
     for _ in range(3):
         x + x
     assert nl.explain(lambda: x + x).engines == ("jit",)
     nl.set_num_threads(1)
     assert python_calls(lambda: x + x) and "threads: 1" in nl.explain(lambda: x + x)
-    monkeypatch.setenv("NDLAYOUT_ENGINE", "fastest")
+    set_variable("NDLAYOUT_ENGINE", "fastest")
     with pytest.raises(ValueError, match="NDLAYOUT_ENGINE"):
         x + x
 

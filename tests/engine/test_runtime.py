@@ -63,28 +63,29 @@ def test_affinity_limits_the_default():
     assert run_python(code, NDLAYOUT_NUM_THREADS="", OMP_NUM_THREADS="") == "1"
 
 
-def test_our_own_thread_setting_comes_before_openmps(monkeypatch):
+def test_our_own_thread_setting_comes_before_openmps(monkeypatch, set_variable):
     for name in "NDLAYOUT_NUM_THREADS", "OMP_NUM_THREADS":
         monkeypatch.delenv(name, raising=False)
+    nl.configure()
     cores, x = nl.get_num_threads(), nl.ones((1000, 1000))
     for text, count in {"1": 1, " 5,2": 5, "0": cores, "many": cores, "": cores, "7": 7}.items():
-        monkeypatch.setenv("OMP_NUM_THREADS", text)
+        set_variable("OMP_NUM_THREADS", text)
         assert nl.get_num_threads() == count
     assert "threads: 7" in nl.explain(x.to, "F")
-    monkeypatch.setenv("NDLAYOUT_NUM_THREADS", "3")
+    set_variable("NDLAYOUT_NUM_THREADS", "3")
     assert nl.get_num_threads() == 3
     nl.set_num_threads(4)
     assert nl.get_num_threads() == 4
 
 
-def test_threadpoolctl_sees_and_limits_the_pool(monkeypatch):
-    monkeypatch.setenv("NDLAYOUT_NUM_THREADS", "3")
+def test_threadpoolctl_sees_and_limits_the_pool(set_variable):
+    set_variable("NDLAYOUT_NUM_THREADS", "3")
     (ours,) = (pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "ndlayout")
     assert (ours["num_threads"], ours["version"]) == (3, nl.__version__)
     with threadpoolctl.threadpool_limits(1):
         assert "threads: 1" in nl.explain(nl.ones((1000, 1000)).to, "F")
     assert nl.get_num_threads() == 3
-    monkeypatch.setenv("NDLAYOUT_NUM_THREADS", "5")
+    set_variable("NDLAYOUT_NUM_THREADS", "5")
     assert nl.get_num_threads() == 5
 
 
@@ -180,9 +181,9 @@ def test_cgroup_quotas(tmp_path, membership, files, cores):
         ("NDLAYOUT_CPU", "pentium9", "'pentium9' is not a CPU"),
     ],
 )
-def test_bad_settings(monkeypatch, name, value, message):
+def test_bad_settings(set_variable, name, value, message):
     x = nl.asarray(np.ones((1000, 1000)))
-    monkeypatch.setenv(name, value)
+    set_variable(name, value)
     with pytest.raises(ValueError, match=message):
         x.to("F")
 

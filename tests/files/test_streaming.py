@@ -91,8 +91,10 @@ def test_views_are_saved_slab_by_slab(tiny_slabs):
             oracle.assert_same_bits(nl.load(name), view(LOGICAL))
 
 
-def test_a_large_transposition_takes_one_slab_of_heap_and_moves_each_byte_once(monkeypatch):
-    monkeypatch.setenv("NDLAYOUT_ENGINE", "numpy")
+def test_a_large_transposition_takes_one_slab_of_heap_and_moves_each_byte_once(
+    monkeypatch, set_variable
+):
+    set_variable("NDLAYOUT_ENGINE", "numpy")
     monkeypatch.setattr(slabs, "PIECE", 1 << 18)
     monkeypatch.setattr(slabs, "LARGEST_SLAB", 1 << 20)
     values = np.arange(1500 * 1400, dtype=">i4").reshape(1500, 1400)

@@ -143,16 +143,14 @@ def test_interfaces_that_we_cannot_take(simulator, change, words):
         nl.asarray(described(simulator.adopt(np.zeros(16, "u1")), 16, **change))
 
 
-def test_an_array_that_gives_numpy_a_copy_still_does_unless_a_device_is_named(simulator):
+def test_an_array_that_would_give_numpy_a_copy_is_shared(simulator):
     class AsJaxDoes(ByDLPack):
         def __array__(self, dtype=None, copy=None):
             return np.full(COUNT, 7)
 
-    with pytest.warns(UserWarning, match="device='cuda:0'"):
-        assert nl.asarray(AsJaxDoes(simulator)).device == "cpu"
-    assert nl.asarray(AsJaxDoes(simulator), device="cpu").device == "cpu"
-    for x in nl.from_dlpack(AsJaxDoes(simulator)), nl.asarray(AsJaxDoes(simulator), device="cuda"):
+    for x in nl.from_dlpack(AsJaxDoes(simulator)), nl.asarray(AsJaxDoes(simulator)):
         assert x.device == "cuda:0" and not simulator.copied
+    assert nl.asarray(AsJaxDoes(simulator), device="cpu").device == "cpu"
 
 
 @pytest.mark.parametrize("stream", [None, 1, 2, SIDE])

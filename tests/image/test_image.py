@@ -86,11 +86,11 @@ def test_any_sizes_and_orders(seed):
     ("pixel", "tag", "dtype"),
     [("bgr", "acdb", "f2"), ("nv12", "aBcd4b", "f4"), ("gray", "abcd", "i1")],
 )
-def test_kernels_give_the_bits_of_numpy_on_every_cpu(cpu, monkeypatch, pixel, tag, dtype):
+def test_kernels_give_the_bits_of_numpy_on_every_cpu(cpu, set_variable, pixel, tag, dtype):
     frame = frame_of(pixel, 30, 50)
     options = {"pixel": pixel, "size": (23, 37), "mean": MEAN, "std": STD / 40, "dtype": dtype}
     tensor = to_tensor(frame, layout=tag, **options)
-    monkeypatch.setenv("NDLAYOUT_ENGINE", "numpy")
+    set_variable("NDLAYOUT_ENGINE", "numpy")
     assert_holds(tensor, to_tensor(frame, **options))
 
 

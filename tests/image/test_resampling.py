@@ -55,8 +55,8 @@ def test_the_largest_sizes(own, size):
 
 
 @pytest.mark.parametrize("resample", ANTIALIASED)
-def test_numpy_gives_them_too(monkeypatch, resample):
-    monkeypatch.setenv("NDLAYOUT_ENGINE", "numpy")
+def test_numpy_gives_them_too(set_variable, resample):
+    set_variable("NDLAYOUT_ENGINE", "numpy")
     rng = np.random.default_rng(0)
     for own, size in ((61, 90), (17, 31)), ((90, 20), (11, 45)), ((5, 3), (140, 170)):
         frame = noise(rng, (*own, 3))

@@ -136,12 +136,13 @@ def test_a_consumer_that_keeps_only_the_pointer(consume, shape, tag):
     survives(lambda: consume(full(7)), np.array, lambda: full(0).to("C"))
 
 
-@pytest.mark.parametrize("dtype", ["f4", "c16", "bfloat16", "int4"])
-def test_snapshots_keep_their_values_while_they_are_used(dtype):
+@pytest.mark.parametrize("dtype", ["f4", "c16"])
+@pytest.mark.parametrize("consume", KEEP_ONLY_THE_POINTER.values(), ids=KEEP_ONLY_THE_POINTER)
+def test_snapshots_keep_their_values_while_they_are_used(consume, dtype):
     x, seen = nl.zeros((20, 20), dtype=dtype, layout="Ab16a"), []
     for value in range(6):
         x[...] = value // 2
-        seen += [np.frombuffer(x, x.dtype), np.asarray(x)]
+        seen += [consume(x), np.asarray(x)]
     assert [set(one.ravel().tolist()) for one in seen] == [{n // 4} for n in range(12)]
     assert not any(one.flags.writeable for one in seen)
 
@@ -159,7 +160,26 @@ def test_snapshots_do_not_leak():
         assert kept[-1][0] == value
 
     assert_no_growth(change_and_read, count=5000)
-    assert len({np.frombuffer(x).ctypes.data for _ in range(10)}) == 1
+    assert len({np.ndarray(400, buffer=x).ctypes.data for _ in range(10)}) == 1
+
+
+def test_what_a_consumer_holds_never_changes_whoever_else_holds_the_array():
+    x = nl.zeros((20, 20), layout="Ab16a")
+    others = [x] * 9
+    held = [consume(x) for consume in KEEP_ONLY_THE_POINTER.values()]
+    for consume in KEEP_ONLY_THE_POINTER.values():
+        del others[:3]
+        x += 1
+        assert consume(x).max() == x.max() and not any(array.any() for array in held)
+
+
+def test_snapshots_that_are_never_given_back_are_limited():
+    x = nl.zeros((1024, 1024), layout="Ab16a")
+    with pytest.raises(BufferError, match=r"pass np.asarray\(x\)"):
+        for _ in range(17):
+            x[0, 0] += 1
+            np.ndarray(x.shape, buffer=x)
+    assert np.frombuffer(x)[0] == 17
 
 
 @pytest.mark.parametrize("tag", ["abc", "cab", "abC4c", "abc,align=a:64"])

@@ -267,3 +267,17 @@ def test_what_aborts_pytorch_never_reaches_it():
         """
     )
     assert printed.split() == ["True"] * 2
+
+
+def test_torchs_dtypes_and_a_tensor_as_out():
+    x, out = nl.ones((2, 3), dtype=torch.bfloat16, layout="aB2b"), torch.zeros(3, 2).T
+    assert x.dtype == oracle.BFLOAT16 and x.to(dtype=torch.int8).dtype == np.int8
+    assert nl.add(x, 1, out=out) is out and out.eq(2).all()
+    assert np.multiply(x, 3, out=out) is out and out.eq(3).all()
+    assert nl.fuse(lambda x: x * 4)(x, out=out) is out and out.eq(4).all()
+    assert nl.sum(x, 0, out=out[0]).tolist() == [2, 2, 2]
+    assert nl.take(x, [0, 0], 0, out=out) is out and out.eq(1).all()
+    nl.copyto(out, 7)
+    assert out.eq(7).all()
+    with pytest.raises(ValueError, match="detach"):
+        nl.add(x, 1, out=out.requires_grad_())

@@ -165,10 +165,10 @@ def test_gathers_and_pieces(tmp_path, machine):
     assert run_in_c(files, [X, np.int32([3, -1, 21, -99])], 1, *tools) == expected.tobytes()
 
 
-def test_a_numpy_scalar_that_has_to_be_built_in_warns(tmp_path):
-    with pytest.warns(UserWarning, match="example 1, .* is built in") as caught:
-        files = nl.export(tmp_path / "row", X, np.int64(1), function=lambda x, n: x[n] * 2)
-    assert [warning.filename for warning in caught] == [__file__]
+def test_a_numpy_scalar_that_cannot_be_a_parameter_is_refused(tmp_path):
+    with pytest.raises(TypeError, match=r"example 1, .* pass a Python number"):
+        nl.export(tmp_path / "row", X, np.int64(1), function=lambda x, n: x[n] * 2)
+    files = nl.export(tmp_path / "row", X, 1, function=lambda x, n: x[n] * 2)
     assert run_in_c(files, [X], 1) == (X[1] * 2).tobytes()
 
 

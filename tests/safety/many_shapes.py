@@ -34,6 +34,7 @@ def main(shapes, reports, entries=None):
     import ndlayout as nl
 
     fused = nl.fuse(lambda x: x * 2 + 1)
+    ramp, long = nl.fuse(lambda x: x * np.arange(len(x), dtype="f4")), nl.ones(300_000, dtype="f4")
     calls = [
         lambda x: x.to("nChw16c", "float16"),
         lambda x: x[:, 1:].to("nhwc"),
@@ -52,6 +53,9 @@ def main(shapes, reports, entries=None):
             place = np.unravel_index(number * 7919 % np.prod(extents), extents)
             shape = tuple(2 + int(index) for index in place)
         calls[number % len(calls)](nl.asarray(np.ones(shape, np.float32)))
+        if not entries and not number % 20:  # constants of a megabyte, in tapes and in Programs
+            ramp(part := long[: 200_000 + number % 100_000])
+            nl.argmax(part[::-1], layout="C")
         if (number + 1) % (shapes // reports) == 0:
             if entries:  # the table of tapes cannot shrink
                 nl._core.forget()

@@ -20,13 +20,13 @@ pytestmark = pytest.mark.skipif(
         ("help", "not a CPU"),
     ],
 )
-def test_refused(monkeypatch, jit, name, message):
-    monkeypatch.setenv("NDLAYOUT_CPU", name)
+def test_refused(set_variable, jit, name, message):
+    set_variable("NDLAYOUT_CPU", name)
     with pytest.raises(ValueError, match=f"NDLAYOUT_CPU='{name}'.* {message}"):
         nl.asarray(np.ones((3, 3))).to("F")
 
 
-def test_the_first_64_bit_cpu(monkeypatch, jit):
-    monkeypatch.setenv("NDLAYOUT_CPU", "x86-64")
+def test_the_first_64_bit_cpu(set_variable, jit):
+    set_variable("NDLAYOUT_CPU", "x86-64")
     values = np.linspace(-9, 9, 100, dtype="f4")
     assert np.array_equal(nl.floor(nl.asarray(values)), np.floor(values))

@@ -1,11 +1,14 @@
 """Whatever is in the kernel cache's place, a read gives the right code or none."""
 
+import ast
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+import ndlayout as nl
 from ndlayout import _platform
 from ndlayout._llvm import disk_cache
 from tests.support.process import run_python
@@ -192,3 +195,17 @@ def test_it_is_bounded_and_deletes_only_its_own_oldest_files(entry, monkeypatch)
     assert left > set(users)
     assert not left & {entry, unfinished}
     assert len(left) == len(users) + 16 * 3
+
+
+@pytest.mark.parametrize("back_end", ["_cpu", "_cuda"])
+def test_the_version_covers_all_that_the_generators_import(back_end):
+    package = Path(nl.__file__).parent
+    covered = set(map(Path, disk_cache.generator_sources(back_end == "_cuda")))
+    assert {*(package / back_end).rglob("*.py"), *(package / "_llvm").glob("*.py")} <= covered
+    for path in covered:
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = path.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+                for module in base, *(base / alias.name for alias in node.names):
+                    if (source := module.with_suffix(".py")).is_file():
+                        assert source in covered, f"{path} imports {source}"

@@ -5,16 +5,15 @@ import sys
 import numpy as np
 
 import ndlayout as nl
-from ndlayout import _core
+from ndlayout import _caches, _core
 from ndlayout._cpu.codegen.kernel import body, module, signature
 from ndlayout._cpu.plan import Plan
 from ndlayout._expr import cast, load
-from ndlayout._program import program
 
 
 def forget_calls():
     _core.forget()
-    program.cached.cache_clear()
+    _caches.clear()
 
 
 def conversion_ir(target, shape, source, tag, source_dtype, dtype):

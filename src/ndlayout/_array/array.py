@@ -12,7 +12,7 @@ from typing import Any, SupportsIndex, TypeVar, cast, final
 import numpy as np
 
 from .. import _dtypes
-from .._core import DEVICE, SCALAR, ArrayBase, ArrayType, array_subclass, distance, observe
+from .._core import DEVICE, SCALAR, ArrayBase, ArrayType, array_subclass
 from .._dtypes import DTypeLike, NDArray, is_packed, size_of
 from .._graph.methods import Methods, dispatch, unpacked
 from .._interop import pickling
@@ -182,8 +182,9 @@ class Array(ArrayBase, Exporter, Methods):
     @replayed
     def flatten(self, order: str = "C") -> Array:
         """`ravel`, always as a copy."""
-        flat = self.ravel(order)
-        return flat if observe(distance, flat, self) is None else flat.copy()
+        if order != "K":
+            return self.reshape(-1, order=self._order(order), copy=True)
+        return self.ravel(order).copy()
 
     def _order(self, order: str) -> Order:
         if order == "A":
@@ -266,7 +267,7 @@ class Array(ArrayBase, Exporter, Methods):
 
     @replayed
     def ravel(self, order: str = "C") -> Array:
-        """The elements along one axis: a view if they are evenly spaced in that order."""
+        """The elements along one axis: a view if they are evenly spaced; see `reshape`."""
         if order == "K":
             return dispatch.delegate(np.ravel, self, order)  # type: ignore[no-any-return]
         return self.reshape(-1, order=self._order(order))
@@ -276,7 +277,8 @@ class Array(ArrayBase, Exporter, Methods):
         """The same elements in another shape, where one extent may be -1.
 
         It is a view if the blocked axes are untouched and NumPy could view the rest, and otherwise
-        a copy in C order. `copy=True` always copies, and `copy=False` raises instead.
+        a copy in C order. That of a blocked array is read-only, since a write to it would be lost.
+        `copy=True` always gives a writable copy, and `copy=False` raises instead.
         """
         check_order(order)
         if copy is not None and not copy:
@@ -285,7 +287,10 @@ class Array(ArrayBase, Exporter, Methods):
         if not copy and (form := views.reshape(self.layout._form, target, order)):
             return self._view(wrap(form))
         dense = self.to(order, copy=True)
-        return dense._view(dense.layout.reshape(target, order)).to("C")
+        result = dense._view(dense.layout.reshape(target, order)).to("C")
+        if copy or self.layout.strides is not None:
+            return result
+        return view(result, result.layout, self.dtype, readonly=True)
 
     def subarrays(self, axes: IntsLike, *, keepdims: bool = False) -> Subarrays:
         """The views that span `axes`, as a lazy sequence in C order of the other axes.

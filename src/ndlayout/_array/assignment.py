@@ -9,9 +9,9 @@ from .._dtypes import DType, DTypeLike, NDArray
 from .._graph.methods import Methods
 from .._interop import importing
 from .._program import devices
-from .._program.arrays import Array, borrowing
+from .._program.arrays import Array
 from .._program.conversion import copy_into
-from .._program.replay import replayed_with_numbers
+from .._program.replay import replayed_with_numbers, without_replay
 
 
 @replayed_with_numbers(0)
@@ -38,7 +38,7 @@ def _on_device(obj: Any, dtype: DTypeLike | None, place: int, copy: bool | None)
     name = devices.name_of(place)
     if not isinstance(obj, Methods):
         wanted = None if dtype is None else _dtypes.resolve(dtype)
-        obj, copied = importing.take(obj, wanted, copy, place)
+        obj, copied = importing.take(obj, wanted, copy)
         copy = None if copied else copy
     if obj.device == name:
         return asarray(obj, dtype=dtype, copy=copy)
@@ -63,16 +63,12 @@ def as_source(obj: Any, dtype: DType) -> Array:
 def copyto(dst: "Array | NDArray", src: Any) -> None:
     """Writes `src` into `dst`, broadcasting and casting it, in one pass.
 
-    Either may be an Array or an ndarray, and they may overlap. The padding that `dst` owns is
-    zeroed; the gaps between its strides are left alone.
+    Either may be an Array, an ndarray or a tensor, and they may overlap. The padding that `dst`
+    owns is zeroed; the gaps between its strides are left alone.
     """
-    if isinstance(dst, Array):
-        destination = dst
-    elif not isinstance(dst, np.ndarray):
-        raise TypeError(f"copyto: the destination must be an Array or an ndarray, not {type(dst)}")
-    elif (shared := borrowing(dst)) is not None:
-        destination = shared
-    else:
+    if (destination := importing.destination(dst, "copyto: the destination")) is None:
+        without_replay()
+        assert isinstance(dst, np.ndarray)
         copyto(stand_in := importing.native_copy(dst), src)
         return np.copyto(dst, stand_in._values())
 

@@ -4,18 +4,17 @@
 # mypy: disable-error-code="misc"
 
 import operator
-import sys
 from typing import Any
 
 import numpy as np
 
-from .._core import DEVICE, spoil
+from .._core import DEVICE
 from .._dtypes import DTypeLike, NDArray, is_from_ml_dtypes
 from .._interop import buffer, cuda, dask, dlpack
 from .._layout.layout import Order
 from .._program.arrays import Array
-from .._program.conversion import moved, snapshot, values
-from .._program.replay import replayed
+from .._program.conversion import moved, read, snapshot
+from .._program.replay import replayed, without_replay
 from .printing import array_repr, array_str
 
 
@@ -24,10 +23,7 @@ class Exporter:
 
     def _values(self: "Array") -> NDArray:
         """The logical values, to be read only."""
-        if self._type.strided:
-            return self._ndarray()
-        spoil()
-        return values(self)
+        return self._ndarray() if self._type.strided else read(self)
 
     def _on_host(self: "Array") -> NDArray:
         """For a call that asks for Python's numbers, and so for a copy from a GPU."""
@@ -58,16 +54,11 @@ class Exporter:
         wanted = self.dtype if dtype is None else np.dtype(dtype)
         if self._type.strided:
             return np.array(self._ndarray(), wanted, copy=copy)
-        spoil()
+        without_replay()
         return (snapshot(self) if copy else self._values()).astype(wanted, copy=False)
 
     def _buffer_for(self: "Array", flags: int) -> NDArray:
-        return buffer.stand_in(self, flags, self._keep)
-
-    def _keep(self: "Array", fresh: NDArray) -> NDArray:
-        if not hasattr(self, "_snapshots"):
-            self._snapshots = buffer.Snapshots()
-        return self._snapshots.keep(fresh, sys.getrefcount(self))
+        return buffer.stand_in(self, flags)
 
     @property
     def __array_interface__(self: "Array") -> dict[str, Any]:

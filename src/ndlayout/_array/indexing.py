@@ -2,13 +2,13 @@
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, final
 
 import numpy as np
 
-from .._core import DEVICE, commit, conclude, derive, spoil
+from .._core import DEVICE
 from .._dtypes import NDArray, is_packed, unpacked
 from .._graph import elementwise, gathers, keys
 from .._graph.calls import Symbolic, compute
@@ -20,10 +20,10 @@ from .._program.aliasing import check_writable
 from .._program.arrays import Array, put
 from .._program.conversion import values
 from .._program.engines import SMALL, setting
-from .._program.replay import replayed
+from .._program.replay import replayed, tail_call, without_replay
 from . import masks
 from .assignment import as_source, asarray
-from .selection import Selection, selection_of
+from .selection import selection_of
 
 
 def is_element(view: Layout, key: Any) -> bool:
@@ -49,14 +49,14 @@ def gather(array: Array, key: Any) -> Array:
     entries = key if isinstance(key, tuple) else (key,)
     if _is_quick_for_numpy(array, entries) or not (parsed := keys.parse(key, array.shape)):
         explain.record("numpy", "indexing with arrays")
-        return as_result(derive(operator.getitem, values(array), _for_numpy(key)))
+        return picked_by_numpy(operator.getitem, values(array), _for_numpy(key))
     words, arrays = parsed
     # Finding offsets costs more for each element than a kernel does, but a new shape costs nothing.
     if is_packed(array.dtype) or not array._type.strided:
         selection = selection_of(array.layout, words)
         few = setting() == "auto" and selection.row < SMALL and _size(arrays) < masks.SLAB_BYTES
         if few or is_packed(array.dtype):
-            return conclude(partial(_by_offsets, selection, words), array, *map(_values, arrays))
+            return tail_call(partial(_by_offsets, words), array, *map(_values, arrays))  # type: ignore[no-any-return]
     return _by_kernels(array, words, "C", *keys.unmasked(arrays, masks.nonzero))
 
 
@@ -65,9 +65,10 @@ def suits_numpy(array: Array, size: int) -> bool:
     return (array._type.strided or array.size < SMALL) and size < SMALL and setting() == "auto"
 
 
-def as_result(chosen: Any) -> Array:
-    """Of what NumPy has picked."""
-    return conclude(asarray, derive(np.asarray, chosen, None, "C"))
+def picked_by_numpy(function: Callable[..., Any], *args: Any) -> Array:
+    """In C order, as a kernel's result is."""
+    result: Array = tail_call(function, *args, then=[(np.asarray, None, "C"), (asarray,)])
+    return result
 
 
 @replayed
@@ -75,8 +76,8 @@ def _by_kernels(array: Array, words: tuple[Any, ...], layout: str | None, *indic
     return compute(gathers.index, (array, *indices), None, layout, words=words)
 
 
-def _by_offsets(selection: Selection, words: tuple[Any, ...], array: Array, *arrays: Any) -> Array:
-    indices = keys.unmasked(arrays, masks.indices_of)
+def _by_offsets(words: tuple[Any, ...], array: Array, *arrays: Any) -> Array:
+    selection, indices = selection_of(array.layout, words), keys.unmasked(arrays, masks.indices_of)
     if selection.row * _size(indices) >= SMALL and not is_packed(array.dtype):
         return _by_kernels(array, words, "C", *indices)
     explain.record("numpy", "indexing with arrays")
@@ -122,11 +123,9 @@ def scatter(array: Array, key: Any, value: Any) -> None:
     check_on_host(array)
     explain.record("numpy", "indexing with arrays")
     if array._type.strided:
-        key, source = _for_numpy(key), values(value)
-        commit()
-        derive(operator.setitem, values(array), key, source)
+        tail_call(operator.setitem, values(array), _for_numpy(key), values(value), writes=True)
         return
-    spoil()
+    without_replay()
     if _is_mask_of(key, array) and masks.assigned(array, key, value):
         return
     if parsed := keys.parse(key, array.shape):

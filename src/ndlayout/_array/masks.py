@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from .._core import conclude, derive
 from .._dtypes import NDArray, is_packed
 from .._graph.calls import Symbolic
 from .._graph.methods import dispatch
@@ -16,7 +15,7 @@ from .._layout.slabs import SLAB, Box, boxes
 from .._program import explain
 from .._program.arrays import Array, array_type, new
 from .._program.conversion import values
-from .._program.replay import replayed
+from .._program.replay import replayed, tail_call
 from .assignment import asarray
 
 SLAB_BYTES = 1 << 20
@@ -32,7 +31,7 @@ def nonzero(given: Any) -> tuple[Array, ...]:
         return tuple(dispatch.delegate(np.nonzero, array))
     explain.record("numpy", "nonzero")
     if array.size <= SLAB_BYTES:
-        return conclude(_as_arrays, derive(indices_of, values(array.to("C", bool))))
+        return tail_call(indices_of, values(array.to("C", bool)), then=[(_as_arrays,)])  # type: ignore[no-any-return]
 
     found, done, seen = np.empty((array.ndim, _count(array)), np.intp), 0, 0
     for box in _slabs(array, 1):

@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from .. import _caches
 from .._dtypes import NDArray, is_packed
 from .._graph.gathers import reading_of
 from .._layout import Layout
@@ -30,6 +30,7 @@ class Selection:
         self.tables = [a.offsets(0, a.extent) if a.extent < SMALL else None for a in self.indexed]
         self.run = self._run()
         self.firsts = self._anchors(self.run) if self.row < SMALL else None
+        _caches.charge(sum(t.nbytes for t in (*self.tables, self.firsts) if t is not None))
 
     def read(self, array: Array, indices: Sequence[NDArray]) -> NDArray:
         """Where it can, it takes a block of the last axis as one item."""
@@ -106,7 +107,7 @@ class Selection:
         return block if whole and self.form.size else 1
 
 
-selection_of = lru_cache(maxsize=64)(Selection)
+selection_of = _caches.budgeted(64)(Selection)
 
 
 def _offsets_along(name: int, axis: Axis, table: Offsets | None, indices: NDArray) -> Offsets:

@@ -1,32 +1,26 @@
 """The CPU back end: plans a pass once, then launches its kernels."""
 
-import itertools
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from .. import _core
-from .._core import ArrayType, alignment_offset, constant, derive, distance, observe, unrecorded
+from .. import _caches, _core
 from .._expr import Expr
 from .._layout import Layout
 from .._llvm import host
 from .._llvm.guard import guarded
 from .._llvm.target import CACHE_LINE, Target
-from .._lower.stage import PHASE_BYTES, PHASES, SCRATCH
+from .._lower.launches import Launch, Launches, Site
 from . import kernels
 from .codegen.parameters import encode, workspace_bytes
 from .plan import AnySchedule, Plan, Scheduled
-from .threads import thread_limit
 
 _COARSE = 4  # usual chunks in one that samples frames
 _SAMPLING_BYTES = 8 << 20  # for the workspaces of all threads that sample frames
 
-Operand = tuple[Any, int, ArrayType]  # a view of an array, from that byte on
 
-
-class _Launch(NamedTuple):
+class _Linked(NamedTuple):
     stage: Scheduled
     kernels: list[kernels.Kernel]
     code: bytes  # the `Stage` of launch.c
@@ -34,17 +28,9 @@ class _Launch(NamedTuple):
 
 
 class Compiled:
-    """`flat_type` gives the type of so many bytes."""
-
-    def __init__(
-        self,
-        outputs: tuple[Expr, ...],
-        layouts: Sequence[Layout],
-        flat_type: Callable[[int], ArrayType],
-    ) -> None:
+    def __init__(self, outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> None:
         self.destinations, self.plan = len(outputs), Plan(outputs, layouts, host.target())
-        self.scratch, self.phases = flat_type(self.plan.scratch_bytes), flat_type(len(PHASE_BYTES))
-        self.launches: dict[tuple[int | None, int], list[_Launch]] = {}
+        self.linked: dict[tuple[int | None, int], list[_Linked]] = {}
 
     def is_at_hand(self) -> bool:
         """Whether its kernels are loaded or on disk."""
@@ -52,48 +38,45 @@ class Compiled:
         return all(kernels.find(spec, self.plan.target) for spec in specs)
 
     def loaded(self) -> "Compiled":
-        if not self.plan.may_stream:  # otherwise it depends on the addresses
-            self._launches(None)
+        if not self.plan.may_stream and not self.plan.samples:  # otherwise it depends on the call
+            self._linked(None, 0)
         return self
 
-    def bind(self, operands: Sequence[Operand]) -> Callable[[], Any]:
-        launches, extra = constant(self._launches(self._alignment_offset(operands))), {}
-        if self.scratch.nbytes:
-            extra[SCRATCH] = derive(_core.new, self.scratch, 0), 0, self.scratch
-        calls = []
-        for stage, _, code, most in launches:
-            if PHASES in stage.operands:
-                extra[PHASES] = phases_operand(self.phases)
-            used = [operands[n] if n >= 0 else extra[n] for n in stage.operands]
-            calls.append((code, _threads(most), *itertools.chain(*used)))
-        return partial(_start, calls)
+    def launches(self, site: Site) -> Launches:
+        linked = self._at(site)
+        launches = [
+            Launch(_core.launch, (code, _threads(site, most)), stage.operands)
+            for stage, _, code, most in linked
+        ]
+        return Launches(launches, self.plan.scratch_bytes, [stage.kernels for stage in linked])
 
-    def explain(self, operands: Sequence[Operand]) -> tuple[str, Sequence[str]]:
+    def explain(self, site: Site) -> tuple[str, Sequence[str]]:
         lines = []
-        for stage, _, _, most in self._launches(self._alignment_offset(operands)):
-            lines.append(f"{stage.title}, threads: {_threads(most)}")
+        for stage, _, _, most in self._at(site):
+            lines.append(f"{stage.title}, threads: {_threads(site, most)}")
             lines += [f"  {line}" for plan in stage.schedules for line in plan.describe()]
         return "jit", lines
 
-    def _alignment_offset(self, operands: Sequence[Operand]) -> int | None:
+    def _at(self, site: Site) -> list[_Linked]:
+        threads = site.thread_limit() if self.plan.samples else 0
+        return self._linked(self._alignment_offset(site), threads)
+
+    def _alignment_offset(self, site: Site) -> int | None:
         """How far into a cache line all destinations start; None if they are not to be streamed."""
         if not self.plan.may_stream:
             return None
-        offsets = set()
-        for array, start, _ in operands[: self.destinations]:
-            offsets.add((observe(alignment_offset, CACHE_LINE, array) + start) % CACHE_LINE)
-            for source, its_start, _ in operands[self.destinations :]:
-                if observe(distance, source, array) == start - its_start:
-                    return None  # it is read, and so is cached anyway
+        destinations, sources = range(self.destinations), range(self.destinations, site.count)
+        if any(site.coincide(read, written) for written in destinations for read in sources):
+            return None  # it is read, and so is cached anyway
+        offsets = {site.alignment_offset(written, CACHE_LINE) for written in destinations}
         return offsets.pop() if len(offsets) == 1 else None
 
-    def _launches(self, offset: int | None) -> list[_Launch]:
-        key = offset, thread_limit() if self.plan.samples else 0
-        if key not in self.launches:
-            self.launches[key] = unrecorded(guarded, self._compile, *key)
-        return self.launches[key]
+    def _linked(self, offset: int | None, threads: int) -> list[_Linked]:
+        if (key := (offset, threads)) not in self.linked:
+            self.linked[key] = guarded(self._compile, *key)
+        return self.linked[key]
 
-    def _compile(self, offset: int | None, threads: int) -> list[_Launch]:
+    def _compile(self, offset: int | None, threads: int) -> list[_Linked]:
         launches = []
         for stage in self.plan.cached if offset is None else self.plan.streamed(offset):
             chunks, most = stage.chunks, stage.chunks // 2 if stage.chunks > 3 else 1
@@ -107,7 +90,7 @@ class Compiled:
                 )
                 most = min(chunks, threads)
             calls = [(plan, 0) for plan in stage.schedules]
-            launches.append(_Launch(stage, *link(calls, chunks, self.plan.target), most))
+            launches.append(_Linked(stage, *link(calls, chunks, self.plan.target), most))
         return launches
 
 
@@ -141,17 +124,10 @@ def link(
         header += [kernel.address, plan.tasks, start, first]
         parameters.append(words := encode(plan))
         start += len(words)
-    return loaded, np.concatenate([header, np.array(rows, np.int64), *parameters]).tobytes()
+    code = np.concatenate([header, np.array(rows, np.int64), *parameters]).tobytes()
+    _caches.charge(2 * len(code))  # the plans have its tables of offsets too
+    return loaded, code
 
 
-def phases_operand(type: ArrayType) -> Operand:
-    return constant(_core.view(_core.borrow(PHASE_BYTES), 0, type, 0)), 0, type
-
-
-def _start(calls: Sequence[tuple[Any, ...]]) -> None:
-    for call in calls:
-        derive(_core.launch, *call)
-
-
-def _threads(most: int) -> int:
-    return min(thread_limit(), most) if most > 1 else 1
+def _threads(site: Site, most: int) -> int:
+    return min(site.thread_limit(), most) if most > 1 else 1

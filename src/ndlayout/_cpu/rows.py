@@ -1,24 +1,22 @@
 """Launches passes that share their outer loops: a thread takes a slab through all of them."""
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 from .. import _core
-from .._core import ArrayType, alignment_offset, constant, derive, distance, observe, unrecorded
 from .._expr import Expr, reductions
 from .._layout import Layout
 from .._llvm import host
 from .._llvm.guard import guarded
 from .._llvm.target import CACHE_LINE, whole_lines
+from .._lower.launches import Launch, Launches, Site
 from .._lower.stage import PHASE_BYTES, PHASES, SCRATCH
 from .blocks import Schedule, large_operands
 from .cost import operations
-from .launch import Operand, link, phases_operand, sampling_threads, workspace_of
+from .launch import link, sampling_threads, workspace_of
 from .plan import AnySchedule, Plan, Scheduled
-from .threads import thread_limit
 
 MOST_LOOPS = 4  # ROW_LOOPS in launch.c
 LOCAL = -1
@@ -41,51 +39,47 @@ class SlabPass(NamedTuple):
 
 
 class CompiledRows:
-    """Raises NoKernel unless every pass has one. `flat_type` gives the type of so many bytes."""
+    """Raises NoKernel unless every pass has one. Its operands are whole arrays."""
 
-    def __init__(
-        self,
-        passes: Sequence[SlabPass],
-        counts: tuple[int, ...],
-        flat_type: Callable[[int], ArrayType],
-    ) -> None:
+    def __init__(self, passes: Sequence[SlabPass], counts: tuple[int, ...]) -> None:
         self.passes, self.counts, self.slabs = passes, counts, math.prod(counts)
-        self.target, self.phases = host.target(), flat_type(len(PHASE_BYTES))
+        self.target = host.target()
         plan = cache(partial(Plan, target=self.target))
         self.plans = [plan(own.outputs, tuple(own.layouts)) for own in passes]
-        self.launches: dict[tuple[int | None, ...], tuple[Any, bytes, list[list[Scheduled]]]] = {}
+        self.linked: dict[tuple[int | None, ...], tuple[Any, bytes, list[list[Scheduled]]]] = {}
 
-    def bind(self, arrays: Sequence[Operand]) -> Callable[[], Any]:
-        code: Any = constant(list(self._launch(arrays)))[1]
-        operands = itertools.chain(*arrays, phases_operand(self.phases))
-        return partial(derive, _core.launch, code, self._threads(code), *operands)
+    def launches(self, site: Site) -> Launches:
+        kernels, code, _ = self._at(site)
+        launch = Launch(
+            _core.launch, (code, self._threads(site, code)), (*range(site.count), PHASES)
+        )
+        return Launches([launch], kernels=kernels)
 
-    def explain(self, arrays: Sequence[Operand]) -> list[tuple[str, list[str]]]:
+    def explain(self, site: Site) -> list[tuple[str, list[str]]]:
         """For each pass."""
-        told, (_, code, all_stages) = [], self._launch(arrays)
+        told, (_, code, all_stages) = [], self._at(site)
+        threads = self._threads(site, code)
         for stages in all_stages:
             lines = []
             for stage in stages:
-                lines.append(
-                    f"{stage.title}, in {self.slabs} slabs, threads: {self._threads(code)}"
-                )
+                lines.append(f"{stage.title}, in {self.slabs} slabs, threads: {threads}")
                 lines += [f"  {line}" for plan in stage.schedules for line in plan.describe()]
             told.append(("jit", lines))
         return told
 
-    def _threads(self, code: bytes) -> int:
+    def _threads(self, site: Site, code: bytes) -> int:
         most = self.slabs
         if any(plan.samples for plan in self.plans):
             most = min(most, sampling_threads(workspace_of(code)))
-        return min(thread_limit(), most)
+        return min(site.thread_limit(), most)
 
-    def _launch(self, arrays: Sequence[Operand]) -> tuple[Any, bytes, list[list[Scheduled]]]:
-        offsets = tuple(self._alignment_offset(n, arrays) for n in range(len(self.passes)))
-        if offsets not in self.launches:
-            self.launches[offsets] = unrecorded(guarded, self._compile, offsets, len(arrays))
-        return self.launches[offsets]
+    def _at(self, site: Site) -> tuple[Any, bytes, list[list[Scheduled]]]:
+        offsets = tuple(self._alignment_offset(n, site) for n in range(len(self.passes)))
+        if offsets not in self.linked:
+            self.linked[offsets] = guarded(self._compile, offsets, site.count)
+        return self.linked[offsets]
 
-    def _alignment_offset(self, number: int, arrays: Sequence[Operand]) -> int | None:
+    def _alignment_offset(self, number: int, site: Site) -> int | None:
         """How far into a line each slab of a pass's destinations starts, if they are to stream."""
         outputs, layouts, places = self.passes[number]
         written = places[: len(outputs)]
@@ -94,15 +88,12 @@ class CompiledRows:
         if nbytes < self.plans[number].large_bytes or reductions(outputs):
             return None
         if any(
-            place.home == LOCAL
-            or any(
-                observe(distance, arrays[place.home][0], arrays[n][0]) == 0 for n in read - {LOCAL}
-            )
+            place.home == LOCAL or any(site.coincide(place.home, n) for n in read - {LOCAL})
             for place in written
         ):
             return None
         starts = {
-            (observe(alignment_offset, CACHE_LINE, arrays[home][0]) + start) % CACHE_LINE
+            (site.alignment_offset(home, CACHE_LINE) + start) % CACHE_LINE
             for home, start, _, _ in written
         }
         regular = not any(step % CACHE_LINE for place in written for step in place.steps)

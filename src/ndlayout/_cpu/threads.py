@@ -7,38 +7,32 @@ import operator
 import os
 import sys
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import cache
 
 import threadpoolctl
 
-from .._core import MAX_THREADS, derive, getenv, observe
+from .. import _settings
+from .._core import MAX_THREADS
 from .._platform import cores
 
-_chosen: list[int | None] = [None]
+chosen: list[int | None] = [None]  # by `set_num_threads`
 
 
 def set_num_threads(n: int | None) -> None:
     """Limits later calls to `n` threads, the caller's among them. None restores the default."""
-    _chosen[0] = None if n is None else _checked(operator.index(n), "set_num_threads: n")
+    chosen[0] = None if n is None else _checked(operator.index(n), "set_num_threads: n")
 
 
 def get_num_threads() -> int:
     """The limit: as set, else NDLAYOUT_NUM_THREADS, else OMP_NUM_THREADS, else the free cores."""
-    return _chosen[0] or _default()
-
-
-def thread_limit() -> int:
-    """`get_num_threads`, with guards for all that it depends on besides the environment."""
-    if not observe(partial(operator.getitem, _chosen, 0)) and hasattr(os, "sched_getaffinity"):
-        observe(len, derive(os.sched_getaffinity, 0))
-    return get_num_threads()
+    return chosen[0] or _default()
 
 
 def _default() -> int:
-    if text := getenv(b"NDLAYOUT_NUM_THREADS").strip():
+    if text := _settings.current().threads:
         return _checked(int(text) if text.isdecimal() else text, "NDLAYOUT_NUM_THREADS")
     # It has a count for each level of nesting. As OpenMP does, we ignore one that makes no sense.
-    outermost = getenv(b"OMP_NUM_THREADS").partition(",")[0].strip()
+    outermost = _settings.current().openmp_threads.partition(",")[0].strip()
     if outermost.isdecimal() and int(outermost):
         return min(int(outermost), MAX_THREADS)
     return min(cores(), cpu_quota(), MAX_THREADS)

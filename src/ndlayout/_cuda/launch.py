@@ -1,26 +1,26 @@
 """The CUDA back end: plans a pass once, then launches its kernels."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from .._core import DEVICE, ArrayType, alignment_offset, derive, observe, unrecorded
+from .._core import DEVICE
 from .._expr import Expr
 from .._layout import Layout
 from .._llvm import kernel_cache
 from .._llvm.guard import guarded
 from .._llvm.target import Target
+from .._lower.launches import Launch, Launches, Site
 from .._lower.stage import PHASES
+from . import plan
 from .driver import Allocation, Device, Kernel
-from .plan import PHASES_WORD, Launch, Plan, target_of
+from .plan import PHASES_WORD, Plan, target_of
 from .spec import SYMBOL, VECTOR_BYTES, KernelSpec
-
-Operand = tuple[Any, int, ArrayType]  # a view of an array, from that byte on
 
 
 class _Loaded(NamedTuple):
-    launch: Launch
+    launch: plan.Launch
     kernel: Kernel
     tables: Allocation | None
 
@@ -32,25 +32,25 @@ class Compiled:
         self.plan, self.device = Plan(outputs, layouts), device
         self.loaded: dict[tuple[int | None, ...], list[_Loaded]] = {}
 
-    def bind(self, operands: Sequence[Operand]) -> Callable[[], Any]:
-        start = partial(self._start, self._loaded(operands), [start for _, start, _ in operands])
-        return partial(derive, start, *[array for array, _, _ in operands])
+    def launches(self, site: Site) -> Launches:
+        launch = Launch(self._start, (self._at(site),), range(site.count))
+        return Launches([launch])
 
-    def explain(self, operands: Sequence[Operand]) -> tuple[str, Sequence[str]]:
+    def explain(self, site: Site) -> tuple[str, Sequence[str]]:
         lines = []
-        for (title, _, schedule), _, _ in self._loaded(operands):
+        for (title, _, schedule), _, _ in self._at(site):
             lines += [f"{title}, on {self.device}", *(f"  {line}" for line in schedule.describe())]
         return "cuda", lines
 
-    def _loaded(self, operands: Sequence[Operand]) -> list[_Loaded]:
+    def _at(self, site: Site) -> list[_Loaded]:
         alignments = tuple(
-            math.gcd(VECTOR_BYTES, observe(alignment_offset, VECTOR_BYTES, array) + start)
-            if array._flags & DEVICE
+            math.gcd(VECTOR_BYTES, site.alignment_offset(number, VECTOR_BYTES))
+            if site.is_on_gpu(number)
             else None
-            for array, start, _ in operands
+            for number in range(site.count)
         )
         if alignments not in self.loaded:
-            self.loaded[alignments] = unrecorded(guarded, self._load, alignments)
+            self.loaded[alignments] = guarded(self._load, alignments)
         return self.loaded[alignments]
 
     def _load(self, alignments: Sequence[int | None]) -> list[_Loaded]:
@@ -62,9 +62,9 @@ class Compiled:
             loaded.append(_Loaded(launch, kernel, device.holding(tables) if tables else None))
         return loaded
 
-    def _start(self, loaded: Sequence[_Loaded], starts: Sequence[int], *arrays: Any) -> None:
+    def _start(self, loaded: Sequence[_Loaded], *views: Any) -> None:
         operands = {PHASES: PHASES_WORD}
-        for number, (array, start) in enumerate(zip(arrays, starts)):
+        for number, (array, start) in enumerate(zip(views[::3], views[1::3])):
             if array._flags & DEVICE:
                 operands[number] = array._address + start
             else:

@@ -13,7 +13,6 @@ from .._functions.quantization import exporting
 from .._graph.build import build
 from .._graph.fuse import Run, flatten
 from .._graph.tracer import Trace
-from .._layout.errors import warn
 from .._program.arrays import array_type
 from .._program.devices import transferred
 from .._program.program import Program
@@ -61,12 +60,11 @@ def interface_of(
             raise batches.refusal("it uses the size of the batch")
 
     program, trace, given, names = traced
-    for position in sorted(trace.needed.intersection(given)):
-        given.remove(position)
-        warn(
-            f"export: the function needs the value of example {position}, "
-            f"{np.asarray(trace.inputs[position])[()]!r}, so it is built in and is no parameter; "
-            "use it only as an array, or pass a Python number"
+    if needed := sorted(trace.needed.intersection(given)):
+        raise TypeError(
+            f"export: the function needs the value of example {needed[0]}, "
+            f"{np.asarray(trace.inputs[needed[0]])[()]!r}, so that cannot be a parameter; use it "
+            "only as an array, or pass a Python number, which is built in"
         )
     parameters = [
         Parameter(name, type, label=f"out{n}", item_bytes=result_steps[n] if steps else 0)

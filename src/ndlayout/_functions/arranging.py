@@ -9,13 +9,13 @@ import numpy as np
 from .._array.array import Array
 from .._array.assignment import asarray
 from .._array.indexing import suits_numpy
-from .._core import constant
 from .._graph import arranging
 from .._graph.calls import Out, Rule, Symbolic, compute
 from .._graph.methods import Methods
 from .._graph.tracer import untraceable
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike, as_ints, normalize_axes
+from .._program.arrays import of_number
 from .._program.replay import replayed
 from .delegation import by_numpy
 from .gathers import take
@@ -158,7 +158,8 @@ def _fills(given: Any, x: Array) -> Sequence[Any]:
     numbers = np.asarray(given)
     numbers = numbers if not numbers.ndim else _pairs("constant_values", numbers, x.ndim)
     with np.errstate(all="ignore"):
-        return [constant(np.asarray(number)) for number in numbers.astype(x.dtype).ravel()]
+        fills = numbers.astype(x.dtype).ravel()
+    return [of_number(fill, x.dtype) for fill in fills]
 
 
 def _pairs(name: str, values: Any, ndim: int) -> Any:

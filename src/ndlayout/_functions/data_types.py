@@ -8,7 +8,8 @@ from .. import _dtypes
 from .._array.array import Array
 from .._array.assignment import asarray
 from .._cuda import DeviceError
-from .._dtypes import NUMBERS, DType, DTypeLike
+from .._dtypes import DType, DTypeLike
+from .._graph.tracer import python_kind
 from .._layout import LayoutLike
 from .._layout.errors import MAX_RANK
 from .._program.devices import place_of
@@ -45,7 +46,13 @@ def can_cast(from_: Any, to: DTypeLike, /, casting: Any = "safe") -> bool:
 
 def result_type(*arrays_and_dtypes: Any) -> DType:
     """The dtype that NumPy promotes these to."""
-    return np.result_type(*(x if type(x) in NUMBERS else _dtype_of(x) for x in arrays_and_dtypes))
+    return np.result_type(*map(_weak_or_dtype, arrays_and_dtypes))
+
+
+def _weak_or_dtype(value: Any) -> Any:
+    """A Python number takes on its partner's dtype, also as an argument of a fused function."""
+    kind = python_kind(value)
+    return _dtype_of(value) if kind is None else kind()
 
 
 def finfo(type: Any, /) -> FloatInfo:

@@ -14,7 +14,7 @@ import numpy as np
 from .. import _dtypes
 from .._array.array import Array
 from .._array.assignment import asarray, copyto
-from .._core import DEVICE, SCALAR, apply, commit, conclude, derive, scalar, variable
+from .._core import DEVICE, SCALAR, apply
 from .._dtypes import NUMBERS, NDArray
 from .._graph.build import check_out
 from .._graph.calls import Out, Symbolic, destinations
@@ -24,10 +24,10 @@ from .._layout import LayoutLike
 from .._layout.derived import dense_layout, leading
 from .._program import devices, explain
 from .._program.aliasing import check_writable
-from .._program.arrays import NO_AXES, array_type
+from .._program.arrays import of_number
 from .._program.conversion import snapshot, values
 from .._program.program import check_distinct
-from .._program.replay import replayed, replayed_with_numbers
+from .._program.replay import replayed, replayed_with_numbers, tail_call
 
 _FLAT_SEQUENCES = (str, bytes, bytearray, memoryview, range)
 _WRITE_FIRST_ARGUMENT = {
@@ -64,7 +64,7 @@ def delegate(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if (key := id(value)) not in passed:
                 passed[key] = value, _for_numpy(value, key in written), key in written
             return passed[key][1]
-        if type(value) in NUMBERS or value is None:
+        if value.__class__ in NUMBERS or value is None:
             return value
         if isinstance(value, Symbolic):
             if value.shape:
@@ -78,16 +78,22 @@ def delegate(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if isinstance(kwargs.get("dtype"), str):
         kwargs["dtype"] = _dtypes.parse(kwargs["dtype"])
     call = function, tuple(map(unwrap, args)), {key: unwrap(kwargs[key]) for key in kwargs}
-    commit()
-    result = derive(apply, *call)
     explain.record("numpy", f"{function.__name__.lstrip('_')}, on the logical values")
-    for original, ndarray, is_written in passed.values():
-        if is_written and isinstance(original, Array) and not original._type.strided:
-            copyto(original, ndarray)
+    write_backs = [
+        (_written_back, original, ndarray)
+        for original, ndarray, is_written in passed.values()
+        if is_written and isinstance(original, Array) and not original._type.strided
+    ]
     follows = "all" if _is_elementwise(function) else "first" if kwargs.get("keepdims") else None
     operands = [entry for entries in passed.values() for entry in entries]
     passed.clear()  # `unwrap` refers to itself, and would hold them until the collector ran
-    return conclude(_as_arrays, result, layout, follows, *operands)
+    then = [*write_backs, (_as_arrays, layout, follows, *operands)]
+    return tail_call(apply, *call, then=then, writes=True)
+
+
+def _written_back(result: Any, original: Array, snapshot: NDArray) -> Any:
+    copyto(original, snapshot)
+    return result
 
 
 @replayed_with_numbers(0)
@@ -96,8 +102,6 @@ def _as_arrays(value: Any, layout: LayoutLike | None, follows: str | None, *pass
     if isinstance(value, (list, tuple)):
         entries = (_as_arrays(entry, layout, follows, *passed) for entry in value)
         return getattr(type(value), "_make", type(value))(entries)
-    for operand in passed:
-        variable(operand)  # only its identity matters
     originals = passed[::3]
     for original, ndarray, is_written in zip(originals, passed[1::3], passed[2::3]):
         if value is ndarray and (is_written or isinstance(original, Array)):
@@ -105,9 +109,7 @@ def _as_arrays(value: Any, layout: LayoutLike | None, follows: str | None, *pass
     if not _is_supported(value):
         return value
     if isinstance(value, np.generic):
-        return derive(
-            scalar, variable(value), array_type(NO_AXES, _dtypes.resolve(value.dtype)), SCALAR
-        ).to(layout)
+        return of_number(value, _dtypes.resolve(value.dtype), SCALAR).to(layout)
     result = asarray(value)
     if layout is not None or not follows:
         return result.to(layout)
@@ -201,6 +203,5 @@ def _is_elementwise(function: Any) -> bool:
 
 
 def _is_supported(value: Any) -> bool:
-    return (type(value) is np.ndarray or isinstance(value, np.generic)) and _dtypes.is_supported(
-        value.dtype
-    )
+    is_plain = value.__class__ is np.ndarray or isinstance(value, np.generic)
+    return is_plain and _dtypes.is_supported(value.dtype)

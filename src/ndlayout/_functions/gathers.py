@@ -9,7 +9,6 @@ from .._array import masks
 from .._array.array import Array
 from .._array.assignment import asarray
 from .._array.indexing import check_on_host, suits_numpy
-from .._core import conclude, derive, spoil
 from .._dtypes import is_packed
 from .._graph import gathers
 from .._graph.calls import Out, Symbolic, compute
@@ -18,7 +17,7 @@ from .._layout import LayoutLike
 from .._program import explain
 from .._program.conversion import values
 from .._program.engines import SMALL, setting
-from .._program.replay import replayed, replayed_with_numbers
+from .._program.replay import replayed, replayed_with_numbers, tail_call
 from .delegation import by_numpy, deliver
 
 _MODES = {None: "raise", "raise": "raise", "wrap": "wrap", "clip": "clip"}
@@ -49,7 +48,6 @@ def take(
         # NumPy begins by making its source contiguous.
         size = row * chosen.size + (0 if array.layout.is_contiguous() else array.size)
         if mode not in _MODES or chosen.dtype.kind not in "biu":  # NumPy is lenient, or says why
-            spoil()
             return by_numpy(np.take, out, layout, array, indices, axis, mode=mode)
         if suits_numpy(array, size):
             if (
@@ -59,7 +57,7 @@ def take(
             ):
                 explain.record("numpy", "take")
                 arrays = values(array), values(asarray(chosen))
-                return conclude(asarray, derive(np.ndarray.take, *arrays, axis, None, mode))
+                return tail_call(np.ndarray.take, *arrays, axis, None, mode, then=[(asarray,)])  # type: ignore[no-any-return]
             return by_numpy(np.take, out, layout, array, chosen, axis, mode=mode)
         few = row * chosen.size < SMALL and setting() == "auto" and chosen.ndim
         if (few or is_packed(array.dtype)) and array.ndim and axis is not None and mode == "raise":
@@ -93,9 +91,9 @@ def take_along_axis(
     array, chosen = asarray(x), as_indices(indices)
     if not _traced(array, chosen):
         check_on_host(array)
+        layout = "C" if out is None and layout is None else layout
         if suits_numpy(array, max(chosen.size, array.size)) and chosen.dtype.kind in "iu":
             return by_numpy(np.take_along_axis, out, layout, array, chosen, axis)
-        layout = "C" if out is None and layout is None else layout
     return compute(gathers.take_along_axis, (array, chosen), out, layout, axis=_axis(axis))
 
 

@@ -23,7 +23,7 @@ from .._layout.layout import resolve, wrap
 from .._layout.views import narrow
 from .._program.arrays import array_type
 from .._program.engines import SMALL
-from .._program.program import Builder, Program, cached, part
+from .._program.program import Builder, Program, cached_for_layouts, part
 from .._program.replay import replayed
 from .._program.run import run
 from .delegation import delegate
@@ -67,7 +67,8 @@ def concat(
         # A pass for each piece would take longer than copying them all twice.
         pieces = [delegate(np.concatenate, pieces, axis, dtype=wanted)]
         target, types = target or dense_layout(types[0].layout, shape), [pieces[0]._type]
-    (result,) = run(cached(_concatenation, axis, shape, wanted, target, *types), pieces, outs)
+    program = cached_for_layouts(_concatenation, axis, shape, wanted, target, *types)
+    (result,) = run(program, pieces, outs)
     return result if out is None else out  # type: ignore[return-value]
 
 

@@ -7,17 +7,16 @@ import numpy as np
 
 from .. import _dtypes
 from .._array.array import Array
-from .._core import READ_ONLY, Memory, borrow, derive, spoil, view
+from .._core import READ_ONLY, Memory, borrow, view
 from .._dtypes import DType, DTypeLike, NDArray, bytes_for, is_packed, size_of
 from .._interop import foreign, importing
 from .._layout import Layout, LayoutError, LayoutLike, formats
 from .._layout.derived import with_strides
 from .._layout.errors import IntsLike, RankError, Shape, as_shape, naming
-from .._layout.form import lowest_offset
 from .._layout.layout import context, describe, resolve, wrap
 from .._layout.wrong_size import readings_of_size
-from .._program.arrays import placed, viewed_like_an_ndarray
-from .._program.replay import replayed
+from .._program.arrays import on_ndarray, placed, viewed_like_an_ndarray
+from .._program.replay import replayed, without_replay
 
 
 @replayed
@@ -84,7 +83,7 @@ def _typed(buffer: Any, dtype: DTypeLike | None) -> tuple[NDArray, DType]:
             "from_physical: an Array has a layout already; pass its .storage or .physical"
         )
     if isinstance(buffer, np.ndarray):
-        array = np.asarray(buffer)
+        array = buffer if buffer.__class__ is np.ndarray else np.asarray(buffer)
     elif importer := foreign.importer(type(buffer)):  # type: ignore[arg-type]
         shared = importer(buffer, None if dtype is None else _dtypes.resolve(dtype), False)
         if not shared._type.strided:
@@ -111,6 +110,9 @@ def _typed(buffer: Any, dtype: DTypeLike | None) -> tuple[NDArray, DType]:
 
 
 def _reinterpreted(array: NDArray, dtype: DType) -> NDArray:
+    """It has the shape and strides of the buffer's items in that dtype."""
+    if not is_packed(dtype) and dtype.itemsize == array.itemsize:
+        return array
     if is_packed(dtype):
         raise LayoutError(f"{dtype} needs a contiguous buffer of packed bytes, and its shape=")
     try:
@@ -207,7 +209,7 @@ def _shaped(buffer: NDArray, dtype: DType, layout: Layout, own_strides: bool) ->
             f"{array.strides}; make it contiguous, or pass it flat"
         )
     if fits and not layout._form.base:
-        if borrow(array).nbytes >= layout.span * itemsize:
+        if _reach(array) >= layout.span * itemsize:
             return _on(buffer, layout, dtype)
         if (roomy := _with_room(array, layout)) is not None:
             return roomy
@@ -215,17 +217,21 @@ def _shaped(buffer: NDArray, dtype: DType, layout: Layout, own_strides: bool) ->
     return _on(buffer, with_strides(layout, strides, itemsize), dtype)
 
 
+def _reach(array: NDArray) -> int:
+    """The bytes from its lowest address to its highest."""
+    steps = zip(array.shape, array.strides)
+    return array.itemsize + sum((extent - 1) * abs(stride) for extent, stride in steps)
+
+
 def _on(buffer: NDArray, layout: Layout, dtype: DType, skipped: int = 0) -> Array:
     """`layout` counts from that many bytes after the buffer's lowest address."""
     start, type = placed(layout, dtype)
-    view(borrow(buffer), skipped + start, type, 0)  # checks that it fits
-    lowest = lowest_offset(buffer.shape, buffer.strides)
-    return derive(view, buffer, lowest + skipped + start, type, 0)
+    return on_ndarray(buffer, skipped + start, type)
 
 
 def _with_room(array: NDArray, layout: Layout) -> Array | None:
     """The buffer with the gap after its last row, if whatever owns it has that gap too."""
-    spoil()  # its owner is not in the signature
+    without_replay()  # its owner is not in the signature
     owner: Any = array
     while isinstance(owner, memoryview) or getattr(owner, "base", None) is not None:
         owner = owner.obj if isinstance(owner, memoryview) else owner.base

@@ -10,12 +10,12 @@ import numpy as np
 from .. import _dtypes
 from .._array.array import Array
 from .._array.assignment import asarray, copyto
-from .._core import distance, observe
 from .._dtypes import NUMBERS
 from .._graph.calls import apply_ufunc, traceable
 from .._graph.methods import Methods, dispatch
 from .._graph.tracer import Tracer
 from .._interop import dask, foreign, importing
+from .._program.aliasing import spans_overlap
 from .._program.replay import replayed, replayed_with_numbers
 from . import arranging, creation, data_types, elementwise, gathers, joining, reductions, views
 from .delegation import delegate, deliver
@@ -27,7 +27,7 @@ _NOT_GIVEN = inspect.signature(np.sum).parameters["keepdims"].default  # wrapper
 
 def operate(ufunc: np.ufunc, args: Sequence[Any], out: Array | None = None) -> Any:
     for arg in args:
-        if type(arg) not in _PLAIN and not _is_operand(arg):
+        if arg.__class__ not in _PLAIN and not _is_operand(arg):
             if _takes_precedence(arg) or ufunc not in (np.equal, np.not_equal):
                 return _defer_ufunc(ufunc, "__call__", args, {}) if out is None else NotImplemented
             compare = np.ndarray.__eq__ if ufunc is np.equal else np.ndarray.__ne__
@@ -42,7 +42,7 @@ def array_ufunc(ufunc: np.ufunc, method: str, args: Sequence[Any], kwargs: dict[
     if (
         not kwargs
         and method == "__call__"
-        and _OURS.issuperset(map(type, args))
+        and all(arg.__class__ in _OURS for arg in args)
         and traceable(ufunc)
     ):
         return apply_ufunc(ufunc, args)
@@ -93,15 +93,16 @@ def _defer_ufunc(ufunc: np.ufunc, method: str, args: Sequence[Any], kwargs: dict
 
 def _is_operand(value: Any) -> bool:
     """Whether it is an array of numbers, with no meaning beyond that."""
-    if isinstance(value, Methods) or type(value) in NUMBERS:
+    if isinstance(value, Methods) or value.__class__ in NUMBERS:
         return True
     if _takes_precedence(value) or isinstance(value, str | bytes):
         return False
     if isinstance(value, list | tuple) and any(isinstance(entry, Methods) for entry in value):
         return True
-    if foreign.importer(type(value)) or foreign.is_on_gpu(value):  # type: ignore[arg-type]
+    if foreign.importer(value.__class__) or foreign.is_on_gpu(value):
         return True
-    dtype = np.asarray(importing.readable(value)).dtype
+    typed = isinstance(value, np.ndarray | np.generic)
+    dtype = (value if typed else np.asarray(importing.readable(value))).dtype
     return _dtypes.is_supported(dtype if dtype.isnative else dtype.newbyteorder())
 
 
@@ -118,7 +119,7 @@ def _takes_precedence(value: Any) -> bool:
 
 
 def _overrides_ufuncs(value: Any) -> bool:
-    theirs = getattr(type(value), "__array_ufunc__", np.ndarray.__array_ufunc__)
+    theirs = getattr(value.__class__, "__array_ufunc__", np.ndarray.__array_ufunc__)
     return theirs is not np.ndarray.__array_ufunc__ and not isinstance(value, Methods)
 
 
@@ -134,10 +135,10 @@ def _accepts(function: Callable[..., Any], positional: int, *keywords: str) -> b
 
 @replayed_with_numbers(1)
 def _copyto(dst: Any, src: Any, casting: Any = "same_kind") -> Any:
-    # NumPy checks the cast on a sample, for which a Python number stands for itself.
-    sample = src if type(src) in NUMBERS else np.zeros((), asarray(src).dtype)
+    # NumPy checks the cast on a sample, for which any Python number of its class will do.
+    sample: Any = src.__class__() if src.__class__ in NUMBERS else np.zeros((), asarray(src).dtype)
     with np.errstate(all="ignore"):
-        np.copyto(np.zeros((), dst.dtype), sample, casting)
+        np.copyto(np.zeros((), _dtypes.parse(dst.dtype)), sample, casting)
     return copyto(dst, src)
 
 
@@ -172,7 +173,7 @@ def _sharing(function: Callable[[Any, Any], bool]) -> Callable[[Any, Any], bool]
 
     def shares(a: Any, b: Any) -> bool:
         if any(isinstance(x, Array) and x.device != "cpu" for x in (a, b)):
-            return type(a) is type(b) and observe(distance, a, b) is not None
+            return type(a) is type(b) and spans_overlap(a, b)
         return function(_memory_of(a), _memory_of(b))
 
     return shares

@@ -11,16 +11,16 @@ import numpy as np
 from .. import _dtypes
 from .._array.array import Array
 from .._array.assignment import asarray
-from .._core import derive
 from .._dtypes import DType, DTypeLike, NDArray
 from .._graph import quantization
 from .._graph.calls import Out, Symbolic, compute, result_dtype
 from .._layout import Layout, LayoutLike
 from .._layout.axis import Axis, Digit
-from .._layout.errors import IntsLike, Shape, as_ints, normalize_axes, warn
+from .._layout.errors import IntsLike, Shape, as_ints, normalize_axes
 from .._layout.form import assemble
 from .._layout.layout import wrap
 from .._program import devices
+from .._program.conversion import moved
 
 QUANTISED = (
     *("int8", "uint8", "int16", "uint16", "int32", "int4", "uint4", "int2", "uint2"),
@@ -49,17 +49,18 @@ def quantize(
 ) -> Array:
     """`round(x / scale) + zero_point`, saturated, as ONNX's QuantizeLinear defines it.
 
-    `dtype` is by default that of `out`, or int8. `scale` is one number; or with `axis`, one for
-    each index of that axis; or with `block_size` too, an array like `x` that has one for each block
-    along that axis. A tuple for `block_size` has an entry for each axis, and needs no `axis`.
-    `zero_point` is one number, or has the shape of `scale`. `precision` is the dtype of the
-    division: by default float32, or float64 if `x` is.
+    `dtype` is by default that of `out`, else that of `zero_point`, else int8. `scale` is one
+    number; or with `axis`, one for each index of that axis; or with `block_size` too, an array like
+    `x` that has one for each block along that axis. A tuple for `block_size` has an entry for each
+    axis, and needs no `axis`. `zero_point` is one number, or has the shape of `scale`. `precision`
+    is the dtype of the division: by default float32, or that of `x` if it is float64 or if `scale`
+    has it too.
 
     >>> quantize([[-1.0, 0.26], [2.0, 99.0]], [0.1, 0.5], axis=0)
     Array([[-10,   3],
            [  4, 127]], dtype=int8)
     """
-    array, wanted = asarray(x), result_dtype("quantize", dtype, out, "int8")
+    array, wanted = asarray(x), result_dtype("quantize", dtype, out, default_dtype(zero_point))
     _check_among(QUANTISED, "quantize", wanted, "dtype")
     if array.dtype.kind == "c":
         raise TypeError(f"quantize: x is {array.dtype}; quantise its .real and .imag")
@@ -70,10 +71,8 @@ def quantize(
         scale = _numbers(scale)
     if not isinstance(zero_point, _SCALARS):
         zero_point = _numbers(zero_point)
-    if dtype is None and out is None:
-        _warn_of_dtype(zero_point)
     if narrow is None:
-        _warn_of_precision(array.dtype, scale)
+        narrow = _default_precision(array.dtype, scale)
     given = spread(
         "quantize", array.shape, axis, block_size, scale, zero_point, wanted, array.dtype, narrow
     )
@@ -157,7 +156,7 @@ def _beside(x: Array, parameters: list[Array]) -> list[Array]:
     if x.device == "cpu":
         return parameters
     return [
-        derive(devices.transferred, one, devices.place_of(x.device))
+        moved(one, devices.place_of(x.device))
         if isinstance(one, Array) and one.shape and one.device == "cpu"
         else one
         for one in parameters
@@ -178,23 +177,16 @@ def _check_among(names: tuple[str, ...], operation: str, dtype: DType, what: str
         raise TypeError(f"{operation}: {what} is {dtype}; it must be one of {', '.join(names)}")
 
 
-def _warn_of_dtype(zero_point: Any) -> None:
-    name = _dtypes.name_of(zero_point.dtype) if hasattr(zero_point, "dtype") else None
-    if name in QUANTISED and name != "int8":
-        warn(
-            f"quantize: the result is int8, but zero_point is {name}, which ONNX would take as the "
-            f"result's dtype; pass dtype={name!r}, or dtype='int8' to keep this result"
-        )
+def default_dtype(zero_point: Any) -> str:
+    """As in ONNX, that of the zero point. Python's integers, and lists of them, have none."""
+    name = str(getattr(zero_point, "dtype", "")).removeprefix("torch.")
+    return name if name in QUANTISED else "int8"
 
 
-def _warn_of_precision(x: DType, scale: Any) -> None:
-    name = _dtypes.name_of(x)
-    if name in ("float16", "bfloat16") and hasattr(scale, "dtype") and scale.dtype.name == name:
-        warn(
-            f"quantize: x and scale are {name} and are divided in float32, but ONNX divides in "
-            f"{name}, so some results differ; pass precision={name!r} for ONNX's, or "
-            "precision='float32' to keep these"
-        )
+def _default_precision(x: DType, scale: Any) -> DType | None:
+    """ONNX divides in the scale's dtype, which is that of `x`."""
+    is_narrow = _dtypes.name_of(x) in ("float16", "bfloat16")
+    return x if is_narrow and getattr(scale, "dtype", None) == x else None
 
 
 def _numbers(given: Any) -> NDArray:

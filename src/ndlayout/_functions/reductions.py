@@ -8,7 +8,7 @@ import numpy as np
 from .. import _dtypes
 from .._array.array import Array
 from .._array.assignment import asarray
-from .._core import SCALAR, derive, scalar
+from .._core import SCALAR, scalar
 from .._dtypes import DType, DTypeLike
 from .._graph import reductions as rules
 from .._graph.calls import Out, Rule, compute
@@ -18,7 +18,7 @@ from .._program import explain
 from .._program.arrays import NO_AXES, array_type
 from .._program.conversion import values
 from .._program.engines import setting
-from .._program.replay import replayed
+from .._program.replay import replayed, tail_call
 
 Axis = IntsLike | None
 Target = LayoutLike | None
@@ -212,11 +212,12 @@ def _suits_numpy(function: Any, x: Any, axes: tuple[int, ...] | None) -> bool:
 
 def _by_numpy(function: Any, x: Array, axis: Any, keepdims: bool) -> Array:
     explain.record("numpy", f"{function.__name__}, along contiguous memory")
-    found = derive(partial(function, keepdims=True) if keepdims else function, values(x), axis)
-    if x.ndim > (0 if keepdims else x.ndim if axis is None else 1):
-        return asarray(found)
     dtype = np.dtype(bool if function in (np.ndarray.any, np.ndarray.all) else np.intp)
-    return derive(scalar, found, array_type(NO_AXES, dtype), SCALAR)
+    reduced = x.ndim if axis is None else 1
+    result_ndim = x.ndim if keepdims else x.ndim - reduced
+    as_array = (asarray,) if result_ndim else (scalar, array_type(NO_AXES, dtype), SCALAR)
+    function = partial(function, keepdims=True) if keepdims else function
+    return tail_call(function, values(x), axis, then=[as_array])  # type: ignore[no-any-return]
 
 
 def _dtype(x: Any, dtype: DTypeLike | None, out: Out, kinds: str = "f") -> DType | None:

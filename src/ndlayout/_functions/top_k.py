@@ -7,7 +7,6 @@ import numpy as np
 
 from .._array.array import Array
 from .._array.assignment import asarray
-from .._core import conclude
 from .._dtypes import NDArray, is_packed
 from .._graph import top_k as rules
 from .._graph.calls import Symbolic, compute
@@ -16,7 +15,7 @@ from .._layout.slabs import SLAB, slabs
 from .._program import explain
 from .._program.devices import check_on_host
 from .._program.engines import SMALL, setting
-from .._program.replay import replayed
+from .._program.replay import replayed, tail_call
 from .gathers import take_along_axis
 
 _MOST_ROUNDS = 8  # partitioning costs about as much
@@ -51,7 +50,8 @@ def top_k(x: Any, k: SupportsIndex, axis: SupportsIndex = -1) -> TopK:
         return TopK(*compute(rules.top_k, (array,), k=count, axis=axis))
     check_on_host(array, "top_k")
     if not count or (count <= _MOST_ROUNDS and (array.size >= SMALL or setting() == "jit")):
-        return conclude(TopK, *compute(rules.top_k, (array,), None, "C", k=count, axis=axis))
+        largest = compute(rules.top_k, (array,), None, "C", k=count, axis=axis)
+        return tail_call(TopK, *largest)  # type: ignore[no-any-return]
 
     explain.record("numpy", "partitioning, slab by slab")
     indices = np.empty((*array.shape[:axis], count, *array.shape[axis + 1 :]), np.int64)

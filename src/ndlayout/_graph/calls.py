@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from .._core import observe, variable
 from .._dtypes import NUMBERS, DType, DTypeLike, NDArray, resolve
 from .._interop import importing
 from .._layout import LayoutLike
-from .._program.arrays import Array, borrowing
-from .._program.program import cached
+from .._program.arrays import Array
+from .._program.program import cached, cached_for_layouts
+from .._program.replay import answer
 from .._program.run import run
 from . import elementwise
 from .build import build
@@ -100,11 +100,7 @@ def destinations(out: Any, layout: Any) -> tuple[Sequence[Array | None], Any]:
 
 
 def destination(out: Any) -> Array:
-    if isinstance(out, Array):
-        return out
-    if not isinstance(out, np.ndarray):
-        raise TypeError(f"out must be an Array or an ndarray, not {type(out).__name__}")
-    if (shared := borrowing(out)) is None:
+    if (shared := importing.destination(out, "out")) is None:
         raise TypeError(
             f"no layout describes out, with dtype {out.dtype} and byte strides "
             f"{out.strides}; compute the result first, then nl.copyto(out, result)"
@@ -125,7 +121,7 @@ def result_dtype(operation: str, dtype: DTypeLike | None, out: Out, default: str
 def evaluate(terms: tuple[Term, ...], inputs: Sequence[Any], out: Any, layout: Any) -> list[Any]:
     """The results, which are the caller's own objects where `out=` has them."""
     outs, targets = destinations(out, layout)
-    results = run(cached(build, terms, targets), inputs, outs)
+    results = run(cached_for_layouts(build, terms, targets), inputs, outs)
     if out is None:
         return results
     return [new if own is None else own for new, own in zip(results, _as_tuple(out))]
@@ -149,11 +145,9 @@ def _compute(
     inputs: list[Any] = []
     terms: list[Term] = []
     for position, arg in enumerate(args):
-        if (kind := type(arg)) in NUMBERS:
-            inputs.append(number := variable(arg))
-            terms.append(
-                Number(kind, position, observe(asks[kind], number) if kind in asks else None)
-            )
+        if (kind := arg.__class__) in NUMBERS:
+            inputs.append(arg)
+            terms.append(Number(kind, position, answer(asks[kind], arg) if kind in asks else None))
         else:
             array, priority = take_in(arg)
             inputs.append(array)

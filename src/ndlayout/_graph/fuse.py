@@ -6,16 +6,17 @@ provably pure is recorded, and from then on replayed.
 
 import contextlib
 import functools
+import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._core import Replayed, conclude, constant, recording, spoil, unrecorded
+from .._core import Replayed
 from .._dtypes import NUMBERS
-from .._layout.errors import warn
 from .._program import explain
+from .._program.recording import conclude, constant, recording, spoil, unrecorded
 from .calls import Symbolic, check_nothing_is_stored, evaluate
 from .methods import Methods
 from .purity import frozen
@@ -24,7 +25,6 @@ from .values import Term
 
 _ARRAYS = (Methods, np.ndarray, np.generic)
 _MOST_RETRACES = 64  # for the values of scalars; beyond that, recording costs more than it saves
-_MOST_BYTES_KEPT = 1 << 20  # of arrays that a pure function makes, by each tape
 
 # A list, tuple or dict: its class, its keys, and the nesting of each entry. None is a leaf.
 _Nesting: TypeAlias = tuple[Any, tuple[Any, ...], tuple[Any, ...]] | None
@@ -46,10 +46,13 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
     """
     if not callable(function):
         raise TypeError(f"fuse takes a function, not {function!r}")
-    may_be_pure, retraces = True, 0
+    shadowed = _parameters(function) & {"out", "layout"}
+    may_be_pure, has_failed, retraces = True, False, 0
 
     def fused(*args: Any, out: Any = None, layout: Any = None, **kwargs: Any) -> Any:
-        nonlocal may_be_pure, retraces
+        nonlocal may_be_pure, has_failed, retraces
+        if shadowed and (out is not None or layout is not None):
+            _check_keywords(function, shadowed, out, layout)
         leaves: list[Any] = []
         nesting = flatten((args, kwargs), leaves)
         for leaf in leaves:
@@ -59,8 +62,6 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
             ):
                 check_nothing_is_stored(out, layout)
                 return function(*args, **kwargs)
-        if layout is not None:
-            _warn_of_own_layout(function)
 
         run, tried = None, may_be_pure and (recording() or explain.steps.get() is not None)
         if tried:
@@ -72,14 +73,16 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
                 may_be_pure = retraces < _MOST_RETRACES
         originals = _containers((*args, *kwargs.values()))
         if run is None or not run.terms:
+            has_failed = has_failed or tried
             spoil()
+            failed, has_failed = has_failed, False
             run = Run(nesting, leaves, Trace(), for_scalars=False)
             run.use_those_without_arrays(args, kwargs)
             try:
                 run.call(function)
             finally:
                 run.pass_changes_on(originals)
-            may_be_pure = may_be_pure and not tried
+            may_be_pure = may_be_pure and not failed
         else:
             run.pass_changes_on(originals)
         trace, results = run.trace, run.results
@@ -94,13 +97,25 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
     return result  # type: ignore[no-any-return]
 
 
-def _warn_of_own_layout(function: Callable[..., Any]) -> None:
-    code = getattr(function, "__code__", None)
-    if code and "layout" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
-        warn(
-            f"fuse: layout= sets the layout of the result, and does not reach the parameter of "
-            f"{code.co_name} that has that name; rename the parameter, or pass it by position"
-        )
+def _parameters(function: Callable[..., Any]) -> set[str]:
+    """Those that a keyword can reach. The `out` of a library's function means what ours does."""
+    if str(getattr(function, "__module__", "")).partition(".")[0] in ("ndlayout", "numpy"):
+        return set()
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # it is written in C
+        return set()
+    return {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+
+
+def _check_keywords(function: Any, shadowed: set[str], out: Any, layout: Any) -> None:
+    for name, value in ("out", out), ("layout", layout):
+        if name in shadowed and value is not None:
+            raise TypeError(
+                f"fuse: {name}= could be for the result, or for the parameter of that name in "
+                f"{getattr(function, '__name__', 'the function')}; rename the parameter, or pass "
+                "it by position"
+            )
 
 
 class Run:
@@ -189,9 +204,9 @@ def _is_unchanged(container: Any, contents: list[Any]) -> bool:
 
 def _recorded_inputs(trace: Trace) -> list[Any]:
     """The arrays that a pure function makes are the same in every call."""
-    made = list(map(constant, trace.made))
-    inputs = trace.replayable_inputs()
-    if inputs is None or sum(array._type.nbytes for array in made) > _MOST_BYTES_KEPT:
+    for array in trace.made:
+        constant(array)
+    if (inputs := trace.replayable_inputs()) is None:
         spoil()
     return inputs or trace.inputs
 

@@ -18,9 +18,10 @@ from typing import Any
 
 import numpy as np
 
-from .._core import Replayed, derive, observe
+from .._core import Replayed
 from .._layout import Layout
 from .._program.arrays import Array
+from .._program.recording import derive, observe
 from .tracer import Impure, Trace
 
 # Those of NumPy and ndlayout, and the attributes of arrays, dtypes, numbers and containers.

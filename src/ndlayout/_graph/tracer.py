@@ -12,7 +12,7 @@ from typing import Any, NoReturn, final
 import numpy as np
 
 from .. import _dtypes
-from .._core import DEVICE, READ_ONLY, derive, observe, variable
+from .._core import DEVICE, READ_ONLY
 from .._dtypes import NUMBERS, DType, DTypeLike
 from .._expr import loads
 from .._interop import foreign
@@ -23,6 +23,7 @@ from .._program import devices
 from .._program.arrays import Array, array_type, storage
 from .._program.conversion import duplicate
 from .._program.program import cached
+from .._program.recording import derive, observe, unrecorded
 from . import arranging, gathers, keys, values
 from .build import check_out
 from .calls import Options, Questions, Rule, Symbolic, compute, evaluate, step, take_in
@@ -79,6 +80,7 @@ class Trace:
         self.made: list[Array] = []  # the inputs that stand for captured arrays
         self.live: set[Term] = set()  # captured arrays that have stand-ins, and views of them
         self._captured: dict[int, int] = {}  # the latest position for an object's id
+        self._boxes: dict[int, Any] = {}  # the number arguments as they came, by position
         self._literals: dict[object, Number] = {}
         # What was done to numbers: a position for the result or None for a guard, and the call.
         self._log: list[tuple[int | None, Callable[..., Any], Sequence[int]]] = []
@@ -88,7 +90,7 @@ class Trace:
         made: dict[int, Tracer] = {}
         results = list(args)
         for number, arg in enumerate(args):
-            if not _is_operand(kind := type(arg)):  # type: ignore[arg-type]
+            if not _is_operand(kind := arg.__class__):
                 continue
             if kind in NUMBERS or isinstance(arg, np.generic):
                 results[number] = self.stand_in(arg) if for_scalars else arg
@@ -100,11 +102,12 @@ class Trace:
 
     def stand_in(self, arg: Any) -> Tracer:
         position = len(self.inputs)
-        if type(arg) in NUMBERS or isinstance(arg, np.generic):
+        if arg.__class__ in NUMBERS or isinstance(arg, np.generic):
             self.origins[position] = frozenset([position])
-        if type(arg) in NUMBERS:
-            self._log.append((position, variable, ()))
-            return Tracer(self, self._number(arg))
+        if arg.__class__ in NUMBERS:
+            # The stand-in takes over from the box: it logs every look at the value.
+            self._boxes[position] = arg
+            return Tracer(self, self._number(unrecorded(lambda number: number, arg)))
         array, priority = take_in(arg)
         self.inputs.append(array)
         term = cached(argument, position, array._type, priority)
@@ -163,12 +166,10 @@ class Trace:
 
     def replayable_inputs(self) -> list[Any] | None:
         """The inputs as a tape derives them from the arguments; None if it cannot."""
-        inputs = list(self.inputs)
+        inputs = [self._boxes.get(position, value) for position, value in enumerate(self.inputs)]
         for position, function, args in self._log:
             if position is None:
                 observe(function, inputs[args[0]])
-            elif function is variable:
-                inputs[position] = variable(inputs[position])
             else:
                 inputs[position] = derive(function, *[inputs[n] for n in args])
         for position in self.needed:
@@ -367,7 +368,7 @@ class Tracer(Symbolic):
         raise AttributeError(str(untraceable(f"the attribute {name!r}")))
 
     def _operate(self, ufunc: np.ufunc, *args: Any) -> Any:
-        if type(self._term) is Value or not all(map(_is_number, args)):
+        if type(self._term) is Value or not all(map(python_kind, args)):
             return dispatch.operate(ufunc, args)
         if ufunc in _PYTHON:
             result = self._trace.calculate(_PYTHON[ufunc], args)
@@ -455,8 +456,11 @@ def _updated(old: Value, new: Value) -> Value:
     return new.cast(old.dtype)
 
 
-def _is_number(arg: Any) -> bool:
-    return type(arg._term) is Number if type(arg) is Tracer else type(arg) in NUMBERS
+def python_kind(value: Any) -> type | None:
+    """The class of a Python number, or of the one that a stand-in stands for."""
+    if type(value) is Tracer:
+        return value._term.kind if type(value._term) is Number else None
+    return value.__class__ if value.__class__ in NUMBERS else None
 
 
 def _known_nonzero(mask: Any) -> Sequence[Any]:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from .. import _caches
 from .._core import ArrayType
 from .._dtypes import DType, NDArray, is_packed, unpacked
 from .._expr import Expr, cast, gathered, loads, rewrite
@@ -118,6 +119,7 @@ def argument(position: int, type: ArrayType, priority: Priority = Priority.NONE)
 
 def table(values: NDArray) -> Value:
     """A constant. Equal ones are one operand, so that what is computed from them is shared."""
+    _caches.charge(values.nbytes)
     type = array_type(Layout("C", values.shape) if values.shape else NO_AXES, values.dtype)
     return loaded(Leaf("constant", type, values.tobytes()))
 

@@ -1,6 +1,6 @@
 """PEP 3118, as a producer. NumPy fills in the view; what it may not give is refused here first."""
 
-from collections.abc import Callable
+import threading
 
 import numpy as np
 
@@ -8,42 +8,49 @@ from .._core import READ_ONLY
 from .._dtypes import NDArray, is_from_ml_dtypes
 from .._layout.layout import describe
 from .._program.arrays import Array
-from .._program.conversion import snapshot
 
 _WRITABLE, _FORMAT, _STRIDES = 0x1, 0x4, 0x10
 _C_CONTIGUOUS, _F_CONTIGUOUS, _ANY_CONTIGUOUS = 0x20, 0x40, 0x80
-_INDIRECT = 0x100
 _DEMANDS = _WRITABLE | _STRIDES | _C_CONTIGUOUS | _F_CONTIGUOUS | _ANY_CONTIGUOUS
+_MOST_PINNED, _MOST_PINNED_BYTES = 16, 64 << 20  # an array's snapshots are within one of these
 
 
 class Snapshots:
-    """Those of one array that a consumer may still point into, after releasing its view.
+    """Those of one blocked array that a consumer may point into after releasing its view.
 
-    `np.frombuffer` and its like keep only the pointer and the array, so these live as long as the
-    array does. Such a consumer adds a reference to it. A snapshot that was made at today's count of
-    references or more has therefore likely lost its readers, and is overwritten.
+    `np.ndarray(buffer=x)` and its like keep only the pointer and the array. They are known by
+    asking for a writable buffer first. Nothing tells when they are done, so their snapshots live
+    as long as the array, and never change.
     """
 
     def __init__(self) -> None:
-        self._kept: list[tuple[int, NDArray]] = []
-        self._latest: NDArray | None = None
+        self._pinned: list[NDArray] = []
+        self._refused: set[int] = set()  # the threads whose last request was for writing
 
-    def keep(self, fresh: NDArray, references: int) -> NDArray:
-        """A read-only ndarray with the same bytes, which is never freed before this is."""
-        bits = f"u{min(fresh.itemsize, 8)}"
-        words = fresh.reshape(-1).view(bits)
-        if self._latest is None or not np.array_equal(self._latest, words):
-            unread = next((kept for count, kept in self._kept if count >= references), None)
-            if unread is None:
-                self._kept.append((references, unread := words))
-            unread[...] = words
-            self._latest = unread
-        shown = self._latest.view(fresh.dtype).reshape(fresh.shape)
-        shown.flags.writeable = False
-        return shown
+    def note_refusal(self) -> None:
+        self._refused.add(threading.get_ident())
+
+    def offer(self, fresh: NDArray) -> NDArray:
+        if (thread := threading.get_ident()) not in self._refused:
+            return fresh
+        self._refused.remove(thread)
+        if self._pinned and np.array_equal(_bytes_of(self._pinned[-1]), _bytes_of(fresh)):
+            return self._pinned[-1]
+        count = len(self._pinned)
+        if count >= _MOST_PINNED and count * (fresh.nbytes + 256) > _MOST_PINNED_BYTES:
+            raise BufferError(
+                f"this blocked array has given {count} different snapshots to consumers such as "
+                "np.ndarray(buffer=x), which never give them back; pass np.asarray(x) instead"
+            )
+        self._pinned.append(fresh)
+        return fresh
 
 
-def stand_in(array: Array, flags: int, keep: Callable[[NDArray], NDArray]) -> NDArray:
+def _bytes_of(array: NDArray) -> NDArray:
+    return array.reshape(-1).view(np.uint8)
+
+
+def stand_in(array: Array, flags: int) -> NDArray:
     """The ndarray that answers a request: the same memory, or a snapshot if that is blocked."""
     if flags & _FORMAT and is_from_ml_dtypes(array.dtype):
         raise BufferError(
@@ -53,6 +60,10 @@ def stand_in(array: Array, flags: int, keep: Callable[[NDArray], NDArray]) -> ND
     view = array._ndarray() if array._type.strided else None
     if view is not None and flags & _DEMANDS == _STRIDES:
         return view
+    if view is None and not hasattr(array, "_snapshots"):
+        array._snapshots = Snapshots()  # type: ignore[misc]  # the core has the slot
+    if view is None and flags & _WRITABLE:
+        array._snapshots.note_refusal()
     if flags & _WRITABLE and array._flags & READ_ONLY:
         raise BufferError("the array is read-only, so it has no writable buffer; pass a copy")
     if view is None:
@@ -61,8 +72,7 @@ def stand_in(array: Array, flags: int, keep: Callable[[NDArray], NDArray]) -> ND
                 f"{describe(array.layout)} is blocked or packed, so its buffer is a snapshot and "
                 "writes to it would be lost; pass .physical or .storage"
             )
-        # Only a memoryview, and so `np.asarray`, asks for suboffsets. It holds on to its view.
-        view = array._values() if flags & _INDIRECT else keep(snapshot(array))
+        view = array._snapshots.offer(array._values())
 
     c_order, f_order = view.flags.c_contiguous, view.flags.f_contiguous
     needs_c = flags & _C_CONTIGUOUS or not flags & _STRIDES

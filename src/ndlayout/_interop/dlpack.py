@@ -11,8 +11,6 @@ from .._core import (
     DEVICE,
     READ_ONLY,
     ArrayType,
-    conclude,
-    derive,
     from_capsule,
     stop_deleters,
     to_capsule,
@@ -26,6 +24,7 @@ from .._layout.layout import describe, strided
 from .._program import devices
 from .._program.arrays import Array, array_type
 from .._program.conversion import converted, moved
+from .._program.recording import conclude, derive
 from . import cuda
 
 CPU = 1, 0  # the device's type and number

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from .._dtypes import DType
 from .._program.arrays import Array
 from . import cuda, dlpack, mat, pytorch
@@ -33,6 +35,8 @@ def importer(kind: type) -> Importer | None:
 
 def is_on_gpu(obj: Any) -> bool:
     """For an object that has no `importer`. An array that is spread over several devices is not."""
+    if isinstance(obj, np.ndarray | np.generic):
+        return False
     with contextlib.suppress(BufferError):
         if (kind := dlpack.device_type(obj)) not in (None, dlpack.MANAGED):
             return kind == dlpack.CUDA

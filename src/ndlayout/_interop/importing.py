@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
-from .._core import DEVICE, derive, observe, scalar, variable
+from .._core import DEVICE
 from .._dtypes import NUMBERS, DType, NDArray
 from .._layout import Layout
-from .._layout.errors import warn
 from .._program import explain
-from .._program.arrays import NO_AXES, Array, array_type, borrowing, new
+from .._program.arrays import Array, array_type, borrowing, new, of_number
 from .._program.conversion import packed
+from .._program.recording import derive, observe
 from . import foreign
 
 _FLOAT32, _FITS_FLOAT32 = np.dtype(np.float32), (2.0**127).__gt__
@@ -19,22 +19,15 @@ _PYTHONS = {list, tuple, bytes, bytearray, memoryview}
 _FITS_INT64 = range(-(2**63), 2**63).__contains__
 
 
-def take(
-    obj: Any, dtype: DType | None, copy: bool | None = None, place: int | None = None
-) -> tuple[Array, bool]:
-    """`obj` as an Array, and whether that is a copy. Only Python numbers become `dtype`.
-
-    `place` is where the caller will put it, if the user has said.
-    """
-    if type(obj) is not np.ndarray:
-        if importer := foreign.importer(type(obj)):  # type: ignore[arg-type]
+def take(obj: Any, dtype: DType | None, copy: bool | None = None) -> tuple[Array, bool]:
+    """`obj` as an Array, and whether that is a copy. Only Python numbers become `dtype`."""
+    if (kind := obj.__class__) is not np.ndarray:
+        if importer := foreign.importer(kind):
             return importer(obj, dtype, copy), False
-        if (copy or copy is None) and (own := _number_dtype(obj, dtype)) is not None:
-            return derive(scalar, variable(obj), array_type(NO_AXES, own), 0), True
-        if type(obj) not in _PYTHONS and foreign.is_on_gpu(obj):
-            if place or (on_host := _copied_by_numpy(obj, copy, place is None)) is None:
-                return foreign.share_from_gpu(obj), False
-            obj = on_host
+        if (copy or copy is None) and (number_dtype := _number_dtype(obj, dtype)) is not None:
+            return of_number(obj, number_dtype), True
+        if kind not in _PYTHONS and foreign.is_on_gpu(obj):
+            return foreign.share_from_gpu(obj), False
         obj = to_ndarray(obj, dtype, None if copy else copy)
     if (shared := borrowing(obj)) is not None:
         return shared, False
@@ -44,6 +37,21 @@ def take(
             f"{obj.strides}, so it needs a copy, but copy=False; leave it out to allow one"
         )
     return native_copy(obj), True
+
+
+def destination(out: Any, name: str) -> Array | None:
+    """Memory to write to, as an Array. None for an ndarray that no layout describes."""
+    if isinstance(out, Array):
+        return out
+    if isinstance(out, np.ndarray):
+        return borrowing(out)
+    if not foreign.is_tensor(out.__class__):
+        raise TypeError(
+            f"{name} must be an Array, an ndarray or a tensor, not {out.__class__.__name__}"
+        )
+    if out.requires_grad:
+        raise ValueError(f"{name} needs grad, and autograd would not see the write; pass .detach()")
+    return take(out, None, False)[0]
 
 
 def readable(obj: Any) -> Any:
@@ -81,7 +89,7 @@ def to_ndarray(obj: Any, dtype: DType | None, copy: bool | None = None) -> NDArr
     NumPy refuses an integer that does not fit, which is kept. Floats are left for our own cast.
     """
     if isinstance(obj, memoryview):
-        return derive(np.asarray, variable(obj))
+        return derive(np.asarray, obj)
     if isinstance(obj, bytes | bytearray):
         return np.asarray(memoryview(obj))
     array = np.asarray(readable(obj), copy=copy)
@@ -93,32 +101,14 @@ def to_ndarray(obj: Any, dtype: DType | None, copy: bool | None = None) -> NDArr
     return array
 
 
-def _copied_by_numpy(obj: Any, copy: bool | None, warns: bool) -> NDArray | None:
-    """JAX's and Numba's GPU arrays give NumPy a copy. Programs rely on getting that from us too."""
-    if not hasattr(obj, "__array__") or (copy is not None and not copy):
-        return None
-    try:
-        values = np.asarray(obj)
-    except (TypeError, RuntimeError):
-        return None
-    if warns:
-        number = obj.__dlpack_device__()[1] if hasattr(obj, "__dlpack_device__") else 0
-        warn(
-            f"this {type(obj).__name__} is on a GPU, but gives its values to NumPy, so they are "
-            f"copied to the host; say which you want with nl.asarray(x, device='cuda:{number}') "
-            "or 'cpu'"
-        )
-    return values
-
-
 def _number_dtype(obj: Any, dtype: DType | None) -> DType | None:
     """What `to_ndarray` gives for a number, without a look at its value; else None."""
-    kind = type(obj)
-    if kind is float and dtype == _FLOAT32 and observe(_FITS_FLOAT32, derive(abs, variable(obj))):
+    kind = obj.__class__
+    if kind is float and dtype == _FLOAT32 and observe(_FITS_FLOAT32, derive(abs, obj)):
         return dtype  # which spares a pass
     if kind is float or (kind is complex and (dtype is None or dtype.kind in "cb")):
         return np.dtype(kind)
-    if kind is bool or (kind is int and (dtype is not None or observe(_FITS_INT64, variable(obj)))):
+    if kind is bool or (kind is int and (dtype is not None or observe(_FITS_INT64, obj))):
         return np.dtype(kind) if dtype is None else dtype
     return _dtypes.resolve(obj.dtype) if isinstance(obj, np.number | np.bool) else None
 

@@ -365,4 +365,4 @@ def _is_basic_entry(entry: object) -> bool:
     if entry is None or entry is Ellipsis or isinstance(entry, (slice, int)):
         return not isinstance(entry, bool)
     kind = getattr(getattr(entry, "dtype", None), "kind", "i")
-    return hasattr(entry, "__index__") and kind in "iu" and getattr(entry, "ndim", 0) == 0
+    return kind in "iu" and getattr(entry, "ndim", 0) == 0 and hasattr(entry, "__index__")

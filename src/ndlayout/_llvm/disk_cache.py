@@ -13,6 +13,7 @@ from .._platform import Folder, is_private, private_folder, user_cache_folder
 # has to look at only those.
 SHARE_BYTES = 2 << 20
 
+_SHARED_MODULES = "_caches", "_dtypes", "_expr", "_platform", "_settings"
 _DIGEST_BYTES = 16
 _DISK_BLOCK = 4096
 _OURS = r"[0-9a-f]{32}\.(kernel|cpu)(\.[0-9a-f]{16})?"  # an entry, or an unfinished one
@@ -49,19 +50,25 @@ def write(key: str, code: bytes, kind: str = "kernel") -> None:
 @cache
 def generator_version(for_gpu: bool = False) -> str:
     """Changes whenever the same description could give other code."""
-    package = os.path.dirname(os.path.dirname(__file__))
     llvmlite = importlib.util.find_spec("llvmlite")
     paths = [os.path.join(os.path.dirname(str(llvmlite and llvmlite.origin)), "_version.py")]
-    back_end = ["_cuda"] if for_gpu else ["_cpu", "_cpu/codegen", "_cpu/sampling"]
-    for folder in (os.path.join(package, name) for name in (*back_end, "_llvm")):
-        paths += [
-            os.path.join(folder, name) for name in sorted(os.listdir(folder)) if ".py" in name
-        ]
+    paths += generator_sources(for_gpu)
     sources = []
     for path in paths:
         with contextlib.suppress(FileNotFoundError), open(path, "rb", buffering=0) as file:
             sources.append(file.read())
     return _digest("", b"".join(sources)).hex()
+
+
+def generator_sources(for_gpu: bool) -> list[str]:
+    """The files of a back end and of the layers below it, which are all that it can import."""
+    package = os.path.dirname(os.path.dirname(__file__))
+    paths = [os.path.join(package, f"{name}.py") for name in _SHARED_MODULES]
+    for layer in "_cuda" if for_gpu else "_cpu", "_llvm", "_lower", "_layout":
+        for folder, inner, names in os.walk(os.path.join(package, layer)):
+            inner[:] = sorted(set(inner) - {"__pycache__"})
+            paths += [os.path.join(folder, name) for name in sorted(names) if ".py" in name]
+    return paths
 
 
 def _usual_folder() -> str:

@@ -1,5 +1,6 @@
 """What LLVM needs of the process: a deep stack, and no fork in the middle of its work."""
 
+import _thread
 import sys
 import threading
 from collections.abc import Callable
@@ -11,6 +12,8 @@ _T = TypeVar("_T")
 _STACK_BYTES = 8 << 20
 
 lock = threading.RLock()
+_starting = threading.RLock()  # the stack size of new threads is the whole process's
+_roomy = threading.local()
 _held_for_fork: list[Any] = []
 
 
@@ -25,17 +28,25 @@ def guarded(function: Callable[..., _T], *args: Any) -> _T:
         except BaseException as error:
             outcome.extend([None, error])
 
-    if threading.current_thread() is threading.main_thread():
+    def call_with_room(done: threading.Lock) -> None:
+        _roomy.thread = True
+        try:
+            call()
+        finally:
+            done.release()
+
+    # A finaliser can ask for a kernel anywhere, so no thread waits for another while it has a lock.
+    if hasattr(_roomy, "thread") or threading.get_ident() == threading.main_thread().ident:
         call()
     else:
-        thread = threading.Thread(target=call, name="ndlayout compiler")
-        with lock:
+        (done := threading.Lock()).acquire()
+        with _starting:
             usual = threading.stack_size(_STACK_BYTES)
             try:
-                thread.start()
+                _thread.start_new_thread(call_with_room, (done,))
             finally:
                 threading.stack_size(usual)
-        thread.join()
+        done.acquire()
     if outcome[1:]:
         raise outcome.pop()
     result: _T = outcome[0]
@@ -44,8 +55,9 @@ def guarded(function: Callable[..., _T], *args: Any) -> _T:
 
 def _before_fork() -> None:
     """Waits for our own work, and for any other user of llvmlite, such as numba."""
-    lock.acquire()
-    _held_for_fork.append(lock)
+    for ours in _starting, lock:
+        ours.acquire()
+        _held_for_fork.append(ours)
     library = getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None)
     if library is not None:
         library._lock._lock.acquire()

@@ -4,19 +4,20 @@ import marshal
 import sys
 from functools import cache
 
-from .._core import cpu_identity, getenv
+from .. import _settings
+from .._core import cpu_identity
 from . import disk_cache
 from .target import Costs, Memory, Target
 
 
 def target() -> Target:
     """This CPU, or the one that NDLAYOUT_CPU names."""
-    return _target(getenv(b"NDLAYOUT_CPU"))
+    return _target(_settings.current().cpu)
 
 
 def is_known() -> bool:
     """Whether `target` is quick."""
-    return "llvmlite.binding" in sys.modules or _stored(getenv(b"NDLAYOUT_CPU")) is not None
+    return "llvmlite.binding" in sys.modules or _stored(_settings.current().cpu) is not None
 
 
 @cache

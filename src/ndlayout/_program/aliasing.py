@@ -7,12 +7,13 @@ spares a pass that writes each element just where it reads it, as `x += y` does.
 from collections.abc import Sequence
 from typing import Any
 
-from .._core import READ_ONLY, ArrayType, distance, observe
+from .._core import READ_ONLY, ArrayType, distance
 from .._dtypes import size_of
 from .._expr import anchors, gathered
 from .._layout.derived import dense_layout
 from .arrays import ANY_MEMORY, Array, array_type, flat_type
 from .program import Builder, Pass, Program, View
+from .recording import observe
 
 _SET_ASIDE = "copy: a source overlaps the destination, so it is set aside first"
 
@@ -34,10 +35,15 @@ def overlaps(program: Program, inputs: Sequence[Any], outs: Sequence[Any]) -> Di
     return tuple(distances)
 
 
+def spans_overlap(first: Array, second: Array) -> bool:
+    return observe(distance, first, second) is not None
+
+
 def check_writable(destination: Array) -> None:
     if destination._flags & READ_ONLY:
         raise ValueError(
-            f"the destination, of shape {destination.shape}, is read-only; write to a copy"
+            f"the destination, of shape {destination.shape}, is read-only; write to its .copy(). "
+            "If it is a reshape of a blocked array, write to that array or its .flat"
         )
 
 

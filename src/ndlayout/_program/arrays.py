@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from .. import _core
-from .._core import DEVICE, READ_ONLY, ZEROED, ArrayType, Memory, derive
+from .._core import DEVICE, READ_ONLY, ZEROED, ArrayType, Memory
 from .._dtypes import DType, NDArray, bytes_for, is_from_ml_dtypes, is_packed, packing_of, resolve
 from .._layout import Layout, LayoutError
 from .._layout.axis import Offsets
@@ -19,11 +19,14 @@ from .._layout.form import lowest_offset
 from .._layout.layout import rebased, strided
 from .._platform import blank_pages
 from . import devices
+from .recording import derive, unrecorded
 
 if TYPE_CHECKING:
     from .._array.array import Array as Array
 else:
     Array = _core.ArrayBase  # the core makes instances only of its one subclass
+
+Operand: TypeAlias = tuple[Array, int, ArrayType]  # a view of an array, from that byte on
 
 BYTE = np.dtype(np.uint8)
 NO_AXES = Layout("C", ())
@@ -124,6 +127,16 @@ def borrowing(array: NDArray) -> Array | None:
     """The ndarray's own memory; None for a foreign byte order, packed or split items."""
     type = type_of(array.shape, array.strides, array.dtype)
     return type and derive(_core.view, array, -type.first, type, 0)
+
+
+def on_ndarray(array: NDArray, start: int, type: ArrayType) -> Array:
+    """`start` counts bytes from the ndarray's lowest address."""
+    unrecorded(lambda array: _core.view(_core.borrow(array), start, type, 0), array)  # it must fit
+    return derive(_core.view, array, lowest_offset(array.shape, array.strides) + start, type, 0)
+
+
+def of_number(number: Any, dtype: DType, flags: int = 0) -> Array:
+    return derive(_core.scalar, number, array_type(NO_AXES, dtype), flags)
 
 
 def host_double(array: Array) -> Array:

@@ -1,7 +1,7 @@
 """Copies: the Programs of one pass that loads, and perhaps casts."""
 
 from .. import _core
-from .._core import DEVICE, SCALAR, ArrayType, derive
+from .._core import DEVICE, SCALAR, ArrayType
 from .._dtypes import DType, NDArray, is_packed, resolve, size_of
 from .._expr import Expr, load
 from .._layout import Layout
@@ -9,6 +9,7 @@ from .._layout.derived import copy_layout, dense_layout
 from . import devices, explain
 from .arrays import BYTE, Array, array_type, borrowing, from_bytes, view
 from .program import Builder, Pass, Program, Role, cached
+from .recording import derive, spoil
 from .run import run
 
 
@@ -41,11 +42,20 @@ def moved(source: Array, place: int) -> Array:
 
 
 def values(source: Array) -> NDArray:
-    """A view; or if it is blocked a snapshot in C order, read-only because writes would be lost."""
+    """A view; or if it is blocked a snapshot in C order, read-only because writes would be lost.
+
+    During a recording it is in a box, to be handed to NumPy by `tail_call`.
+    """
     if not source._type.strided:
         explain.remark("copy: NumPy cannot view a blocked or packed array, so it gets a snapshot")
         return snapshot(source, readonly=True)
     return derive(_core.ndarray, source, 0, source._type)
+
+
+def read(source: Array) -> NDArray:
+    """`values`, for Python to look at."""
+    spoil()
+    return values(source)
 
 
 def snapshot(source: Array, readonly: bool = False) -> NDArray:

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, Protocol
 
-from .. import _core
-from .._core import ArrayType, getenv, observe, unrecorded
+from .. import _settings
+from .._core import ArrayType
 from .._expr import Expr, anchors, gathered, has_one_answer, loads, reductions, samples
 from .._layout import Layout
 from .._layout.errors import broadcast_shapes
@@ -19,10 +19,13 @@ from .._llvm import host
 from .._llvm.guard import guarded
 from .._llvm.target import whole_lines
 from .._lower import NoKernel
+from .._settings import Settings
 from . import devices
-from .arrays import NO_AXES, flat_type
-from .numpy_backend import Interpreter, Operand
+from .arrays import NO_AXES, Operand
+from .launching import Launcher
+from .numpy_backend import Interpreter
 from .program import Pass, Program, cached
+from .recording import observe, unrecorded
 
 # From this many elements a kernel pays at once. An element of 8 bytes counts twice.
 SMALL = 1 << 14
@@ -40,7 +43,7 @@ class Runner(Protocol):
 
 class Engine:
     def __init__(
-        self, outputs: tuple[Expr, ...], settings: int, place: int, *types: ArrayType
+        self, outputs: tuple[Expr, ...], settings: Settings, place: int, *types: ArrayType
     ) -> None:
         self.outputs, self.settings, self.types = outputs, settings, types
         reduces, exact, weight = _traits(outputs)
@@ -67,7 +70,7 @@ class Engine:
         if place:
             self.current = _on_gpu(outputs, layouts, place)
         elif chosen == "numpy":
-            self.current = self._interpreter("NDLAYOUT_ENGINE says so")
+            self.current = self._interpreter("the engine is set to numpy")
         elif work and samples(outputs):  # its work depends on frames of any size
             self._compile()
         elif not work or (chosen == "auto" and self.small):
@@ -117,7 +120,7 @@ class Engine:
 
     def _compile(self) -> None:
         try:
-            self.current = self._plan().loaded()
+            self.current = Launcher(self._plan().loaded())
             _compiled(self.outputs, self.settings)[:] = [None]
         except NoKernel as refusal:
             self.current = self._interpreter(str(refusal))
@@ -125,9 +128,8 @@ class Engine:
 
 
 def setting() -> str:
-    _core.settings()  # a guard
-    name = getenv(b"NDLAYOUT_ENGINE") or "auto"
-    if name not in ("auto", "jit", "numpy"):
+    name = _settings.current().engine or "auto"
+    if name not in _settings.ENGINES:
         raise ValueError(f"NDLAYOUT_ENGINE must be auto, jit or numpy, not {name!r}")
     return name
 
@@ -140,10 +142,10 @@ def layouts_of(outputs: tuple[Expr, ...], types: Sequence[ArrayType]) -> list[La
     return layouts
 
 
-def _planned(outputs: tuple[Expr, ...], settings: int, *layouts: Layout) -> Runner:
+def _planned(outputs: tuple[Expr, ...], settings: Settings, *layouts: Layout) -> Any:
     from .._cpu.launch import Compiled
 
-    return Compiled(outputs, layouts, flat_type)
+    return Compiled(outputs, layouts)
 
 
 def rows_runner(program: Program, passes: Sequence[Pass]) -> Any:
@@ -162,17 +164,17 @@ def rows_runner(program: Program, passes: Sequence[Pass]) -> Any:
         ]
         slabs.append(SlabPass(outputs, layouts_of(outputs, [view.type for view in views]), places))
     assert passes[0].rows
-    return guarded(CompiledRows, slabs, passes[0].rows.counts, flat_type)
+    return Launcher(guarded(CompiledRows, slabs, passes[0].rows.counts))
 
 
 def _on_gpu(outputs: tuple[Expr, ...], layouts: Sequence[Layout], place: int) -> Runner:
     from .._cuda.launch import Compiled
 
-    return Compiled(outputs, layouts, devices.gpu(place))
+    return Launcher(Compiled(outputs, layouts, devices.gpu(place)))
 
 
 @lru_cache(maxsize=512)
-def _compiled(outputs: tuple[Expr, ...], settings: int) -> list[None]:
+def _compiled(outputs: tuple[Expr, ...], settings: Settings) -> list[None]:
     """Not empty once these have had a kernel. The first large call compiles at once."""
     return []
 

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .. import _core
-from .._core import ArrayType, alignment_offset, constant, derive, observe
+from .. import _caches, _core
+from .._core import ArrayType, alignment_offset
 from .._dtypes import (
     DType,
     NDArray,
@@ -29,9 +29,9 @@ from .._layout.axis import Offsets
 from .._layout.derived import paddings
 from .._layout.errors import Shape
 from .._layout.slabs import SLAB, Box, slabs
-from .arrays import ANY_MEMORY, Array, placed, put, span_type, take
+from .arrays import ANY_MEMORY, Operand, placed, put, span_type, take
+from .recording import constant, derive, observe
 
-Operand: TypeAlias = tuple[Array, int, ArrayType]  # a view of an array, from that byte on
 _Call: TypeAlias = Callable[..., Any]  # calls its first argument with the others
 
 # `quiet().run(f)` calls f without floating-point warnings, in a tenth of the time of `np.errstate`.
@@ -264,12 +264,17 @@ def _write(call: _Call, operand: Operand, values: Any) -> None:
 
 def _offsets(type: ArrayType) -> Offsets:
     """A tape looks them up, for they are too large for every tape to keep."""
-    return derive(_kept_offsets if type.size <= SLAB // 4 else _kept_offsets.__wrapped__, type)
+    return derive(_kept_offsets if type.size <= SLAB // 4 else _new_offsets, type)
 
 
-@lru_cache(maxsize=64)
-def _kept_offsets(type: ArrayType) -> Offsets:
+def _new_offsets(type: ArrayType) -> Offsets:
     return index_maths.offsets(type.layout._form)
+
+
+@_caches.budgeted(64)
+def _kept_offsets(type: ArrayType) -> Offsets:
+    _caches.charge(8 * type.size)
+    return _new_offsets(type)
 
 
 # Expressions

@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias, TypeVar, final
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, final
 
-from .._core import ArrayType, static_classes, unrecorded
+from .. import _caches
+from .._core import ArrayType, static_classes
 from .._dtypes import DType
 from .._expr import Expr, assignments, cast, load
 from .._layout import Layout
 from .._layout.derived import padding_of
 from .._layout.layout import describe
 from .arrays import NO_AXES, array_type, from_bytes, placed
+from .recording import unrecorded
 
 _T = TypeVar("_T")
+_PASS_BYTES = 1024  # about what a pass and its views take
 Role: TypeAlias = Literal["argument", "scalar", "constant", "temporary", "local", "result", "out"]
 
 
@@ -74,6 +77,8 @@ class Program:
 
     def __init__(self, slots: Sequence[Slot], passes: Sequence[Pass], results: Sequence[int]):
         self.slots, self.passes, self.results = tuple(slots), tuple(passes), tuple(results)
+        constants = sum([slot.type.nbytes for slot in slots if slot.role == "constant"])
+        _caches.charge(constants + _PASS_BYTES * len(passes))
 
     def __repr__(self) -> str:
         def named(view: View) -> str:
@@ -100,13 +105,23 @@ def spelt(type: ArrayType) -> str:
     return f"{type.dtype} {describe(type.layout)} {type.shape}"
 
 
+@_caches.budgeted(4096)
 def cached(build: Callable[..., _T], *key: Any) -> _T:
     """The one cache: for the steps of traces, for Programs, and for who runs a pass."""
     return unrecorded(build, *key)
 
 
-if not TYPE_CHECKING:  # the decorator would hide the result's type
-    cached = lru_cache(maxsize=4096)(cached)
+def cached_for_layouts(build: Callable[..., _T], *key: Any) -> _T:
+    """For a key with the user's `layout=`. Equal layouts can differ in name and alignments."""
+    entries = [entry for part in key for entry in (part if type(part) is tuple else [part])]
+    if Layout not in map(type, entries):
+        return cached(build, *key)
+    identities = tuple([id(entry) for entry in entries if type(entry) is Layout])
+    return cached(_ignoring, identities, build, *key)  # type: ignore[no-any-return]
+
+
+def _ignoring(identities: object, build: Callable[..., _T], *key: Any) -> _T:
+    return build(*key)
 
 
 class Builder:

@@ -1,13 +1,13 @@
 """Functions whose repeated calls the core replays, without entering Python.
 
-Such a function may depend only on its signature, and on what it learns through `observe`. It has
-effects only through `derive`. docs/architecture.md says more.
+While one is recorded, its number and ndarray operands are in boxes, so ask for `x.__class__` and
+not `type(x)`. All that is here is safe to use anywhere. docs/architecture.md says more.
 """
 
 import copyreg
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodDescriptorType
 from typing import Any, TypeVar, cast
 
@@ -15,7 +15,9 @@ import numpy as np
 
 from .._core import Replayed, static_classes
 from .._layout import Layout
+from .recording import commit, conclude, derive, observe, spoil
 
+_T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 static_classes.update([Layout, np.ufunc, type(np.sum), MethodDescriptorType])
@@ -29,6 +31,33 @@ def replayed(function: _F, numbers: int = 0) -> _F:
 def replayed_with_numbers(*positions: int) -> Callable[[_F], _F]:
     """Numbers in these arguments, by default in all, are operands: another value is no miss."""
     return functools.partial(replayed, numbers=sum(1 << n for n in positions) or -1)
+
+
+def answer(question: Callable[[Any], _T], number: Any) -> _T:
+    """What a function says of a number that may be in a box. A replay must get the same answer."""
+    return observe(question, number)
+
+
+def tail_call(
+    function: Callable[..., Any],
+    *args: Any,
+    then: Sequence[tuple[Any, ...]] = (),
+    writes: bool = False,
+) -> Any:
+    """A call's last work, which every replay repeats on real objects, so it may depend on values.
+
+    Each entry of `then` is a function of the result so far, and its further arguments.
+    """
+    if writes:
+        commit()
+    for following, *more in then:
+        function, args = following, (derive(function, *args), *more)
+    return conclude(function, *args)
+
+
+def without_replay() -> None:
+    """The rest of this call may do anything. If it has boxes, it starts again without them."""
+    spoil()
 
 
 def _pickled(function: Any) -> Any:

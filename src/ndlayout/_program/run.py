@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from .. import _core
-from .._core import DEVICE, commit, constant, derive, recording, settings, variable
-from .._dtypes import NUMBERS
+from .. import _core, _settings
+from .._core import DEVICE
 from .._llvm import host
 from .._llvm.guard import guarded
 from .._lower import NoKernel
@@ -16,14 +15,10 @@ from .aliasing import Distances, lengths, overlaps, protected
 from .arrays import Array, new
 from .engines import Engine, rows_runner, setting
 from .program import Pass, Program, Refusal, Slot, cached
+from .recording import commit, constant, derive
 from .replay import replayed_with_numbers
 
 _Group = tuple[Sequence[Pass], Any]  # passes and the runner of their rows, or one pass and None
-
-
-def run(program: Program, inputs: Sequence[Any], outs: Sequence[Any] = ()) -> list[Array]:
-    """`inputs` are Arrays, and numbers that have been through `variable`."""
-    return run_once(program, inputs, outs) if recording() else _replayed(program, inputs, outs)
 
 
 def bound(slot: Slot, inputs: Sequence[Any], outs: Sequence[Any], place: int = 0) -> Array:
@@ -37,21 +32,16 @@ def bound(slot: Slot, inputs: Sequence[Any], outs: Sequence[Any], place: int = 0
     return constant(value) if role == "constant" else new(type, value | place)
 
 
-@replayed_with_numbers()
-def _replayed(program: Program, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Array]:
-    """For callers that cannot be replayed as a whole."""
-    return run_once(program, [variable(x) if type(x) in NUMBERS else x for x in inputs], outs)
-
-
-def run_once(program: Program, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Array]:
+def run_once(program: Program, inputs: Sequence[Any], outs: Sequence[Any] = ()) -> list[Array]:
+    """`inputs` are Arrays and numbers."""
     place = _place(program, inputs, outs)
     distances = overlaps(program, inputs, outs) if outs else ()
     if distances:
         program = cached(protected, program, distances, lengths(program, inputs))
-    stamp, steps, work = settings(), explain.steps.get(), list[tuple[Any, ...]]()
+    settings, steps, work = _settings.current(), explain.steps.get(), list[tuple[Any, ...]]()
     groups = _singly(program.passes)
     if len(groups) > 1 and not place:
-        program, groups = cached(_in_rows, program, distances, stamp) or (program, groups)
+        program, groups = cached(_in_rows, program, distances, settings) or (program, groups)
     arrays = [bound(slot, inputs, outs, place) for slot in program.slots]
     if place:
         arrays = [_within_reach(array, place) for array in arrays]
@@ -63,7 +53,7 @@ def run_once(program: Program, inputs: Sequence[Any], outs: Sequence[Any]) -> li
             else:
                 operands = [(arrays[slot], start, type) for slot, start, type, _ in step.views]
                 types = [view.type for view in step.views]
-                runner = cached(Engine, step.outputs, stamp, place, *types).runner(
+                runner = cached(Engine, step.outputs, settings, place, *types).runner(
                     steps is not None
                 )
             work.append((passes, operands, runner, runner.bind(operands)))
@@ -82,8 +72,12 @@ def run_once(program: Program, inputs: Sequence[Any], outs: Sequence[Any]) -> li
     return [arrays[slot] for slot in program.results]
 
 
+# With tapes of its own, for callers that have none.
+run = replayed_with_numbers()(run_once)
+
+
 def _in_rows(
-    program: Program, distances: Distances, settings: int
+    program: Program, distances: Distances, settings: _settings.Settings
 ) -> tuple[Program, list[_Group]] | None:
     if not any(role == "temporary" for role, _, _ in program.slots) or setting() == "numpy":
         return None

@@ -128,12 +128,6 @@ def check_output(output: Output) -> None:
         output.parameters()
 
 
-def quantised_dtype(zero_point: Any) -> str:
-    """That of the zero point, as in ONNX. A Python number has none."""
-    name = name_of(np.asarray(zero_point).dtype)
-    return name if name in QUANTISED else "int8"
-
-
 def numbers(name: str, given: Any) -> Numbers:
     try:
         if type(given) in (int, float):

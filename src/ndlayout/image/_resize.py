@@ -20,7 +20,7 @@ from .._layout.derived import dense_layout
 from .._layout.errors import IntsLike
 from .._layout.layout import resolve
 from .._program.arrays import array_type
-from .._program.program import Builder, Program, View, cached, part
+from .._program.program import Builder, Program, View, cached, cached_for_layouts, part
 from .._program.run import run
 from ._filters import ANTIALIASED, FIXED, check_resample
 from ._fits import as_size
@@ -72,7 +72,9 @@ def resize(
         return compute(_resized, (array,), out, layout, method=method)
     outs, target = destinations(out, layout)
     (result,) = run(
-        cached(_program, array._type, method, target[0] if outs else target), [array], outs
+        cached_for_layouts(_program, array._type, method, target[0] if outs else target),
+        [array],
+        outs,
     )
     return result if out is None else out  # type: ignore[return-value]
 

@@ -10,6 +10,7 @@ from .._array.assignment import asarray
 from .._core import DEVICE, ArrayType
 from .._dtypes import DType, DTypeLike, NDArray
 from .._functions.joining import concat
+from .._functions.quantization import default_dtype
 from .._graph.calls import (
     Out,
     Symbolic,
@@ -23,13 +24,13 @@ from .._graph.values import Value, table
 from .._layout import Layout, LayoutLike
 from .._layout.errors import IntsLike
 from .._program.arrays import ANY_MEMORY, array_type, flat_type, new
-from .._program.program import Program, cached
+from .._program.program import Program, cached_for_layouts
 from .._program.run import run, run_once
 from ._colours import check_order
 from ._fits import Side, boxes_of, check_boxes, checked_inverse, geometry_of, matrices_of
 from ._formats import ORDERS, Size
 from ._frames import check_are_frames, take_frame
-from ._levels import Output, quantised_dtype
+from ._levels import Output
 from ._pixels import Planes
 from ._programs import Converted, Sampled, program_of, writable
 from ._records import records, sampled, traced_records
@@ -145,7 +146,9 @@ def to_tensor(
         # A mix of sizes seldom comes again, and would only fill the caches.
         mixed = len(frames) > 1 and len(set(frames)) > 1
         program, words = (
-            _prepared(*key, given) if mixed or given is not None else cached(_prepared, *key, None)
+            _prepared(*key, given)
+            if mixed or given is not None
+            else cached_for_layouts(_prepared, *key, None)
         )
         (tensor,) = (run_once if mixed else run)(program, [*arrays, *words], outs)
     except (ValueError, TypeError) as error:
@@ -178,7 +181,7 @@ def _check_keywords(keywords: Mapping[str, Any]) -> None:
 
 def _dtype_of(dtype: DTypeLike | None, out: Out, quantize: Any) -> DType:
     is_pair = isinstance(quantize, (tuple, list)) and len(quantize) == 2
-    default = quantised_dtype(quantize[1]) if is_pair else "float32"
+    default = default_dtype(quantize[1]) if is_pair else "float32"
     return result_dtype("to_tensor", dtype, out, default)
 
 
@@ -202,7 +205,7 @@ def _prepared(
         tables += [] if words is None else [words]
         sizes |= its_sizes
     size = _one_size(sizes, settings)
-    program = cached(program_of, tuple(parts), settings.output, size, layout, out)
+    program = cached_for_layouts(program_of, tuple(parts), settings.output, size, layout, out)
     return program, [asarray(np.concatenate(tables) if tables[1:] else tables[0])] if tables else []
 
 
