@@ -16,6 +16,7 @@ LLAMA = Path(sys.prefix, "llama")
 # Otherwise bitsandbytes and transformers may download compiled code.
 sys.modules["kernels"], os.environ["USE_HUB_KERNELS"] = None, "0"
 sys.path.append(str(Path(sys.prefix, "tools")))  # gptqmodel, mlx, peft and the like
+os.environ["GPTQMODEL_CPU_WORKERS"] = "2"  # on two cores its default is less than it needs
 
 
 def llama(program, *arguments):
