@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import re
-import runpy
 import tracemalloc
 from pathlib import Path
 from xml.etree import ElementTree
@@ -19,7 +18,6 @@ from PIL import Image
 import ndlayout as nl
 from tests.support import oracle
 from tests.support.command import run
-from tests.support.process import ROOT
 from tests.support.systems import WINDOWS, needs_links
 
 
@@ -49,36 +47,6 @@ def layers(count=4, broken=lambda values: values, dtype="i1"):
         values = broken(values) if number == 2 else values
         stored = np.rint(values / 0.04).clip(-128, 127) if dtype == "i1" else values
         oracle.pack(stored.astype(dtype), "aBcd16b").tofile(f"device/l{number}.bin")
-
-
-@pytest.mark.network
-@pytest.mark.parametrize(
-    ("fault", "layer"),
-    [
-        (None, None),
-        ("scale", "layer1.1.conv2"),
-        ("block", "layer2.1.conv1"),
-        ("saturation", "layer4.0.conv1"),
-    ],
-)
-def test_the_broken_layer_of_resnet18_is_found(fault, layer):
-    runpy.run_path(ROOT / "examples" / "bring_up.py")["write_dumps"](Path(), fault, layer, size=64)
-    report = compared("--guess --scales scales.json --min-sqnr 15", int(bool(fault)))
-    rows, first = report["tensors"], report["first_failure"]
-    assert len(rows) == 23 and (first and first[3:]) == (layer and layer.replace(".", "_"))
-    for name, row in rows.items():
-        read_as, shape = row["read_as"], row["shapes"][1]
-        vendors = nl.Layout("rknn:NC1HWC2,c2=16" if len(shape) == 4 else "C", shape)
-        assert read_as["dtype"] == "int8" and nl.Layout(read_as["format"], shape).same_mapping(
-            vendors
-        ), name
-    if fault == "scale":
-        assert "would fit" in rows[first]["notes"][0] and rows[first]["cosine"] > 0.99
-    elif fault:
-        assert (rows[first]["saturated"] > rows[first]["size"] / 200) == (fault == "saturation")
-    if fault == "block":  # a cosine sees this one, and needs no declared scales
-        output = run("compare device golden --guess --min-cosine 0.98", 1).stdout
-        assert output.splitlines()[-1].startswith(f"The first to fail is {first!r}")
 
 
 def test_names_pair_across_formats_and_mangling():
@@ -140,14 +108,15 @@ def test_each_row_has_numpys_figures():
     lines = run("compare device golden.npz --from nhwc --from-dtype i8 --scales s.json", 1).stdout
     values = (codes - 20.0) * 0.01
     error, norm = values - X, np.linalg.norm
-    assert lines.splitlines()[2].split() == [
+    *figures, _, at, _, unit, result = lines.splitlines()[2].split()
+    assert (at, unit, result) == ("at", "dB", "FAIL")
+    assert figures == [
         "a",
         f"{np.vdot(values, X) / norm(values) / norm(X):.6f}",
         f"{20 * np.log10(norm(X) / norm(error)):.1f}",
         f"{np.sqrt(np.mean(error**2)):.3g}",
         f"{abs(error).max():.3g}",
         f"{np.mean(abs(error) > 0.01):.2%}",
-        "FAIL",
     ]
     assert lines.splitlines()[3].split() == ["fc", "1.000000", "inf", "0", "0", "0.00%", "ok"]
 
@@ -158,7 +127,7 @@ def test_a_minimum_replaces_only_the_default_tolerances():
     np.savez("b.npz", **dict.fromkeys(["fine", "noisy", "doubled", "zero", "nan"], X))
     for options, passed in {
         "": [],
-        "--min-cosine 0.99": ["fine", "doubled"],
+        "--min-cosine 0.99": ["fine"],
         "--min-sqnr 10": ["fine", "noisy"],
         "--min-cosine 0.9 --atol 0.1": ["fine"],
     }.items():
@@ -205,7 +174,7 @@ def test_guessing_does_not_explain_a_fault_away(broken, dtype, note):
 
 def test_guessing_follows_each_dump():
     pixels = np.random.default_rng(0).integers(0, 256, (8, 9, 3), np.uint8)
-    Image.fromarray(pixels[..., ::-1]).save("device/0.png")
+    Image.fromarray(pixels).save("device/0.png")
     np.save("golden/0.npy", ((pixels - [120, 110, 100]) / [58, 57, 60]).transpose(2, 0, 1)[None])
     oracle.pack(X.astype(">f2"), "acdb").tofile("device/1.bin")
     np.savetxt("device/2.txt", oracle.pack(np.rint(X * 30), "aBcd8b").ravel(), "%d")
@@ -262,15 +231,16 @@ def test_whole_numbers_in_text_are_codes(style, dtype, zero_point):
     run(f"compare device/b.txt golden/b.npy --from nChw16c --scale 0.04 --zero-point {zero_point}")
 
 
-def test_scales_are_only_for_one_quantised_side():
+def test_scales_are_only_for_quantised_sides():
     Path("s.json").write_text('{"l0": 0.04, "l2": 0.04}')
     layers(3, lambda x: x * 2, "f2")
     rows = compared("--guess --scales s.json", 1)["tensors"]
     assert (rows["l0"]["notes"], rows["l2"]["passed"]) == ([], False)
     layers(3, lambda x: x + 0.4)
     rows = compared("--guess --scales s.json", 1)["tensors"]
-    notes = [[], ["not in --scales"], ["its zero point is 0, but 10 would fit"]]
+    notes = [[], ["not in the scales"], ["its zero point is 0, but 10 would fit"]]
     assert [row["notes"] for row in rows.values()] == notes
+    assert [row["passed"] for row in rows.values()] == [True, False, False]
     compared("--from-dtype i8 --scales s.json", 0, "device device")
 
 
@@ -279,6 +249,90 @@ def test_swapped_channels_between_two_floats_are_a_fault():
     X[:, 2::-1].tofile("device/input.bin")
     assert "as BGR is for RGB" in compared("--guess", 1)["tensors"]["input"]["notes"][0]
     compared("--guess --reorder 1:2,1,0")
+
+
+def test_swapped_channels_of_a_quantised_picture_are_a_fault_too():
+    np.save("golden/input.npy", X[:, :3])
+    np.rint(X[:, 2::-1] / 0.04).astype("i1").tofile("device/input.bin")
+    compared("--guess", 1)
+    compared("--guess --reorder 1:2,1,0")
+
+
+def test_one_transposed_layer_is_no_layout():
+    for number in range(3):
+        np.save(f"golden/l{number}.npy", values := normal(1, 32, 6, 6, seed=number))
+        oracle.pack(values.mT if number == 0 else values, "aBcd16b").tofile(f"device/l{number}.bin")
+    rows = compared("--guess", 1)["tensors"]
+    assert [row["passed"] for row in rows.values()] == [False, True, True]
+    assert "axes are swapped" in rows["l0"]["failure"]
+
+
+@pytest.mark.parametrize("broken", [0, 1])
+def test_a_badly_broken_dump_keeps_the_dtype_of_the_others(broken):
+    for number in range(3):
+        values = (normal(1, 32, 12, 12, seed=number).cumsum(3) / 2.5).clip(0)
+        np.save(f"golden/l{number}.npy", values)
+        values += (number == broken) * 0.9 * values.std() * normal(*values.shape, seed=9)
+        codes = np.rint(values / 0.02 - 128).clip(-128, 127).astype("i1")
+        oracle.pack(codes, "aBcd16b").tofile(f"device/l{number}.bin")
+    rows = compared("--guess --min-cosine 0.99", 1)["tensors"].values()
+    assert [row["read_as"]["dtype"] for row in rows] == ["int8"] * 3
+    assert [row["passed"] for row in rows] == [number != broken for number in range(3)]
+
+
+def test_a_fitted_scale_is_said_to_be_unchecked():
+    layers(2)
+    assert "The size of 2 tensors is unchecked" in run("compare device golden --guess").stdout
+
+
+@pytest.mark.parametrize("extension", ["npy", "txt"])
+def test_two_sets_of_codes_hide_nothing_behind_their_zero_point(extension):
+    a, b = (np.rint(normal(4000, seed=seed).clip(0) * 12) for seed in (0, 1))
+    for folder, steps in ("device", a), ("golden", b):
+        save = np.save if extension == "npy" else np.savetxt
+        save(f"{folder}/relu.{extension}", (steps - 128).astype("i1"))
+    Path("s.json").write_text('{"relu": {"scale": 0.02, "zero_point": -128}, "typo": 1}')
+    report = compared("--scales s.json --min-cosine 0.99", 1)
+    expected = a @ b / np.linalg.norm(a) / np.linalg.norm(b)
+    assert report["tensors"]["relu"]["cosine"] == pytest.approx(expected) and expected < 0.35
+    assert report["unused_scales"] == ["typo"]
+    assert "not compared: 'typo'" in run("compare device golden --scales s.json", 1).stdout
+    for options in "--min-cosine 0.5", "--min-sqnr 3":
+        assert abs(compared(options, 1)["tensors"]["relu"]["cosine"]) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("names", "first"),
+    [
+        (["stem", "block", "head"], None),
+        (["conv1", "pool2", "fc3"], None),
+        (["1_stem", "2_block", "10_head"], "1_stem"),
+        (["out8", "out9", "out10"], "out8"),
+    ],
+)
+def test_only_a_known_order_has_a_first_to_fail(names, first):
+    for name in names:
+        np.save(f"device/{name}.npy", -X)
+        np.save(f"golden/{name}.npy", X)
+    report, output = compared("", 1), run("compare device golden", 1).stdout
+    assert (report["first_failure"], report["ordered"]) == (first, bool(first))
+    assert ("first to fail" in output) == ("largest drop" in output) == bool(first)
+    if not first:
+        assert "No order of the layers is known" in output
+        assert "start each name" in run("compare device golden --allow-noise", 2).stderr
+
+
+def test_the_library_gives_what_the_command_does():
+    golden = {"stem": X, "block/relu:0": X.clip(0), "head": X[0, 0], "fused": X}
+    device = {"stem": np.rint(X / 0.04).astype("i1"), "block_relu": X, "head": 9 * X[0, 0]}
+    np.savez("a.npz", **device)
+    np.savez("b.npz", **golden)
+    Path("s.json").write_text('{"stem": 0.04}')
+    options = "--scales s.json --min-cosine 0.99"
+    for scales in "s.json", {"stem": np.float64(0.04)}:
+        report = nl.compare(device, golden, scales=scales, min_cosine=0.99)
+        assert report.to_dict() == compared(options, 1, "a.npz b.npz")
+        assert f"{report}\n" == run(f"compare a.npz b.npz {options}", 1).stdout
 
 
 def test_dumps_of_another_size_point_to_guessing():
@@ -339,7 +393,12 @@ def test_model_folders_are_compared_by_their_weights():
     for side in "device", "golden":
         Path(side, "config.json").write_text("{}")
         Path(side, "merges.txt").write_text("a b")
-    assert sorted(compared("--min-sqnr 40")["tensors"]) == sorted(tensors)
+    rows = compared("--min-sqnr 40")["tensors"]
+    assert sorted(rows) == sorted(tensors)
+    # A block of 32 values has 34 bytes.
+    weight = {"scheme": "gguf:Q8_0", "nbytes": 32 * 34, "bits": 8.5}
+    assert rows["up.weight"]["weights"] == [weight, None]
+    assert re.search(r"ok +gguf:Q8_0 +1,088 +8.50", run("compare device golden --atol 1").stdout)
 
 
 def test_text_on_either_side_takes_the_others_shape():

@@ -159,7 +159,59 @@ def test_dicts_are_compared_by_name():
     assert not nl.compare({}, {"w": 1})
 
 
+def test_one_tensor_is_counted_as_one():
+    assert repr(nl.compare({"w": [1]}, {"w": [1]})).startswith("Equal: the one tensor is the same")
+    assert repr(nl.compare({"w": [1]}, {"w": [2]})).startswith("Different: 1 of 1 tensor\n")
+
+
+@pytest.mark.parametrize(
+    ("gain", "passes"), [(1e3, False), (1e-3, False), (1.2, False), (1.1, True)]
+)
+def test_a_least_cosine_also_bounds_the_size(gain, passes):
+    report = nl.compare({"x": gain * normal(99)}, {"x": normal(99)}, min_cosine=0.99)
+    assert (bool(report), report.equal) == (passes, False)
+    assert report["x"].gain == pytest.approx(gain)
+
+
+def test_a_scale_is_for_both_quantised_sides():
+    a, b = np.int8([-128, -100, -128]), np.int8([-100, -128, -127])
+    report = nl.compare(a, b, scale=0.5, zero_point=-128)
+    assert (report.cosine, report.max_error, report.mismatches) == (0, 14, 3)
+    x, y = a - b.mean(), b - b.mean()
+    assert nl.compare(a, b).cosine == pytest.approx(x @ y / np.linalg.norm(x) / np.linalg.norm(y))
+
+
+@pytest.mark.parametrize(
+    ("scheme", "shape"),
+    [
+        ("gguf:Q4_0", (96, 256)),
+        ("gguf:Q8_0", (3, 8, 64)),
+        ("gguf:Q8_0", (64,)),
+        ("bnb:nf4", (9, 40)),
+    ],
+)
+def test_a_weight_compares_as_its_decoded_values(scheme, shape, monkeypatch):
+    monkeypatch.setattr(slabs, "SLAB", 256)
+    weight = nl.weights.encode(x := np.asfortranarray(normal(*shape)), scheme)
+    error = np.asarray(weight.decode(), np.float64) - x
+    for report in nl.compare(weight, x), nl.compare({"w": x}, {"w": weight})["w"]:
+        assert report.max_error == abs(error).max()
+        assert report.rmse == pytest.approx(np.sqrt(np.mean(error**2)))
+
+
+def test_a_weight_is_decoded_a_slab_at_a_time(monkeypatch):
+    weight, shapes = nl.weights.encode(x := normal(1024, 512), "gguf:Q4_0"), []
+    decode = type(weight)._decoded
+    monkeypatch.setattr(
+        type(weight), "_decoded", lambda w, *args: shapes.append(args[1]) or decode(w, *args)
+    )
+    assert nl.compare(weight, x, atol=1)
+    assert {*shapes} == {(128, 512)} and len(shapes) == 8
+
+
 def test_refusals():
+    with pytest.raises(TypeError, match="are for dicts"):
+        nl.compare([1], [1], min_cosine=0.9)
     with pytest.raises(TypeError, match="a dict with a list"):
         nl.compare({}, [1])
     for value in -1, NAN, INF:
@@ -237,3 +289,13 @@ def test_results_pickled_by_version_0_1_0_open():
     assert reports["w"].guess.layout == guesses[0].layout == nl.Layout("ba", (6, 20))
     assert "118 of 120 elements" in repr(reports)
     assert pickle.loads(pickle.dumps(reports)) == reports
+    assert not reports and reports.first_failure is None
+
+
+def test_a_pickled_report_of_rows_opens():
+    report = pickle.loads((Path(__file__).parents[1] / "data" / "reports-v2.pickle").read_bytes())
+    assert [row.passed for row in report.rows] == [True, False]
+    assert report.first_failure is report.largest_drop is report.rows[1]
+    assert (report.rows[1].worst_channel.position, report.rows[0].weights[0].bits) == (3, 8.5)
+    assert "channel 3 is 2 times" in repr(report)
+    assert pickle.loads(pickle.dumps(report)) == report

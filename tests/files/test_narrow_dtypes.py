@@ -207,7 +207,6 @@ def test_a_scale_is_for_the_one_chosen_tensor():
         ("convert q.npy out.npy --scale 1 --dtype e4m3", "convert twice"),
         ("convert real.npy out.npy --scale 1", "needs a quantised --dtype"),
         ("convert real.npy out.npy --scale 1 --from-dtype u32 --dtype i8", "not uint32"),
-        ("compare q.npy q.npy --scale 1", "both are"),
         ("compare real.npy real.npy --scale 1", "neither is"),
     ],
 )

@@ -64,7 +64,8 @@ def test_a_part_that_would_change_the_values_is_missed(scheme, part, config):
 def test_what_is_not_supported_is_named_and_still_compared(parts, message):
     checkpoint(parts, compressed())
     assert message in run(f"convert {IN} {OUT} --decode", 2).stderr
-    assert "as they are stored" in run(f"compare {IN} {IN}").stderr
+    assert "--stored" in run(f"compare {IN} {IN}", 2).stderr
+    run(f"compare {IN} {IN} --stored")
 
 
 def test_bytes_that_are_declared_as_another_dtype():

@@ -1,10 +1,7 @@
 """The options of `compare` for what a layout and a dtype cannot say of a dump."""
 
-import json
 import re
 from collections.abc import Iterable
-from pathlib import Path
-from types import NoneType
 from typing import Any, NamedTuple, Self
 
 import click
@@ -13,7 +10,6 @@ import numpy as np
 from .._array.array import Array
 from .._compare.inputs import Affine
 from .._dtypes import DType, NDArray, is_floating, is_integer, limits_of
-from .._files.errors import naming_file, quoted
 from .._files.scaling import Scale, is_quantised
 from .._guess.items import byteswapped
 from .._guess.reindexing import Reindexing
@@ -110,40 +106,6 @@ class Adjustments(NamedTuple):
                 zeros = scale.zero_point
                 words += ["--zero-point", _listed(zeros.flat[: zeros.size if np.ptp(zeros) else 1])]
         return words
-
-
-def read_scales(path: Path) -> dict[str, Scale]:
-    """A JSON object with a number, or the arguments of `dequantize`, for each name."""
-    with naming_file(path):
-        try:
-            table = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"it is not JSON: {error}") from None
-        if not isinstance(table, dict) or not table:
-            raise ValueError('it must give each name a scale, as in {"conv1": 0.04}')
-        return {name: _scale(name, said) for name, said in table.items()}
-
-
-def _scale(name: str, said: Any) -> Scale:
-    said = said if isinstance(said, dict) else {"scale": said}
-    scale, zero_point, axis, block_size = map(said.get, Scale._fields)
-    zero_point = 0 if zero_point is None else zero_point
-    if (
-        said.keys() - {*Scale._fields}
-        or not (_holds(scale, int, float) and _holds(zero_point, int, float))
-        or type(axis) not in (int, NoneType)
-        or not _holds(block_size, int, NoneType)
-    ):
-        raise ValueError(
-            f'{quoted(name)} must have a number, or be as {{"scale": 0.04, "zero_point": -3}}, '
-            'with lists and an "axis" for a scale that varies'
-        )
-    return Scale(np.array(scale), np.array(zero_point), axis, block_size)
-
-
-def _holds(said: Any, *kinds: type) -> bool:
-    """Whether it is one of those, or equally long lists of them."""
-    return all(type(leaf) in kinds for leaf in np.array(said, object).flat)
 
 
 def _fit(zero_points: NDArray, dtype: DType) -> bool:

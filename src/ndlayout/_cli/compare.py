@@ -2,8 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NoReturn
@@ -11,22 +12,25 @@ from typing import Any, NoReturn
 import click
 
 from .. import _files
-from .._compare import Hinter, decoded, measured
+from .._compare import table
+from .._compare.criteria import Criteria
+from .._compare.inputs import decoded
+from .._compare.layers import Comparer, model_of
+from .._compare.measuring import Hinter, compared
 from .._compare.names import paired
-from .._compare.tolerance import Tolerance
-from .._files import checkpoints, raw, safetensors, sharded
+from .._compare.reports import Comparisons, Row
+from .._files import raw, safetensors, sharded
 from .._files.scaling import Scale
 from .._files.tensors import UNNAMED, Tensor
 from .._layout import LayoutError
 from .._platform import command_line
-from .adjustments import Adjustments, adjustment_options, read_scales
-from .folders import Entry, entries_of, unwrapped
+from .adjustments import Adjustments, adjustment_options
+from .folders import Entry, entries_of, offering_stored, unwrapped
 from .inputs import FILE, FILE_OR_FOLDER, Input, input_options
-from .layers import Comparer, Criteria
+from .layers import DumpReader
 from .pairs import Pair, as_codes, opened_pair
 from .plot import check_plot, write_plot
-from .summary import Summary, row_dict
-from .terminal import as_argument, printable, warn
+from .terminal import as_argument, explained, print_records, printable
 
 
 @click.command(short_help="Say whether files or folders hold the same values, and where not.")
@@ -38,91 +42,135 @@ from .terminal import as_argument, printable, warn
 @click.option("--atol", type=float, metavar="1e-5", help="Absolute tolerance.")
 @click.option("--min-cosine", type=float, metavar="0.99", help="The least cosine that passes.")
 @click.option("--min-sqnr", type=float, metavar="DB", help="The least SQNR that passes.")
+@click.option("--allow-noise", is_flag=True, help="Fail only what quantisation cannot explain.")
 @click.option("--ignore-unpaired", is_flag=True, help="A tensor without a partner does not fail.")
 @adjustment_options
-@click.option("--scales", type=FILE, metavar="FILE.json", help="Each tensor's scale, by name.")
+@click.option("--scales", type=FILE, help="A quantised .onnx model, or a .json of scales by name.")
+@click.option("--channel-axis", type=int, metavar="N", help="Where the tensors have channels.")
+@click.option("--stored", is_flag=True, help="Do not decode a checkpoint's quantised weights.")
 @click.option("--sort", is_flag=True, help="List the tensors by their error, the worst first.")
 @click.option("--plot", type=FILE, metavar="FILE.svg", help="Draw each tensor's error.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def compare(
     reference: Path,
     guess: bool,
-    ignore_unpaired: bool,
     scales: Path | None,
+    channel_axis: int | None,
+    stored: bool,
     sort: bool,
     plot: Path | None,
     as_json: bool,
-    **given: Any,
+    **options: Any,
 ) -> None:
     """Compares the logical values in IN with those in REFERENCE, whatever their layouts and dtypes.
 
     The exit status is 0 if they are equal, 1 if they are not, and 2 on an error. A raw IN has the
     shape and dtype of REFERENCE unless it is given others, and a raw REFERENCE is read just as IN
     is. Folders and files of many tensors are compared by name, with a row for each tensor. The last
-    line names the first that fails.
+    line names the first that fails, if their order is known.
 
     An element matches if |IN - REFERENCE| <= atol + rtol * |REFERENCE|, or if both are NaN. By
     default integers must be identical, and floats may differ by one rounding of the narrower dtype.
-    With --scale, the quantised side is dequantised, and may differ by one step of its own scale.
-    --min-cosine and --min-sqnr replace these defaults. Quantised weights are decoded on both sides.
+    With a scale, each quantised side is dequantised, and may differ from a float by one step.
+    --allow-noise, --min-cosine and --min-sqnr replace these defaults. Weights are decoded.
 
     \b
     Examples:
       ndlayout compare dump.bin golden.npy --from nChw16c --shape 1,85,80,80 --from-dtype fp16
       ndlayout compare packed.safetensors model.safetensors --atol 1e-3 --json
       ndlayout compare npu.bin golden.npy --from nhwc --from-dtype i8 --scale 0.04 --zero-point -3
-      ndlayout compare device/ golden/ --guess --min-cosine 0.99 --plot errors.svg
+      ndlayout compare device/ golden/ --guess --scales int8.onnx --allow-noise --plot a.svg
     """
-    criteria = Criteria(*map(given.pop, Criteria._fields))
-    adjustments, source = Adjustments.take(given), Input(**given)
-    _check(criteria, source, guess, bool(scales and adjustments.scale))
-    declared = read_scales(scales) if scales else {}
+    criteria = Criteria(*map(options.pop, Criteria._fields))
+    adjustments, source = Adjustments.take(options), Input(**options)
+    criteria.check()
+    _check(source, guess, bool(scales and adjustments.scale))
+    model = model_of(scales)
     if plot:
         check_plot(plot)
-    weights, is_single = not adjustments.scale and _decodes(source, reference), False
+    weights, is_single = not (stored or adjustments.scale) and _decodes(source, reference), False
     with ExitStack() as stack:
         if source.path.is_dir() or reference.is_dir():
-            a, b = (entries_of(path, stack, weights) for path in (source.path, reference))
-            partners = paired(*({e.name: e.aliases for e in side} for side in (a, b)))
-            chosen = set(source.chosen({entry.name: 0 for entry in (*a, *b)}, partners))
-            a, b = ([entry for entry in side if entry.name in chosen] for side in (a, b))
+            a, b = _in_folders(source, reference, stack, weights)
         else:
-            try:
-                pair = stack.enter_context(_opened(source, reference, weights, guess))
-            except LayoutError as error:
-                if guess or source.format is not raw or source.held:
-                    raise
-                raise LayoutError(
-                    f"{error}. --from and --from-dtype describe it, or --guess"
-                ) from None
+            pair = _in_files(source, reference, stack, weights, guess)
             is_single = not pair.by_name or bool(adjustments.scale)
             if is_single:
                 pair.single()
-                if not (guess or criteria.has_minimum or scales or plot):
+                if not (guess or criteria.is_statistical or scales or plot):
                     _compare_one(source, reference, pair, adjustments, criteria, as_json)
             a, b = _entries(pair.a, source.path), _entries(pair.b, reference)
-            partners = paired(*({e.name: e.aliases for e in side} for side in (a, b)))
-            partners = {a[0].name: b[0].name} if is_single else partners
-        layers = Comparer(source, adjustments, criteria, guess, declared).layers(a, b, partners)
+            if is_single:  # they pair whatever they are called
+                a = [a[0]._replace(aliases=(*a[0].aliases, b[0].name))]
+        listed_a, listed_b = ([entry.listed() for entry in side] for side in (a, b))
+        comparer = Comparer(listed_a, listed_b, criteria, model, channel_axis)
+        report = DumpReader(comparer, source, adjustments, guess).compare(a, b)
+    report = _with_unreadable(report, a, b)
+    if is_single or source.only or source.skip:  # the other scales are for the other tensors
+        report = replace(report, unused_scales=())
 
-    summary = Summary(layers, criteria, sort, ignore_unpaired)
+    rows = sorted(report.rows, key=_rank) if sort else report.rows
     if as_json:
-        found = row_dict(layers.rows[0]) if is_single else summary.to_dict()
-        click.echo(json.dumps(found, indent=2))
+        facts = report.to_dict()
+        facts["tensors"] = {r.name: facts["tensors"][r.name] for r in rows if r.report is not None}
+        click.echo(json.dumps(rows[0].to_dict() if is_single else facts, indent=2))
     else:
-        summary.print()
+        click.echo(table.verdict(report))
+        print_records(list(map(table.cells, rows)))
+        click.echo("\n".join(map(printable, table.details(report, lambda r: _guesser(r, a, b)))))
     if plot:
-        write_plot(plot, summary)
-    click.get_current_context().exit(summary.status)
+        write_plot(plot, rows, table.conclusion(report))
+    is_incomplete = any(row.error for row in rows)
+    click.get_current_context().exit(2 if is_incomplete else 0 if report else 1)
 
 
-def _check(criteria: Criteria, source: Input, guess: bool, has_two_scales: bool) -> None:
-    """A bad option is no fault of each tensor in turn."""
-    Tolerance.of(criteria.rtol, criteria.atol)
-    if not -1 <= (criteria.min_cosine or 0) <= 1:
-        raise ValueError(f"--min-cosine {criteria.min_cosine} is no cosine; give one such as 0.99")
-    if math.isnan(criteria.min_sqnr or 0):
-        raise ValueError("--min-sqnr must be a number of decibels, such as 20")
+def _in_folders(
+    source: Input, reference: Path, stack: ExitStack, weights: bool
+) -> tuple[list[Entry], list[Entry]]:
+    a, b = (entries_of(path, stack, weights) for path in (source.path, reference))
+    partners = paired(*({e.name: e.aliases for e in side} for side in (a, b)))
+    chosen = set(source.chosen({entry.name: 0 for entry in (*a, *b)}, partners))
+    return [e for e in a if e.name in chosen], [e for e in b if e.name in chosen]
+
+
+def _in_files(source: Input, reference: Path, stack: ExitStack, weights: bool, guess: bool) -> Pair:
+    try:
+        return stack.enter_context(opened_pair(source, reference, weights, guess))
+    except (ValueError, TypeError) as error:
+        for path in filter(_files.may_hold_many, (source.path, reference) if weights else ()):
+            with offering_stored(path), _files.opened(path, True, weights=True):
+                pass
+        is_dump = source.format is raw and not (guess or source.held)
+        if is_dump and isinstance(error, LayoutError):
+            raise LayoutError(f"{error}. --from and --from-dtype describe it, or --guess") from None
+        raise
+
+
+def _with_unreadable(report: Comparisons, a: Sequence[Entry], b: Sequence[Entry]) -> Comparisons:
+    """A file that cannot be listed is an error, even if it has no partner."""
+    rows, unpaired = list(report.rows), []
+    for names, side in (report.only_in_a, a), (report.only_in_b, b):
+        errors = {entry.name: entry.error for entry in side if entry.error}
+        rows += [Row(n, None, error=explained(errors[n])) for n in names if n in errors]
+        unpaired.append(tuple(name for name in names if name not in errors))
+    return replace(report, rows=tuple(rows), only_in_a=unpaired[0], only_in_b=unpaired[1])
+
+
+def _rank(row: Row) -> float:
+    """The worst first: by the error beside the signal, so that large weights do not always lead."""
+    if (report := row.report) is None or report.nonfinite or report.shapes[0] != report.shapes[1]:
+        return -math.inf
+    return math.inf if report.sqnr is None else report.sqnr
+
+
+def _guesser(row: Row, a: Sequence[Entry], b: Sequence[Entry]) -> str:
+    pair = [e for e in a if e.name == row.name] + [e for e in b if e.name == row.partner]
+    choice = sorted({f"--only={entry.key}" for entry in pair if entry.key is not None})
+    words = ["ndlayout", "guess", *(as_argument(entry.path) for entry in pair), *choice]
+    return f"`{command_line(words)}`"
+
+
+def _check(source: Input, guess: bool, has_two_scales: bool) -> None:
     if guess and (source.held or source.shape is not None):
         raise ValueError("--guess finds what --from and --shape would say; drop it or them")
     if has_two_scales:
@@ -137,10 +185,12 @@ def _compare_one(
     criteria: Criteria,
     as_json: bool,
 ) -> NoReturn:
-    a, b = (decoded(tensor.fetch()) for tensor in pair.single())
+    a, b = (tensor.fetch() for tensor in pair.single())
     if isinstance(adjustments.scale, Scale):
-        a = as_codes(source, a, b.dtype, adjustments.scale)
-    report = measured(adjustments.arranged(a), b, criteria.rtol, criteria.atol, adjustments.scale)
+        a = a if source.from_dtype else as_codes(source.format, a, adjustments.scale)
+        b = as_codes(_files.format_of(reference), b, adjustments.scale)
+    arranged = adjustments.arranged(decoded(a)) if adjustments.moves else a
+    report = compared(arranged, b, criteria.rtol, criteria.atol, adjustments.scale)
     if not adjustments.moves:
         report = Hinter().hinted(report, a, b, scaled=bool(adjustments.scale))
     if as_json:
@@ -155,25 +205,12 @@ def _compare_one(
 
 def _entries(tensors: dict[str, Tensor], path: Path) -> list[Entry]:
     if list(tensors) == [UNNAMED] and not _files.may_hold_many(path):
-        return [Entry(_files.without_extension(path.name), path, tensors[UNNAMED], ready=True)]
+        name = _files.without_extension(path.name) or path.name
+        return [Entry(name, path, tensors[UNNAMED], ready=True)]
     return [
         Entry(name, path, tensor, unwrapped(name, path), name, ready=True, dtype=tensor.dtype.name)
         for name, tensor in tensors.items()
     ]
-
-
-@contextmanager
-def _opened(source: Input, reference: Path, weights: bool, guess: bool) -> Iterator[Pair]:
-    """Weights that cannot be decoded are still tensors. Any other fault raises again."""
-    with ExitStack() as stack:
-        try:
-            pair = stack.enter_context(opened_pair(source, reference, weights, guess))
-        except (ValueError, TypeError) as error:
-            if not weights:
-                raise
-            pair = stack.enter_context(opened_pair(source, reference, False, guess))
-            warn(f"the tensors are compared as they are stored, not decoded. {error}")
-        yield pair
 
 
 def _decodes(source: Input, reference: Path) -> bool:
@@ -182,14 +219,15 @@ def _decodes(source: Input, reference: Path) -> bool:
         return False
     if not source.only and not source.skip:
         return True
-    found: dict[str, Any] = {}
+    parts, weights = set[str](), set[str]()
     for path in source.path, reference:
         if _files.format_of(path) in (safetensors, sharded):
-            with _files.opened(path, True) as contents:
-                found |= checkpoints.siblings(contents.tensors)
-    parts = {part for _, names in found.values() for part in names.values()} - found.keys()
+            with offering_stored(path), _files.opened(path, True, weights=True) as contents:
+                weights |= {name for name, tensor in contents.tensors.items() if tensor.weight}
+                with _files.opened(path, True) as stored:
+                    parts |= stored.tensors.keys() - contents.tensors.keys()
     return not any(
-        _matches(parts, pattern) and not _matches(found, pattern)
+        _matches(parts, pattern) and not _matches(weights, pattern)
         for pattern in (*source.only, *source.skip)
     )
 

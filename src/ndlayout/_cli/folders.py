@@ -1,21 +1,21 @@
 """Lists and orders the tensors in a folder, holding open only the files that have many."""
 
-import itertools
 import os
 import re
 import stat
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
 from .. import _files
 from .._compare.names import natural_key
+from .._compare.order import Listed
 from .._files import onnx, pytorch, safetensors, sharded
 from .._files.folder import CONFIG
-from .._files.tensors import Contents, Tensor
-from .terminal import BAD_INPUT, warn
+from .._files.tensors import Tensor
+from .terminal import BAD_INPUT
 
 # What tools leave beside their dumps. Any other file may be one.
 _NOT_TENSORS = re.compile(
@@ -37,6 +37,12 @@ class Entry(NamedTuple):
     error: Exception | None = None  # why the file could not be listed
     ready: bool = False  # whether `tensor` was opened beside its partner, and so is described
     dtype: str = ""  # its name, in a file of many
+
+    def listed(self) -> Listed:
+        is_by_dtype = self.key is not None and self.path.name.lower().endswith(
+            safetensors.EXTENSION
+        )
+        return Listed(self.name, self.aliases, self.path, self.dtype if is_by_dtype else "")
 
     def held(self, stack: ExitStack) -> Tensor | None:
         """None if it is all of a file, which may then need a description."""
@@ -70,26 +76,6 @@ def entries_of(path: Path, stack: ExitStack, weights: bool = False) -> list[Entr
     return sorted(found, key=lambda entry: (natural_key(entry.name), entry.name))
 
 
-def in_model_order(
-    pairs: list[tuple[Entry, Entry]], b: Sequence[Entry]
-) -> list[tuple[Entry, Entry]]:
-    """As in a file, unless its writer only sorted the names. The reference's order comes first."""
-    places = {entry.name: place for place, entry in enumerate(b)}
-    for side, order in (1, sorted(pairs, key=lambda pair: places[pair[1].name])), (0, pairs):
-        entries = [pair[side] for pair in order]
-        if len({entry.path for entry in entries}) == 1 and not _is_merely_sorted(entries):
-            return order
-    return sorted(pairs, key=lambda pair: natural_key(pair[0].name))
-
-
-def _is_merely_sorted(entries: list[Entry]) -> bool:
-    """The safetensors library sorts the names of each dtype."""
-    by_dtype = _files.format_of(entries[0].path) is safetensors
-    runs = itertools.groupby(entries, lambda entry: entry.dtype if by_dtype else "")
-    names = [(dtype, [entry.name for entry in run]) for dtype, run in runs]
-    return len(dict(names)) == len(names) and all(own == sorted(own) for _, own in names)
-
-
 def _tensor_files(folder: Path, names: list[str]) -> list[Path]:
     files = [folder / name for name in names]
     indices = [file for file in files if _files.format_of(file) is sharded]
@@ -111,7 +97,8 @@ def _in_file(path: Path, relative: str, stack: ExitStack, weights: bool) -> list
         return [Entry(name, path, None, aliases)]
     with ExitStack() as own:
         try:
-            contents = _opened(path, own, weights)
+            with offering_stored(path) if weights else nullcontext():
+                contents = own.enter_context(_files.opened(path, True, weights=weights))
         except BAD_INPUT as error:
             return [Entry(name, path, error=error)]
         tensors = contents.tensors
@@ -134,15 +121,14 @@ def _in_file(path: Path, relative: str, stack: ExitStack, weights: bool) -> list
     ]
 
 
-def _opened(path: Path, stack: ExitStack, weights: bool) -> Contents:
+@contextmanager
+def offering_stored(path: Path) -> Iterator[None]:
+    """If the file does open as plain tensors, the fault lies in reading those as weights."""
     try:
-        return stack.enter_context(_files.opened(path, True, weights=weights))
+        yield
     except (ValueError, TypeError) as error:
-        if not weights:
-            raise
-        contents = stack.enter_context(_files.opened(path, True))
-        warn(f"the tensors are compared as they are stored, not decoded. {error}")
-        return contents
+        with _files.opened(path, True):
+            raise ValueError(f"{error}. --stored compares the tensors as they are stored") from None
 
 
 def _qualified(entry: Entry, folder: Path) -> Entry:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from .._compare.inputs import decoded
 from .._dtypes import DType, size_of
 from .._files import raw, text
 from .._files.describe import squeezed
@@ -55,7 +56,7 @@ def guess(
         buffer, dtype = searched(source, held)
         if golden.opaque:
             raise golden.opaque.unreadable()
-        guesses = guess_layout(buffer, golden.fetch(), dtype=dtype, offset=offset or 0)
+        guesses = guess_layout(buffer, decoded(golden.fetch()), dtype=dtype, offset=offset or 0)
 
     command = None
     if guesses:

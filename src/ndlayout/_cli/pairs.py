@@ -2,14 +2,15 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from .. import _files
 from .._array.array import Array
+from .._compare.inputs import decoded
 from .._compare.names import paired
 from .._dtypes import DType, is_integer, limits_of
 from .._files import gguf, npy, npz, raw, safetensors, sharded, text
@@ -40,26 +41,25 @@ def searched(source: Input, tensor: Tensor) -> tuple[Array, DType | None]:
     if tensor.opaque:
         raise tensor.opaque.unreadable()
     # A file in Fortran order is read by its indices, as --from reads it.
-    dump = tensor.fetch().to("C") if tensor.layout.order == "F" else tensor.fetch()
+    dump = decoded(tensor.fetch())
+    dump = dump.to("C") if tensor.layout.order == "F" else dump
     may_be_bytes = source.format in (raw, gguf, npy, npz, safetensors, sharded)
     return dump, source.from_dtype or (None if may_be_bytes else tensor.dtype)
-
-
-def holds_codes(dtype: DType) -> bool:
-    return is_integer(dtype) or is_quantised(dtype)
 
 
 def admits(dtype: DType, scale: Scale | None) -> bool:
     """In half of their range int8 and uint8 fit alike, but not with the same zero point."""
     if not (scale and is_quantised(dtype)):
         return True
+    if is_quantised(declared := np.asarray(scale.zero_point).dtype) and declared.itemsize < 4:
+        return bool(dtype == declared)
     low, high = limits_of(dtype) if is_integer(dtype) else (0, 0)
     return bool(np.all((low <= scale.zero_point) & (scale.zero_point <= high)))
 
 
-def as_codes(source: Input, array: Array, reference: DType, scale: Scale | None) -> Array:
-    """Text has no dtype, so beside real values its whole numbers get the narrowest that fits."""
-    if source.format is not text or source.from_dtype or holds_codes(reference):
+def as_codes(kind: ModuleType, array: Array, scale: Scale | None) -> Array:
+    """Text has no dtype, so its whole numbers get the narrowest that fits."""
+    if kind is not text:
         return array
     values = np.asarray(array.to("C"))
     if (values == np.rint(values)).all():
@@ -167,8 +167,7 @@ class _Opener(NamedTuple):
         return [name for name in names if name in chosen]
 
     def _chosen(self, contents: Contents, other: Contents | None) -> dict[str, Tensor]:
-        chosen = {name: contents.tensors[name] for name in self._names(contents.tensors, other)}
-        return {n: replace(t, encoded=False) if t.encoded else t for n, t in chosen.items()}
+        return {name: contents.tensors[name] for name in self._names(contents.tensors, other)}
 
 
 def _single(tensors: dict[str, Tensor], role: str) -> Tensor:

@@ -1,12 +1,12 @@
 """The error of each tensor as a bar, in SVG."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
+from .._compare.reports import Row
 from .._files.transaction import replacing
-from .layers import Row
-from .summary import Summary
 from .terminal import printable
 
 _LINE, _LETTER, _BARS, _MARGIN, _VALUES = 16, 7, 420, 12, 90  # pixels
@@ -23,13 +23,14 @@ def check_plot(path: Path) -> None:
         raise ValueError(f"there is no folder {str(path.parent)!r}; make it first")
 
 
-def write_plot(path: Path, summary: Summary) -> None:
+def write_plot(path: Path, rows: Sequence[Row], conclusion: str) -> None:
     with replacing(path) as file:
-        file.write(ElementTree.tostring(_drawn(summary), "unicode").encode() + b"\n")
+        file.write(
+            ElementTree.tostring(_drawn(rows, printable(conclusion)), "unicode").encode() + b"\n"
+        )
 
 
-def _drawn(summary: Summary) -> ElementTree.Element:
-    rows, conclusion = summary.rows, printable(summary.conclusion())
+def _drawn(rows: Sequence[Row], conclusion: str) -> ElementTree.Element:
     names = [_shortened(printable(row.name)) for row in rows]
     errors = [_log_error(row) for row in rows]
     known = [min(max(e, _DECADES[0]), _DECADES[1]) for e in errors if e is not None] or [0]

@@ -14,6 +14,9 @@ import click
 from .. import _dtypes
 from .._layout import Layout
 from .._layout.layout import familiar_name
+from .._text import aligned
+from .._text import counted as counted
+from .._text import printable as printable
 
 # Here a number counts bits, as it does in ML. In NumPy's "i8" it counts bytes.
 _KINDS = {"i": "int", "s": "int", "u": "uint", "f": "float", "fp": "float", "c": "complex"}
@@ -41,7 +44,14 @@ BAD_INPUT = OSError, ValueError, TypeError, MemoryError, ImportError
 # Where a message asks for one of the library's keywords, as in "pass shape=".
 _OPTIONS = {"dtype": "--from-dtype"} | {
     keyword: f"--{keyword.replace('_', '-')}"
-    for keyword in ("shape", "offset", "scale", "zero_point", "axis", "block_size")
+    for keyword in (
+        *("scale", "zero_point", "axis", "block_size"),
+        "shape",
+        "offset",
+        "scales",
+        "min_cosine",
+        "min_sqnr",
+    )
 }
 _KEYWORD = re.compile(rf"(?<= )({'|'.join(_OPTIONS)})=(?=[ ,;.]|$)")
 _UNLIMITED = 10_000  # columns
@@ -95,15 +105,6 @@ def layout_name(layout: Layout) -> str:
     return "C" if plain else familiar_name(layout) or repr(layout)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def printable(text: str) -> str:
-    """Names from a file must not move the cursor or start an escape sequence."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def as_argument(path: Path) -> str:
     """So that a printed command does not take it for an option."""
     return f"./{path}" if str(path).startswith("-") else str(path)
@@ -127,8 +128,7 @@ def print_records(rows: Sequence[Mapping[str, str]]) -> None:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(headings, *cells)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (headings, *cells)]
+    lines = aligned([list(headings), *cells])
     # In a pipe there is no limit, so that a name is never wrapped for grep.
     room = shutil.get_terminal_size().columns if sys.stdout.isatty() else _UNLIMITED
     if all(line.isascii() and len(line) <= room for line in lines):

@@ -1,19 +1,41 @@
 """Turns the stored items on each side of a comparison into values."""
 
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from .._array.array import Array
 from .._array.assignment import asarray
-from .._dtypes import DType, NDArray, is_integer, limits_of
+from .._dtypes import DType, NDArray, is_floating, is_integer, limits_of
 from .._files.scaling import Scale, Scaling, is_quantised
 from .._functions.quantization import float_info
 from .._functions.views import broadcast_to
 from .._graph.recipes import recipe
+from .._layout import Layout
 from .._layout.errors import Shape
-from .._layout.slabs import Box
+from .._layout.slabs import Box, slabs
+from ..weights import Encoded
+from .channels import Extremes
 from .tolerance import Distances
+
+Operand: TypeAlias = Array | Encoded
+
+
+def operand(tensor: Any) -> Operand:
+    return tensor if isinstance(tensor, Encoded) else asarray(tensor)
+
+
+def decoded(tensor: Operand) -> Array:
+    return tensor.decode() if isinstance(tensor, Encoded) else tensor
+
+
+def dtype_of(tensor: Operand) -> DType:
+    return np.dtype(np.float32) if isinstance(tensor, Encoded) else tensor.dtype
+
+
+def holds_codes(dtype: DType) -> bool:
+    return is_integer(dtype) or is_quantised(dtype)
 
 
 class Affine(NamedTuple):
@@ -47,57 +69,84 @@ class Slab(NamedTuple):
 
 
 class ComparedArray(NamedTuple):
-    array: Array
+    array: Operand
     scaling: Scaling | None = None
     step: tuple[float, float] = 0, 0  # the least and the largest between neighbouring values
     stepping: tuple[Array, float] | None = None  # each element's own is their product
+    bounds: tuple[float, float] | None = None  # of a ReLU that its values have yet to go through
 
     @classmethod
-    def pair(cls, a: Array, b: Array, scale: Scale | Affine | None) -> tuple[Self, Self]:
-        if scale is None:
-            return cls(a), cls(b)
+    def pair(
+        cls,
+        a: Operand,
+        b: Operand,
+        scale: Scale | Affine | None,
+        activation: tuple[float, float] | None = None,
+    ) -> tuple[Self, Self]:
         if isinstance(scale, Affine):
-            return cls._mapped(a, scale, b), cls(b)
-        if is_quantised(a.dtype) == is_quantised(b.dtype):
+            return cls._mapped(decoded(a), scale, dtype_of(b)), cls(_sliceable(b))
+        if scale and not (is_quantised(dtype_of(a)) or is_quantised(dtype_of(b))):
             raise TypeError(
-                f"compare: a scale is for one quantised side, but of {a.dtype} and {b.dtype} "
-                + (
-                    "both are; leave it out, or dequantise one first"
-                    if is_quantised(a.dtype)
-                    else "neither is; leave it out, or check the dtypes"
-                )
+                f"compare: a scale is for quantised sides, but of {dtype_of(a)} and {dtype_of(b)} "
+                "neither is; leave it out, or check the dtypes"
             )
-        if is_quantised(a.dtype):
-            return cls._dequantised(a, scale, b), cls(b)
-        return cls(a), cls._dequantised(b, scale, a)
+
+        def side(tensor: Operand, other: Operand) -> Any:
+            if scale and is_quantised(dtype_of(tensor)):
+                return cls._dequantised(decoded(tensor), scale, dtype_of(other))
+            is_real = is_floating(dtype_of(tensor))
+            return cls(_sliceable(tensor), bounds=activation if is_real else None)
+
+        return side(a, b), side(b, a)
 
     @classmethod
-    def _dequantised(cls, array: Array, scale: Scale, other: Array) -> Self:
-        real = other.dtype if other.dtype == np.float64 else np.dtype(np.float32)
+    def _dequantised(cls, array: Array, scale: Scale, other: DType) -> Self:
+        real = other if other == np.float64 else np.dtype(np.float32)
         scaling = scale.between(array.shape, array.dtype, real)
         unit = _least_step(array.dtype)
         step = _range(_steps(np.asarray(asarray(scale.scale)), unit))
         return cls(array, scaling, step, (scaling.parameters[0], unit))
 
     @classmethod
-    def _mapped(cls, array: Array, affine: Affine, other: Array) -> Self:
+    def _mapped(cls, array: Array, affine: Affine, other: DType) -> Self:
         if array.dtype.kind == "c":
             raise TypeError(f"compare: a bias is for real numbers, not {array.dtype}; leave it out")
         scale, bias = affine.spread(array.shape)
         # A value near 0 is the difference of two large ones, and has their rounding.
-        infos = filter(None, map(float_info, (array.dtype, other.dtype)))
+        infos = filter(None, map(float_info, (array.dtype, other)))
         epsilon = max((float(info.eps) for info in infos), default=0)
         steps = abs(scale) * _least_step(array.dtype) + abs(bias) * max(epsilon, 1e-6)
-        steps = np.asarray(np.maximum(steps, 1 if is_integer(other.dtype) else 1e-8))
+        steps = np.asarray(np.maximum(steps, 1 if is_integer(other) else 1e-8))
         scaling = Scaling(_multiply_add, [asarray(scale), asarray(bias)], np.dtype(np.float64))
         return cls(array, scaling, _range(steps), (asarray(steps), 1))
 
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self.array)
+
+    @property
+    def integer_step(self) -> float:
+        """The largest between its values, if they come from integers; otherwise 0."""
+        if not is_integer(self.dtype):
+            return 0
+        return self.step[1] if self.scaling else 1
+
     def read(self, box: Box) -> Slab:
         items = _values_in(self.array, box)
+        if self.bounds:
+            return Slab(items, np.where(np.isfinite(items), items.clip(*self.bounds), items))
         if not self.scaling:
             return Slab(items, items)
         stored = asarray(items if box else items[0])
         return Slab(items, _values_in(self.scaling.apply(box, stored), ()))
+
+    def extremes(self, slab: Slab) -> Extremes:
+        resting = slab.values.ravel() == 0
+        if not is_integer(self.dtype):
+            return Extremes(resting, np.zeros_like(resting))
+        (low, high), items = limits_of(self.dtype), slab.items.ravel()
+        resting = resting if self.scaling else items == low
+        return Extremes(resting, ((items == low) | (items == high)) & ~resting)
 
     def steps(self, box: Box) -> NDArray:
         """Each element's own step."""
@@ -107,7 +156,7 @@ class ComparedArray(NamedTuple):
 
     def saturated(self, box: Box, items: NDArray, distances: Distances) -> int:
         """How many items are at their dtype's limit, with the other side over a step beyond it."""
-        (values, wanted, error, _), dtype = distances, self.array.dtype
+        (values, wanted, error, _), dtype = distances, self.dtype
         if "c" in (dtype.kind, wanted.dtype.kind) or dtype.kind == "b":
             return 0
         if info := float_info(dtype):
@@ -133,6 +182,23 @@ class ComparedArray(NamedTuple):
         return int(np.count_nonzero((top & wants_more | bottom & ~wants_more) & (error > step)))
 
 
+def slabs_of(sides: Sequence[ComparedArray]) -> Iterator[Box]:
+    """A weight is decoded by whole rows."""
+    arrays = [side.array for side in sides]
+    layouts = [Layout("C", x.shape) if isinstance(x, Encoded) else x.layout for x in arrays]
+    shape = arrays[0].shape
+    if not any(isinstance(x, Encoded) for x in arrays):
+        return slabs(layouts)
+    return slabs(layouts, (1, *shape[1:]) if len(shape) == 2 else (1, 1, *shape[2:]))
+
+
+def _sliceable(tensor: Operand) -> Operand:
+    """Where blocks run on from row to row, each slab of a weight would decode all of it."""
+    if isinstance(tensor, Encoded) and tensor._codec.matrix(tensor.shape)[0] == 1:
+        return tensor.decode()
+    return tensor
+
+
 @recipe
 def _multiply_add(x: Any, scale: Any, bias: Any, dtype: DType) -> Any:
     return x.astype(dtype) * scale + bias
@@ -152,6 +218,6 @@ def _range(steps: NDArray) -> tuple[float, float]:
     return float(steps.min(initial=largest)), largest
 
 
-def _values_in(array: Array, box: Box) -> NDArray:
+def _values_in(array: Operand, box: Box) -> NDArray:
     """The logical values in `box`, with at least one axis."""
     return np.atleast_1d(np.asarray(array[(*box, ...)]))

@@ -1,7 +1,7 @@
 """Pairs and orders the names of tensors, as different tools spell them."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from urllib.parse import unquote
 
 
@@ -14,8 +14,10 @@ def paired(a: Mapping[str, Sequence[str]], b: Mapping[str, Sequence[str]]) -> di
     {'fc': 'fc', '_conv_1_Relu': '/conv.1/Relu:0'}
     """
     partners = {name: name for name in a if name in b}
+    if len(partners) in (len(a), len(b)):
+        return partners
     for with_aliases in False, True:
-        for spell in str, _mangled, _without_output:
+        for spell in _SPELLINGS:
             taken = set(partners.values())
             left = {n: a[n] if with_aliases else () for n in a if n not in partners}
             right = {n: b[n] if with_aliases else () for n in b if n not in taken}
@@ -25,6 +27,18 @@ def paired(a: Mapping[str, Sequence[str]], b: Mapping[str, Sequence[str]]) -> di
                     partners[name] = theirs[spelling]
                     taken.add(theirs[spelling])
     return partners
+
+
+class Speller:
+    """Finds which of many names another tool's spelling stands for."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        plain = dict.fromkeys(names, ())
+        self._tables = [(spell, _by_spelling(plain, spell)) for spell in _SPELLINGS]
+
+    def find(self, *aliases: str) -> str | None:
+        matches = (table.get(spell(name)) for name in aliases for spell, table in self._tables)
+        return next(filter(None, matches), None)
 
 
 def natural_key(name: str) -> list[tuple[str, int, str]]:
@@ -49,3 +63,6 @@ def _mangled(name: str) -> str:
 def _without_output(name: str) -> str:
     """TensorFlow calls an operation's first output NAME:0."""
     return _mangled(unquote(name).removesuffix(":0"))
+
+
+_SPELLINGS: tuple[Callable[[str], str], ...] = str, _mangled, _without_output

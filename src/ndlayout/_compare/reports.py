@@ -2,12 +2,17 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from .._guess.results import Guess
 from .._layout.errors import Shape
-from . import positions
+from .._text import aligned, printable
+from . import positions, table
+from .criteria import Criteria
+
+UNLIKE = "unsupported dtype; dtypes or shapes differ"
 
 
 class Mismatch(NamedTuple):
@@ -51,6 +56,8 @@ class Comparison:
     sqnr: float | None = None  # in dB, with `b` as the signal; infinite if there is no error
     rmse: float | None = None  # both are over finite values, and None if there are none
     saturated: int = 0  # the elements at a limit of their dtype, where the other side is beyond it
+    gain: float | None = None  # the norm of `a` over that of `b`; None if there is no cosine
+    offset: float = 0  # between codes with no scale, `b`'s mean: the cosine and SQNR start from it
 
     @property
     def equal(self) -> bool:
@@ -91,6 +98,8 @@ class Comparison:
             "max_error": _plain(self.max_error),
             "largest": self.largest and self.largest.to_dict(),
             "cosine": self.cosine,
+            "gain": None if self.gain is None else _plain(self.gain),
+            "offset": self.offset,
             "sqnr": None if self.sqnr is None else _plain(self.sqnr),
             "rmse": None if self.rmse is None else _plain(self.rmse),
             "saturated": self.saturated,
@@ -125,7 +134,8 @@ class Comparison:
         if self.largest:
             yield f"largest error {self.largest.error:.6g} {self.largest}"
             if self.cosine is not None:
-                yield f"cosine similarity {self.cosine:.6f}"
+                about = f", about the mean of {self.offset:.4g}" if self.offset else ""
+                yield f"cosine similarity {self.cosine:.6f}{about}"
             if self.sqnr is not None:
                 yield f"SQNR {self.sqnr:.1f} dB, RMSE {self.rmse:.6g}"
         if self.saturated:
@@ -143,57 +153,152 @@ class Comparison:
         return "\n".join(self.lines())
 
 
+class Channel(NamedTuple):
+    axis: int
+    position: int
+    sqnr: float
+
+
+class Weight(NamedTuple):
+    """How a quantised weight is stored."""
+
+    scheme: str
+    nbytes: int
+    bits: float  # for each value, scales included
+
+
+@dataclass
+class Row:
+    """One pair among many tensors, and the verdict on it."""
+
+    name: str
+    partner: str | None
+    is_placed: bool = False  # whether it is known to come after the rows before it
+    report: Comparison | None = None
+    failure: str | None = None  # why it does not pass, if it could be read
+    error: str | None = None  # why it could not
+    worst_channel: Channel | None = None
+    drop: float | None = None  # in dB: its noise, over what its inputs and rounding account for
+    drop_from: str | None = None  # the noisiest of those inputs
+    weights: tuple[Weight | None, Weight | None] = None, None
+    read_as: Guess | None = None
+    scale_is_fitted: bool = False
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        """Whether it could be read, and meets the criteria."""
+        return not (self.failure or self.error)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The same facts and those of its report, fit for JSON."""
+        worst = self.worst_channel
+        return ({} if self.report is None else self.report.to_dict()) | {
+            "partner": self.partner,
+            "passed": self.passed,
+            "failure": self.failure or self.error,
+            "worst_channel": worst and worst._asdict() | {"sqnr": _plain(worst.sqnr)},
+            "drop": None if self.drop is None else _plain(self.drop),
+            "drop_from": self.drop_from,
+            "weights": [weight and weight._asdict() for weight in self.weights],
+            "read_as": self.read_as and self.read_as.to_dict(),
+            "scale_is_fitted": self.scale_is_fitted,
+            "notes": self.notes,
+        }
+
+
 @dataclass(frozen=True, repr=False)
 class Comparisons:
-    """How two sets of named tensors differ. It is true if they have the same, all equal."""
+    """How two sets of named tensors differ. It is true if they pass."""
 
-    tensors: Mapping[str, Comparison]  # those that both have
+    rows: tuple[Row, ...]  # in the order of execution, as far as that is known
     only_in_a: tuple[str, ...]
     only_in_b: tuple[str, ...]
-    incomparable: tuple[str, ...] = ()  # one has an unsupported dtype, and the other is not alike
+    unused_scales: tuple[str, ...] = ()  # names in a table of scales that no row has
+    criteria: Criteria = Criteria()  # noqa: RUF009
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "rows" not in state:  # version 1 had only each tensor's report
+            rows = [
+                Row(name, name, report=report, failure=Criteria().failure(report))
+                for name, report in state.pop("tensors").items()
+            ]
+            rows += [Row(name, name, failure=UNLIKE) for name in state.pop("incomparable", ())]
+            state["rows"] = tuple(rows)
+        vars(self).update(state)
+
+    @cached_property
+    def tensors(self) -> Mapping[str, Comparison]:
+        """The report on each tensor that could be compared."""
+        return {row.name: row.report for row in self.rows if row.report is not None}
+
+    @property
+    def incomparable(self) -> tuple[str, ...]:
+        """The names that have a partner but no report, as for an unsupported dtype."""
+        return tuple(row.name for row in self.rows if row.report is None and not row.error)
 
     @property
     def equal(self) -> bool:
-        """Whether every tensor has a partner, and equals it."""
-        unmatched = self.only_in_a or self.only_in_b or self.incomparable
-        return not unmatched and all(self.tensors.values())
+        """Whether every tensor has a partner, and every element is within the tolerances."""
+        return not (self.only_in_a or self.only_in_b) and all(row.report for row in self.rows)
+
+    @property
+    def passed(self) -> bool:
+        """Whether every tensor meets the criteria, and has a partner if it must."""
+        return not self.unpaired and all(row.passed for row in self.rows)
+
+    @property
+    def unpaired(self) -> int:
+        """How many tensors fail for want of a partner. If none has one, all do."""
+        are_forgiven = self.criteria.ignore_unpaired and self.rows
+        return 0 if are_forgiven else len(self.only_in_a) + len(self.only_in_b)
+
+    @property
+    def first_failure(self) -> Row | None:
+        """None if no row fails, or if their order is not known."""
+        first = next((row for row in self.rows if row.failure), None)
+        return first if first and first.is_placed else None
+
+    @property
+    def largest_drop(self) -> Row | None:
+        """The row whose noise grows the most; None if all are exact, or no order is known."""
+        rows = [row for row in self.rows if row.drop is not None and len(self.rows) > 1]
+        return max(rows, key=lambda row: row.drop or 0, default=None)
 
     def to_dict(self) -> dict[str, Any]:
         """The same facts, fit for JSON."""
+        first, dropping = self.first_failure, self.largest_drop
+        unreported = [row for row in self.rows if row.report is None]
         return {
             "equal": self.equal,
-            "tensors": {name: report.to_dict() for name, report in self.tensors.items()},
+            "passed": self.passed,
+            "ordered": all(row.is_placed for row in self.rows if row.partner is not None),
+            "first_failure": first and first.name,
+            "largest_drop": dropping and dropping.name,
+            "tensors": {row.name: row.to_dict() for row in self.rows if row.report is not None},
             "only_in_a": list(self.only_in_a),
             "only_in_b": list(self.only_in_b),
+            "unused_scales": list(self.unused_scales),
             "incomparable": list(self.incomparable),
+            "unreadable": [row.name for row in unreported if row.error],
+            "problems": {row.name: row.error or row.failure for row in unreported},
         }
 
     def lines(self, guesser: str = "nl.guess_layout") -> list[str]:
-        """The verdict, and then the details of each tensor that differs."""
-        if self.equal:
-            largest = max((report.max_error for report in self.tensors.values()), default=0)
-            how = f"match, with errors up to {largest:.6g}" if largest else "are the same"
-            return [f"Equal: all {len(self.tensors):,} tensors {how}"]
-        unequal = {name: report for name, report in self.tensors.items() if not report}
-        lone = len(self.only_in_a) + len(self.only_in_b) + len(self.incomparable)
-        lines = [f"Different: {len(unequal) + lone:,} of {len(self.tensors) + lone:,} tensors"]
-        lines += [f"{name!r}: only in the first" for name in self.only_in_a]
-        lines += [f"{name!r}: only in the second" for name in self.only_in_b]
-        lines += [
-            f"{name!r}: unsupported dtype; dtypes or shapes differ" for name in self.incomparable
-        ]
-        for name, report in unequal.items():
-            verdict, *details = report.lines(guesser)
-            lines += [f"{name!r}: {verdict.removeprefix('Different: ')}", *details]
-        return lines
+        """The verdict, a row for each tensor, and the details of the first that fails."""
+        records = list(map(table.cells, self.rows))
+        headings = [key for key in (records or [{}])[0] if any(r[key] for r in records)]
+        rows = [headings, *([printable(record[key]) for key in headings] for record in records)]
+        details = table.details(self, lambda _: guesser)
+        return [table.verdict(self), *aligned(rows if records else []), *map(printable, details)]
 
     def __getitem__(self, name: str) -> Comparison:
         return self.tensors[name]
 
-    __iter__ = None  # iterate over `tensors`
+    __iter__ = None  # iterate over `rows` or `tensors`
 
     def __bool__(self) -> bool:
-        return self.equal
+        return self.passed
 
     def __repr__(self) -> str:
         return "\n".join(self.lines())

@@ -18,7 +18,8 @@ _SERIAL = 4096  # BLAS takes so many terms without its threads, which cost more 
 class Tally:
     """Its memory does not grow with the arrays. The slabs may come in any order."""
 
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, offset: float) -> None:
+        self._offset = offset  # the signal is measured from it
         self.mismatches = 0
         self.nonfinite = 0
         self.first: list[Mismatch] = []
@@ -36,6 +37,10 @@ class Tally:
         return min(max(self._cosine, -1.0), 1.0) if defined else None
 
     @property
+    def gain(self) -> float | None:
+        return None if self.cosine is None else self.norms[0] / self.norms[1]
+
+    @property
     def rmse(self) -> float | None:
         return self._noise / math.sqrt(self._finite) if self._finite else None
 
@@ -47,8 +52,10 @@ class Tally:
         return decibels if self._finite and not math.isnan(decibels) else None
 
     @np.errstate(all="ignore")
-    def add(self, box: Box, a: NDArray, b: NDArray, distances: Distances) -> float:
-        """Gives the slab's largest error, which may not be finite."""
+    def add(
+        self, box: Box, a: NDArray, b: NDArray, distances: Distances
+    ) -> tuple[float, tuple[NDArray, NDArray, NDArray]]:
+        """Gives the slab's largest error, which may not be finite, and its finite distances."""
         x, y, error, wrong = distances
         finite_error, worst = error, int(error.argmax())
         largest = float(error[worst])
@@ -67,6 +74,8 @@ class Tally:
             index = tuple(part.start + int(i) for part, i in zip(box, inside))
             return Mismatch(index, a[inside].item(), b[inside].item(), float(error[linear]))
 
+        if self._offset:
+            x, y = x - self._offset, y - self._offset
         self._add_direction(x, y)
         if finite_error[worst]:
             overflows = finite_error[worst] == math.inf
@@ -84,7 +93,7 @@ class Tally:
                 rows = wrong.reshape(extent, -1)
                 axis.add(part.start + np.flatnonzero(rows.any(axis=1)))
                 wrong = np.logical_or.reduce(rows, axis=0)
-        return largest
+        return largest, (x, y, finite_error)
 
     def _add_direction(self, x: NDArray, y: NDArray) -> None:
         """Keeps norms and a cosine rather than sums of squares, which overflow and underflow."""

@@ -20,7 +20,20 @@ from .._dtypes import DTypeLike
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike
 from .._platform import command_line
-from . import checkpoints, gguf, npy, npz, onnx, pictures, pytorch, raw, safetensors, sharded, text
+from . import (
+    checkpoints,
+    gguf,
+    npy,
+    npz,
+    onnx,
+    pictures,
+    polygraphy,
+    pytorch,
+    raw,
+    safetensors,
+    sharded,
+    text,
+)
 from .describe import Description, described
 from .errors import naming_file, naming_tensor
 from .journal import Request
@@ -47,6 +60,7 @@ _READ_ONLY = {
     **dict.fromkeys([onnx.TENSOR, onnx.MODEL], onnx),
     **dict.fromkeys(pytorch.EXTENSIONS, pytorch),
     **dict.fromkeys(pictures.EXTENSIONS, pictures),
+    polygraphy.EXTENSION: polygraphy,
 }
 _WITH_METADATA = safetensors, sharded, gguf
 _UNDESCRIBED = Description()
@@ -87,7 +101,7 @@ def load(
     extension is a raw dump, which needs `dtype` and alone takes `offset`.
 
     Besides what `save` writes, it reads text (.txt, .csv, .tsv), ONNX's .pb and .onnx, PyTorch's
-    checkpoints and pictures.
+    checkpoints, Polygraphy's .json and pictures.
 
     In the dict, a tensor of an unsupported dtype has only its `shape`, `dtype` and `storage`. It
     can be saved again, and raises if its values are asked for.
@@ -259,7 +273,10 @@ def may_hold_many(path: Path) -> bool:
     kind = format_of(path)
     if kind is pictures:
         return pictures.has_named_pages(path)
-    return kind in (npz, safetensors, sharded, gguf, pytorch) or path.suffix.lower() == onnx.MODEL
+    return (
+        kind in (npz, safetensors, sharded, gguf, pytorch, polygraphy)
+        or path.suffix.lower() == onnx.MODEL
+    )
 
 
 def without_extension(name: str) -> str:

@@ -1,6 +1,7 @@
 """ONNX's tensor files and the initialisers of its models, read by the onnx package."""
 
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,15 +26,12 @@ def read(reader: Reader, said: Description) -> Contents:
                 raise ValueError("it has no data type")
             metadata = {NAME: str(proto.name)} if proto.name else {}
             return Contents({UNNAMED: _tensor(onnx, proto, UNNAMED, reader)}, False, metadata)
-    with read_by_library("an ONNX model"):
-        model = onnx.load_model(path, format="protobuf", load_external_data=False)
-        if not model.HasField("graph"):
-            raise ValueError("it has no graph")
+    graph = graph_of(onnx, path)
     tensors = {}
-    for proto in model.graph.initializer:
+    for proto in graph.initializer:
         with naming_tensor(proto.name), read_by_library("an ONNX tensor"):
             tensors[proto.name] = _tensor(onnx, proto, proto.name, reader)
-    for sparse in model.graph.sparse_initializer:
+    for sparse in graph.sparse_initializer:
         with naming_tensor(sparse.values.name), read_by_library("a sparse ONNX tensor"):
             values, indices = (_array(onnx, own, reader) for own in (sparse.values, sparse.indices))
             if indices.ndim == 2:
@@ -42,6 +40,14 @@ def read(reader: Reader, said: Description) -> Contents:
             dense[indices] = values
             tensors[sparse.values.name] = Tensor.of(dense.reshape(tuple(sparse.dims)))
     return Contents(tensors, named=True)
+
+
+def graph_of(onnx: Any, path: Path) -> Any:
+    with read_by_library("an ONNX model"):
+        model = onnx.load_model(path, format="protobuf", load_external_data=False)
+        if not model.HasField("graph"):
+            raise ValueError("it has no graph")
+    return model.graph
 
 
 def _tensor(onnx: Any, proto: Any, name: str, reader: Reader) -> Tensor:

@@ -86,25 +86,29 @@ def guess_like(
     if dtype is None and admits:
         dtypes = list(filter(admits, dtypes))
 
-    alike = []
+    # A loose fit may be a wrong reading, which a sound dump would fit better still.
+    is_trusted, alike = all(guess.score >= GOOD for guess in earlier), []
     for guess in _refitted(earlier, data, reference, dtypes):
         # A picture's channels are so alike that they fit well in the wrong order.
-        if guess.score >= (1 if colour_axes(reference.shape) else _FAMILIAR):
+        if is_trusted and guess.score >= (1 if colour_axes(reference.shape) else _FAMILIAR):
             return Guesses((guess,), 1)
         alike.append(guess)
     best = max(alike, key=lambda guess: guess.score, default=None)
-    if best and best.score >= GOOD:
+    if best and best.score >= GOOD and is_trusted:
         dtypes = [dtype for dtype in dtypes if size_of(dtype) == size_of(best.dtype)]
     found = _search(
         data, reference, dtypes, offset, (QUICK if hurried else BRIEF) if alike else THOROUGH
     )
-    if best is None or (found and _is_better(found[0], best)):
+    is_first_sure = not is_trusted and found and found[0].score >= GOOD
+    if best is None or is_first_sure or (found and _is_better(found[0], best)):
         return found
     return Guesses((best,), found.tried)
 
 
 def _is_better(found: Guess, familiar: Guess) -> bool:
-    """A faulty dump fits some other reading a little better by chance."""
+    """A faulty dump fits some other reading a little better by chance, or its other sign does."""
+    if found.dtype != familiar.dtype and found.score < _FAMILIAR:
+        return False
     return found.score > familiar.score + (0.01 if found.score >= _FAMILIAR else 0.1)
 
 
