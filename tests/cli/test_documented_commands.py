@@ -6,6 +6,7 @@ import shlex
 
 import click
 import numpy as np
+import onnx
 import pytest
 from click.testing import CliRunner
 
@@ -35,8 +36,14 @@ def bring_up(rng):
         codes = rng.integers(-99, 99, (1, 20, 5, 5), np.int8)
         nl.save(f"device/{name}.bin", nl.asarray(codes).to("rknn:NC1HWC2,c2=16"))
         np.save(f"golden/{name}.npy", codes / np.float32(25))
-    with open("scales.json", "w") as file:
-        file.write('{"conv1": 0.04, "conv2": 0.04}')
+    nodes = [
+        onnx.helper.make_node("QuantizeLinear", [name, "scale"], [f"{name}_quantized"])
+        for name in ("conv1", "conv2")
+    ]
+    inputs = [onnx.ValueInfoProto(name=node.input[0]) for node in nodes]
+    scale = onnx.numpy_helper.from_array(np.float32(0.04), "scale")
+    graph = onnx.helper.make_graph(nodes, "model", inputs, [], [scale])
+    onnx.save(onnx.helper.make_model(graph), "int8.onnx")
 
 
 def make_files(command):

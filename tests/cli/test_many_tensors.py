@@ -322,6 +322,16 @@ def test_only_a_known_order_has_a_first_to_fail(names, first):
         assert "start each name" in run("compare device golden --allow-noise", 2).stderr
 
 
+def test_sorted_names_are_no_order_wherever_they_are():
+    tensors = {"block10": X, "block2": X.astype("f2"), "stem": X}
+    assert not nl.compare(tensors, tensors).to_dict()["ordered"]
+    for folder in "device", "golden":
+        np.savez(f"{folder}/run.npz", **tensors)
+    assert not compared()["ordered"]
+    np.savez("golden/run.npz", **dict(reversed(tensors.items())))
+    assert list(compared()["tensors"]) == ["stem", "block2", "block10"]
+
+
 def test_the_library_gives_what_the_command_does():
     golden = {"stem": X, "block/relu:0": X.clip(0), "head": X[0, 0], "fused": X}
     device = {"stem": np.rint(X / 0.04).astype("i1"), "block_relu": X, "head": 9 * X[0, 0]}

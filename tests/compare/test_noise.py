@@ -124,6 +124,16 @@ def test_the_model_gives_each_weights_scales(path):
     assert report and len(report.rows) == 4
 
 
+def test_every_form_of_a_tensor_pairs_with_the_float_model(path):
+    golden, device = outputs(network()), outputs(onnx.load(path))
+    report = compare(device, golden, path)
+    assert report and len(report.rows) == 6
+    relu = {"stem.relu": golden["stem.relu"], "stem": golden["stem.relu"]}
+    assert not any(
+        nl.compare(dict.fromkeys(relu, golden["stem"]), relu, scales=path).tensors.values()
+    )
+
+
 def test_a_sound_run_passes(path, reference):
     assert compare(codes(onnx.load(path)), reference, path)
 
@@ -175,7 +185,7 @@ def test_noise_that_grows_slowly_may_not_drown_the_signal():
     x, noise = np.random.default_rng(0).standard_normal((2, 999))
     device = {f"l{n}": x + noise * 0.1 * 1.5**n for n in range(12)}
     report = nl.compare(device, dict.fromkeys(device, x), allow_noise=True)
-    assert report.largest_drop.drop < 6 and report.first_failure.name == "l9"
+    assert report.largest_drop.drop < 4 and report.first_failure.name == "l9"
 
 
 def test_channels_may_lie_along_any_axis():

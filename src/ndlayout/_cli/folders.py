@@ -57,7 +57,7 @@ def unwrapped(name: str, *paths: Path) -> tuple[str, ...]:
 
 
 def entries_of(path: Path, stack: ExitStack, weights: bool = False) -> list[Entry]:
-    """A file's in its own order, and a folder's in natural order. Their names are distinct."""
+    """A file's in its own order, and several files' in natural order. The names are distinct."""
     if not stat.S_ISDIR(path.stat().st_mode):
         return _in_file(path, path.name, stack, weights)
     found, errors = [], list[OSError]()
@@ -73,6 +73,8 @@ def entries_of(path: Path, stack: ExitStack, weights: bool = False) -> list[Entr
         raise ValueError(f"the folder {str(path)!r} has no tensors; check its name")
     counts = Counter(entry.name for entry in found)
     found = [_qualified(entry, path) if counts[entry.name] > 1 else entry for entry in found]
+    if len({entry.path for entry in found}) == 1:
+        return found
     return sorted(found, key=lambda entry: (natural_key(entry.name), entry.name))
 
 

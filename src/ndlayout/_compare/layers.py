@@ -105,7 +105,9 @@ class Comparer:
             scale = layer.scale
         elif holds_codes(dtypes[0]) != holds_codes(dtypes[1]):
             self._note_missing_scale(row, next(filter(holds_codes, dtypes)), bool(scale))
-        sides = ComparedArray.pair(a, b, scale, layer.activation)
+        # Two floats that must match element by element are no run of the quantised model.
+        is_of_model = self.criteria.is_statistical or any(map(is_quantised, dtypes))
+        sides = ComparedArray.pair(a, b, scale, layer.activation if is_of_model else None)
         are_codes, channels = all(map(holds_codes, dtypes)), None
         if a.shape == b.shape and a.size and "c" not in (dtypes[0].kind, dtypes[1].kind):
             axis = self._axis(b.shape, scale, any(row.weights))

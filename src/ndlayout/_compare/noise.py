@@ -23,7 +23,7 @@ _WRONG_GAIN, _NOISY_GAIN = 1.5, 4 / 3  # the first is a fault if it is surely ab
 _SURE = 6  # standard errors
 _INDEPENDENT = 256  # neighbours' errors are alike, so a channel counts as no more samples
 _FOLLOWS = 0.8  # the correlation below which a gain means nothing
-_SCATTER = 2.5  # times the standard errors by which the layer's other gains stray
+_SCATTER = 2  # times the standard errors by which the layer's other gains stray
 _OUTLIER = 12  # times the RMS error of the other channels
 _NOTABLE = 0.1  # of a channel's own power
 
@@ -91,24 +91,27 @@ def _error_share(moments: Moments, about_mean: bool = False) -> float:
 def _wrong_gain(linear: Moments, step: float) -> tuple[int, str] | None:
     """A line is fitted to each channel where neither side is cut off, so offsets do not count."""
     centred, size = linear.centred(), linear.size
-    if not (usable := size >= _FEW / 2).any():
+    if not (usable := (size >= _FEW / 2) & (centred.ab > 0) & (centred.bb > 0)).any():
         return None
     noise = max(centred.errors.sum() / np.maximum(size - 1, 0).sum(), step**2 / 12)
+    # In a noisy network all of a layer's gains drift together.
+    slopes, weights = (centred.ab / centred.bb)[usable], np.sqrt(centred.bb[usable])
+    common = np.quantile(slopes, 0.5, weights=weights, method="inverted_cdf")
+    aa, bb, ab = centred.aa / common**2, centred.bb, centred.ab / common
     # Noise flattens a fitted line. So a gain above 1 is fitted one way, and one below the other.
-    is_up = centred.aa > centred.bb
-    less, more = np.minimum(centred.aa, centred.bb), np.maximum(centred.aa, centred.bb)
-    gain = centred.ab / less
-    residual = (more - gain * centred.ab) / (size - 2)
+    less, more = np.minimum(aa, bb), np.maximum(aa, bb)
+    gain = ab / less
+    residual = (more - gain * ab) / (size - 2)
     precision = np.sqrt(less / size * np.minimum(size, _INDEPENDENT) / np.maximum(residual, noise))
     strays = np.nan_to_num((gain - 1) * precision)[usable]
     scatter = np.quantile(strays, 0.98, method="lower")
     is_notable = linear.errors > _NOTABLE * np.minimum(linear.aa, linear.bb)
-    follows = centred.ab > _FOLLOWS * np.sqrt(less * more)
+    follows = ab > _FOLLOWS * np.sqrt(less * more)
     is_off = usable & follows & is_notable & (gain > _WRONG_GAIN)
     certainty = np.nan_to_num(np.where(is_off, (gain - _NOISY_GAIN) * precision, 0))
     if certainty[channel := int(certainty.argmax())] <= max(_SURE, _SCATTER * scatter):
         return None
-    factor = gain[channel] if is_up[channel] else 1 / gain[channel]
+    factor = centred.ab[channel] / bb[channel]
     return channel, f"channel {channel} is {factor:.2g} times the reference's"
 
 

@@ -73,6 +73,8 @@ def _in_own_order(
 
 def _is_merely_sorted(tensors: list[Listed]) -> bool:
     """The safetensors library sorts the names of each dtype."""
+    if all(x.name < y.name for x, y in itertools.pairwise(tensors)):
+        return True
     runs = itertools.groupby(tensors, lambda tensor: tensor.dtype)
     groups = [(dtype, [tensor.name for tensor in run]) for dtype, run in runs]
     return len(dict(groups)) == len(groups) and all(names == sorted(names) for _, names in groups)
