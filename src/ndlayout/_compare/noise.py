@@ -48,9 +48,8 @@ class Noise(NamedTuple):
             return self.fault
         if drop is not None and _MOST_DROP < drop < math.inf:
             return f"it drops by {drop:.1f} dB, and noise explains {_MOST_DROP}"
-        return (
-            "it hardly follows the reference" if self.level > _DROWNED or drop == math.inf else None
-        )
+        is_lost = self.level > _DROWNED or drop == math.inf
+        return "it hardly follows the reference" if is_lost else None
 
 
 @np.errstate(all="ignore")

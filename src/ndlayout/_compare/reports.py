@@ -227,9 +227,13 @@ class Comparisons:
             state["rows"] = tuple(rows)
         vars(self).update(state)
 
-    @cached_property
+    @property
     def tensors(self) -> Mapping[str, Comparison]:
         """The report on each tensor that could be compared."""
+        return self._by_name
+
+    @cached_property
+    def _by_name(self) -> dict[str, Comparison]:
         return {row.name: row.report for row in self.rows if row.report is not None}
 
     @property
