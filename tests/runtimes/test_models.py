@@ -91,14 +91,7 @@ def test_the_command_writes_what_llama_quantize_does(f16):
     assert perplexity("ours.gguf", f16, 1) == perplexity("theirs.gguf", f16, 1) < 40
 
 
-MISSED = pytest.mark.xfail(
-    reason="1.5% higher; see Accuracy in docs/weights.md", raises=AssertionError
-)
-
-
-@pytest.mark.parametrize(
-    "mixture", ["Q2_K", pytest.param("Q3_K_M", marks=MISSED), "Q4_K_M", "Q5_K_M", "IQ4_XS"]
-)
+@pytest.mark.parametrize("mixture", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ4_XS"])
 def test_perplexity_at_the_types_that_llama_quantize_chooses(f16, mixture):
     llama("llama-quantize", f16, "theirs.gguf", mixture)
     theirs, source = nl.load("theirs.gguf", mmap=True), nl.load(f16, mmap=True)

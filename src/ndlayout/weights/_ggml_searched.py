@@ -12,10 +12,10 @@ from ._search import Blocks, Grid
 
 _IQ4_LEVELS = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 _IQ4 = Grid(-127, 113, np.array(_IQ4_LEVELS, np.float32))
-# Where a block's peak is tried: first on the lowest level, and then near either end.
-_Q3_PEAKS = -4, -4.7, -3.5, 3.13
+# Where a block's peak is tried. Ties go to the first, which takes the lowest level.
+_Q3_PEAKS = -4, -4.7, -4.15, -3.6, 3.13
 _Q6_PEAKS = -32, -33.6, -33, -32.35, -31.7, -31.1, 31.3
-_IQ4_PEAKS = -127, -141, -134, -120, 108, 120
+_IQ4_PEAKS = -146.2, -138.7, -131.2, -123.7, -116.2, 116.6, 124
 
 
 def _bytes(codes: Any) -> Any:

@@ -66,7 +66,9 @@ class Blocks:
         self.peak = stored(np.where(self.high < -self.low, self.low, self.high))
         # The floor follows the block, so that an outlier outweighs its small neighbours.
         squares = stored(np.square(self.values * stored(_inverse(self.peak))))
-        self.weights = stored(squares + stored(np.maximum(_total(squares), 1) * (2.5 / size)))
+        # With a minimum, all of a block's zeros can miss by the same amount, so it is higher.
+        floor = (2.5 if grid.low == 0 else 2) / size
+        self.weights = stored(squares + stored(np.maximum(_total(squares), 1) * floor))
 
     def best_scales(self, peaks: Sequence[float]) -> Any:
         """`peaks` are the places on the grid where a block's peak is tried."""
