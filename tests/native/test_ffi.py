@@ -1,5 +1,6 @@
 """Packed functions, with real C++ on the other side."""
 
+import contextlib
 import enum
 import gc
 import pickle
@@ -18,7 +19,6 @@ from tests.support.arrays import dirty, disguised
 from tests.support.lifetimes import assert_no_growth, survives
 from tests.support.peers import require_tool
 from tests.support.process import run_python
-from tests.support.systems import WINDOWS
 
 A = np.arange(30, dtype=np.int32).reshape(3, 10)
 echo = nl.ffi.get("ndlayout.echo")
@@ -206,18 +206,26 @@ def test_failures_hold_no_references(native):
         gc.enable()
 
 
-@pytest.mark.skipif(WINDOWS, reason="under Wine it does not end within minutes")
 def test_no_leaks():
     x, y, nop = nl.zeros(3, layout="A4a"), nl.zeros(3), nl.ffi.get("ndlayout.nop")
     assert_no_growth(lambda: (nop(x, y), echo(["a long text" * 3, y])), x, y, y._owner)
 
-    def failing(fail=nl.ffi.unbox(nl.ffi.box(lambda y: 1 / 0))):  # noqa: B008
-        try:  # noqa: SIM105
-            fail(y)
-        except ZeroDivisionError:
-            pass
 
-    assert_no_growth(failing, y, y._owner)
+def test_failing_callbacks_leak_nothing():
+    """TVM FFI walks the native stack for each error, which on Windows also lists every DLL.
+
+    So there are few errors, and each is so large that its leak would show.
+    """
+
+    def fail(y):
+        raise ZeroDivisionError("long" * 100_000)
+
+    def failing():
+        with contextlib.suppress(ZeroDivisionError):
+            callback(y)
+
+    y, callback = nl.zeros(3), nl.ffi.unbox(nl.ffi.box(fail))
+    assert_no_growth(failing, y, y._owner, fail, count=10)
 
 
 def test_what_cannot_be_passed():

@@ -24,13 +24,13 @@ def resident_bytes():
 
 def assert_no_growth(exchange, *watched, count=100_000):
     """Neither in the process, nor in the references to `watched`."""
-    for _ in range(1000):
+    for _ in range(min(count, 1000)):
         exchange()
     gc.collect()
     references, resident = list(map(sys.getrefcount, watched)), resident_bytes()
-    for _ in range(1000 if EMULATOR else count):
+    for _ in range(min(count, 1000) if EMULATOR else count):
         exchange()
     gc.collect()
     assert list(map(sys.getrefcount, watched)) == references
     if not EMULATOR:  # whose own memory would count
-        assert resident_bytes() - resident < 1 << 20  # ten bytes for each exchange
+        assert resident_bytes() - resident < 1 << 20  # by default, ten bytes for each exchange
