@@ -62,6 +62,7 @@ windows -m pip install -q --no-index --no-deps --force-reinstall "$home"/ndlayou
 windows tests/portability/smoke.py
 # Wine's programs cannot wait for Linux's, so the tests that compile C are skipped. This stands in.
 windows tests/portability/exported.py export "$home"
-$gcc -specs="$home/ucrt.specs" -shared "$home/maths.o" -lntdll -o "$home/maths.dll"
+$gcc -specs="$home/ucrt.specs" -shared "$home/maths.o" -Wl,--defsym=__chkstk=___chkstk_ms \
+  -o "$home/maths.dll"
 windows tests/portability/exported.py call "$home"
 windows -m pytest -q -p no:cacheprovider -o testpaths=tests -m "not network" -n auto --maxprocesses 8 "$@"
