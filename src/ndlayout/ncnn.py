@@ -19,6 +19,7 @@ _ELEMPACKS = 1, 4, 8, 16
 def from_mat(mat: Any, dtype: DTypeLike | None = None) -> Array:
     """The logical array in a Mat, on the same memory, which it keeps alive.
 
+    A Mat that does not own its memory, such as `mat.channel(0)`, gives a read-only copy.
     The shape is (w,), (h, w), (c, h, w) or (c, d, h, w), unpacked, after `n` if that is above 1.
     A Mat has no dtype: `dtype` names it, by default float32 for 4 bytes and int8 for one.
     """
@@ -37,7 +38,8 @@ def to_mat(
     """A new Mat that owns its memory, with the values of `x`, packed and cast in one pass.
 
     By default `elempack` is the block that `x` has, if a Mat can have it, and otherwise 1. `batch`
-    says whether the first axis counts images. It is needed at rank 4, unless `x` came from a Mat.
+    says whether the first axis counts images. It is needed at rank 4, unless `x` is in the format
+    `ncnn:batch`, or is a view of a Mat that keeps its rank and its first axis' stride.
     """
     try:
         import ncnn  # noqa: F401
@@ -72,15 +74,24 @@ def to_mat(
 def _is_batched(array: Array, batch: bool | None) -> bool:
     if batch is not None:
         return bool(batch)
-    origin = array._owner
-    if isinstance(origin, _mat.Holder) and origin.shape == array.shape:
-        return origin.batched
-    if array.ndim == 4:
+    if (array.layout._name or "").startswith("ncnn:batch"):
+        return True
+    origin, is_doubtful = array._owner, array.ndim == 4
+    if isinstance(origin, _mat.Holder) and origin.layout.ndim == array.ndim:
+        if _first_strides(origin.layout) == _first_strides(array.layout):
+            return origin.batched
+        is_doubtful = is_doubtful or origin.batched
+    if is_doubtful:
         raise LayoutError(
-            f"to_mat: shape {array.shape} could be (N, C, H, W) or ncnn's (c, d, h, w); "
-            "pass batch=True for the first, or batch=False"
+            f"to_mat: the first axis of shape {array.shape} could count images, as in "
+            "(N, C, H, W), or be the Mat's own, as in (c, d, h, w); pass batch=True for the "
+            "first, or batch=False"
         )
     return array.ndim == 5
+
+
+def _first_strides(layout: Layout) -> list[int]:
+    return [abs(digit.stride) for digit in layout._form.axes[0].digits]
 
 
 def _own_pack(layout: Layout, batched: bool) -> int:

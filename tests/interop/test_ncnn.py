@@ -51,6 +51,43 @@ def test_a_mat_is_shared():
     assert nl.asarray(mat.channel(1)).tolist() == x[1].tolist()
 
 
+@pytest.mark.parametrize("take", [nl.asarray, nl.ncnn.from_mat])
+def test_a_mat_that_does_not_own_its_memory_is_copied(take):
+    logical = values((3, 4, 5))
+    a, whole = logical.copy(), nl.ncnn.to_mat(logical)
+    arrays = take(ncnn.Mat(a)), take(whole.channel(1))
+    a[...] = whole.numpy()[...] = -1  # as whoever gets their memory next may do
+    for x, expected in zip(arrays, (logical, logical[1])):
+        assert np.array_equal(x, expected)
+        with pytest.raises(ValueError, match="read-only"):
+            x[...] = 0
+    with pytest.raises(BufferError, match=r"does not own .* the whole Mat"):
+        nl.asarray(whole.channel(1), copy=False)
+    nl.asarray(whole.channel(1), copy=True)[...] = 0
+    assert (whole.numpy() == -1).all()
+
+
+@pytest.mark.parametrize("shape", [(4, 4), (4, 4, 4), (4, 4, 4, 4)])
+def test_the_batch_is_kept_where_it_is_known_and_never_guessed(shape):
+    logical = values(shape)
+    x = nl.asarray(nl.ncnn.to_mat(logical, batch=True))
+    formatted, borrowed = nl.asarray(logical).to("ncnn:batch"), ncnn.Mat(logical, batch_index=0)
+    for batch in x[1:], x[::-1], x[..., :2], formatted, nl.asarray(borrowed)[:2]:
+        mat = nl.ncnn.to_mat(batch)
+        assert (mat.n, mat.dims) == (len(batch), len(shape) - 1)
+        assert np.array_equal(mat.batch(1).numpy(), batch[1])
+    with pytest.raises(nl.LayoutError, match="batch=True"):
+        nl.ncnn.to_mat(x.T)
+
+
+def test_a_mat_of_four_axes_stays_one():
+    x = nl.asarray(nl.ncnn.to_mat(values((4, 4, 4, 4)), batch=False))
+    mat = nl.ncnn.to_mat(x[1:])
+    assert (mat.n, mat.dims, mat.c) == (1, 4, 3)
+    with pytest.raises(nl.LayoutError, match="batch=True"):
+        nl.ncnn.to_mat(x.T)
+
+
 @pytest.mark.parametrize("shape", [(5,), (3, 3), (2, 3, 3), (3, 1, 3, 3)])
 def test_a_mat_over_an_ndarray_has_its_steps_and_no_more_memory(shape):
     a = guarded(4 * int(np.prod(shape)), at_end=True).view(np.float32).reshape(shape)

@@ -56,4 +56,4 @@ def is_tensor(kind: type) -> bool:
 def _from_mat(source: Any, dtype: DType | None, copy: bool | None) -> Array:
     """`dtype` is a cast's. Only two-byte items, which have no default, take it as their own."""
     names_it = dtype is not None and dtype.itemsize == mat.itemsize(source) == 2
-    return mat.share(source, dtype if names_it else None)
+    return mat.share(source, dtype if names_it else None, copy)

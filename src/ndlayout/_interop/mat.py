@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core import ArrayType, borrow, owned_by, view
+from .._core import READ_ONLY, ArrayType, borrow, owned_by, view
 from .._dtypes import DType, size_of
 from .._layout import Layout, LayoutError
 from .._layout.errors import Shape
-from .._program import arrays
+from .._program import arrays, explain
 from .._program.arrays import Array
 
 _DEFAULT_DTYPES: dict[int, DType] = {1: np.dtype(np.int8), 4: np.dtype(np.float32)}
@@ -20,7 +20,7 @@ _LARGEST_EXTENT = 2**31 - 1
 class Holder(NamedTuple):
     """Keeps a Mat's storage alive, and remembers what the Mat was."""
 
-    shape: Shape
+    layout: Layout
     batched: bool
     owners: tuple[object, ...]
 
@@ -29,7 +29,8 @@ def itemsize(mat: Any) -> int:
     return int(mat.elemsize // mat.elempack) if mat.elempack else 0
 
 
-def share(mat: Any, dtype: DType | None) -> Array:
+def share(mat: Any, dtype: DType | None, copy: bool | None = None) -> Array:
+    """Nothing keeps a borrowed storage alive, so that is copied. A write would then be lost."""
     if mat.empty():
         return arrays.new(arrays.flat_type(0, dtype or _DEFAULT_DTYPES[4]))
     dims, elemsize, pack, count = mat.dims, mat.elemsize, mat.elempack, getattr(mat, "n", 1)
@@ -49,10 +50,22 @@ def share(mat: Any, dtype: DType | None) -> Array:
         address = borrow(alias).address
 
     header = dims, mat.w, mat.h, mat.d, mat.c, pack, mat.cstep * elemsize, count, batch_bytes
-    type = _type(*header, dtype, mat.refcount is not None)
-    # A Mat that does not own its storage may be of a subclass that does. Nor does it hold its pool.
-    holder = Holder(type.shape, count > 1, (alias, mat, mat.allocator))
-    return view(owned_by(holder, address, type.nbytes), 0, type, 0)
+    owns = mat.refcount is not None
+    type = _type(*header, dtype, owns)
+    # A Mat does not hold its pool.
+    holder = Holder(type.layout, count > 1, (alias, mat, mat.allocator))
+    memory = owned_by(holder, address, type.nbytes)
+    if owns:
+        return view(memory, 0, type, 0)
+    if copy is not None and not copy:
+        raise BufferError(
+            "the Mat does not own its memory, so it needs a copy, but copy=False; pass the ndarray "
+            "or the whole Mat that it lies in, and index the result"
+        )
+    explain.remark("copy: the Mat does not own its memory")
+    snapshot = arrays.from_bytes(view(memory, 0, type, 0)._memory, type)
+    memory = owned_by(holder._replace(owners=(snapshot,)), snapshot._address, type.nbytes)
+    return view(memory, 0, type, READ_ONLY)
 
 
 def new(shape: Shape, dtype: DType, elempack: int, batched: bool) -> tuple[Any, Array]:
