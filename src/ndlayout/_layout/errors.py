@@ -2,9 +2,6 @@
 
 import math
 import operator
-import os
-import sys
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import SupportsIndex, TypeAlias
@@ -16,7 +13,6 @@ IntsLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
 MAX_RANK = 32
 MAX_BYTES = 2**63 - 1
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 class LayoutError(ValueError):
@@ -36,14 +32,6 @@ def naming(operation: str) -> Iterator[None]:
         yield
     except LayoutError as error:
         raise type(error)(f"{operation}: {error}") from None
-
-
-def warn(message: str) -> None:
-    """A UserWarning that points at the nearest line outside this package."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)
 
 
 def as_ints(values: IntsLike, what: str) -> tuple[int, ...]:
