@@ -356,6 +356,26 @@ def test_negative_powers_of_integers_are_refused_before_anything_is_written():
     assert np.array_equal(x.to_device("cpu"), np.arange(5000) % 7)
 
 
+@pytest.mark.parametrize("prepare", [lambda function: function, nl.fuse], ids=["eager", "fused"])
+def test_scales_on_the_device_are_checked_before_anything_is_written(prepare):
+    quantize = prepare(nl.quantize)
+    x, out = nl.ones((2, 8), dtype="f4", device="cuda"), nl.zeros((2, 8), dtype="i1", device="cuda")
+
+    def call(scale, zero_point):
+        parameters = np.float32([1, scale]), np.int32([0, zero_point])
+        quantize(
+            x, *(nl.asarray(p, device="cuda") for p in parameters), axis=0, dtype="i1", out=out
+        )
+        return out[:, 0].tolist()
+
+    for _ in range(3):
+        assert call(0.5, 3) == [1, 5]
+    for scale, zero_point, words in (0, 0, "scale"), (np.nan, 0, "scale"), (1, 128, "zero point"):
+        with pytest.raises(ValueError, match=words):
+            call(scale, zero_point)
+        assert out[:, 0].tolist() == [1, 5]
+
+
 def test_a_fused_function_makes_its_constants_where_it_runs():
     function = nl.fuse(lambda x: nl.where(x > 0, x, nl.zeros_like(x)) + np.full_like(x, 2))
     for _ in range(3):

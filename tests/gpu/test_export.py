@@ -82,6 +82,26 @@ def test_the_header_launches_the_ptx(gpu, tmp_path, name):
         assert_holds(fetched(result), wanted)
 
 
+def test_a_wrong_scale_returns_an_error_and_writes_nothing(gpu, tmp_path):
+    from ndlayout._cuda import driver
+
+    def function(x, scales):
+        return nl.quantize(x, scales, axis=0)
+
+    if gpu:
+        gpu.aligned = True
+    x, scales = np.arange(24, dtype="f4").reshape(3, 8), np.float32([1, 0.5, 0.25])
+    files = nl.export(tmp_path / "codes", x, scales, function=function, target=TRIPLE)
+    library = _library(files.header, "codes", 3, tmp_path, gpu)
+    module = ctypes.c_void_p(int(_module(files.object_file.read_bytes())))
+    for last, status in (0, 1), (np.nan, 1), (0.25, 0):
+        scales[-1], out = last, np.full(x.shape, 99, "i1")
+        arrays = [nl.asarray(values, device="cuda") for values in (out, x, scales)]
+        with driver.device(0):
+            assert library.call(module, (ctypes.c_uint64 * 3)(*map(_address, arrays))) == status
+        assert_holds(fetched(arrays[0]), out if status else (x / scales[:, None]).astype("i1"))
+
+
 def test_the_command_needs_no_gpu(tmp_path):
     options = "--shape 1,3,8,8 --from nhwc --from-dtype uint8 --to nchw --dtype f16 --cpu sm_87"
     run(["export", str(tmp_path / "planes.ptx"), "--target", TRIPLE, *options.split()])

@@ -161,8 +161,16 @@ def test_gathers_and_pieces(tmp_path, machine):
 
     options, *tools = machine
     files = nl.export(tmp_path / "chosen", X, np.zeros(4, "i4"), function=function, **options)
-    expected = np.asarray(function(X, [3, -1, 20, 20]))  # there is no one to raise to
-    assert run_in_c(files, [X, np.int32([3, -1, 21, -99])], 1, *tools) == expected.tobytes()
+    expected = np.asarray(function(X, [3, -1, 20, -21]))
+    assert run_in_c(files, [X, np.int32([3, -1, 20, -21])], 1, *tools) == expected.tobytes()
+
+
+def test_what_a_captured_view_skips_is_not_built_in(tmp_path):
+    pairs = np.frombuffer(b"".join(bytes([n]) * 4 + b"mine" for n in range(11)), "u4")
+    for table in pairs[::2], pairs.copy()[::2], np.broadcast_to(pairs[::2], (9, 11)):
+        files = nl.export(tmp_path / "adds", X, function=lambda x: x + table)  # noqa: B023
+        assert b"mine" not in files.object_file.read_bytes()
+        assert run_in_c(files, [X], 1) == (X + table).tobytes()
 
 
 def test_a_numpy_scalar_that_cannot_be_a_parameter_is_refused(tmp_path):

@@ -224,6 +224,88 @@ def test_a_check_of_values_returns_an_error(tmp_path):
     assert f(out, -x) == f.macros["CHECK1"] and "exponent is negative" in f.header
 
 
+def assert_fails(f, words, *args, outputs=1):
+    """Whole and in parts, with a code whose message has these words, and with nothing written."""
+    outs = [f.dirty(f"OUT{n}_BYTES") for n in range(outputs)]
+    (code,) = {f(*outs, *args), f(*outs, *args, part=(0, 3))}
+    (name,) = (name for name, n in f.macros.items() if n == code and name.startswith("CHECK"))
+    assert re.search(rf'f_{name}\) return ".*{words}', f.header)
+    assert all((out == 0xA5).all() for out in outs)
+
+
+@pytest.mark.parametrize(
+    ("function", "axis"),
+    [
+        (lambda x, i: x[:, i], 1),
+        (lambda x, i: np.take(x, i, 0), 0),
+        (lambda x, i: np.take_along_axis(x, i[None], 1), 1),
+        (lambda x, i: x[i].max(1), 0),
+        (lambda x, i: x[(x[:3, 0] * 0).astype("i8") + i + (x.max(1).argmax() > 999)], 0),
+    ],
+)
+def test_an_index_out_of_range_returns_an_error(tmp_path, function, axis):
+    def both(x, i):  # the first result needs no index, and is large enough to go slab by slab
+        return x - x.max(1, keepdims=True), function(x, i)
+
+    x = RNG(0).standard_normal((600, 1001), "f4")
+    extent = x.shape[axis]
+    f = Library(tmp_path, x, good := np.int64([extent - 1, -extent, 2]), function=both, layout="C")
+    assert f(*(outs := [f.dirty("OUT0_BYTES"), f.dirty("OUT1_BYTES")]), x, good) == 0
+    assert [out.tobytes() for out in outs] == [result.tobytes() for result in both(x, good)]
+    for wrong in extent, -extent - 1, 2**32, -(2**63):
+        words = f"axis {axis} with size {extent}"
+        assert_fails(f, words, x, np.int64([0, 1, wrong]), outputs=2)
+
+
+def test_a_batch_stops_at_the_item_with_a_wrong_index(tmp_path):
+    table, tokens = X[0, 0], np.int32([[1, 2], [29, -30], [30, 0], [0, 0]])
+    f = Library(tmp_path, tokens, function=lambda i: nl.take(table, i, 0), batch=True)
+    out = f.dirty("OUT0_BYTES", 4)
+    assert f(out, tokens, 4) == f.macros["CHECK1"]
+    written, rest = np.split(out, 2)
+    assert written.tobytes() == table[tokens[:2]].tobytes() and (rest == 0xA5).all()
+
+
+def test_wrong_scales_and_zero_points_return_an_error(tmp_path):
+    def function(x, scales, zero_point):
+        return nl.quantize(x, scales, zero_point, axis=0, dtype="uint8")
+
+    scales, zero_point = np.float32([1, 2, 3, 4, 5]), np.array(255, "i4")
+    f = Library(tmp_path, X, scales, zero_point, function=function)
+    assert f(f.dirty("OUT0_BYTES"), X, scales, zero_point) == 0
+    for wrong in 0, np.nan, -np.inf:
+        assert_fails(f, "a scale must", X, np.float32([1, 2, 3, 4, wrong]), zero_point)
+    for wrong in -1, 256:
+        assert_fails(f, "a zero point", X, scales, np.array(wrong, "i4"))
+
+
+def test_a_computed_scale_is_checked_before_any_result(tmp_path):
+    x = RNG(0).standard_normal((600, 1001), "f4")
+    f = Library(tmp_path, x, function=lambda x: nl.quantize(x, abs(x).max(1) / 127, axis=0))
+    x[-1] = 0
+    assert_fails(f, "a scale must", x)
+
+
+@pytest.mark.parametrize(
+    ("function", "example"),
+    [
+        (lambda x, _: x[:, [3, -1]], 0),
+        (lambda x, i: nl.take(x, i, 1, mode="clip"), np.int32([99])),
+        (lambda x, i: x.reshape(-1, 300)[:, i], np.uint8([255])),
+        (lambda x, zero_point: nl.quantize(x, 0.5, zero_point), np.uint8(3)),
+    ],
+)
+def test_what_cannot_be_wrong_is_not_checked(tmp_path, function, example):
+    header = nl.export(tmp_path / "f", X, example, function=function).header.read_text()
+    assert "void f(" in header and "CHECK" not in header
+
+
+def test_a_wrong_index_that_is_built_in_is_refused(tmp_path):
+    with pytest.raises(IndexError, match="index 20 is out of bounds for axis 1"):
+        nl.export(tmp_path / "f", X, function=lambda x: x[:, [3, 20]])
+    assert not list(tmp_path.iterdir())
+
+
 def test_results_keep_their_names(tmp_path):
     Pair = collections.namedtuple("Pair", "boxes scores")
     names = ["max", "int", "a b*/", "in0", "A_b", "", "é"]

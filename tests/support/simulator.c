@@ -30,6 +30,10 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, Word fla
         return find(name)(a, b, c, d, e, f, g, h, i, j, k);                                      \
     }
 FORWARD(cuLaunchKernel, "cuLaunchKernel")
+FORWARD(cuMemAllocAsync, "cuMemAllocFromPoolAsync")
+FORWARD(cuMemFreeAsync, "cuMemFreeAsync")
+FORWARD(cuMemcpyDtoHAsync_v2, "cuMemcpyDtoHAsync")
+FORWARD(cuStreamSynchronize, "cuStreamSynchronize")
 FORWARD(cuModuleGetFunction, "cuModuleGetFunction")
 FORWARD(cuModuleGetGlobal_v2, "cuModuleGetGlobal")
 

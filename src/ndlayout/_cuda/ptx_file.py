@@ -27,6 +27,7 @@ class PtxFile:
     def __init__(self, target: Target, name: str) -> None:
         self.target, self.name = target, name
         self.statements: list[str] = []
+        self.cleanup: list[str] = []  # the last statements, which run after a failure too
         self._kernels: dict[KernelSpec, str] = {}
         self._globals: list[str] = []
 
@@ -43,6 +44,28 @@ class PtxFile:
             f'if (!status) status = cuModuleGetGlobal(&{variable}, NULL, module, "{symbol}");',
         ]
         return variable
+
+    def flag(self) -> str:
+        """The C variable with the address of a byte. Each call has its own, for other streams."""
+        variable = f"flag{len(self.cleanup)}"
+        self.statements += [
+            f"CUdeviceptr {variable} = 0;",
+            f"if (!status) status = cuMemAllocAsync(&{variable}, 1, stream);",
+        ]
+        self.cleanup.append(f"if ({variable}) cuMemFreeAsync({variable}, stream);")
+        return variable
+
+    def fail_if(self, flags: Sequence[str]) -> None:
+        """Waits for the stream. If one of these is raised, nothing more is launched."""
+        for flag in flags:
+            self.statements += [
+                "{",
+                "    uint8_t words[1] = {0};",
+                f"    if (!status) status = cuMemcpyDtoHAsync(words, {flag}, 1, stream);",
+                "    if (!status) status = cuStreamSynchronize(stream);",
+                "    if (!status && words[0]) status = CUDA_ERROR_INVALID_VALUE;",
+                "}",
+            ]
 
     def add_pass(
         self, outputs: tuple[Expr, ...], layouts: Sequence[Layout], places: Sequence[Place]

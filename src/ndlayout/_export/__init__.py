@@ -133,10 +133,10 @@ def _for_cpu(interface: Interface, name: str, target: Target) -> tuple[bytes, st
             homes[slot]._replace(start=homes[slot].start + start, nbytes=type.nbytes, steps=steps)
             for slot, start, type, steps in step.views
         ]
-        checks = [(spans[n], codes[own]) for n, own in step.refusals if own in codes]
+        checks = [(spans[n], codes[own]) for n, own in step.refusals]
         return Step(step.outputs, _layouts(step), spans, sorted(checks, key=lambda own: own[1]))
 
-    for rows, passes in itertools.groupby(filter(_is_needed, program.passes), lambda own: own.rows):
+    for rows, passes in itertools.groupby(program.passes, lambda own: own.rows):
         steps = list(map(step_of, passes))
         for group in [steps] if rows else ([step] for step in steps):
             file.add(group, rows.counts if rows else None)
@@ -150,23 +150,22 @@ def _for_gpu(interface: Interface, name: str, target: Target) -> tuple[bytes, st
     if interface.is_open:
         raise ValueError("export: for a GPU the batch cannot be left open; leave batch= out")
     file, homes = PtxFile(target, name), list[str | bytes]()
-    for slot, home in zip(interface.program.slots, interface.homes):
+    passes = interface.program.passes
+    flags = {step.views[n].slot for step in passes for n, _ in step.refusals}
+    for number, (slot, home) in enumerate(zip(interface.program.slots, interface.homes)):
         if isinstance(home, bytes):
             homes.append(file.constant(home) if slot.type.shape or len(home) > 8 else home)
+        elif home is not None:
+            homes.append(interface.parameters[home].name)
         else:
-            homes.append("" if home is None else interface.parameters[home].name)
-    for step in filter(_is_needed, interface.program.passes):
+            homes.append(file.flag() if number in flags else "")
+    for step in passes:
         places = [Place(homes[slot], start) for slot, start, *_ in step.views]
         file.add_pass(step.outputs, _layouts(step), places)
-    for _, refusal in interface.all_errors():
-        raise NoKernel(f"the call has to check for this: '{refusal.message.format('...')}'")
-    if "" in homes:
+        file.fail_if([str(places[n].base) for n, _ in step.refusals])
+    if any(homes[view.slot] == "" for step in passes for view in step.views):
         raise NoKernel("the function needs a temporary array, for which a GPU's header has no room")
-    return file.compile(), gpu_header(name, interface, file.statements, target)
-
-
-def _is_needed(step: Pass) -> bool:
-    return sum(own.error is IndexError for _, own in step.refusals) < len(step.outputs)
+    return file.compile(), gpu_header(name, interface, [*file.statements, *file.cleanup], target)
 
 
 def _layouts(step: Pass) -> list[Layout]:

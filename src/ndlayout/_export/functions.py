@@ -10,7 +10,6 @@ from .._array.assignment import asarray
 from .._core import ArrayType
 from .._dtypes import DTypeLike
 from .._functions.quantization import exporting
-from .._graph.build import build
 from .._graph.fuse import Run, flatten
 from .._graph.tracer import Trace
 from .._program.arrays import array_type
@@ -18,6 +17,7 @@ from .._program.devices import transferred
 from .._program.program import Program
 from .._program.run import bound
 from . import batches
+from .checks import checked_program
 from .interface import Interface, Parameter
 
 
@@ -93,7 +93,8 @@ def _traced(
     function: Callable[..., Any], examples: Sequence[Any], layout: Any, dtype: DTypeLike | None
 ) -> _Traced:
     leaves: list[Any] = []
-    run = Run(flatten((tuple(examples), {}), leaves), leaves, Trace(True), for_scalars=True)
+    nesting = flatten((tuple(examples), {}), leaves)
+    run = Run(nesting, leaves, Trace(for_export=True), for_scalars=True)
     given = [n for n, own in enumerate(run.trace.inputs) if isinstance(own, Array)]
     names: list[str] = []
 
@@ -107,7 +108,8 @@ def _traced(
         run.call(with_cast)
     finally:
         exporting.reset(token)
-    program = build(run.terms, tuple(layout) if isinstance(layout, list) else layout)
+    layout = tuple(layout) if isinstance(layout, list) else layout
+    program = checked_program(run.terms, layout, run.trace.inputs, given)
     return _Traced(program, run.trace, given, names)
 
 

@@ -17,8 +17,8 @@ _RESERVED = """
 """
 RESERVED = frozenset(_RESERVED.split())
 # Ours, and what the C library's headers may define.
-_TAKEN = r"(in|out|constant)\d+|batch|parts?|workspace|module|stream|status|words|arguments|kernel"
-_TAKEN += r"|errno|std(in|out|err)|complex|assert|.*_t"
+_TAKEN = r"(in|out|constant|flag)\d+|batch|parts?|workspace|module|stream|status|words|arguments"
+_TAKEN += r"|kernel|errno|std(in|out|err)|complex|assert|.*_t"
 _C_TYPES = {"float32": "float", "float64": "double", "complex64": "float", "complex128": "double"}
 _OUTPUTS = "   Outputs overlap nothing. Their padding is zeroed; gaps between strides are not."
 
@@ -100,10 +100,14 @@ def header(
 def gpu_header(name: str, interface: Interface, statements: Sequence[str], target: Target) -> str:
     names = [own.name for own in interface.parameters]
     parameters = ", ".join(f"CUdeviceptr {own}" for own in names)
+    checks = [f"     {refusal.message.format('...')}" for _, refusal in interface.all_errors()]
+    if checks:
+        checks.insert(0, "   It waits for `stream`, and gives CUDA_ERROR_INVALID_VALUE for these:")
     body = [
         "/* Queues the work on `stream`. `module` is the .ptx file, as cuModuleLoad gives it.",
         "   Each pointer is the lowest address of its array, and a multiple of 16.",
         *_notes(interface.parameters),
+        *checks,
         "*/",
         f"static inline CUresult {name}(CUmodule module, CUstream stream, {parameters}) {{",
         "    CUresult status = CUDA_SUCCESS;",

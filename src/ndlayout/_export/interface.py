@@ -27,10 +27,9 @@ class Interface(NamedTuple):
     constants: Sequence[tuple[str, int]] = ()
 
     def all_errors(self) -> list[tuple[str, Refusal]]:
-        """An index that is out of range is none: it stands for the last one."""
         found = [refusal for step in self.program.passes for _, refusal in step.refusals]
         named = {refusal: name for name, refusal in self.errors}
-        unique = dict.fromkeys(own for own in (*named, *found) if own.error is not IndexError)
+        unique = dict.fromkeys((*named, *found))
         return [
             (named.get(own, f"CHECK{n}"), own) for n, own in enumerate(unique, 1) if own in found
         ]

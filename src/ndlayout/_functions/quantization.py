@@ -31,7 +31,7 @@ _SCALARS = int, float, np.generic
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _PRECISIONS = "float16", "bfloat16", "float32", "float64"
 
-# Exported code reads its scales and zero points when it runs, so their values are not checked.
+# Exported code reads its scales and zero points when it runs, also those that are NumPy scalars.
 exporting = ContextVar("exporting", default=False)
 
 
@@ -164,12 +164,16 @@ def _beside(x: Array, parameters: list[Array]) -> list[Array]:
 
 
 def _is_unread(values: Any) -> bool:
-    """Whether only the kernel will see these values, so that Python cannot check them."""
+    """Whether only the kernel will see these values, so that a pass must check them."""
     return isinstance(values, Symbolic) or (isinstance(values, Array) and values.device != "cpu")
 
 
-def _is_checked_by_a_pass(values: Any) -> bool:
-    return isinstance(values, Symbolic) and values.device == "cpu" and not exporting.get()
+def _always_fits(dtype: DType, quantised: DType) -> bool:
+    """Whether every value of this dtype is a zero point of that one."""
+    if not (_dtypes.is_integer(dtype) and _dtypes.is_integer(quantised)):
+        return _dtypes.is_integer(dtype)
+    (least, most), (low, high) = _dtypes.limits_of(dtype), _dtypes.limits_of(quantised)
+    return low <= least and most <= high
 
 
 def _check_among(names: tuple[str, ...], operation: str, dtype: DType, what: str) -> None:
@@ -245,17 +249,18 @@ class _Parameters:
             rounded = scales.astype(working if precision is None else precision, copy=False)
         if not _is_unread(scales):
             self._check_scales(scales, rounded)
-        elif _is_checked_by_a_pass(scales):
+        else:
             options: Any = {"dtype": rounded.dtype, "operation": self.operation}
             rounded = compute(quantization.checked_scale, (scales,), **options)  # type: ignore[assignment]
         rounded = rounded.astype(working, copy=False)
         if not _is_unread(zeros) and not zeros.any():
             return [self._laid_out(rounded)]
+        fits = _is_unread(zeros) and _always_fits(zeros.dtype, quantised)
         # float32 cannot hold every int32.
         zeros = zeros.astype(_FLOAT64 if quantised.itemsize > 2 else working)
         if not _is_unread(zeros):
             self._check_fits(zeros, quantised)
-        elif _is_checked_by_a_pass(zeros):
+        elif not fits:
             zeros = compute(quantization.checked_zero_point, (zeros,), dtype=quantised)  # type: ignore[assignment]
         return [self._laid_out(rounded), self._laid_out(zeros)]
 

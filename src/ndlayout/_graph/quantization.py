@@ -49,7 +49,7 @@ def checked_scale(given: Value, dtype: DType, operation: str) -> Value:
         rule = "finite and not round to zero"
     wrong = call(np.logical_or, vanishes, call(np.logical_not, call(np.isfinite, scale)))
     message = (
-        f"{operation}: a scale must be {rule} in {narrow.dtype}, but a computed one is not; for "
+        f"{operation}: a scale must be {rule} in {narrow.dtype}, but one is not; for "
         "values that are all 0 or have a NaN, write nl.where(scale > 0, scale, 1)"
     )
     return unless(wrong, Refusal(ValueError, message), narrow)
@@ -63,9 +63,7 @@ def checked_zero_point(given: Value, dtype: DType) -> Value:
         least = call(np.maximum, call(np.rint, zeros), constant(zeros, low))
         fits = call(np.equal, zeros, call(np.minimum, least, constant(zeros, high)))
         kind = f"a whole number from {low} to {high}"
-    message = (
-        f"a zero point of {dtype} must be {kind}, but a computed one is not; round and clip it"
-    )
+    message = f"a zero point of {dtype} must be {kind}, but one is not; round and clip it"
     return unless(call(np.logical_not, fits), Refusal(ValueError, message), zeros)
 
 

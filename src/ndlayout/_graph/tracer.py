@@ -21,7 +21,7 @@ from .._layout.errors import check_order
 from .._layout.layout import Order
 from .._program import devices
 from .._program.arrays import Array, array_type, storage
-from .._program.conversion import duplicate
+from .._program.conversion import duplicate, without_junk
 from .._program.program import cached
 from .._program.recording import derive, observe, unrecorded
 from . import arranging, gathers, keys, values
@@ -71,8 +71,8 @@ class Impure(Exception):
 class Trace:
     """The inputs of the Program to come: arguments, captured arrays, and numbers."""
 
-    def __init__(self, tells_twins_apart: bool = False) -> None:
-        self.tells_twins_apart = tells_twins_apart  # whether an array given twice is two arguments
+    def __init__(self, for_export: bool = False) -> None:
+        self.for_export = for_export  # an array that is given twice is then two arguments
         self.inputs: list[Any] = []
         self.origins: dict[int, frozenset[int]] = {}  # the scalar arguments behind an input
         self.needed: set[int] = set()  # those of them whose values the function has looked at
@@ -94,7 +94,7 @@ class Trace:
                 continue
             if kind in NUMBERS or isinstance(arg, np.generic):
                 results[number] = self.stand_in(arg) if for_scalars else arg
-            elif not self.tells_twins_apart and id(arg) in made:
+            elif not self.for_export and id(arg) in made:
                 results[number] = made[id(arg)]
             else:
                 results[number] = made[id(arg)] = self.stand_in(arg)
@@ -185,6 +185,8 @@ class Trace:
     def _capture(self, arg: Any) -> Value:
         """The function may go on to change it, so the Program gets its values of this moment."""
         array, priority = take_in(arg)
+        if self.for_export and array.ndim:  # what a view skips must not end up in the file
+            array = without_junk(array).broadcast_to(array.shape)
         if not _is_immutable(arg, array):
             array = duplicate(array)
         position = self._captured.get(id(arg))

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from .. import _dtypes
-from .._layout.derived import dense_layout
 from .._program.arrays import Array, storage
-from .._program.conversion import converted
+from .._program.conversion import without_junk
 
 
 def token(array: Array) -> object:
@@ -15,7 +14,7 @@ def token(array: Array) -> object:
     import hashlib  # loads OpenSSL
 
     layout = array.layout
-    raw = storage(_without_junk(array))
+    raw = storage(without_junk(array))
     digest = hashlib.sha1(raw.data, usedforsecurity=False)
     described = layout._form.identity(), layout.format, _dtypes.name_of(array.dtype)
     return "ndlayout.Array", *described, digest.hexdigest()
@@ -49,16 +48,3 @@ def _first(kind: Any, values: Iterable[Any]) -> Any:
         if isinstance(found, kind):
             return found
     return None
-
-
-def _without_junk(array: Array) -> Array:
-    """Memory that the values alone decide. A broadcast axis is not spelled out."""
-    once = [
-        slice(None if any(digit.stride for digit in axis.digits) else 1)
-        for axis in array.layout._form.axes
-    ]
-    array = array[(*once, ...)]
-    layout = array.layout
-    if layout.span == layout.size and not layout.overlaps_itself:
-        return array
-    return converted(array, dense_layout(layout), array.dtype)

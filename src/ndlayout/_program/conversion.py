@@ -30,6 +30,19 @@ def duplicate(source: Array) -> Array:
     return from_bytes(source._memory, source._type)
 
 
+def without_junk(array: Array) -> Array:
+    """Memory that the values alone decide. A broadcast axis is not spelled out."""
+    once = [
+        slice(None if any(digit.stride for digit in axis.digits) else 1)
+        for axis in array.layout._form.axes
+    ]
+    array = array[(*once, ...)]
+    layout = array.layout
+    if layout.span == layout.size and not layout.overlaps_itself:
+        return array
+    return converted(array, dense_layout(layout), array.dtype)
+
+
 def moved(source: Array, place: int) -> Array:
     """The array itself if it is there, and otherwise a copy with the layout that `copy` gives."""
     if source._flags & DEVICE == place:
