@@ -183,6 +183,8 @@ def _check_among(names: tuple[str, ...], operation: str, dtype: DType, what: str
 
 def default_dtype(zero_point: Any) -> str:
     """As in ONNX, that of the zero point. Python's integers, and lists of them, have none."""
+    if isinstance(zero_point, list | tuple) and all(hasattr(one, "dtype") for one in zero_point):
+        zero_point = np.asarray(zero_point)
     name = str(getattr(zero_point, "dtype", "")).removeprefix("torch.")
     return name if name in QUANTISED else "int8"
 
