@@ -65,6 +65,7 @@ nav:
   - Weights:
       - quantization.md
       - weights.md
+      - checkpoints.md
   - Computing:
       - computing.md
       - fuse.md

@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 import ndlayout as nl
 from ndlayout._cli import main
+from tests.support.checkpoints import DOWN, layers, write
 from tests.support.process import PAGES
 
 _CONTEXT = click.Context(main)
@@ -46,6 +47,20 @@ def bring_up(rng):
     onnx.save(onnx.helper.make_model(graph), "int8.onnx")
 
 
+def checkpoints(rng):
+    down = rng.standard_normal((8, 256), "f4") / 50
+    nl.save("model-f16.gguf", {"up.weight": down.astype("f2")})
+    nl.save("model-q4.gguf", {"up.weight": nl.weights.encode(down, "gguf:Q4_K")})
+    write({f"{DOWN}.weight": down}, folder="model")
+    for folder, scheme in {"gptq": "gptq", "awq": "awq", "w4": "compressed-tensors"}.items():
+        nl.weights.convert("model", folder, encode=scheme)
+    os.mkdir("adapter")
+    factors = {"lora_A.weight": down[:2], "lora_B.weight": down[:, :2]}
+    nl.save("adapter/adapter_model.safetensors", layers(factors))
+    with open("adapter/adapter_config.json", "w") as file:
+        file.write('{"peft_type": "LORA", "lora_alpha": 2}')
+
+
 def make_files(command):
     def option(name, default):
         return found[1] if (found := re.search(rf"{name} (\S+)", command)) else default
@@ -65,17 +80,8 @@ def make_files(command):
     model = {"conv.weight": rng.random((20, 3, 3, 3), "f4"), "norm.weight": rng.random(20, "f4")}
     for name in "model.safetensors", "packed.safetensors", "model.safetensors.index.json":
         nl.save(name, model)
-    if "code " in command or ".gguf" in command:
-        up = rng.standard_normal((8, 256), "f4") / 50
-        for folder in "in", "out", "gptq":
-            os.mkdir(folder)
-        for name, own in {
-            "model-f16.gguf": up.astype("f2"),
-            "model-q4.gguf": nl.weights.encode(up, "gguf:Q4_K"),
-            "in/model.safetensors": up,
-            "gptq/model.safetensors.index.json": nl.weights.encode(up, "gptq"),
-        }.items():
-            nl.save(name, {"up.weight": own})
+    if ".gguf" in command or "model/" in command or "gptq/" in command:
+        checkpoints(rng)
     np.save("weights.npy", rng.random((8, 64), "f4"))
     np.save("scales.npy", np.full((8, 2) if "--block-size" in command else 8, 0.2))
     with open("ops.py", "w") as file:

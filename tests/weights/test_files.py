@@ -20,7 +20,7 @@ from tests.support.weights import rms, weight
 pytestmark = pytest.mark.usefixtures("in_own_folder")
 
 KINDS, DATA = gguf.GGMLQuantizationType, Path(__file__).parents[1] / "data"
-X, NORM = weight((16, 256), outlier=0.2), np.linspace(1, 2, 256, dtype="f4")
+X, NORM = weight((32, 256), outlier=0.2), np.linspace(1, 2, 256, dtype="f4")
 UP, INDEX = "model.layers.0.mlp.up_proj", "model.safetensors.index.json"
 
 
@@ -37,7 +37,7 @@ def write_gguf(path="m.gguf", **options):
     writer.add_tensor("blk.0.ffn_up.weight", X.astype("f2"))
     writer.add_tensor("blk.0.ragged.weight", X[:, :100].copy())
     writer.add_tensor(
-        "experts", gguf.quantize(X.reshape(2, 8, 256), KINDS.Q5_1), raw_dtype=KINDS.Q5_1
+        "experts", gguf.quantize(X.reshape(2, 16, 256), KINDS.Q5_1), raw_dtype=KINDS.Q5_1
     )
     writer.add_tensor("ternary", gguf.quantize(X, KINDS.TQ2_0), raw_dtype=KINDS.TQ2_0)
     writer.write_header_to_file()
@@ -101,7 +101,7 @@ def test_metadata_of_pythons_types():
 
 def test_encoding_and_decoding_a_gguf_file():
     write_gguf()
-    report = " ".join(run("convert m.gguf q.gguf --encode gguf:q4_k").stdout.split())
+    report = " ".join(run("convert m.gguf q.gguf --encode gguf:q4_k --lossy").stdout.split())
     assert "not a matrix" in report and "has 100" in report and "3 converted" in report
     reader = gguf.GGUFReader("q.gguf")
     assert [t.tensor_type.name for t in reader.tensors] == ["F32", "Q4_K", "F32", "Q4_K", "Q4_K"]
@@ -116,9 +116,9 @@ def test_encoding_and_decoding_a_gguf_file():
     run("compare q.gguf m.gguf --atol 0.02")
     run("compare q.gguf m.gguf", 1)
     records = json.loads(run("inspect q.gguf --json").stdout)["tensors"]
-    assert (records[1]["dtype"], records[1]["bytes"]) == ("gguf:Q4_K", 16 * 144)
+    assert (records[1]["dtype"], records[1]["bytes"]) == ("gguf:Q4_K", 32 * 144)
     assert records[1]["max"] == pytest.approx(0.2, 0.05)
-    assert "has a scale" in run("convert q.gguf c.gguf --dtype bf16").stderr
+    assert "copied: encoded" in run("convert q.gguf c.gguf --dtype bf16").stdout
 
 
 def test_a_truncated_or_lying_header_is_refused_in_one_line():
@@ -156,7 +156,7 @@ def as_another_tool_would_write(path):
 @pytest.mark.parametrize(
     ("scheme", "part", "method"),
     [
-        ("gptq:bits=4,group=64", "g_idx", "gptq"),
+        ("gptq:bits=4,group=64,sym=1", "g_idx", "gptq"),
         ("gptq:bits=8,group=-1,version=2", "qzeros", "gptq"),
         ("awq:group=128", "qweight", "awq"),
         ("compressed-tensors:bits=4,group=32", "weight_packed", "compressed-tensors"),
@@ -180,10 +180,9 @@ def test_a_checkpoint_is_encoded_recognised_and_decoded(scheme, part, method):
     as_another_tool_would_write("out/model.safetensors")
     assert isinstance(nl.load("out/model.safetensors")[f"{UP}.{part}"], nl.Array)
     assert "2 quantised weights" in run("inspect out/model.safetensors").stdout
-    assert "has a scale" in run("convert out/model.safetensors c.safetensors --dtype bf16").stderr
     run(f"convert out/model.safetensors out/{INDEX} --shard-size 3000")
     loaded = nl.load(f"out/{INDEX}", weights=True)
-    assert len(loaded) == 4 and loaded[f"{UP}.weight"].scheme == scheme
+    assert len(loaded) == 4 and loaded[f"{UP}.weight"].scheme == scheme.removesuffix(",sym=1")
     run(f"compare out/{INDEX} in/model.safetensors --atol 0.05")
     run(f"convert out/{INDEX} {INDEX} --decode")
     oracle.assert_same_bits(nl.load(INDEX)[f"{UP}.weight"], expected)
@@ -204,17 +203,15 @@ def test_the_inputs_config_is_kept_for_it_and_shards_list_the_parts():
 def test_the_names_that_other_tools_use():
     mx, nv, fp8 = (encode(X, scheme).tensors for scheme in ("mxfp4", "nvfp4", "fp8:block=128x128"))
     tensors = {
-        "mlp.up_blocks": mx["weight_packed"].reshape(2, 8, 8, 16),
-        "mlp.up_scales": mx["weight_scale"].reshape(2, 8, 8),
-        "a.weight": nv["weight_packed"],
-        "a.weight_scale": nv["weight_scale"],
-        "a.weight_scale_2": 1 / nv["weight_global_scale"].reshape(()),
+        "mlp.up_blocks": mx["weight_packed"].reshape(2, 16, 8, 16),
+        "mlp.up_scales": mx["weight_scale"].reshape(2, 16, 8),
+        **{f"a.{key}": part for key, part in nv.items()},
         "b.weight": fp8["weight"],
         "b.weight_scale_inv": fp8["weight_scale"],
     }
     nl.save("m.safetensors", tensors)
     loaded = nl.load("m.safetensors", weights=True)
-    assert loaded["mlp.up"].shape == (2, 8, 256) and len(loaded) == 3
+    assert loaded["mlp.up"].shape == (2, 16, 256) and len(loaded) == 3
     assert all(rms(w.decode().reshape(X.shape) - X) < 0.003 for w in loaded.values())
     run("compare m.safetensors m.safetensors --only b.weight_scale_inv")
 
@@ -223,7 +220,7 @@ def test_bad_siblings_and_weights_are_named():
     parts = {f"{UP}.{key}": own for key, own in encode(X, "awq").tensors.items()}
     for change, message in [
         ({f"{UP}.qzeros": None}, "the sibling 'qzeros', which is missing"),
-        ({f"{UP}.qzeros": np.zeros((3, 2), "i4")}, "'qzeros' of shape (2, 2)"),
+        ({f"{UP}.qzeros": np.zeros((3, 4), "i4")}, "'qzeros' of shape (2, 4)"),
     ]:
         nl.save("m.safetensors", {k: v for k, v in (parts | change).items() if v is not None})
         error = run("convert m.safetensors f.safetensors --decode", 2).stderr
@@ -231,7 +228,7 @@ def test_bad_siblings_and_weights_are_named():
     nl.save("m.safetensors", {f"{UP}.weight": np.where(X > 0.1, np.nan, X)})
     error = run("convert m.safetensors f.safetensors --encode nvfp4", 2).stderr
     assert f"'{UP}.weight'" in error and "nan at [2, 40]" in error
-    assert "no weights" in run("convert m.safetensors f.safetensors --decode", 2).stderr
+    assert "no quantised weights" in run("convert m.safetensors f.safetensors --decode", 2).stderr
     assert not Path("f.safetensors").exists()
 
 

@@ -26,7 +26,7 @@ from .._layout import LayoutError
 from .._platform import command_line
 from .adjustments import Adjustments, adjustment_options
 from .folders import Entry, entries_of, offering_stored, unwrapped
-from .inputs import FILE, FILE_OR_FOLDER, Input, input_options
+from .inputs import FILE, FILE_OR_FOLDER, Input, convention_option, input_options
 from .layers import DumpReader
 from .pairs import Pair, as_codes, opened_pair
 from .plot import check_plot, write_plot
@@ -47,6 +47,7 @@ from .terminal import as_argument, explained, print_records, printable
 @adjustment_options
 @click.option("--scales", type=FILE, help="A quantised .onnx model, or a .json of scales by name.")
 @click.option("--channel-axis", type=int, metavar="N", help="Where the tensors have channels.")
+@convention_option
 @click.option("--stored", is_flag=True, help="Do not decode a checkpoint's quantised weights.")
 @click.option("--sort", is_flag=True, help="List the tensors by their error, the worst first.")
 @click.option("--plot", type=FILE, metavar="FILE.svg", help="Draw each tensor's error.")
@@ -56,6 +57,7 @@ def compare(
     guess: bool,
     scales: Path | None,
     channel_axis: int | None,
+    convention: str | None,
     stored: bool,
     sort: bool,
     plot: Path | None,
@@ -88,7 +90,8 @@ def compare(
     model = model_of(scales)
     if plot:
         check_plot(plot)
-    weights, is_single = not (stored or adjustments.scale) and _decodes(source, reference), False
+    decodes = not (stored or adjustments.scale) and _decodes(source, reference, convention)
+    weights, is_single = decodes and (convention or True), False
     with ExitStack() as stack:
         if source.path.is_dir() or reference.is_dir():
             a, b = _in_folders(source, reference, stack, weights)
@@ -125,7 +128,7 @@ def compare(
 
 
 def _in_folders(
-    source: Input, reference: Path, stack: ExitStack, weights: bool
+    source: Input, reference: Path, stack: ExitStack, weights: bool | str
 ) -> tuple[list[Entry], list[Entry]]:
     a, b = (entries_of(path, stack, weights) for path in (source.path, reference))
     partners = paired(*({e.name: e.aliases for e in side} for side in (a, b)))
@@ -133,13 +136,13 @@ def _in_folders(
     return [e for e in a if e.name in chosen], [e for e in b if e.name in chosen]
 
 
-def _in_files(source: Input, reference: Path, stack: ExitStack, weights: bool, guess: bool) -> Pair:
+def _in_files(
+    source: Input, reference: Path, stack: ExitStack, weights: bool | str, guess: bool
+) -> Pair:
     try:
-        return stack.enter_context(opened_pair(source, reference, weights, guess))
+        with offering_stored():
+            return stack.enter_context(opened_pair(source, reference, weights, guess))
     except (ValueError, TypeError) as error:
-        for path in filter(_files.may_hold_many, (source.path, reference) if weights else ()):
-            with offering_stored(path), _files.opened(path, True, weights=True):
-                pass
         is_dump = source.format is raw and not (guess or source.held)
         if is_dump and isinstance(error, LayoutError):
             raise LayoutError(f"{error}. --from and --from-dtype describe it, or --guess") from None
@@ -185,7 +188,7 @@ def _compare_one(
     criteria: Criteria,
     as_json: bool,
 ) -> NoReturn:
-    a, b = (tensor.fetch() for tensor in pair.single())
+    a, b = (tensor.values() for tensor in pair.single())
     if isinstance(adjustments.scale, Scale):
         a = a if source.from_dtype else as_codes(source.format, a, adjustments.scale)
         b = as_codes(_files.format_of(reference), b, adjustments.scale)
@@ -213,7 +216,7 @@ def _entries(tensors: dict[str, Tensor], path: Path) -> list[Entry]:
     ]
 
 
-def _decodes(source: Input, reference: Path) -> bool:
+def _decodes(source: Input, reference: Path, convention: str | None) -> bool:
     """Unless the command is about a part of a weight, or about bytes."""
     if source.held or source.from_dtype or any(map(_is_dump, (source.path, reference))):
         return False
@@ -222,7 +225,10 @@ def _decodes(source: Input, reference: Path) -> bool:
     parts, weights = set[str](), set[str]()
     for path in source.path, reference:
         if _files.format_of(path) in (safetensors, sharded):
-            with offering_stored(path), _files.opened(path, True, weights=True) as contents:
+            with (
+                offering_stored(),
+                _files.opened(path, True, weights=convention or True) as contents,
+            ):
                 weights |= {name for name, tensor in contents.tensors.items() if tensor.weight}
                 with _files.opened(path, True) as stored:
                     parts |= stored.tensors.keys() - contents.tensors.keys()

@@ -5,7 +5,7 @@ import re
 import stat
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from .._compare.names import natural_key
 from .._compare.order import Listed
 from .._files import onnx, pytorch, safetensors, sharded
 from .._files.folder import CONFIG
+from .._files.journal import check_finished
 from .._files.tensors import Tensor
 from .terminal import BAD_INPUT
 
@@ -56,10 +57,11 @@ def unwrapped(name: str, *paths: Path) -> tuple[str, ...]:
     return (_WRAPPERS.sub("", name),) if pytorch in map(_files.format_of, paths) else ()
 
 
-def entries_of(path: Path, stack: ExitStack, weights: bool = False) -> list[Entry]:
+def entries_of(path: Path, stack: ExitStack, weights: bool | str = False) -> list[Entry]:
     """A file's in its own order, and several files' in natural order. The names are distinct."""
     if not stat.S_ISDIR(path.stat().st_mode):
         return _in_file(path, path.name, stack, weights)
+    check_finished(path)
     found, errors = [], list[OSError]()
     for folder, inner, names in os.walk(path, onerror=errors.append):
         inner[:] = [name for name in inner if not name.startswith(".")]
@@ -91,7 +93,7 @@ def _tensor_files(folder: Path, names: list[str]) -> list[Path]:
     return files
 
 
-def _in_file(path: Path, relative: str, stack: ExitStack, weights: bool) -> list[Entry]:
+def _in_file(path: Path, relative: str, stack: ExitStack, weights: bool | str) -> list[Entry]:
     name = _files.without_extension(relative)
     # An unknown extension may be the last part of a layer's name.
     aliases = (re.sub(r"\.[a-z]\w*$", "", name),) if name == relative else ()
@@ -99,7 +101,7 @@ def _in_file(path: Path, relative: str, stack: ExitStack, weights: bool) -> list
         return [Entry(name, path, None, aliases)]
     with ExitStack() as own:
         try:
-            with offering_stored(path) if weights else nullcontext():
+            with offering_stored():
                 contents = own.enter_context(_files.opened(path, True, weights=weights))
         except BAD_INPUT as error:
             return [Entry(name, path, error=error)]
@@ -124,13 +126,13 @@ def _in_file(path: Path, relative: str, stack: ExitStack, weights: bool) -> list
 
 
 @contextmanager
-def offering_stored(path: Path) -> Iterator[None]:
-    """If the file does open as plain tensors, the fault lies in reading those as weights."""
+def offering_stored() -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError) as error:
-        with _files.opened(path, True):
+        if getattr(error, "is_of_weights", False):
             raise ValueError(f"{error}. --stored compares the tensors as they are stored") from None
+        raise
 
 
 def _qualified(entry: Entry, folder: Path) -> Entry:

@@ -56,7 +56,7 @@ def guess(
         buffer, dtype = searched(source, held)
         if golden.opaque:
             raise golden.opaque.unreadable()
-        guesses = guess_layout(buffer, decoded(golden.fetch()), dtype=dtype, offset=offset or 0)
+        guesses = guess_layout(buffer, decoded(golden.values()), dtype=dtype, offset=offset or 0)
 
     command = None
     if guesses:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from functools import reduce
 from pathlib import Path
 from types import ModuleType
@@ -13,10 +12,10 @@ import numpy as np
 
 from .. import _files
 from .._dtypes import DType, NDArray
-from .._files import gguf, raw, text
+from .._files import conventions, gguf, raw, text
 from .._files.describe import Description
-from .._files.errors import quoted
 from .._files.scaling import Scale
+from .._files.selection import chosen
 from .._files.tensors import Contents
 from .terminal import dtype_option, shape_option, size_option
 
@@ -43,6 +42,13 @@ input_options = options(
         "--only", multiple=True, metavar="GLOB", help="Choose the tensors with such names."
     ),
     click.option("--skip", multiple=True, metavar="GLOB", help="Choose all but these."),
+)
+
+convention_option = click.option(
+    "--convention",
+    type=click.Choice(conventions.NAMES),
+    metavar="NAME",
+    help="Whose quantised checkpoint it is, if no config says, as in gptq_v2.",
 )
 
 
@@ -76,10 +82,14 @@ class Input(NamedTuple):
         return Input(path, self.held, shape, dtype, self.offset if kind is raw else None, (), ())
 
     @contextmanager
-    def opened(self, weights: bool = False) -> Iterator[tuple[Contents, list[str]]]:
+    def opened(self, weights: bool | str = False) -> Iterator[tuple[Contents, list[str]]]:
         """Its tensors, and the names of the chosen ones."""
         with _files.opened(
-            self.path, False, *self.description, choose=self.chosen, weights=weights
+            self.path,
+            False,
+            *self.description,
+            choose=lambda contents: self.chosen(contents.tensors),
+            weights=weights,
         ) as contents:
             yield contents, self.chosen(contents.tensors)
 
@@ -88,30 +98,7 @@ class Input(NamedTuple):
     ) -> list[str]:
         """A pattern that matches one of two `partners` is for both."""
 
-        def matching(patterns: Sequence[str], option: str) -> set[str]:
-            found = _matching(names, patterns, option)
-            return found.union(*(pair for pair in (partners or {}).items() if found & {*pair}))
-
-        wanted = matching(self.only, "--only") if self.only else set(names)
-        wanted -= matching(self.skip, "--skip")
-        if names and not wanted:
-            raise ValueError("--skip leaves no tensor; narrow it")
-        return [name for name in names if name in wanted]
-
-
-def _matching(names: Collection[str], patterns: Sequence[str], option: str) -> set[str]:
-    """A name also matches itself, whatever brackets it has. A pattern that finds none is a typo."""
-    found: set[str] = set()
-    for pattern in patterns:
-        matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
-        if not matches:
-            examples = ", ".join(map(quoted, list(names)[:3]))
-            raise ValueError(
-                f"{option} {pattern!r} matches none of the {len(names)} tensors, such as "
-                f"{examples}; a pattern must match a whole name"
-            )
-        found.update(matches)
-    return found
+        return chosen(names, self.only, self.skip, (partners or {}).items())
 
 
 def numbers_option(_: object, __: object, text: str | None) -> NDArray | None:

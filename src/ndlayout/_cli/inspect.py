@@ -13,21 +13,19 @@ import numpy as np
 
 from .. import _files
 from .._files import gguf, raw, safetensors, sharded, text
-from .._files.checkpoints import siblings
 from .._files.describe import Description, described
-from .._files.journal import check_finished
 from .._files.opaque import Declared
 from .._files.statistics import Statistics, statistics
 from .._files.streaming import Progress
 from .._files.tensors import UNNAMED, Contents, Tensor
 from .._layout.errors import RankError
+from .._layout.layout import layout_name
 from .folders import Entry, entries_of
-from .inputs import FILE_OR_FOLDER, Input, input_options
+from .inputs import FILE_OR_FOLDER, Input, convention_option, input_options
 from .terminal import (
     BAD_INPUT,
     counted,
     explained,
-    layout_name,
     print_records,
     print_table,
     printable,
@@ -42,9 +40,12 @@ _MOST_ENTRIES, _MOST_CHARACTERS = 3, 60  # of a value in the metadata; --json ha
 @click.argument("path", metavar="IN", type=FILE_OR_FOLDER)
 @click.argument("others", metavar="[IN]...", nargs=-1, type=FILE_OR_FOLDER)
 @input_options
+@convention_option
 @click.option("--no-values", is_flag=True, help="Read only the headers.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def inspect(others: tuple[Path, ...], no_values: bool, as_json: bool, **given: Any) -> None:
+def inspect(
+    others: tuple[Path, ...], convention: str | None, no_values: bool, as_json: bool, **given: Any
+) -> None:
     """Lists each tensor's name, shape, dtype and layout, and what its values are like.
 
     Padding is the share of the storage that holds no element; it is dirty where it is not zero.
@@ -58,33 +59,52 @@ def inspect(others: tuple[Path, ...], no_values: bool, as_json: bool, **given: A
     """
     source = Input(**given)
     if others or source.path.is_dir():
-        report = _of_many(source, [source.path, *others], no_values)
+        report = _of_many(source, [source.path, *others], no_values, convention)
     else:
-        report = _of_one(source, no_values)
+        report = _of_one(source, no_values, convention)
     if as_json:
         click.echo(json.dumps(report, indent=2, default=methodcaller("tolist")))
     else:
         if source.format in (gguf, safetensors, sharded):
             _print_metadata(report.get("metadata", {}))
-        _print(report["tensors"], report.get("weights", {}))
+        _print(report["tensors"])
+        _print_weights(report)
     if any("error" in record for record in report["tensors"]):
         click.get_current_context().exit(2)
 
 
-def _of_one(source: Input, no_values: bool) -> dict[str, Any]:
+def _of_one(source: Input, no_values: bool, convention: str | None) -> dict[str, Any]:
     with source.opened() as (contents, names):
         tensors = {name: contents.tensors[name] for name in names}
         records = [_record(name, tensor) for name, tensor in tensors.items()]
-        weights = {name: list(own.values()) for name, (_, own) in siblings(tensors).items()}
         if not no_values:
             with progress_bar("Reading", _elements(records)) as advance:
                 for record, tensor in zip(records, tensors.values()):
                     record |= _values(tensor, advance)
     report = {"file": str(source.path), "metadata": contents.metadata, "tensors": records}
-    return report | ({"weights": weights} if weights else {})
+    return report | _weights([source.path], set(names), convention)
 
 
-def _of_many(source: Input, paths: list[Path], no_values: bool) -> dict[str, Any]:
+def _weights(paths: list[Path], chosen: set[str], convention: str | None) -> dict[str, Any]:
+    """Those that are stored as several tensors; or why the tensors make up none."""
+    parts, records, errors = {}, [], []
+    for path in filter(_files.may_hold_many, paths):
+        try:
+            with _files.opened(path, True, weights=convention or True) as contents:
+                for name, tensor in contents.tensors.items():
+                    names = list(tensor.weight.names.values()) if tensor.weight else []
+                    if len(chosen.intersection(names)) > 1:
+                        parts[name] = names
+                        records.append(_record(name, tensor))
+        except BAD_INPUT as error:
+            errors += [explained(error)] if getattr(error, "is_of_weights", False) else []
+    report = {"weights": parts, "quantised": records, "undecodable": errors}
+    return {key: entries for key, entries in report.items() if entries}
+
+
+def _of_many(
+    source: Input, paths: list[Path], no_values: bool, convention: str | None
+) -> dict[str, Any]:
     with ExitStack() as stack:
         entries = [entry for path in paths for entry in _listed(path, stack)]
         chosen, records = set(source.chosen([entry.name for entry in entries])), []
@@ -105,12 +125,12 @@ def _of_many(source: Input, paths: list[Path], no_values: bool) -> dict[str, Any
                     }
                 records.append(record)
                 advance(1)
-    return {"tensors": records}
+    files = list(dict.fromkeys(entry.path for entry in entries if entry.key))
+    return {"tensors": records} | _weights(files, {str(entry.key) for entry in entries}, convention)
 
 
 def _listed(path: Path, stack: ExitStack) -> list[Entry]:
     try:
-        check_finished(path)
         return entries_of(path, stack)
     except BAD_INPUT as error:
         return [Entry(path.name, path, error=error)]
@@ -164,7 +184,7 @@ def _brief(value: Any) -> str:
     return whole if len(whole) <= _MOST_CHARACTERS else f"{whole[:_MOST_CHARACTERS]}..."
 
 
-def _print(records: list[dict[str, Any]], weights: dict[str, list[str]]) -> None:
+def _print(records: list[dict[str, Any]]) -> None:
     print_records([*map(_cells, records)])
     for error in (record["error"] for record in records if "error" in record):
         click.echo(printable(error))
@@ -181,7 +201,22 @@ def _print(records: list[dict[str, Any]], weights: dict[str, list[str]]) -> None
         "byte": sum(r["bytes"] for r in read),
     }
     click.echo(f"{', '.join(counted(count, noun) for noun, count in counts.items())}.")
-    if weights:
+
+
+def _print_weights(report: dict[str, Any]) -> None:
+    for error in report.get("undecodable", ()):
+        click.echo(printable(f"Its quantised weights cannot be read: {error}."))
+    if weights := report.get("weights"):
+        click.echo()
+        keys = {
+            "weight": "name",
+            "shape": "shape",
+            "scheme": "dtype",
+            "bytes": "bytes",
+            "bits": "bits",
+        }
+        rows = map(_cells, report["quantised"])
+        print_records([{heading: row[key] for heading, key in keys.items()} for row in rows])
         parts = counted(sum(map(len, weights.values())), "tensor")
         whole = counted(len(weights), "quantised weight")
         click.echo(f"{parts} make up {whole}, whose values `convert --decode` gives.")
@@ -200,6 +235,7 @@ def _record(name: str, tensor: Tensor) -> dict[str, Any]:
     }
     if weight := tensor.weight:
         record |= {"dtype": weight.scheme, "layout": "encoded", "format": None}
+        record["bits_per_value"] = 8 * tensor.nbytes / layout.size
     if opaque := tensor.opaque:
         record |= {"shape": opaque.shape, "dtype": opaque.dtype, "layout": "opaque", "format": None}
     return record
@@ -209,6 +245,8 @@ def _cells(record: dict[str, Any]) -> dict[str, str]:
     cells = {key: str(record.get(key, "")) for key in ("file", "name", "shape", "dtype", "layout")}
     if "error" in record:
         return cells | {"layout": "unreadable"}
+    if "bits_per_value" in record:
+        cells |= {"bytes": f"{record['bytes']:,}", "bits": f"{record['bits_per_value']:.3g}"}
     padding = f"{record['padding']:.1%}" if record["padding"] else ""
     if dirty := record.get("dirty_padding"):
         padding += f", {dirty:,} dirty"

@@ -13,7 +13,7 @@ from .._array.array import Array
 from .._compare.inputs import decoded, holds_codes
 from .._compare.layers import Comparer
 from .._compare.measuring import SEARCHES
-from .._compare.reports import Comparisons, Row
+from .._compare.reports import Comparisons, Row, Weight
 from .._dtypes import bytes_for, is_integer
 from .._files import raw, text
 from .._files.describe import squeezed
@@ -95,15 +95,15 @@ class DumpReader:
         self, row: Row, source: Input, a: Tensor, b: Tensor, entry: Entry, declared: Scale | None
     ) -> None:
         if a.opaque or b.opaque:
-            self._comparer.compare(row, a.fetch(), b.fetch())
+            self._comparer.compare(row, a.values(), b.values())
             return
-        adjustments, y = self._given, b.fetch()
+        adjustments, y = self._given, b.values()
         known = adjustments.scale if isinstance(adjustments.scale, Scale) else declared
         kind = _files.format_of(entry.path)
         if not b.weight and (source.format is text or holds_codes(a.dtype) or self._guessing):
             y = as_codes(kind, y, known)
         if not (self._guessing and _is_unexplained(source, a, b)):
-            x = a.fetch()
+            x = a.values()
             if not source.from_dtype and (known or (kind is text and holds_codes(y.dtype))):
                 x = as_codes(source.format, x, known)
         elif guessed := self._guessed(row, source, a, y := decoded(y), known):
@@ -116,6 +116,7 @@ class DumpReader:
         x = adjustments.arranged(decoded(x)) if adjustments.moves else x
         is_explained = row.read_as or adjustments.moves
         self._comparer.compare(row, x, y, adjustments.scale, hints=not is_explained)
+        row.weights = _weight(a), _weight(b)  # `values` may have decoded them
 
     def _guessed(
         self, row: Row, source: Input, tensor: Tensor, reference: Array, declared: Scale | None
@@ -206,3 +207,8 @@ def _fail_transposed(rows: Sequence[Row]) -> None:
     for row in rows:
         if by_columns.get(row.name, usual) != usual and len(counts) > 1:
             row.failure = row.failure or "its last two axes are swapped, unlike the other dumps'"
+
+
+def _weight(tensor: Tensor) -> Weight | None:
+    weight = tensor.weight
+    return Weight.of(weight.scheme, tensor.nbytes, tensor.layout.size) if weight else None

@@ -41,7 +41,7 @@ def searched(source: Input, tensor: Tensor) -> tuple[Array, DType | None]:
     if tensor.opaque:
         raise tensor.opaque.unreadable()
     # A file in Fortran order is read by its indices, as --from reads it.
-    dump = decoded(tensor.fetch())
+    dump = decoded(tensor.values())
     dump = dump.to("C") if tensor.layout.order == "F" else dump
     may_be_bytes = source.format in (raw, gguf, npy, npz, safetensors, sharded)
     return dump, source.from_dtype or (None if may_be_bytes else tensor.dtype)
@@ -72,7 +72,7 @@ def as_codes(kind: ModuleType, array: Array, scale: Scale | None) -> Array:
 
 @contextmanager
 def opened_pair(
-    source: Input, reference: Path, weights: bool = False, unexplained: bool = False
+    source: Input, reference: Path, weights: bool | str = False, unexplained: bool = False
 ) -> Iterator[Pair]:
     """Both are mapped. What a dump cannot say about itself is taken from the other file.
 
@@ -99,7 +99,7 @@ class _Opener(NamedTuple):
     stack: ExitStack
     source: Input
     reference: Path
-    weights: bool
+    weights: bool | str
     unexplained: bool
     entries: tuple[Tensor | None, Tensor | None] | None = None  # those that are open already
 
@@ -153,7 +153,7 @@ class _Opener(NamedTuple):
             return described(Contents({UNNAMED: tensor}, named=False), said, [UNNAMED])
         options: Any = {"weights": self.weights}
         if any(given is not None for given in said):
-            options["choose"] = lambda names: self._names(names, other)
+            options["choose"] = lambda contents: self._names(contents.tensors, other)
         return self.stack.enter_context(_files.opened(path, True, *said, **options))
 
     def _names(self, names: Collection[str], other: Contents | None) -> list[str]:

@@ -12,8 +12,6 @@ from pathlib import Path
 import click
 
 from .. import _dtypes
-from .._layout import Layout
-from .._layout.layout import familiar_name
 from .._text import aligned
 from .._text import counted as counted
 from .._text import printable as printable
@@ -54,6 +52,8 @@ _OPTIONS = {"dtype": "--from-dtype"} | {
     )
 }
 _KEYWORD = re.compile(rf"(?<= )({'|'.join(_OPTIONS)})=(?=[ ,;.]|$)")
+_FLAG = re.compile(r"(?<= )(lossy|decode|extract|stored)=True")
+_VALUED = re.compile(r"(?<= )(convention|only)=(\S?)")
 _UNLIMITED = 10_000  # columns
 _UNITS = {"": 1} | {
     f"{letter}{kind}": base**power
@@ -100,11 +100,6 @@ def size_option(_: object, __: object, text: str | None) -> int | None:
     return int(size)
 
 
-def layout_name(layout: Layout) -> str:
-    plain = layout == Layout("C", layout.shape)
-    return "C" if plain else familiar_name(layout) or repr(layout)
-
-
 def as_argument(path: Path) -> str:
     """So that a printed command does not take it for an option."""
     return f"./{path}" if str(path).startswith("-") else str(path)
@@ -114,7 +109,7 @@ def explained(error: Exception) -> str:
     """In one line, and in the command's terms."""
     if isinstance(error, OSError):
         return f"{str(error.filename)!r}: {error.strerror}" if error.filename else str(error)
-    message = str(error).replace(" lossy=True", " --lossy")
+    message = _VALUED.sub(lambda m: f"--{m[1]} {m[2]}".rstrip(), _FLAG.sub(r"--\1", str(error)))
     return _KEYWORD.sub(lambda keyword: _OPTIONS[keyword[1]], message) or "out of memory"
 
 
@@ -172,7 +167,3 @@ def progress_bar(verb: str, total: int) -> Iterator[Callable[[int], object]]:
     )
     with bar:
         yield partial(bar.advance, bar.add_task(verb, total=total))
-
-
-def warn(sentence: str) -> None:
-    click.echo(printable(f"Warning: {sentence}."), err=True)

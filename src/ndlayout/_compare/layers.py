@@ -184,4 +184,4 @@ def _compare_bytes(row: Row, a: Any, b: Any) -> None:
 def _weight(operand: Operand) -> Weight | None:
     if not isinstance(operand, Encoded):
         return None
-    return Weight(operand.scheme, operand.nbytes, 8 * operand.nbytes / (operand.size or 1))
+    return Weight.of(operand.scheme, operand.nbytes, operand.size)

@@ -166,6 +166,10 @@ class Weight(NamedTuple):
     nbytes: int
     bits: float  # for each value, scales included
 
+    @classmethod
+    def of(cls, scheme: str, nbytes: int, size: int) -> "Weight":
+        return cls(scheme, nbytes, 8 * nbytes / (size or 1))
+
 
 @dataclass
 class Row:

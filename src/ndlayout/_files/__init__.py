@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self, TypeAlias
@@ -21,7 +22,7 @@ from .._layout import LayoutLike
 from .._layout.errors import IntsLike
 from .._platform import command_line
 from . import (
-    checkpoints,
+    conventions,
     gguf,
     npy,
     npz,
@@ -91,7 +92,7 @@ def load(
     shape: IntsLike | None = None,
     dtype: DTypeLike | None = None,
     offset: int | None = None,
-    weights: bool = False,
+    weights: bool | str = False,
 ) -> Any:
     """The Array in a file that holds one, or the dict of Arrays in a file of named tensors.
 
@@ -107,8 +108,9 @@ def load(
     can be saved again, and raises if its values are asked for.
 
     Quantised weights in a .gguf file, or that `save` wrote, are `nl.weights.Encoded`. With
-    `weights`, so are the sibling tensors of a quantised checkpoint. The dict of a .safetensors or
-    .gguf file also has `.metadata`, which `save` writes again.
+    `weights`, so are the sibling tensors of a quantised checkpoint; where no config says whose
+    that is, name it, as in `weights="gptq_v2"`. The dict of a .safetensors or .gguf file also has
+    `.metadata`, which `save` writes again.
     """
     said = layout, shape, dtype, offset
     with _gc_paused() as expect, opened(path, mmap, *said, weights=weights) as contents:
@@ -188,8 +190,8 @@ def opened(
     dtype: DTypeLike | None = None,
     offset: int | None = None,
     *,
-    choose: Callable[[Collection[str]], Collection[str]] = list,
-    weights: bool = False,
+    choose: Callable[[Contents], Collection[str]] = attrgetter("tensors"),
+    weights: bool | str = False,
 ) -> Iterator[Contents]:
     """A file's tensors, checked but not yet read. `choose` picks those that are being described."""
     said = Description(layout, shape, None if dtype is None else _dtypes.resolve(dtype), offset)
@@ -207,10 +209,18 @@ def opened(
             if offset is not None and kind is not raw:
                 raise ValueError("an offset is only for raw dumps (.bin or .raw); leave it out")
             contents = kind.read(open_file(path), open_file if kind in (sharded, gguf) else said)
-            if weights:
-                contents = checkpoints.recognised(contents, path)
-            if kind not in (raw, text):
-                contents = described(contents, said, choose(contents.tensors))
+        if weights and contents.named and kind is not gguf:
+            try:
+                with naming_file(path):
+                    contents = conventions.recognised(
+                        contents, path, None if weights is True else weights
+                    )
+            except (ValueError, TypeError) as error:
+                error.is_of_weights = True  # type: ignore[union-attr]  # its tensors can be read
+                raise
+        if kind not in (raw, text):
+            with naming_file(path):
+                contents = described(contents, said, choose(contents))
         yield contents
 
 
@@ -283,6 +293,10 @@ def without_extension(name: str) -> str:
     """Only a known one goes, since the names of layers have dots too."""
     extension = next(filter(name.lower().endswith, _FORMATS | _READ_ONLY), "")
     return name[: len(name) - len(extension)]
+
+
+def is_writable_format(path: PathLike) -> bool:
+    return _known_format(path, _FORMATS) is not None
 
 
 def output_format(path: PathLike) -> ModuleType:

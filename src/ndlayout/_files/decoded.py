@@ -45,7 +45,7 @@ class Decoded:
 
     def borrowed(self) -> Encoded:
         """For brief use."""
-        return replace(self, parts={key: _mapped(own) for key, own in self.parts.items()}).encoded()
+        return replace(self, parts={key: mapped(own) for key, own in self.parts.items()}).encoded()
 
     def whole(self) -> Array:
         return self.borrowed().decode()
@@ -56,7 +56,7 @@ class Decoded:
             yield box, weight[box].to("C")
 
 
-def _mapped(part: InFile | InMemory) -> InFile | InMemory:
+def mapped(part: InFile | InMemory) -> InFile | InMemory:
     is_large = part.endpoint.nbytes(part.layout.shape) > _MOST_READ
     if is_large and isinstance(part, InFile) and isinstance(part.data, Reader):
         with closing(Reader(part.data.path, mapped=True)) as reader:

@@ -13,7 +13,8 @@ from .opaque import Declared
 from .reader import Reader
 from .tensors import UNNAMED, Contents, Tensor
 
-TENSOR, MODEL = ".pb", ".onnx"
+TENSOR: str = ".pb"
+MODEL: str = ".onnx"
 NAME = "onnx_name"  # in the metadata: what a tensor file calls its tensor
 
 

@@ -17,7 +17,18 @@ from .reader import Reader
 from .tensors import UNNAMED, Contents, Tensor
 
 _PAGED = ".tif", ".tiff"
-EXTENSIONS = ".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".pbm", ".pnm", *_PAGED, ".webp"
+EXTENSIONS: tuple[str, ...] = (
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".bmp",
+    ".ppm",
+    ".pgm",
+    ".pbm",
+    ".pnm",
+    *_PAGED,
+    ".webp",
+)
 # Pillow goes by the content, and some of its other readers start programs.
 _FORMATS = "PNG", "JPEG", "BMP", "PPM", "TIFF", "WEBP"
 _DIRECT = {"1": "L", "CMYK": "RGB", "YCbCr": "RGB"}

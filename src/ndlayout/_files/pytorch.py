@@ -14,7 +14,7 @@ from .opaque import Declared
 from .reader import Reader
 from .tensors import UNNAMED, Contents, Tensor
 
-EXTENSIONS = ".pt", ".pth"
+EXTENSIONS: tuple[str, ...] = ".pt", ".pth"
 # Hugging Face's names, with their shards and variants. Any other .bin is a raw dump.
 BIN_NAME = re.compile(r".*(pytorch|adapter)_model.*\.bin", re.I | re.S)
 

@@ -34,7 +34,7 @@ EXTENSION = ".safetensors"
 KEY = "ndlayout"
 FRAMEWORK = {"format": "pt"}  # Hugging Face's loaders refuse metadata that names none
 # The second adds int4 and uint4 as U8, the third all other dtypes that have no code, and the fourth
-# the types of metadata. A file has the first version that can describe it, for older releases.
+# the types of metadata and transposed weights. A file has the first version that can describe it.
 _VERSIONS = 1, 2, 3, 4
 _NEEDS = {None: 1, "int4": 2, "uint4": 2}
 
@@ -119,6 +119,7 @@ def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
         {} if contents.named else {"unnamed": True}
     )
     ours |= {"weights": weights} if weights else {}
+    ours |= {"version": 4} if any("transposed" in entry for entry in weights.values()) else {}
     texts, types = as_text(contents.metadata)
     ours |= {"version": 4, "types": types} if types else {}
     header = {_METADATA: FRAMEWORK | texts | {KEY: _compact(ours)}, **entries}
@@ -135,7 +136,7 @@ def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
 
 def _in_parts(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors to store, and for our metadata those that are an encoded weight together."""
-    stored, weights = {}, {}
+    stored, weights = {}, dict[str, Any]()
     for name, tensor in tensors.items():
         if not (weight := tensor.weight):
             stored[name] = tensor.storable()
@@ -145,6 +146,7 @@ def _in_parts(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, 
             raise ValueError(f"{quoted(min(taken))} would also be a part of {name!r}; rename one")
         stored |= {names[key]: part for key, part in tensor.parts().items()}
         weights[name] = {"scheme": weight.scheme, "shape": weight.shape, "tensors": names}
+        weights[name] |= {"transposed": True} if tensor.is_transposed else {}
     return stored, weights
 
 
@@ -156,7 +158,8 @@ def _with_weights(tensors: dict[str, Tensor], weights: Any) -> dict[str, Tensor]
             names, (scheme, _) = entry["tensors"], parse(entry["scheme"])
             parts: Any = {key: tensors[own].source for key, own in names.items()}
             if name not in tensors or name in names.values():
-                weight = Tensor.of_weight(Decoded(scheme, as_shape(entry["shape"]), parts, names))
+                decoded = Decoded(scheme, as_shape(entry["shape"]), parts, names)
+                weight = Tensor.of_weight(decoded, entry.get("transposed") is True)
                 found |= dict.fromkeys(names.values(), (name, weight))
     return dict(found.get(name, (name, own)) for name, own in tensors.items()) if found else tensors
 

@@ -12,6 +12,7 @@ from .._dtypes import NDArray
 from .._functions.physical import from_physical
 from .._layout import Layout
 from .decoded import Decoded
+from .derived import Derived
 from .slabs import slab_shape
 from .sources import InFile, InMemory, SlabBuffer, TensorSource
 from .streaming import Progress
@@ -68,7 +69,7 @@ def _include(found: Statistics, counted: int, values: NDArray) -> int:
     return counted + values.size
 
 
-def _values(source: TensorSource | Decoded) -> Iterator[NDArray]:
+def _values(source: TensorSource | Decoded | Derived) -> Iterator[NDArray]:
     """The elements in flat pieces, in no particular order."""
     for _, slab in source.slabs(slab_shape(source.endpoint), SlabBuffer()):
         dtype = _dtypes.unpacked(slab.dtype)
@@ -76,7 +77,7 @@ def _values(source: TensorSource | Decoded) -> Iterator[NDArray]:
         yield dense.storage.view(dtype)
 
 
-def _storage(source: TensorSource | Decoded) -> Iterator[NDArray]:
+def _storage(source: TensorSource | Decoded | Derived) -> Iterator[NDArray]:
     if isinstance(source, InFile):
         return _values(replace(source, layout=Layout("C", source.layout.span)))
     array = source.whole()

@@ -1,5 +1,6 @@
 """What every file format is read into and written from."""
 
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -8,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._array.assignment import asarray
+from .. import _platform
+from .._array.assignment import asarray, copyto
 from .._dtypes import DType, NDArray, bytes_for, size_of
 from .._layout import Layout
 from .._layout.derived import copy_layout
@@ -18,11 +20,13 @@ from .._layout.layout import wrap
 from .._program.devices import check_on_host
 from ..weights import Encoded
 from .decoded import Decoded
+from .derived import Derived
 from .losses import Loss, may_lose
 from .opaque import Declared, Opaque
 from .reader import Bytes
 from .scaling import Scaling
-from .sources import InFile, InMemory, TensorSource
+from .slabs import slab_shape
+from .sources import InFile, InMemory, SlabBuffer, TensorSource
 
 # The name of an array that was saved on its own.
 UNNAMED = "array"
@@ -34,7 +38,7 @@ KINDS = 8192
 class Tensor:
     """The values of `source` in a layout and dtype. Nothing is read until they are needed."""
 
-    source: TensorSource | Decoded
+    source: TensorSource | Decoded | Derived
     layout: Layout
     dtype: DType
     physical: bool = False  # a format that records no layout gets this, not the logical values
@@ -69,12 +73,19 @@ class Tensor:
         return replace(cls.of(storage), opaque=declared)
 
     @classmethod
-    def of_weight(cls, weight: Decoded) -> "Tensor":
-        return cls(weight, *weight.endpoint, encoded=True)
+    def of_weight(cls, weight: Decoded, transposed: bool = False) -> "Tensor":
+        """Its values are what the float model holds, which may be the weight transposed."""
+        source = Derived(weight, transposed=True) if transposed else weight
+        return cls(source, Layout("C", source.layout.shape), weight.endpoint.dtype, encoded=True)
 
     @property
     def weight(self) -> Decoded | None:
-        return self.source if self.encoded and isinstance(self.source, Decoded) else None
+        stored = self.source.source if isinstance(self.source, Derived) else self.source
+        return stored if self.encoded and isinstance(stored, Decoded) else None
+
+    @property
+    def is_transposed(self) -> bool:
+        return isinstance(self.source, Derived) and self.source.transposed
 
     def parts(self) -> dict[str, "Tensor"]:
         """Of an encoded weight, in C order."""
@@ -87,7 +98,7 @@ class Tensor:
         scheme, keys, stem = self.weight.scheme, self.weight.parts, name.removesuffix("weight")
         if scheme.startswith("gguf:"):
             return {"data": name}
-        if not f".{name}".endswith(".weight") or scheme.startswith("bnb:"):
+        if not f".{name}".endswith(".weight") or scheme.startswith(("bnb:nf4", "bnb:fp4")):
             stem = f"{name}."
         return self.weight.names or {key: name if key == "weight" else stem + key for key in keys}
 
@@ -100,6 +111,17 @@ class Tensor:
             return Opaque(self.opaque, array.storage)
         unchanged = array.layout is self.layout and array.dtype is self.dtype
         return array if unchanged else array.to(self.layout, self.dtype)
+
+    def values(self) -> Any:
+        """`fetch`, for what the float model holds. An `Encoded` is only ever the stored weight."""
+        if not (self.encoded and isinstance(self.source, Derived)):
+            return self.fetch()
+        with tempfile.TemporaryFile() as file:  # so that it need not fit in memory
+            _platform.reserve(file.fileno(), 0, 4 * self.layout.size)
+            values = np.memmap(file, np.float32, "r+", shape=self.layout.shape).view(np.ndarray)
+        for box, slab in self.source.slabs(slab_shape(self.source.endpoint), SlabBuffer()):
+            copyto(values[box], slab)
+        return asarray(values)
 
     def storable(self) -> "Tensor":
         """As the storage of an Array, in a layout that a format names."""
@@ -183,6 +205,8 @@ class Contents:
     named: bool  # False for one array that was saved on its own
     metadata: dict[str, Any] = field(default_factory=dict)
     sharding: Sharding | None = None
+    # Markers and scales of activations, each with the quantised weight that it serves, if just one.
+    extras: Mapping[str, str | None] = field(default_factory=dict)
 
     def only(self, holder: str) -> Tensor:
         if len(self.tensors) != 1:

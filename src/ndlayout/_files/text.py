@@ -16,7 +16,7 @@ from .errors import quoted
 from .reader import Reader
 from .tensors import UNNAMED, Contents, Tensor
 
-EXTENSIONS = ".txt", ".csv", ".tsv"
+EXTENSIONS: tuple[str, ...] = ".txt", ".csv", ".tsv"
 
 # Neither a spreadsheet's #N/A nor an old C library's 1.#INF starts one.
 _COMMENT = re.compile(r"(?://|#(?<!\d\.#)(?!N/A|DIV/0!|[A-Z]{3,5}[!?])).*")

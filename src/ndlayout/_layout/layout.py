@@ -405,6 +405,11 @@ def familiar_name(layout: Layout) -> str | None:
     return layout._name or (recipe and (formats.familiar_name(recipe) or spell(recipe))) or None
 
 
+def layout_name(layout: Layout) -> str:
+    plain = layout == Layout("C", layout.shape)
+    return "C" if plain else familiar_name(layout) or repr(layout)
+
+
 def describe(layout: Layout) -> str:
     """Its format with the familiar name, or else what kind of view it is."""
     if spelling := layout.format:

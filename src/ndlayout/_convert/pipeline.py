@@ -1,0 +1,324 @@
+"""The steps of a conversion, in one transaction: check, read, change, draft, publish."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+
+from .. import _files
+from .._dtypes import DType
+from .._files import folder, gguf, npy, npz, raw, safetensors, sharded
+from .._files.configs import Configs, Settings, unquantised
+from .._files.encoding import Encoder
+from .._files.errors import naming_file, quoted
+from .._files.journal import Request
+from .._files.selection import chosen_weights
+from .._files.streaming import Streamer
+from .._files.tensors import Contents, Tensor
+from .._files.transaction import Transaction, finish
+from .._layout import Layout
+from .._layout.layout import layout_name
+from .._text import counted
+from ..weights._schemes import parse
+from . import casting, config, folders, llama_cpp, lora
+from .options import Options, Steps
+from .quantising import Quantiser
+from .report import Change, Conversion
+
+
+def run(options: Options, request: Callable[[Path], Request], steps: Steps) -> Conversion:
+    """`request` is told the folder that is written to."""
+    destination = options.destination
+    to_folder = options.source.is_dir() and not _files.is_writable_format(destination)
+    if not to_folder and destination.is_dir():
+        raise ValueError(
+            f"{str(destination)!r} is a folder; name a file in it, or convert a whole folder"
+        )
+    kind = safetensors if to_folder else _files.output_format(destination)
+    _check_options(options, kind)
+    home = destination if to_folder else destination.parent
+    with ExitStack() as stack:
+        transaction = stack.enter_context(Transaction(home, request(home), create=to_folder))
+        if transaction.resumed:
+            return Conversion(remarks=(f"Finished the interrupted writing of {destination}.",))
+        finish(destination)
+        return _Conversion(options, kind, to_folder, transaction, stack, steps).run()
+
+
+class _Conversion:
+    def __init__(
+        self,
+        options: Options,
+        kind: ModuleType,
+        to_folder: bool,
+        transaction: Transaction,
+        stack: ExitStack,
+        steps: Steps,
+    ) -> None:
+        self.options, self.kind, self.to_folder = options, kind, to_folder
+        self.transaction, self.stack, self.steps = transaction, stack, steps
+        is_folder = options.source.is_dir()
+        self.source = folders.weights_in(options.source) if is_folder else options.source
+        destination = options.destination
+        self.in_place = (
+            destination.samefile(options.source)
+            if to_folder
+            else folder.overlap(self.source, destination)
+        )
+        has_config = to_folder or self.in_place or not options.extract
+        self.is_for_loaders = kind in (safetensors, sharded) and has_config
+        self.notes: dict[str, str] = {}
+        self.remarks: list[str] = []
+        self.settings: Settings | None = None  # see `Quantiser.settings`
+
+    def run(self) -> Conversion:
+        options = self.options
+        if not self.to_folder:
+            _check_not_a_shard(options.destination)
+        whole = self.stack.enter_context(self._opened())
+        names = chosen_weights(whole, options.only, options.skip)
+        self.transaction.depends_on(sharded.files_of(self.source))
+        if self.kind is gguf and not options.extract:
+            folder.check_fit_for_gguf(self.source, whole.metadata)
+        before = whole
+        if options.extract or self.kind in (npy, raw):
+            before = replace(whole, tensors={name: whole.tensors[name] for name in names})
+        if self.in_place and not options.lossy:
+            self._check_nothing_dropped(whole, len(before.tensors))
+        after = self._cast(self._quantised(before, names), names)
+        if self.kind is gguf and (options.changes_weights or options.dtype is not None):
+            after = llama_cpp.with_file_type(after)
+        destination = self._write(after)
+        return self._report(whole, before, after, destination)
+
+    @contextmanager
+    def _opened(self) -> Iterator[Contents]:
+        """With each quantised weight as one tensor. A plain copy can do without knowing them."""
+        options = self.options
+
+        def opened(weights: bool | str) -> Contents:
+            def choose(contents: Contents) -> list[str]:
+                return chosen_weights(contents, options.only, options.skip)
+
+            return stack.enter_context(
+                _files.opened(
+                    self.source, False, *options.description, choose=choose, weights=weights
+                )
+            )
+
+        with ExitStack() as stack:
+            is_described = any(given is not None for given in options.description)
+            try:
+                contents = opened(
+                    False if options.stored or is_described else options.convention or True
+                )
+            except (ValueError, TypeError) as error:
+                if not getattr(error, "is_of_weights", False):
+                    raise
+                if not options.only_copies or options.convention:
+                    fix = (
+                        ""
+                        if options.changes_weights
+                        else ". stored=True takes the tensors as they are stored"
+                    )
+                    raise type(error)(f"{error}{fix}") from None
+                contents = opened(False)
+            yield contents
+
+    def _quantised(self, contents: Contents, names: list[str]) -> Contents:
+        options = self.options
+        if not options.changes_weights:
+            return contents
+        if options.merge_lora:
+            self.transaction.depends_on(lora.files_of(options.merge_lora))
+        with naming_file(options.destination):
+            scratch = self.stack.enter_context(Streamer(self.transaction.folder).scratch())
+        model = Configs(self.source).model
+        quantiser = Quantiser(
+            contents,
+            names,
+            unquantised(model) if self.is_for_loaders else {},
+            options._replace(source=self.source),
+        )
+        contents = quantiser.run(Encoder(scratch), self.steps)
+        dropped = sorted(quantiser.contents.extras.keys() - contents.tensors.keys())
+        stays_quantised = any(tensor.encoded for tensor in contents.tensors.values())
+        if dropped and stays_quantised and self.in_place and not options.lossy:
+            raise ValueError(
+                f"OUT is IN, which would lose calibrated scales such as {quoted(dropped[0])}; name "
+                "a new OUT, or accept that with lossy=True"
+            )
+        self.notes, self.settings = quantiser.notes, quantiser.settings
+        self.remarks += quantiser.remarks
+        return contents
+
+    def _cast(self, contents: Contents, names: list[str]) -> Contents:
+        options, dtype = self.options, self.options.dtype
+        chosen = {
+            n: contents.tensors[n]
+            for n in names
+            if n in contents.tensors and n not in contents.extras
+        }
+        if options.scale:
+            chosen, dtype = casting.scaled(chosen, options.scale, dtype)
+        in_model = llama_cpp.is_model(contents) and not options.only
+
+        def keeps_dtype(name: str, tensor: Tensor) -> str:
+            return llama_cpp.needs_as_it_is(name, tensor, in_model) if self.kind is gguf else ""
+
+        converted, notes = casting.converted(chosen, options.layout, dtype, keeps_dtype)
+        self.notes = (
+            dict.fromkeys(contents.extras, "copied: it serves a quantised weight")
+            | notes
+            | {
+                name: note
+                for name, note in self.notes.items()
+                if note or (name in chosen and chosen[name].encoded)
+            }
+        )
+        stored = _for_numpy if self.kind in (npy, npz) else Tensor.storable
+        tensors = {name: stored(tensor) for name, tensor in (contents.tensors | converted).items()}
+        return replace(contents, tensors=tensors)
+
+    def _write(self, contents: Contents) -> Path:
+        options, destination, shard_size = (
+            self.options,
+            self.options.destination,
+            self.options.shard_size,
+        )
+        tensors = contents.tensors.values()
+        if self.to_folder:
+            nbytes = sum(tensor.nbytes for tensor in tensors)
+            destination = folders.weights_for(destination, self.source, nbytes, shard_size)
+            shard_size = shard_size if _files.format_of(destination) is sharded else None
+            folders.remove_earlier_weights(self.transaction, destination, self.source)
+        total = sum(p.layout.size for t in tensors for p in t.parts().values() or [t])
+        with self.steps("Converting", total) as advance:
+            _files.write(
+                destination,
+                contents,
+                shard_size=shard_size,
+                progress=advance,
+                lossy=options.lossy,
+                transaction=self.transaction,
+            )
+        # A cast of only some tensors leaves the model's dtype open.
+        dtype = None if options.only or options.skip else options.dtype
+        if self.to_folder:
+            self._write_side_files(destination, dtype)
+        elif self.is_for_loaders and (options.encode or options.decode):
+            path = config.beside_file(
+                self.transaction, self.source, destination, self.settings, dtype
+            )
+            if path and path.name == folder.CONFIG:
+                self.remarks.append(f"Wrote {path}.")
+            elif path:
+                note = f"{folder.CONFIG} there is another's, so use this as OUT's"
+                self.remarks.append(f"Wrote {path}: {note}.")
+        return destination
+
+    def _write_side_files(self, destination: Path, dtype: DType | None) -> None:
+        old, is_requantised = Configs(self.source), self.settings is not None
+        rewritten = [folder.private_config(self.source).name]
+        if (
+            (new := config.updated(old.model, self.settings, dtype)) != old.model
+            or is_requantised
+            or old.path.name != folder.CONFIG
+        ):
+            rewritten += [folder.CONFIG, *(folders.DESCRIPTIONS if is_requantised else ())]
+            if new:
+                config.write(
+                    self.transaction, destination.with_name(folder.CONFIG), new, is_requantised
+                )
+        self.transaction.remove(folder.private_config(destination))
+        if self.in_place:
+            return
+        for name in folder.CONFIG, *folders.DESCRIPTIONS:  # of a model that was there before
+            self.transaction.remove(destination.with_name(name))
+        copied, left = folders.copy_side_files(
+            self.transaction, self.source, destination.parent, rewritten
+        )
+        if copied:
+            self.remarks.append(f"Copied {counted(copied, 'other file')}.")
+        if left:
+            more = f" and {len(left) - 3} more" if left[3:] else ""
+            self.remarks.append(
+                f"Left out other copies of the weights: {', '.join(left[:3])}{more}."
+            )
+
+    def _check_nothing_dropped(self, contents: Contents, kept: int) -> None:
+        dropped = ""
+        if kept < len(contents.tensors):
+            dropped = counted(len(contents.tensors) - kept, "tensor")
+        elif self.options.description.offset is not None:
+            (tensor,) = contents.tensors.values()
+            if (rest := self.source.stat().st_size - tensor.nbytes) > 0:
+                dropped = counted(rest, "byte")
+        if dropped:
+            raise ValueError(
+                f"OUT is IN, which would lose {dropped}; name a new OUT, or accept that with "
+                "lossy=True"
+            )
+
+    def _report(
+        self, whole: Contents, before: Contents, after: Contents, destination: Path
+    ) -> Conversion:
+        changes = {
+            name: Change(
+                _label(before.tensors[name]), _label(tensor), self.notes.get(name, "not chosen")
+            )
+            for name, tensor in after.tensors.items()
+            if name in before.tensors
+        }
+        changed = sum(
+            old != new or note.startswith("merged") for old, new, note in changes.values()
+        )
+        summary = f"{changed} converted, {len(changes) - changed} passed through unchanged"
+        if left_out := len(whole.tensors) - len(before.tensors):
+            summary += f", {left_out} left out"
+        if self.kind in (npy, raw):
+            (tensor,) = after.tensors.values()
+            summary = f"shape {tensor.layout.shape}, stored as {tensor.stored_shape}"
+        size = counted(sum(tensor.nbytes for tensor in after.tensors.values()), "byte")
+        return Conversion(
+            changes, (f"Wrote {size} of tensors to {destination}: {summary}.", *self.remarks)
+        )
+
+
+def _check_options(options: Options, kind: ModuleType) -> None:
+    if options.stored and (options.changes_weights or options.convention):
+        raise ValueError(
+            "stored=True sees no weights, so it cannot encode, decode or merge; drop it"
+        )
+    if not options.encode:
+        return
+    scheme, _ = parse(options.encode)
+    if options.decode or options.scale or options.layout:
+        raise ValueError(
+            "--encode chooses the layout and the scales; drop --decode, --to and --scale"
+        )
+    if kind in (npy, npz, raw) or (kind is gguf and not scheme.startswith("gguf:")):
+        holders = ".gguf or .safetensors" if scheme.startswith("gguf:") else ".safetensors"
+        raise ValueError(f"OUT cannot hold {scheme}; write {holders}")
+
+
+def _check_not_a_shard(destination: Path) -> None:
+    if destination.exists() and (index := folder.index_of(destination)):
+        raise ValueError(
+            f"{str(destination)!r} is a shard of {str(index)!r}, which would no longer describe "
+            "it; convert the index, with --only for some tensors, or name another OUT"
+        )
+
+
+def _for_numpy(tensor: Tensor) -> Tensor:
+    layout = tensor.layout if tensor.physical else Layout("C", tensor.layout.shape)
+    return replace(tensor, layout=layout, bytewise=True)
+
+
+def _label(tensor: Tensor) -> str:
+    if tensor.opaque:
+        return tensor.opaque.dtype
+    if tensor.weight:
+        return tensor.weight.scheme
+    return f"{tensor.dtype} {layout_name(tensor.layout)}"

@@ -1,0 +1,197 @@
+"""A conversion's work on quantised weights, and the settings that then describe them."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from .._files import conventions
+from .._files.configs import Settings
+from .._files.conventions import comfyui
+from .._files.conventions.convention import Architecture, Writer
+from .._files.decoded import Decoded
+from .._files.encoding import Encoder
+from .._files.errors import quoted
+from .._files.tensors import Contents, Tensor
+from .._text import counted
+from ..weights._schemes import parse
+from . import architecture, choosing, encoding, lora
+from .choosing import Choice
+from .options import Options, Steps
+
+
+class Quantiser:
+    """`config` is the model's, and empty for tensors that no loader is to run."""
+
+    def __init__(
+        self, contents: Contents, names: Collection[str], config: Settings, options: Options
+    ) -> None:
+        self.contents, self.config, self.options = contents, config, options
+        self.tensors, self.notes = dict(contents.tensors), dict[str, str]()
+        self.names = [name for name in names if name not in contents.extras]
+        self.by_name = bool(options.only) or len(contents.tensors) == 1
+        self.remarks: list[str] = []
+        # The config's new entries: empty if nothing is quantised, and None if the old ones hold.
+        self.settings: Settings | None = None
+
+    @cached_property
+    def architecture(self) -> Architecture:
+        tensors = {n: t for n, t in self.contents.tensors.items() if n not in self.contents.extras}
+        if asked := architecture.asked(self.config, tensors):
+            return asked
+        if self.options.encode and not self.by_name:
+            architecture.check_is_certain(self.config)
+        return architecture.assumed(self.config, tensors, set(self.names if self.by_name else ()))
+
+    def run(self, encoder: Encoder, steps: Steps) -> Contents:
+        options = self.options
+        if options.merge_lora:
+            self._merge(encoder, steps)
+        if options.encode:
+            choices = self._chosen(options.encode)
+        elif options.decode:
+            choices = {name: Choice(None) for name in self.names if self.tensors[name].encoded}
+            if not choices:
+                raise ValueError(
+                    f"{str(options.source)!r} has no quantised weights; drop decode=True"
+                )
+        else:
+            choices = {}
+        self._apply(choices, encoder, steps)
+        if options.encode:
+            sizes = [(t.encoded, t.layout.size) for t in self.tensors.values()]
+            share = sum(size for encoded, size in sizes if encoded) / sum(size for _, size in sizes)
+            self.remarks.append(f"{share:.0%} of the values are quantised.")
+        metadata = dict(self.contents.metadata)
+        if self.settings is not None:
+            metadata.pop(comfyui.METADATA, None)
+        return replace(self.contents, tensors=self.tensors, metadata=metadata)
+
+    def _merge(self, encoder: Encoder, steps: Steps) -> None:
+        assert self.options.merge_lora
+        adapter = lora.Adapter(self.options.merge_lora, self.tensors, self.config)
+        if left := adapter.targets.keys() - set(self.names):
+            raise ValueError(
+                f"the adapter changes {quoted(min(left))}, which is not chosen; choose it too"
+            )
+        keeps_schemes = not (self.options.encode or self.options.decode)
+        merged = lora.merged(adapter, self.tensors, encoder if keeps_schemes else None, steps)
+        if merged.kept is not None:
+            if merged.kept < lora.LEAST_KEPT and not self.options.lossy:
+                raise ValueError(
+                    f"the adapter changes the weights by less than their steps, so rounding would "
+                    f"keep only {merged.kept:.0%} of it; add decode=True for a float model, or "
+                    "accept that with lossy=True"
+                )
+            self.remarks.append(f"Rounding kept {merged.kept:.0%} of the adapter's change.")
+        self.tensors |= merged.tensors
+        self.notes |= dict.fromkeys(merged.tensors, "merged")
+
+    def _chosen(self, scheme: str) -> dict[str, Choice]:
+        if self.config and not conventions.writer_of(scheme):
+            raise ValueError(
+                f"no loader of a model with a config.json reads {parse(scheme)[0]}; choose another "
+                "scheme, or pass extract=True for the tensors alone"
+            )
+        if parse(scheme)[0].startswith("gguf:"):
+            contents = replace(self.contents, tensors=self.tensors)
+            choices = choosing.for_ggml(parse(scheme)[0], contents, self.names, self.by_name)
+        else:
+            choices = choosing.for_layers(
+                scheme, self.tensors, self.names, self.architecture, self.by_name, bool(self.config)
+            )
+        if not any(choice.scheme for choice in choices.values()):
+            name = max(choices, key=self._importance, default="")
+            reason = choices[name].note if name else "there is none"
+            raise ValueError(f"{parse(scheme)[0]} fits no tensor, such as {quoted(name)}: {reason}")
+        return choices
+
+    def _importance(self, name: str) -> tuple[bool, int]:
+        """Of the reason why a tensor stays."""
+        role = vars(self).get("architecture") and self.architecture.roles[name]
+        return bool(role and role.kind in ("linear", "conv1d") and not role.stays), self.tensors[
+            name
+        ].layout.size
+
+    def _apply(self, choices: dict[str, Choice], encoder: Encoder, steps: Steps) -> None:
+        changes = {name: c for name, c in choices.items() if self._changes(self.tensors[name], c)}
+        for name, (scheme, note, _) in choices.items():
+            if name not in changes:
+                self.notes.setdefault(name, f"kept: {'already in that scheme' if scheme else note}")
+            elif scheme is None:
+                self.tensors[name] = replace(self.tensors[name], encoded=False)
+                self.notes.setdefault(name, note and f"decoded: {note}")
+        if not changes:
+            return
+        # The config is made afresh, so the weights that stay take the names that go with it.
+        staying = {
+            name: Choice(tensor.weight.scheme, "", tensor.is_transposed)
+            for name, tensor in self.tensors.items()
+            if tensor.weight
+            and name not in changes
+            and not tensor.weight.scheme.startswith("gguf:")
+        }
+        work = {name: choice for name, choice in (staying | changes).items() if choice.scheme}
+        writer = self._writer(work)
+        lossy, for_loaders = self.options.lossy, bool(self.config)
+        results = encoding.encoded(
+            self.tensors, work, encoder, lossy, self.options.dtype, for_loaders
+        )
+        done: dict[str, Tensor] = {}
+        with steps("Encoding", sum(self.tensors[name].layout.size for name in work)) as advance:
+            for name, tensor, note in results:
+                if not done and writer and len({choice.scheme for choice in work.values()}) == 1:
+                    self._described(writer, dict.fromkeys(work, tensor))  # to refuse at once
+                done[name] = tensor
+                if name in changes:
+                    self.notes[name] = "; ".join(filter(None, [self.notes.get(name), note]))
+                advance(tensor.layout.size)
+        self.tensors |= done
+        self.settings = self._described(writer, done) if writer else {}
+        self._replace_extras(work)
+
+    def _changes(self, tensor: Tensor, choice: Choice) -> bool:
+        if not tensor.weight or not choice.scheme:
+            return tensor.encoded or choice.scheme is not None
+        return not choosing.is_already(tensor.weight, choice.scheme)
+
+    def _writer(self, work: Mapping[str, Choice]) -> Writer | None:
+        schemes = sorted({str(choice.scheme) for choice in work.values()})
+        writers = [conventions.writer_of(scheme) for scheme in schemes]
+        if writers and all(writer is writers[0] for writer in writers) and writers[0]:
+            return writers[0]
+        is_comfyuis = comfyui.is_marked(self.contents)
+        if schemes and (self.config or is_comfyuis):
+            raise ValueError(
+                f"no config would tell a loader of {' with '.join(schemes)}; convert all of the "
+                "quantised weights alike, or pass extract=True for the tensors alone"
+            )
+        return None
+
+    def _described(self, writer: Writer, tensors: Mapping[str, Tensor]) -> Settings:
+        weights: dict[str, Decoded] = {name: t.weight for name, t in tensors.items() if t.weight}
+        try:
+            if self.config and (
+                stack := next((n for n, w in weights.items() if len(w.shape) > 2), None)
+            ):
+                raise ValueError(
+                    f"no config that ndlayout writes describes a stack such as {quoted(stack)}; "
+                    "decode all of the quantised weights"
+                )
+            return writer.describe(weights, self.architecture)
+        except ValueError:
+            if self.config:
+                raise
+            return {}  # the file's own metadata says how to read it
+
+    def _replace_extras(self, work: Mapping[str, Choice]) -> None:
+        for name in self.contents.extras:
+            self.tensors.pop(name, None)
+        if count := len(self.contents.extras):
+            self.remarks.append(
+                f"Folded in or dropped {counted(count, 'scale')} of activations, or markers."
+            )
+        if any(str(choice.scheme).startswith("awq") for choice in work.values()) and self.config:
+            for name, size in self.architecture.activation_scales.items():
+                self.tensors[name] = Tensor.of(np.ones(size, np.float16))

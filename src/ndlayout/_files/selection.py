@@ -1,0 +1,52 @@
+"""Chooses tensors by patterns of their names."""
+
+from collections.abc import Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
+
+from .errors import quoted
+from .tensors import Contents
+
+
+def chosen(
+    names: Collection[str],
+    only: Sequence[str],
+    skip: Sequence[str],
+    groups: Iterable[Collection[str]] = (),
+) -> list[str]:
+    """A pattern that matches one name of a group is for all of them."""
+    groups = list(groups)
+    known = dict.fromkeys([*names, *(name for group in groups for name in group)])
+
+    def matching(patterns: Sequence[str], option: str) -> set[str]:
+        matches = _matching(known, patterns, option)
+        return matches.union(*(group for group in groups if not matches.isdisjoint(group)))
+
+    wanted = (matching(only, "--only") if only else set(names)) - matching(skip, "--skip")
+    if names and not wanted:
+        raise ValueError("--skip leaves no tensor; narrow it")
+    return [name for name in names if name in wanted]
+
+
+def chosen_weights(contents: Contents, only: Sequence[str], skip: Sequence[str]) -> list[str]:
+    """A quantised weight's tensors are chosen together."""
+    groups = {
+        name: [name, *t.weight.names.values()] for name, t in contents.tensors.items() if t.weight
+    }
+    for extra, weight in contents.extras.items():
+        groups.get(weight or "", []).append(extra)
+    return chosen(contents.tensors, only, skip, groups.values())
+
+
+def _matching(names: Collection[str], patterns: Sequence[str], option: str) -> set[str]:
+    """A name also matches itself, whatever brackets it has. A pattern that finds none is a typo."""
+    found: set[str] = set()
+    for pattern in patterns:
+        matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+        if not matches:
+            examples = ", ".join(map(quoted, list(names)[:3]))
+            raise ValueError(
+                f"{option} {pattern!r} matches none of the {len(names)} tensors, such as "
+                f"{examples}; a pattern must match a whole name"
+            )
+        found.update(matches)
+    return found
