@@ -84,7 +84,7 @@ class ComparedArray(NamedTuple):
         activation: tuple[float, float] | None = None,
     ) -> tuple[Self, Self]:
         if isinstance(scale, Affine):
-            return cls._mapped(decoded(a), scale, dtype_of(b)), cls(_sliceable(b))
+            return cls._mapped(decoded(a), scale, dtype_of(b)), cls(b)
         if scale and not (is_quantised(dtype_of(a)) or is_quantised(dtype_of(b))):
             raise TypeError(
                 f"compare: a scale is for quantised sides, but of {dtype_of(a)} and {dtype_of(b)} "
@@ -95,7 +95,7 @@ class ComparedArray(NamedTuple):
             if scale and is_quantised(dtype_of(tensor)):
                 return cls._dequantised(decoded(tensor), scale, dtype_of(other))
             is_real = is_floating(dtype_of(tensor))
-            return cls(_sliceable(tensor), bounds=activation if is_real else None)
+            return cls(tensor, bounds=activation if is_real else None)
 
         return side(a, b), side(b, a)
 
@@ -190,13 +190,6 @@ def slabs_of(sides: Sequence[ComparedArray]) -> Iterator[Box]:
     if not any(isinstance(x, Encoded) for x in arrays):
         return slabs(layouts)
     return slabs(layouts, (1, *shape[1:]) if len(shape) == 2 else (1, 1, *shape[2:]))
-
-
-def _sliceable(tensor: Operand) -> Operand:
-    """Where blocks run on from row to row, each slab of a weight would decode all of it."""
-    if isinstance(tensor, Encoded) and tensor._codec.matrix(tensor.shape)[0] == 1:
-        return tensor.decode()
-    return tensor
 
 
 @recipe

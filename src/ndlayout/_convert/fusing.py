@@ -1,6 +1,10 @@
 """The sibling layers that vLLM runs as one, which must therefore be stored alike."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+
+from .._files.decoded import Decoded
+from .._files.errors import quoted
+from ..weights._schemes import parse
 
 _GROUPS = (
     ("q_proj", "k_proj", "v_proj"),
@@ -22,3 +26,21 @@ def fused_with(name: str, names: Collection[str]) -> list[str]:
     parent, dot, member = name.removesuffix(".weight").rpartition(".")
     siblings = (f"{parent}{dot}{other}.weight" for other in _GROUP_OF.get(member, ()))
     return [sibling for sibling in siblings if sibling in names] or [name]
+
+
+def check_alike(weights: Mapping[str, Decoded]) -> None:
+    """vLLM reads all parts of a layer by the scheme of the first."""
+    for name, weight in weights.items():
+        first = fused_with(name, weights)[0]
+        if _storage(weights[first]) != _storage(weight):
+            raise ValueError(
+                f"vLLM runs {quoted(first)} and {quoted(name)} as one layer, so they cannot be "
+                f"{weights[first].scheme} and {weight.scheme}; choose both, or neither"
+            )
+
+
+def _storage(weight: Decoded) -> object:
+    """`sym` and `borrow` only say how zero points came about."""
+    codec = parse(weight.scheme)[1]
+    options = {key: value for key, value in vars(codec).items() if key not in ("sym", "borrow")}
+    return type(codec), options, "weight_zero_point" in weight.parts

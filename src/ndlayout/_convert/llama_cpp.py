@@ -35,7 +35,8 @@ def needs_as_it_is(name: str, tensor: Tensor, in_model: bool) -> str:
     """Why it must keep its dtype, if it must."""
     if tensor.layout.ndim < 2:
         return "llama.cpp needs vectors as they are"
-    if in_model and (_NO_PRODUCT.search(name) or not name.endswith("weight")):
+    is_one_row = tensor.layout.size == tensor.layout.shape[-1]  # which ggml takes for a vector
+    if in_model and (is_one_row or _NO_PRODUCT.search(name) or not name.endswith("weight")):
         return "llama.cpp needs it as it is"
     return ""
 

@@ -16,7 +16,7 @@ from .._files.errors import quoted
 from .._files.tensors import Contents, Tensor
 from .._text import counted
 from ..weights._schemes import parse
-from . import architecture, choosing, encoding, lora
+from . import architecture, choosing, encoding, fusing, lora
 from .choosing import Choice
 from .options import Options, Steps
 
@@ -179,7 +179,10 @@ class Quantiser:
                     f"no config that ndlayout writes describes a stack such as {quoted(stack)}; "
                     "decode all of the quantised weights"
                 )
-            return writer.describe(weights, self.architecture)
+            settings = writer.describe(weights, self.architecture)
+            if self.config and not any(w.scheme.startswith("mlx") for w in weights.values()):
+                fusing.check_alike(weights)
+            return settings
         except ValueError:
             if self.config:
                 raise

@@ -15,6 +15,7 @@ Settings: TypeAlias = Mapping[str, Any]
 
 KEY = "quantization_config"
 _KEYS = KEY, "compression_config", "quantization", "expert_dtype"
+_LANGUAGE_MODELS = "text_config", "llm_config", "language_config", "thinker_config"
 
 
 class Configs:
@@ -26,11 +27,11 @@ class Configs:
 
     @property
     def quantization(self) -> Settings:
-        """Loaders also look in a multimodal model's `text_config`."""
-        for config in self.model, self.model.get("text_config"):
+        """Loaders also look in the config of a multimodal model's language model."""
+        for config in self.model, *map(self.model.get, _LANGUAGE_MODELS):
             for key in _KEYS:
                 if isinstance(config, dict) and isinstance(config.get(key), dict) and config[key]:
-                    return config[key]  # type: ignore[no-any-return]
+                    return without_nulls(config[key])
         return {}
 
     def beside(self, name: str) -> Settings:
@@ -54,9 +55,15 @@ def as_json(config: Settings) -> bytes:
 
 def unquantised(config: Settings) -> dict[str, Any]:
     rest = {key: value for key, value in config.items() if key not in _KEYS}
-    if isinstance(nested := rest.get("text_config"), dict):
-        rest["text_config"] = unquantised(nested)
+    for key in _LANGUAGE_MODELS:
+        if isinstance(nested := rest.get(key), dict):
+            rest[key] = unquantised(nested)
     return rest
+
+
+def without_nulls(settings: Settings) -> Settings:
+    """Tools write null for a setting that has its default."""
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def with_dtype(config: Settings, dtype: str) -> dict[str, Any]:

@@ -204,7 +204,7 @@ class Affine(Unsigned):
         copyto(fields["scales"], fitted.scales)
         if "zeros" in fields:
             zeros: Any = np.int32(1 << self.bits - 1) if fitted.zeros is None else fitted.zeros
-            copyto(fields["zeros"], (zeros - self.zero_offset).astype(np.uint8))
+            copyto(fields["zeros"], (zeros - self.zero_offset).astype(fields["zeros"].dtype))
         if fitted.groups is not None:
             tensors[self.groups_name][:] = fitted.groups[0]
         self.write_back(fields, tensors, shape)
@@ -351,33 +351,41 @@ class Awq(Affine):
 @dataclass(frozen=True)
 class PackQuantized(Affine):
     sym: bool = True
+    byte_zeros: bool = False  # whether each zero point is an int8, as early releases stored it
 
     stacks = True
     groups_name = "weight_g_idx"
 
+    @property
+    def zero_offset(self) -> int:  # type: ignore[override]
+        return 1 << self.bits - 1 if self.byte_zeros else 0
+
     def stored(self, shape: Shape, dtype: DType) -> dict[str, Stored]:
         (*outer, rows, columns), groups = shape, self.group_count(shape)
-        zeros = *outer, self.words(rows), groups
+        zeros = Stored((*outer, self.words(rows), groups), ("int32",), True, not self.sym)
+        if self.byte_zeros:
+            zeros = zeros._replace(shape=(*outer, rows, groups), dtypes=("int8",))
         return {
             "weight_packed": Stored((*outer, rows, self.words(columns)), WORDS),
             "weight_scale": Stored((*outer, rows, groups), scale_dtypes(dtype)),
             "weight_shape": Stored((len(shape),), ("int64", "int32"), optional=True),
-            "weight_zero_point": Stored(zeros, ("int32",), True, not self.sym),
+            "weight_zero_point": zeros,
             "weight_g_idx": Stored((columns,), ("int32", "int64"), True, False),
         }
 
     def views(self, tensors: Tensors, shape: Shape) -> Fields:
         scales = asarray(tensors["weight_scale"].reshape(-1, self.group_count(shape)))
         fields = self.along_rows(tensors["weight_packed"], shape) | {"scales": scales}
-        if "weight_zero_point" in tensors and not self.streams(tensors, shape):
-            fields["zeros"] = self.view(
-                tensors["weight_zero_point"], f"Ab{self.run}a", scales.shape
-            )
-        return fields
+        if (zeros := tensors.get("weight_zero_point")) is None or self.streams(tensors, shape):
+            return fields
+        if self.byte_zeros:
+            return fields | {"zeros": asarray(zeros.reshape(scales.shape))}
+        return fields | {"zeros": self.view(zeros, f"Ab{self.run}a", scales.shape)}
 
     def streams(self, tensors: Tensors, shape: Shape) -> dict[str, NDArray]:
         zeros = tensors.get("weight_zero_point")
-        if zeros is None or (self.has_dtype and (len(shape) == 2 or not shape[-2] % self.run)):
+        has_layout = self.has_dtype and (len(shape) == 2 or not shape[-2] % self.run)
+        if zeros is None or self.byte_zeros or has_layout:
             return {}
         return {"zeros": zeros.view(np.uint32).reshape(-1, *zeros.shape[-2:]).swapaxes(1, 2)}
 

@@ -71,6 +71,12 @@ class Nf4(Grouped):
             "scales": asarray(self._scales(tensors).reshape(rows, -1)),
         }
 
+    def span(self, fields: Fields, start: int, stop: int) -> tuple[Fields, int]:
+        first, last, pairs = start // self.block, count_of(stop, self.block), self.block // 2
+        codes, scales = fields["codes"], fields["scales"]
+        blocks = {"codes": codes[:, first * pairs : last * pairs], "scales": scales[:, first:last]}
+        return blocks, first * self.block
+
     def write_back(self, fields: Fields, tensors: Tensors, shape: Shape) -> None:
         """Scales that are themselves quantised are rounded up, and their scale grows if it must."""
         if (codes := tensors["absmax"]).dtype != np.uint8:
@@ -130,7 +136,10 @@ class Nf4(Grouped):
         return np.asarray(tensors["nested_quant_map"][scales] * steps + self._offset(tensors))
 
     def _offset(self, tensors: Tensors) -> np.float32:
-        return _F32(state_of(tensors[self.state_name]).get("nested_offset", 0))
+        offset: Any = state_of(tensors[self.state_name]).get("nested_offset")
+        if type(offset) not in (int, float) or not abs(offset) <= float(np.finfo(_F32).max):
+            raise ValueError("its quant_state is damaged: nested_offset is not a finite number")
+        return _F32(offset)
 
     def _state(self, shape: Shape, dtype: DType) -> bytes:
         name = dtype.name if dtype.name in FLOATS else "float32"

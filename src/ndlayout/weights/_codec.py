@@ -127,6 +127,10 @@ class Codec:
         """A field that no layout describes is a copy, which `write_back` stores."""
         raise NotImplementedError
 
+    def span(self, fields: Fields, start: int, stop: int) -> tuple[Fields, int]:
+        """Fields that hold at least those columns, and the column that they begin with."""
+        return fields, 0
+
     def write_back(self, fields: Fields, tensors: Tensors, shape: Shape) -> None:
         pass
 

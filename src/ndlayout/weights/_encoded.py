@@ -87,6 +87,10 @@ class Encoded:
         """Decodes only the chosen rows, to float32."""
         first, *rest = (key if isinstance(key, tuple) else (key,)) or (...,)
         by_rows = len(self._shape) > 1 and self._codec.matrix(self._shape)[1] == self._shape[-1]
+        if not by_rows and isinstance(first, slice) and len(self._shape) > 1:
+            chosen_rows = range(self._shape[0])[first]
+            if chosen_rows and chosen_rows.step == 1:
+                return self._run_of_rows(chosen_rows)[:, *rest]
         if first is None or first is ... or not by_rows:
             return self.decode()[key]
         rows: Any
@@ -144,6 +148,13 @@ class Encoded:
         """For `fuse`, which traces the fields."""
         return _Frame(self._scheme, self._shape, tuple(self._fields)), list(self._fields.values())
 
+    def _run_of_rows(self, rows: range) -> Array:
+        """Of a weight that its codec sees as one long row."""
+        start, stop = (math.prod(self._shape[1:]) * row for row in (rows.start, rows.stop))
+        fields, first = self._codec.span(self._fields, start, stop)
+        values = self._decoded(fields, (stop - first,), np.dtype(np.float32), columns=stop - first)
+        return values[start - first :].reshape(len(rows), *self._shape[1:])
+
     def _decoded(
         self,
         fields: Fields,
@@ -151,11 +162,12 @@ class Encoded:
         dtype: DType,
         layout: LayoutLike | None = None,
         out: Out = None,
+        columns: int | None = None,
     ) -> Array:
         args = tuple(fields.values())
         if out is None and layout is None and not any(isinstance(arg, Symbolic) for arg in args):
             layout = "C"
-        columns = self._codec.matrix(self._shape)[1]
+        columns = columns or self._codec.matrix(self._shape)[1]
         options: Any = {"codec": self._codec, "names": tuple(fields), "columns": columns}
         return compute(_decode, args, out, layout, shape=shape, dtype=dtype, **options)
 

@@ -77,8 +77,6 @@ def _named(name: str, configs: Configs, contents: Contents) -> tuple[Convention,
     name, format = _VARIANTS.get(name, (name, None))
     convention = next(convention for convention in CONVENTIONS if convention.name == name)
     settings = convention.announced(configs, contents) or {}
-    return convention, {
-        **settings,
-        "format": format,
-        "checkpoint_format": format,
-    } if format else settings
+    if format:
+        settings = {**settings, **dict.fromkeys(gptq.FORMAT_KEYS, format)}
+    return convention, settings

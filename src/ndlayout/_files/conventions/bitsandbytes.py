@@ -21,9 +21,9 @@ from .convention import (
 )
 
 _NESTED = "nested_absmax", "nested_quant_map"
-_SUFFIXES = {
-    key: f"weight.{key}" for key in ("absmax", "quant_map", NF4_STATE, FP4_STATE, *_NESTED)
-}
+_STATES = "absmax", "quant_map", NF4_STATE, FP4_STATE, *_NESTED
+_OF_LAYER = {key: f"weight.{key}" for key in _STATES}
+_OF_PARAMETER = {"weight": ""} | {key: f".{key}" for key in _STATES}  # such as stacked experts
 
 
 def _announced(configs: Configs, _: Contents) -> Settings | None:
@@ -35,9 +35,9 @@ def _announced(configs: Configs, _: Contents) -> Settings | None:
 
 def read(checkpoint: Checkpoint) -> None:
     for family, state in ("bnb:nf4", NF4_STATE), ("bnb:fp4", FP4_STATE):
-        checkpoint.each(
-            state, ("uint8",), partial(_four_bits, checkpoint, family, state), _SUFFIXES
-        )
+        four_bits = partial(_four_bits, checkpoint, family, state)
+        checkpoint.each(state, ("uint8",), four_bits, _OF_LAYER)
+        checkpoint.each(state, ("uint8",), four_bits, _OF_PARAMETER, weight="")
     checkpoint.each("SCB", (), partial(_eight_bits, checkpoint))
 
 
@@ -48,7 +48,7 @@ def _four_bits(checkpoint: Checkpoint, family: str, key: str, layer: Layer) -> C
     if not isinstance(shape, list) or not all(type(n) is int and n > 0 for n in shape):
         raise ValueError(f"its {key} has no shape; download it again")
     scheme = f"{family},block={state.get('blocksize')}"
-    return Claim(scheme, tuple(shape), ("weight", *_SUFFIXES), checkpoint.is_conv1d(layer.weight))
+    return Claim(scheme, tuple(shape), ("weight", *_STATES), checkpoint.is_conv1d(layer.weight))
 
 
 def _eight_bits(checkpoint: Checkpoint, layer: Layer) -> Claim:

@@ -1,7 +1,7 @@
 """A checkpoint while a convention claims its tensors, and the check that none is left over."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,13 +23,14 @@ _EXTRAS = (
     *("output_scale", "output_zero_point", "activation_scale", "qscale_act", "comfy_quant"),
     *("k_scale", "v_scale", "k_bias", "v_bias"),
 )
-# Those that lie on other modules. Only a config tells them from a model's own parameters.
+# Those that lie on other modules. Some models have parameters of such names.
 _CACHE_SCALES = re.compile(r"(^|\.)((q|k|v|kv|prob)_(scale|zero_point)|qscale_act)$")
 _PARTS = re.compile(
     r"((^|\.)(qweight|qzeros|g_idx|SCB|scale_weight|qscale_weight|pre_quant_scale|comfy_quant"
     r"|weight_(packed|scale|scale_2|global_scale|zero_point|g_idx|qdata)"
-    r"|weight\.(absmax|quant_map|quant_state\..*))|_scale_inv)$"
+    r"|weight\.(absmax|quant_map)|quant_state\..*)|_scale_inv)$"
 )
+_CODES_NAME = re.compile(r"(weight|proj|_data|qdata|W_q|codes)$")
 _CODES = "int8", "uint8", "int16", "int32", "uint32", "float8", "float4"
 # Conv1D stores (in, out), and quantisers store it as they do a Linear.
 _CONV1D_MODELS = "gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp_decoder"
@@ -41,6 +42,7 @@ class Claim(NamedTuple):
     shape: Shape  # as it is stored: (..., out, in)
     keys: Sequence[str]  # the layer's tensors that are its parts, where they exist
     transposed: bool = False  # whether the float model holds (..., in, out)
+    unused: Sequence[str] = ()  # the layer's tensors that its tool wrote, but that change nothing
 
 
 class Layer:
@@ -126,10 +128,8 @@ class Checkpoint:
 
     def fold(self, weight: str, vector: str, divides: bool = False) -> None:
         """The layer's input is scaled by this vector, which so belongs in the float weight."""
-        tensor, factors = (
-            self.weights[weight],
-            np.asarray(self.free.pop(vector).fetch(), np.float32),
-        )
+        tensor = self.weights[weight]
+        factors = np.asarray(self.free.pop(vector).fetch(), np.float32)
         assert tensor.weight
         if factors.size != tensor.weight.shape[-1] or (divides and not factors.all()):
             raise ValueError(
@@ -144,6 +144,11 @@ class Checkpoint:
             )
             self.weights[weight] = replace(tensor, source=source)
 
+    def drop_cache_scales(self) -> None:
+        """For a convention whose tool calibrates attention's keys and values."""
+        if self.is_announced and self.weights:
+            self.extras |= dict.fromkeys(filter(_CACHE_SCALES.search, self.free))
+
     def finished(self) -> Contents:
         """With each weight in the place of its first part."""
         for weight in self.weights:
@@ -154,10 +159,10 @@ class Checkpoint:
                 self.fold(weight, f"{prefix}pre_quant_scale")
             for name in filter(self.free.__contains__, (prefix + extra for extra in _EXTRAS)):
                 self.extras[name] = weight
-        if self.is_announced and self.weights:
-            self.extras = dict.fromkeys(filter(_CACHE_SCALES.search, self.free)) | self.extras
-        for name in self.free.keys() - self.extras.keys():
-            self._check_is_plain(name)
+        scaled = {name.rpartition(".")[0] for name in self.free if _is_scale(name)}
+        for name in self.free:
+            if name not in self.extras:
+                self._check_is_plain(name, scaled)
         names = [self._owners.get(name, name) for name in self.contents.tensors]
         tensors = {name: self.weights.get(name) or self.contents.tensors[name] for name in names}
         if sharding := self.contents.sharding:
@@ -179,12 +184,16 @@ class Checkpoint:
         self.weights[layer.weight] = Tensor.of_weight(weight, claim.transposed)
         self._owners |= dict.fromkeys(names.values(), layer.weight)
         self._prefixes[layer.prefix] = layer.weight
+        self.extras |= dict.fromkeys(map(layer.name, claim.unused), layer.weight)
 
-    def _check_is_plain(self, name: str) -> None:
-        """A weight would be wrong without any scale or code that is left."""
+    def _check_is_plain(self, name: str, scaled: Collection[str]) -> None:
+        """A weight would be wrong without any scale or code that is left.
+
+        `scaled` are the layers that still have a scale.
+        """
         layer, _, last = name.rpartition(".")
         owner = self._prefixes.get(f"{layer}.") if last != "bias" else None
-        if owner or _PARTS.search(name) or self._holds_codes(name):
+        if owner or _PARTS.search(name) or self._holds_codes(name, scaled):
             beside = (
                 f"lies beside the quantised {quoted(owner)}" if owner else "has scales or codes"
             )
@@ -193,7 +202,7 @@ class Checkpoint:
                 "If a shard or config.json is missing, add it; or else start from the float model"
             )
 
-    def _holds_codes(self, name: str) -> bool:
+    def _holds_codes(self, name: str, scaled: Collection[str]) -> bool:
         """Without a config, narrow numbers may be just that, unless they come with a scale."""
         tensor, (layer, _, last) = self.free[name], name.rpartition(".")
         dtype = name_of(tensor.dtype)
@@ -203,8 +212,13 @@ class Checkpoint:
             if dtype.startswith("float"):
                 return not self.has_plain_float8
             return bool(re.search("weight|proj|blocks", last))
-        scales = f"{name}_scale", f"{layer}.scale", f"{layer}.scales"
-        return bool(re.search("weight$|proj$", last)) and any(map(self.free.__contains__, scales))
+        if layer:
+            return layer in scaled and bool(_CODES_NAME.search(last))
+        return f"{name}_scale" in self.free and bool(_CODES_NAME.search(last))
+
+
+def _is_scale(name: str) -> bool:
+    return "scale" in name.rpartition(".")[2]
 
 
 def is_conv1d(weight: str, types: Iterable[object]) -> bool:
@@ -213,9 +227,14 @@ def is_conv1d(weight: str, types: Iterable[object]) -> bool:
     )
 
 
+def sizes_in(declared: Iterable[Any]) -> set[int]:
+    """The distinct sizes of groups among a config's values."""
+    return {size for size in declared if type(size) is int and (size > 0 or size == -1)}
+
+
 def group_size(extent: int, count: int, declared: Iterable[Any] = ()) -> int:
     """The size of `count` groups, of which the last may be short. -1 is the whole extent."""
-    sizes = {size for size in declared if type(size) is int and (size > 0 or size == -1)}
+    sizes = sizes_in(declared)
     fitting = {size for size in sizes if count_of(extent, extent if size < 0 else size) == count}
     if not fitting:
         usual = extent // count, 1 << (count_of(extent, count) - 1).bit_length()

@@ -32,10 +32,18 @@ def _read(checkpoint: Checkpoint) -> None:
     layers = checkpoint.settings.get("layers")
     declared = layers if isinstance(layers, dict) else {}
     checkpoint.each("weight", ("float8", "int8", "uint8"), partial(_weight, declared))
+    checkpoint.each("scale_weight", (), partial(_drop_scale_of_one, checkpoint))
     for name in checkpoint.free:
         if f".{name}".endswith(f".{_OLD_MARKER}"):
             checkpoint.extras[name] = None
     checkpoint.has_plain_float8 = True
+
+
+def _drop_scale_of_one(checkpoint: Checkpoint, layer: Layer) -> None:
+    """The first format gave scales to every linear layer, even to one that stayed float."""
+    if "weight" in layer and (layer.values("scale_weight") == 1).all():
+        for key in filter(layer.__contains__, ("scale_weight", "scale_input")):
+            checkpoint.extras[layer.name(key)] = None
 
 
 def _weight(declared: Mapping[str, Any], layer: Layer) -> Claim | None:

@@ -14,7 +14,7 @@ from ..errors import quoted
 from ..tensors import Contents
 from .checkpoint import Checkpoint, Claim, Layer, group_size
 from .convention import Architecture, Convention, Role, Writer, method_of, unless_replaced
-from .scaled import four_bit_floats, scaled
+from .scaled import four_bit_floats, has_idle_zero_point, scaled
 
 _FORMATS = {
     "compressed-tensors": "pack-quantized",
@@ -26,6 +26,7 @@ _FORMATS = {
 }
 _READABLE = {*_FORMATS.values(), "naive-quantized", "mixed-precision", "dense", None}
 _PACKED = "weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"
+_OTHER_TOOLS_OPTIONS = "tiled", "high_first", "factor", "byte_zeros"
 # vLLM has int8 kernels only for such activations.
 _INT8_TOKENS = {
     "num_bits": 8,
@@ -37,12 +38,14 @@ _INT8_TOKENS = {
 
 
 def _announced(configs: Configs, _: Contents) -> Settings | None:
-    """The first releases nested their settings, and named no method."""
+    """The first releases nested their settings, and named SparseML or no method."""
     settings = configs.quantization
     nested = settings[KEY] if isinstance(settings.get(KEY), dict) else {}
     settings = {**settings, **nested}
     method = method_of(settings)
-    is_ours = method == "compressed-tensors" or (method is None and "config_groups" in settings)
+    is_ours = method == "compressed-tensors" or (
+        method in ("sparseml", None) and "config_groups" in settings
+    )
     return settings if is_ours else None
 
 
@@ -68,6 +71,7 @@ def _read(checkpoint: Checkpoint) -> None:
     declared = [group["weights"] for group in groups if isinstance(group.get("weights"), dict)]
     read_packed(checkpoint, declared)
     checkpoint.each("weight", ("int8", "float8"), partial(_unpacked, declared))
+    checkpoint.drop_cache_scales()
 
 
 def read_packed(checkpoint: Checkpoint, declared: list[Settings] | None = None) -> None:
@@ -81,18 +85,32 @@ def _packed(declared: list[Settings], layer: Layer) -> Claim:
     if extents.ndim != 1 or extents.size < 2 or extents.dtype.kind != "i" or extents.min() < 1:
         raise ValueError("its 'weight_shape' must be positive integers; download it again")
     shape = tuple(extents.tolist())
-    widths = [bits for bits in range(1, 9) if count_of(shape[-1] * bits, 32) == words]
-    fitting = [weights for weights in declared if weights.get("num_bits") in widths]
-    widths = sorted({int(weights["num_bits"]) for weights in fitting}) or widths
+    named = [bits for bits in range(1, 9) if any(w.get("num_bits") == bits for w in declared)]
+    # Early releases let no code straddle words, so that 7 bits took the room of 8.
+    widths = [bits for bits in named or range(1, 9) if count_of(shape[-1] * bits, 32) == words]
     if len(widths) != 1:
+        if named:
+            raise ValueError(
+                f"{words} words for {shape[-1]} columns do not fit one num_bits of its config, "
+                f"{named}; start from the float model"
+            )
         raise ValueError(
             f"{words} words for {shape[-1]} columns do not say how many bits a code has; put its "
             "config.json beside it"
         )
+    fitting = [weights for weights in declared if weights.get("num_bits") == widths[0]]
     sizes = [weights.get("group_size") or -1 for weights in fitting] or [-1]
     group = group_size(shape[-1], layer.shape("weight_scale")[-1], sizes)
     _check_parts(layer, [w for w, size in zip(fitting, sizes) if size == group] or declared)
-    return Claim(f"compressed-tensors:bits={widths[0]},group={group}", shape, _PACKED)
+    scheme, unused = f"compressed-tensors:bits={widths[0]},group={group}", []
+    if "weight_zero_point" in layer and layer.dtype("weight_zero_point") == "int8":
+        if has_idle_zero_point(layer):
+            unused.append("weight_zero_point")
+        else:
+            scheme += ",sym=0,byte_zeros=1"
+    if "weight_g_idx" in layer and (layer.values("weight_g_idx") == -1).all():
+        unused.append("weight_g_idx")  # it was never filled in
+    return Claim(scheme, shape, [key for key in _PACKED if key not in unused], unused=unused)
 
 
 def _four_bit_floats(layer: Layer) -> Claim:
@@ -105,17 +123,17 @@ def _unpacked(declared: list[Settings], layer: Layer) -> Claim | None:
     kind = "int" if layer.dtype("weight") == "int8" else "float"
     fitting = [weights for weights in declared if weights.get("type", "int") == kind]
     blocks = [_sides(weights) for weights in fitting]
-    widths = {weights.get("num_bits") for weights in fitting} & {*range(2, 9)}
+    widths = [bits for bits in range(2, 9) if any(w.get("num_bits") == bits for w in fitting)]
     _check_parts(layer, fitting)
     layer.require("weight_scale")
-    return scaled(layer, blocks, int(max(widths, default=8)))  # type: ignore[arg-type,type-var]
+    return scaled(layer, blocks, max(widths, default=8))
 
 
 def _sides(weights: Settings) -> Any:
     block = weights.get("block_structure")
     if isinstance(block, str):
-        return [int(side) for side in block.split("x")]
-    return block or (weights.get("group_size") and [1, weights["group_size"]])
+        return [int(side) for side in block.split("x") if side.isdecimal()]
+    return block or [1, weights.get("group_size")]
 
 
 def _check_parts(layer: Layer, candidates: list[Settings]) -> None:
@@ -143,7 +161,7 @@ def _objection(role: Role, shape: Shape, scheme: str) -> str:
 def _group(weight: Decoded) -> dict[str, Any]:
     """The entry of `config_groups` for a weight, but for its targets."""
     (family, options), codec = split(weight.scheme), parse(weight.scheme)[1]
-    if any(map(options.get, ("tiled", "high_first", "factor"))) or "weight_g_idx" in weight.parts:
+    if any(map(options.get, _OTHER_TOOLS_OPTIONS)) or "weight_g_idx" in weight.parts:
         what = "shuffled groups (act-order)" if "weight_g_idx" in weight.parts else weight.scheme
         raise ValueError(f"no loader of compressed-tensors reads {what}; choose another scheme")
     is_integer = family in ("compressed-tensors", "int8")
@@ -181,7 +199,7 @@ def _describe(weights: Mapping[str, Decoded], architecture: Architecture) -> Set
     groups = [json.loads(text) for text in members]
     _check_experts(weights, architecture, groups)
     for group, names in zip(groups, members.values()):
-        experts = [name for name in names if architecture.roles[name].kind == "expert"]
+        experts = {name for name in names if architecture.roles[name].kind == "expert"}
         others = [s for name in names if name not in experts for s in architecture.spellings(name)]
         by_name = [*others, *([r"re:.*\.experts\.\d+\..*"] if experts else [])]
         group["targets"] = by_name if len(groups) > 1 else ["Linear"]

@@ -1,6 +1,7 @@
 """What an entry of the table of conventions says, and what it is told of a model."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -43,9 +44,14 @@ class Architecture(NamedTuple):
 
     def skip_list(self, weights: Mapping[str, Decoded]) -> list[str]:
         """transformers also skips a module whose name ends in an entry that is no pattern."""
-        encoded = [self.roles[name].module for name in weights]
+        backwards = sorted(self.roles[name].module[::-1] for name in weights)
+
+        def ends_an_encoded_one(module: str) -> bool:
+            place = bisect_left(backwards, module[::-1])
+            return place < len(backwards) and backwards[place].startswith(module[::-1])
+
         return [
-            f"^{re.escape(module)}$" if any(other.endswith(module) for other in encoded) else module
+            f"^{re.escape(module)}$" if ends_an_encoded_one(module) else module
             for module in self.floats(weights)
         ]
 

@@ -1,7 +1,7 @@
 """GPTQ, AWQ and AutoRound, which all call their tensors qweight, qzeros and scales."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -11,11 +11,11 @@ import numpy as np
 from ..._layout.errors import Shape
 from ...weights._encoded import is_symmetric
 from ...weights._schemes import parse
-from ..configs import KEY, Configs, Settings
+from ..configs import KEY, Configs, Settings, without_nulls
 from ..decoded import Decoded
 from ..errors import quoted
 from ..tensors import Contents
-from .checkpoint import Checkpoint, Claim, Layer, group_size
+from .checkpoint import Checkpoint, Claim, Layer, group_size, sizes_in
 from .convention import (
     Architecture,
     Convention,
@@ -30,25 +30,27 @@ _FILES = "quantize_config.json", "quant_config.json", "quantization_config.json"
 _KEYS = "qweight", "qzeros", "scales", "g_idx"
 _WORDS = "int32", "uint32"
 _VERSIONS = {"gptq": 1, "gptq_v2": 2}
+FORMAT_KEYS = "format", "checkpoint_format", "version"
 # What AutoRound's `packing_format` stands for: a version of GPTQ, or None for AWQ.
 _PACKINGS = {
-    **dict.fromkeys(["auto", "auto_round:auto_gptq", "auto_round:gptq"], 1),
+    **dict.fromkeys(["auto", "auto_round:auto_gptq", "auto_round:gptq", "auto_gptq", "gptq"], 1),
     **dict.fromkeys(["auto_round", "auto_round:gptqmodel"], 2),
-    **dict.fromkeys(["auto_round:auto_awq", "auto_round:awq"], None),
+    **dict.fromkeys(["auto_round:auto_awq", "auto_round:awq", "auto_awq", "awq"], None),
 }
+_KERNEL = re.compile(r":(exllamav2|tritonv2|cuda|gemm)$")  # which ended its first releases' names
 _GROUPS = -1, 16, 32, 64, 128  # that every loader has kernels for
+_ACTIVATION_SCALES = re.compile(r"\.(act|gelu_impl)\.scales$")
 _BLOCKS = re.compile(r"(.*?)\.\d+\.(.*)")
 
 
 def _announced(method: str, configs: Configs, _: Contents) -> Settings | None:
     """The tools' own files need not name their method."""
-    beside = next(filter(None, map(configs.beside, _FILES)), {})
-    if not (settings := configs.quantization or beside):
-        return None
+    beside = without_nulls(next(filter(None, map(configs.beside, _FILES)), {}))
+    settings = {**beside, **configs.quantization}
     named = method_of(settings)
-    if named is None and settings is beside:
-        named = "awq" if {"zero_point", "w_bit"} & settings.keys() else "gptq"
-    return {**beside, **settings} if (named or "").removeprefix("intel/") == method else None
+    if named is None and {"bits", "wbits", "w_bit"} & beside.keys():
+        named = "awq" if {"zero_point", "w_bit"} & beside.keys() else "gptq"
+    return settings if (named or "").removeprefix("intel/") == method else None
 
 
 def _unsupported(what: str, value: Any, known: str) -> ValueError:
@@ -59,9 +61,8 @@ def _unsupported(what: str, value: Any, known: str) -> ValueError:
 
 def _read_gptq(checkpoint: Checkpoint) -> None:
     settings = checkpoint.settings
-    formats = {
-        str(settings[key]).lower() for key in ("format", "checkpoint_format") if key in settings
-    }
+    formats = {str(settings[key]).lower() for key in FORMAT_KEYS if key in settings}
+    formats = {name for name in formats if not name[:1].isdecimal()}  # a tool's release
     formats |= {"marlin"} if settings.get("is_marlin_format") else set()
     if unknown := formats - _VERSIONS.keys():
         raise _unsupported("GPTQ's format", min(unknown), "gptq and gptq_v2")
@@ -73,8 +74,7 @@ def _read_gptq(checkpoint: Checkpoint) -> None:
     if settings.get("pack_dtype", "int32") != "int32":
         raise _unsupported("GPTQ's pack_dtype", settings["pack_dtype"], "int32")
     _check_unrotated(settings, "adapter")
-    read = partial(_gptq, checkpoint, _VERSIONS[min(formats, default="gptq")], (2, 3, 4, 8))
-    checkpoint.each("qweight", _WORDS, read)
+    _claim_gptq(checkpoint, _VERSIONS[min(formats, default="gptq")], (2, 3, 4, 8))
 
 
 def _read_awq(checkpoint: Checkpoint) -> None:
@@ -84,22 +84,21 @@ def _read_awq(checkpoint: Checkpoint) -> None:
         raise _unsupported(
             "AWQ's version", settings.get("backend") if version == "gemm" else version, "gemm"
         )
-    checkpoint.each("qweight", _WORDS, partial(_awq, checkpoint))
-    _fold_activation_scales(checkpoint)
+    _claim_awq(checkpoint)
 
 
 def _read_auto_round(checkpoint: Checkpoint) -> None:
     settings = checkpoint.settings
-    packing = str(settings.get("packing_format", settings.get("backend", "auto")))
+    packing = _KERNEL.sub("", str(settings.get("packing_format", settings.get("backend", "auto"))))
     if packing not in _PACKINGS:
         raise _unsupported("AutoRound's packing_format", packing, ", ".join(_PACKINGS))
     if settings.get("data_type", "int") != "int":
         raise _unsupported("AutoRound's data_type", settings["data_type"], "int")
     _check_unrotated(settings, "rotation_config", "spinquant_config")
     if version := _PACKINGS[packing]:
-        checkpoint.each("qweight", _WORDS, partial(_gptq, checkpoint, version, tuple(range(2, 9))))
+        _claim_gptq(checkpoint, version, tuple(range(2, 9)))
     else:
-        checkpoint.each("qweight", _WORDS, partial(_awq, checkpoint))
+        _claim_awq(checkpoint)
 
 
 def read_unannounced(checkpoint: Checkpoint) -> None:
@@ -107,7 +106,7 @@ def read_unannounced(checkpoint: Checkpoint) -> None:
 
     def read(layer: Layer) -> Claim:
         if layer.shape("qweight")[1] != layer.shape("scales")[1]:
-            return _awq(checkpoint, layer)
+            return _awq(checkpoint, set(), layer)
         raise ValueError(
             "no config says which version of GPTQ this is, and their zero points differ by one; "
             "put its config.json beside it, or pass convention=gptq or convention=gptq_v2"
@@ -125,55 +124,56 @@ def _check_unrotated(settings: Settings, *keys: str) -> None:
         )
 
 
-def _gptq(checkpoint: Checkpoint, version: int, widths: tuple[int, ...], layer: Layer) -> Claim:
+def _claim_gptq(checkpoint: Checkpoint, version: int, widths: tuple[int, ...]) -> None:
     settings = checkpoint.settings
-    (words, rows), (groups, _) = layer.shape("qweight")[:2], layer.shape("scales")[:2]
-    bits = 32 * layer.shape("qzeros")[1] // rows
-    if bits not in widths:  # GPTQModel's other widths lie in planes
-        raise _unsupported("GPTQ's width", bits, f"{', '.join(map(str, widths))} bits")
-    if settings.get("desc_act") and not settings.get("static_groups") and groups > 1:
-        layer.require("g_idx")
-    columns = 32 * words // bits
-    scheme = f"gptq:bits={bits},group={_group(settings, columns, groups)},version={version}"
+    sizes = sizes_in(_group_sizes(settings))
     # AutoRound clamps where GPTQModel subtracts from whole words.
     by_words = "auto-round" not in f"{method_of(settings)} {settings.get('provider')}"
-    codec: Any = parse(scheme)[1]
-    if by_words and layer.dtype("qzeros") in _WORDS and codec.borrows(layer.values("qzeros")):
-        scheme += ",borrow=1"
-    return Claim(scheme, (rows, columns), _KEYS, checkpoint.is_conv1d(layer.weight))
+
+    def read(layer: Layer) -> Claim:
+        (words, rows), (groups, _) = layer.shape("qweight")[:2], layer.shape("scales")[:2]
+        bits = 32 * layer.shape("qzeros")[1] // rows
+        if bits not in widths:  # GPTQModel's other widths lie in planes
+            raise _unsupported("GPTQ's width", bits, f"{', '.join(map(str, widths))} bits")
+        if settings.get("desc_act") and not settings.get("static_groups") and groups > 1:
+            layer.require("g_idx")
+        columns = 32 * words // bits
+        scheme = f"gptq:bits={bits},group={group_size(columns, groups, sizes)},version={version}"
+        codec: Any = parse(scheme)[1]
+        if by_words and layer.dtype("qzeros") in _WORDS and codec.borrows(layer.values("qzeros")):
+            scheme += ",borrow=1"
+        return Claim(scheme, (rows, columns), _KEYS, checkpoint.is_conv1d(layer.weight))
+
+    checkpoint.each("qweight", _WORDS, read)
 
 
-def _awq(checkpoint: Checkpoint, layer: Layer) -> Claim:
+def _claim_awq(checkpoint: Checkpoint) -> None:
+    sizes = sizes_in(_group_sizes(checkpoint.settings))
+    checkpoint.each("qweight", _WORDS, partial(_awq, checkpoint, sizes))
+    _fold_activation_scales(checkpoint)
+
+
+def _awq(checkpoint: Checkpoint, sizes: set[int], layer: Layer) -> Claim:
     layer.require("qzeros")
     (columns, words), (groups, rows) = layer.shape("qweight")[:2], layer.shape("scales")[:2]
-    scheme = f"awq:bits={32 * words // rows},group={_group(checkpoint.settings, columns, groups)}"
-    transposed = checkpoint.is_conv1d(layer.weight)
-    return Claim(scheme, (rows, columns), _KEYS[:3], transposed)
+    scheme = f"awq:bits={32 * words // rows},group={group_size(columns, groups, sizes)}"
+    return Claim(scheme, (rows, columns), _KEYS[:3], checkpoint.is_conv1d(layer.weight))
 
 
-def _group(settings: Settings, columns: int, groups: int) -> int:
+def _group_sizes(config: Any) -> Iterator[Any]:
     """A layer may have a size of its own, so any that the config names and that fits will do."""
-
-    def declared(config: Any) -> Iterator[Any]:
-        for key, value in config.items() if isinstance(config, Mapping) else ():
-            yield from [value] if key in ("group_size", "q_group_size") else declared(value)
-
-    return group_size(columns, groups, declared(settings))
+    for key, value in config.items() if isinstance(config, Mapping) else ():
+        yield from [value] if key in ("group_size", "q_group_size") else _group_sizes(value)
 
 
 def _fold_activation_scales(checkpoint: Checkpoint) -> None:
     """AWQ divides an activation's result by these, before the layer that takes so many inputs."""
-    for name in [
-        name for name in checkpoint.free if re.search(r"\.(act|gelu_impl)\.scales$", name)
-    ]:
-        parent, size = name.rsplit(".", 2)[0], checkpoint.free[name].layout.size
-        layers = [
-            weight
-            for weight, tensor in checkpoint.weights.items()
-            if weight.rsplit(".", 2)[0] == parent
-            and tensor.weight
-            and tensor.weight.shape[-1] == size
-        ]
+    takers = defaultdict(list)  # by parent and number of inputs
+    for weight, tensor in checkpoint.weights.items():
+        if tensor.weight:
+            takers[weight.rsplit(".", 2)[0], tensor.weight.shape[-1]].append(weight)
+    for name in list(filter(_ACTIVATION_SCALES.search, checkpoint.free)):
+        layers = takers[name.rsplit(".", 2)[0], checkpoint.free[name].layout.size]
         if len(layers) == 1:
             checkpoint.fold(layers[0], name, divides=True)
         elif (np.asarray(checkpoint.free[name].fetch()) == 1).all():
@@ -252,8 +252,8 @@ def _gptq_layers(weights: Mapping[str, Decoded], architecture: Architecture) -> 
             f"GPTQ's loader takes one list of blocks, and the model has {' and '.join(stacks)}; "
             f"choose one with only='{min(stacks)}.*', or another scheme"
         )
-    floats = [module for module in architecture.floats(weights) if module.startswith(prefix)]
-    if any(module.endswith(endings) for module in floats):
+    # vLLM ignores the prefix, and looks for an ending anywhere in a name, a vision tower's too.
+    if any(map(re.compile("|".join(map(re.escape, endings))).search, architecture.floats(weights))):
         endings = tuple(module for name in weights for module in architecture.spellings(name))
     settings: dict[str, Any] = {"block_name_to_quantize": prefix}
     if any(role.kind == "expert" and n not in weights for n, role in architecture.roles.items()):

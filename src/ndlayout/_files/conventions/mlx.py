@@ -1,6 +1,6 @@
 """Apple's MLX."""
 
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -18,22 +18,22 @@ _FLOATS = {"mxfp4": (4, 32), "mxfp8": (8, 32), "nvfp4": (4, 16)}  # each mode's 
 
 
 def _announced(configs: Configs, _: Contents) -> Settings | None:
-    settings = configs.model.get("quantization") or configs.quantization
-    is_mlx = isinstance(settings, dict) and {"bits", "group_size"} <= settings.keys()
-    has_own_key = "quantization" in configs.model or "mode" in settings
-    return settings if is_mlx and has_own_key and method_of(settings) is None else None
+    has_own_key = isinstance(own := configs.model.get("quantization"), dict) and bool(own)
+    settings: Any = own if has_own_key else configs.quantization
+    is_mlx = {"bits", "group_size"} <= settings.keys() and (has_own_key or "mode" in settings)
+    return settings if is_mlx and method_of(settings) is None else None
 
 
 def _read(checkpoint: Checkpoint) -> None:
     checkpoint.each("weight", ("uint32",), partial(_weight, checkpoint.settings))
 
 
-def _weight(settings: Settings, layer: Layer) -> Claim:
+def _weight(settings: Any, layer: Layer) -> Claim:
     """Shapes give only the product of the bits and the group, so the config must agree."""
     entry = settings.get(layer.prefix[:-1])
-    chosen = {**settings, "mode": "affine", **entry} if isinstance(entry, dict) else settings
-    mode = chosen.get("mode", "affine")
-    if mode != "affine" and mode not in _FLOATS:
+    chosen = ChainMap(entry, {"mode": "affine"}, settings) if isinstance(entry, dict) else settings
+    mode = chosen.get("mode") or "affine"
+    if mode not in ("affine", *_FLOATS):
         raise ValueError(f"MLX's mode {quoted(mode)} is not supported; start from the float model")
     bits, group = _FLOATS.get(mode) or (chosen.get("bits"), chosen.get("group_size"))
     (*outer, words), groups = layer.shape("weight"), layer.shape("scales")[-1]

@@ -5,11 +5,12 @@ from functools import partial
 from ..configs import Configs, Settings
 from ..errors import quoted
 from ..tensors import Contents
-from .checkpoint import Checkpoint, Claim, Layer, group_size
+from .checkpoint import Checkpoint, Claim, Layer, group_size, sizes_in
 from .convention import Convention, method_of
 from .scaled import four_bit_floats, scaled
 
 _FILE = "hf_quant_config.json"
+_STACKED = {"weight": "", "weight_scale": "_weight_scale"}
 _ALGORITHMS = (
     *("FP8", "W8A16_FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"),
     *("NVFP4", "W4A16_NVFP4", "NVFP4_AWQ", "W4A16_AWQ", "W8A8_SQ_PER_CHANNEL", "W8A16"),
@@ -18,13 +19,12 @@ _ALGORITHMS = (
 
 
 def _announced(configs: Configs, _: Contents) -> Settings | None:
-    method = method_of(configs.quantization)
-    if method not in ("modelopt", "modelopt_fp4", None):
-        return None
-    beside = configs.beside(_FILE).get("quantization")
-    if not method and not isinstance(beside, dict):
-        return None
-    return {**configs.quantization, **(beside if isinstance(beside, dict) else {})}
+    settings, beside = configs.quantization, configs.beside(_FILE).get("quantization")
+    if (method := method_of(settings)) is not None:
+        is_modelopts = method.startswith("modelopt")
+    else:  # its earlier releases named no method
+        is_modelopts = isinstance(beside, dict) or "quant_algo" in settings
+    return {**settings, **(beside if isinstance(beside, dict) else {})} if is_modelopts else None
 
 
 def _read(checkpoint: Checkpoint) -> None:
@@ -37,12 +37,20 @@ def _read(checkpoint: Checkpoint) -> None:
                 f"ModelOpt's quant_algo {quoted(algorithm)} is not supported; start from the float "
                 "model"
             )
+    groups = sizes_in(entry.get("group_size") for entry in entries)
     checkpoint.each("weight", ("float8", "int8"), partial(scaled, blocks=[(128, 128)]))
-    groups = [entry.get("group_size") for entry in entries]
     checkpoint.each("weight", ("uint8",), partial(_four_bits, groups))
+    checkpoint.each("weight_scale", (), _stacked, _STACKED, weight="")
+    checkpoint.drop_cache_scales()
 
 
-def _four_bits(groups: list[object], layer: Layer) -> Claim:
+def _stacked(layer: Layer) -> Claim | None:
+    """Llama 4's and gpt-oss's experts, which are (experts, in, out), with one scale for all."""
+    is_float8 = "weight" in layer and layer.dtype("weight").startswith("float8")
+    return scaled(layer) if is_float8 and layer["weight_scale"].layout.size == 1 else None
+
+
+def _four_bits(groups: set[int], layer: Layer) -> Claim:
     if layer.dtype("weight_scale") == "float8_e4m3fn":
         return four_bit_floats(layer, "weight", "nvfp4:factor=1", "weight_scale", "weight_scale_2")
     *stack, pairs, columns = layer.shape("weight")

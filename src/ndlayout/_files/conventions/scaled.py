@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from ..._layout.errors import Shape
 from ..configs import Configs, Settings
 from ..tensors import Contents
 from .checkpoint import Checkpoint, Claim, Layer, group_size
@@ -20,28 +21,54 @@ def scaled(layer: Layer, blocks: Sequence[Any] = (), bits: int = 8) -> Claim | N
     """`blocks` are the sides that the config names. None if the layer has no scale."""
     if (key := next(filter(layer.__contains__, _SCALES), None)) is None:
         return None
-    shape, counts = layer.shape("weight"), layer.shape(key, 0)
-    is_float, keys = layer.dtype("weight") != "int8", ("weight", key, "weight_zero_point")
-    (*stack, rows, columns), family = shape, "fp8:" if is_float else f"int8:bits={bits},"
-    if len(counts) == len(shape) + 2:  # ModelOpt leaves an axis for the inside of a block
-        counts = (*counts[:-4], *counts[-4::2])
-    if math.prod(counts) == 1 or (stack and counts == (*stack,)):
-        counts = (*stack, 1, 1)
-    elif counts == (*stack, rows):
-        counts = (*counts, 1)
-    if len(counts) != len(shape):
+    is_float, has_exponents = layer.dtype("weight") != "int8", layer.dtype(key) in _POWERS_OF_TWO
+    if has_exponents and not is_float:  # DeepSeek V4 declares pairs of FP4 codes as int8
+        return four_bit_floats(layer, "weight", "mxfp4", key)
+    shape = layer.shape("weight")
+    counts = _block_counts(shape, layer.shape(key, 0))
+    if has_exponents and counts == (shape[-2], shape[-1] / 32):
+        scheme = "mxfp8"
+    else:
+        block = _block(shape, counts, list(filter(_are_sides, blocks)))
+        scheme = f"fp8:block={block}" if is_float else f"int8:bits={bits},block={block}"
+    if is_float and has_idle_zero_point(layer):
+        return Claim(scheme, shape, ("weight", key), unused=["weight_zero_point"])
+    return Claim(scheme, shape, ("weight", key, "weight_zero_point"))
+
+
+def has_idle_zero_point(layer: Layer) -> bool:
+    """Early releases of compressed-tensors stored one of 0 for a symmetric weight."""
+    return "weight_zero_point" in layer and not layer.values("weight_zero_point").any()
+
+
+def _block_counts(shape: Shape, scales: Shape) -> Shape:
+    """Down and across each matrix, given the shape of its scales."""
+    stack = shape[:-2]
+    if len(scales) == len(shape) + 2:  # ModelOpt leaves an axis for the inside of a block
+        return scales[-4::2]
+    if math.prod(scales) == 1 or scales == stack:
+        return 1, 1
+    if scales == shape[:-1]:
+        return shape[-2], 1
+    if len(scales) != len(shape):
         raise ValueError(
-            f"scales of shape {counts} do not fit its shape, {shape}; download it again"
+            f"scales of shape {scales} do not fit its shape, {shape}; download it again"
         )
-    if is_float and layer.dtype(key) in _POWERS_OF_TWO and counts[-2:] == (rows, columns / 32):
-        return Claim("mxfp8", shape, keys)
-    sides = [block for block in blocks if isinstance(block, list | tuple) and len(block) == 2]
-    named = {(rows, 1): "channel", (1, 1): "tensor"}.get(counts[-2:])  # type: ignore[arg-type]
-    if named and not (named == "tensor" and any(rows <= a and columns <= b for a, b in sides)):
-        return Claim(f"{family}block={named}", shape, keys)
-    down = 1 if counts[-2] == rows else group_size(rows, counts[-2], [a for a, _ in sides])
-    across = group_size(columns, counts[-1], [b for _, b in sides])
-    return Claim(f"{family}block={down}x{across}", shape, keys)
+    return scales[-2:]
+
+
+def _are_sides(block: Any) -> bool:
+    return isinstance(block, list | tuple) and [type(side) for side in block] == [int, int]
+
+
+def _block(shape: Shape, counts: Shape, declared: Sequence[Sequence[int]]) -> str:
+    (rows, columns), (down, across) = shape[-2:], counts
+    if counts == (1, 1) and not any(rows <= a and columns <= b for a, b in declared):
+        return "tensor"
+    if counts == (rows, 1) and rows > 1:
+        return "channel"
+    height = 1 if down == rows else group_size(rows, down, [a for a, _ in declared])
+    return f"{height}x{group_size(columns, across, [b for _, b in declared])}"
 
 
 def four_bit_floats(layer: Layer, key: str, scheme: str, *scales: str) -> Claim:
@@ -52,7 +79,7 @@ def four_bit_floats(layer: Layer, key: str, scheme: str, *scales: str) -> Claim:
 
 
 def _announced(configs: Configs, contents: Contents) -> Settings | None:
-    if settings := by_method("fp8", "fbgemm_fp8")(configs, contents):
+    if settings := by_method("fp8", "fbgemm_fp8", "mxfp8")(configs, contents):
         return settings
     is_mistrals = any(name.endswith(".qscale_weight") for name in contents.tensors)
     mistrals = configs.beside("params.json").get("quantization") if is_mistrals else None
@@ -62,12 +89,13 @@ def _announced(configs: Configs, contents: Contents) -> Settings | None:
 def _read(checkpoint: Checkpoint) -> None:
     settings = checkpoint.settings
     mistrals = settings.get("block_size_out"), settings.get("block_size_in")
-    read = partial(scaled, blocks=[settings.get("weight_block_size"), all(mistrals) and mistrals])
+    read = partial(scaled, blocks=[settings.get("weight_block_size"), mistrals])
     checkpoint.each("weight", ("float8",), read)
     checkpoint.each("weight", ("float8",), read, _MISTRALS)
     checkpoint.each("weight_scale_inv", (), partial(_stacked, read), _STACKED, weight="")
     if checkpoint.is_announced:
         checkpoint.each("weight", ("int8",), _deepseeks_expert)
+    checkpoint.drop_cache_scales()
 
 
 def read_unannounced(checkpoint: Checkpoint) -> None:
@@ -76,7 +104,9 @@ def read_unannounced(checkpoint: Checkpoint) -> None:
         return scaled(layer) if is_plain else None
 
     _read(checkpoint)
-    checkpoint.each("weight", ("int8",), int8)
+    # A model whose config names no method has code of its own, and ChatGLM's packs int4 in these.
+    if not checkpoint.model:
+        checkpoint.each("weight", ("int8",), int8)
 
 
 def _stacked(read: Any, layer: Layer) -> Claim | None:
@@ -85,10 +115,8 @@ def _stacked(read: Any, layer: Layer) -> Claim | None:
 
 
 def _deepseeks_expert(layer: Layer) -> Claim | None:
-    """DeepSeek V4 declares pairs of FP4 codes as int8."""
-    key = next(filter(layer.__contains__, _SCALES), None)
-    is_fp4 = key is not None and layer.dtype(key) in _POWERS_OF_TWO
-    return four_bit_floats(layer, "weight", "mxfp4", str(key)) if is_fp4 else None
+    has_exponents = any(key in layer and layer.dtype(key) in _POWERS_OF_TWO for key in _SCALES)
+    return scaled(layer) if has_exponents else None
 
 
 def read_gpt_oss(checkpoint: Checkpoint) -> None:
