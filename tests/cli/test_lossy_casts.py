@@ -54,6 +54,7 @@ def test_the_refusal_has_the_count_and_the_fix(out):
         ("f4", [1, np.nan], "fp4", RANGE),
         ("f4", [1, -2], "e8m0", RANGE),
         ("i4", [0, 1, 2], "bool", RANGE),
+        ("f4", [0.2, 0.9], "bool", RANGE),
         ("i8", [50256, 7], "i16", RANGE),
         ("i8", [-(2**31) - 1], "i32", RANGE),
         ("i1", [-128, 7], "u8", RANGE),
@@ -91,6 +92,7 @@ def test_what_destroys_values(held, values, options, harm):
         ("i8", [-32768, 32767], "i16"),
         ("i8", [2**40 + 1], "f32"),
         ("u8", [0, 2**63 - 1], "i64"),
+        ("f4", [0, 1], "bool"),
         ("?", [True, False], "i4"),
         ("c8", [1, 2], "f16"),
         ("f4", [1, -1], "i8 --scale 0.0078125"),
@@ -103,6 +105,36 @@ def test_rounding_is_silent_even_in_place(held, values, options):
     np.save("a.npy", np.array(values, held))
     assert run(f"convert a.npy a.npy --dtype {options}").stderr == ""
     assert nl.load("a.npy").dtype != held
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_masks_and_idle_biases_do_not_stop_a_model(dtype):
+    """As in GPT-Neo and DETR."""
+    model = {
+        "attention.masked_bias": np.float32(-1e9),
+        "causal_mask": np.float32([0, np.finfo("f4").min]),
+        "k_proj.bias": NORMAL * np.float32(1e-8),
+    }
+    nl.save("a.safetensors", model)
+    run(f"convert a.safetensors b.safetensors --dtype {dtype}")
+    with np.errstate(over="ignore"):
+        for name, x in nl.load("b.safetensors").items():
+            assert x.tolist() == model[name].astype(x.dtype).tolist() and x.dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "dtype"),
+    [
+        ("mask", [1e9], "f16"),
+        ("mask", [-1e9], "e4m3"),
+        ("mask_head.weight", [-1e9], "f16"),
+        ("fc.bias", [1e-4], "e4m3"),
+        ("fc.weight", [1e-9], "f16"),
+    ],
+)
+def test_a_name_excuses_nothing_else(name, values, dtype):
+    nl.save("a.safetensors", {name: np.float32(values)})
+    assert "--lossy" in run(f"convert a.safetensors b.safetensors --dtype {dtype}", 2).stderr
 
 
 def test_every_slab_is_counted():

@@ -1,7 +1,8 @@
 """Refuses a cast that destroys values. They are counted as they stream into a draft.
 
 One value that overflows, saturates, wraps or loses its imaginary part is too many. Rounding is no
-loss, and neither is a small value that becomes 0, unless much of the tensor does.
+loss, and neither is a small value that becomes 0, unless much of the tensor does. Two kinds of
+tensor are only ever added to activations: a mask, which means -inf, and a bias.
 """
 
 import math
@@ -21,6 +22,7 @@ from .scaling import Scaling, is_quantised
 
 _FEW, _MOST = 0.01, 0.5  # shares of a tensor's nonzero values
 _TINY = 1e-3  # beside its largest value
+_NO_BIAS = 1e-7  # float32 itself loses this beside 1
 _CHUNK = 1 << 16  # values; several passes over so many stay in the cache
 
 
@@ -55,6 +57,11 @@ class Loss:
     @property
     def _quantises(self) -> bool:
         return self.scaling is not None and is_quantised(self.dtype)
+
+    @property
+    def _role(self) -> str:
+        """The last part of its name, such as `weight`."""
+        return (self.name or "").rpartition(".")[2].lower()
 
     def add(self, box: Box, piece: Array) -> None:
         """`piece` is that box of the source."""
@@ -99,6 +106,9 @@ class Loss:
     def _is_flushed(self) -> bool:
         if self._quantises:  # a fitting scale may well round most of a softmax to 0
             return self.zeroed > 0 and self.energy_zeroed >= _MOST * self.energy
+        # A bias that training cannot move, such as that of attention's keys, stays all but 0.
+        if self._role.endswith("bias") and self.largest_zeroed < _NO_BIAS:
+            return False
         if self.largest_zeroed <= _TINY * self.largest:
             return self.zeroed >= max(_MOST * self.nonzero, 1)
         return self.zeroed > _FEW * self.nonzero
@@ -139,10 +149,14 @@ class Loss:
         if limits.low < least and most < limits.high:
             return float(max(-least, most))
         outside = (codes <= limits.low) | (codes >= limits.high)
-        if _dtypes.is_integer(self.dtype):  # as a float, `low` may round up to the least integer
+        if self.dtype.kind == "b":
+            outside = (codes != 0) & (codes != 1)
+        elif _dtypes.is_integer(self.dtype):  # as a float, `low` may round up to the least integer
             outside &= codes != limits.low + 1
         if limits.has_infinity:
             outside &= ~np.isinf(codes)
+            if "mask" in self._role:
+                outside &= ~(codes < 0)
         if not limits.has_nan:
             outside |= np.isnan(codes)
         if outside.any():
@@ -173,8 +187,8 @@ def _computable(dtype: DType) -> DType:
 @cache
 def _range_of(dtype: DType, scaled: bool) -> _Range:
     """A scale of max / 128 clips the largest value by a step, which is still only rounding."""
-    if dtype.kind == "b":
-        return _Range(-_TINY, 1 + _TINY, 0, False, False)
+    if dtype.kind == "b":  # no range: each value must be looked at
+        return _Range(0, 0, 0, False, False)
     if not (info := float_info(dtype)):
         low, high = _dtypes.limits_of(dtype)
         if scaled:
