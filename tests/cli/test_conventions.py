@@ -1,15 +1,19 @@
 """What all commands share."""
 
 import io
+import os
+import subprocess
 import sys
 
 import click
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from ndlayout._cli import main
 from ndlayout._cli.terminal import dtype_option, progress_bar, shape_option, size_option
 from tests.support.process import run_python
+from tests.support.systems import needs_pipes
 
 
 @pytest.mark.parametrize("command", main.list_commands(None))
@@ -72,3 +76,17 @@ def test_convert_starts_without_what_it_does_not_need(tmp_path):
         main(["convert", path, path], standalone_mode=False)
         assert not {{"rich", "ml_dtypes", "ndlayout._guess"}} & set(sys.modules)
     """)
+
+
+@needs_pipes
+@pytest.mark.parametrize(("redirection", "status"), [(">&-", 0), (">&- 2>&-", 0), ("", 141)])
+def test_an_output_that_nobody_reads(redirection, status, tmp_path):
+    np.save(path := tmp_path / "a.npy", np.float32([1, 2]))
+    command = [sys.executable, "-m", "ndlayout", "convert", path, path, "--dtype", "f16"]
+    reader, writer = os.pipe()
+    os.close(reader)
+    shell = ["sh", "-c", f'"$@" {redirection}', "sh"]
+    done = subprocess.run([*shell, *command], stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (status, b"")
+    assert np.load(path).dtype == np.float16

@@ -1,7 +1,9 @@
 """The `ndlayout` command."""
 
 import importlib
+import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +18,7 @@ from .terminal import BAD_INPUT, explained, printable
 
 # Each is the function of that name in the module of that name.
 _COMMANDS = "convert", "inspect", "compare", "guess", "show", "formats", "export"
+_BROKEN_PIPE = 141  # as a shell reports SIGPIPE
 
 
 class _Failure(click.ClickException):
@@ -33,8 +36,18 @@ class _Commands(click.Group):
 
     def main(self, *args: Any, **options: Any) -> Any:
         """On Windows click would match `--only '*'` against the names of files."""
+        # A closed stream is None, and the next file to be opened would get its descriptor.
+        sys.stdout, sys.stderr = (
+            stream or open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115
+            for stream in (sys.stdout, sys.stderr)
+        )
         write_unicode()
-        return super().main(*args, windows_expand_args=False, **options)
+        try:
+            return super().main(*args, windows_expand_args=False, **options)
+        except SystemExit as ending:
+            if isinstance(ending.__context__, BrokenPipeError):  # click's 1 says that arrays differ
+                raise SystemExit(_BROKEN_PIPE) from None
+            raise
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta[ARGUMENTS] = list(args)
