@@ -292,6 +292,34 @@ def test_results_pickled_by_version_0_1_0_open():
     assert not reports and reports.first_failure is None
 
 
+def test_a_report_of_version_0_1_0_may_have_numbers_for_keys():
+    stored = Path(__file__).parents[1] / "data" / "reports-v1-numbered.pickle"
+    report = pickle.loads(stored.read_bytes())
+    assert (report["0"].mismatches, report.only_in_a) == (1, ("1",))
+    assert "1 of 2 elements" in repr(report)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_an_offset_hides_nothing_where_one_side_holds_codes_in_another_dtype(dtype):
+    codes = np.random.default_rng(0).integers(-128, -110, (2, 500), np.int8)
+    for a, b in (codes[0], codes[1].astype(dtype)), (codes[0].astype(dtype), codes[1]):
+        x, y = a - b.mean(), b - b.mean()
+        cosine = x @ y / np.linalg.norm(x) / np.linalg.norm(y)
+        assert nl.compare(a, b).cosine == pytest.approx(cosine, abs=1e-5)
+        assert not nl.compare({"x": a}, {"x": b}, min_cosine=0.9)
+
+
+def test_a_scale_of_zero_is_refused():
+    with pytest.raises(ValueError, match="scale of 0"):
+        nl.compare(np.int8([1, 2]), np.int8([9, 7]), scale=0)
+
+
+def test_a_table_of_scales_names_each_tensor_once(tmp_path):
+    (path := tmp_path / "scales.json").write_text('{"x": 1, "x": 2}')
+    with pytest.raises(ValueError, match="'x' appears twice"):
+        nl.compare({"x": np.int8([1])}, {"x": np.float32([2])}, scales=path)
+
+
 def test_a_pickled_report_of_rows_opens():
     report = pickle.loads((Path(__file__).parents[1] / "data" / "reports-v2.pickle").read_bytes())
     assert [row.passed for row in report.rows] == [True, False]

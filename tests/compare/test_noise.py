@@ -181,6 +181,16 @@ def test_a_wrong_channel_or_layer_is_found_whatever_the_shape(shape, spoil):
     assert row.worst_channel.sqnr == pytest.approx(10 * np.log10(power))
 
 
+@pytest.mark.parametrize("spoil", [lambda x: 0 * x[:, 7], lambda x: x[:, 8]])
+def test_a_channel_that_is_dead_or_anothers_is_found_in_a_noisy_layer(spoil):
+    x, noise = np.random.default_rng(0).standard_normal((2, 1, 256, 14, 12))
+    device = x + noise / 7
+    assert nl.compare({"x": device}, {"x": x}, allow_noise=True)
+    device[:, 7] = spoil(device)
+    row = nl.compare({"x": device}, {"x": x}, allow_noise=True).first_failure
+    assert row.worst_channel.position == 7
+
+
 def test_noise_that_grows_slowly_may_not_drown_the_signal():
     x, noise = np.random.default_rng(0).standard_normal((2, 999))
     device = {f"l{n}": x + noise * 0.1 * 1.5**n for n in range(12)}

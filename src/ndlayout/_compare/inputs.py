@@ -105,6 +105,8 @@ class ComparedArray(NamedTuple):
         scaling = scale.between(array.shape, array.dtype, real)
         unit = _least_step(array.dtype)
         step = _range(_steps(np.asarray(asarray(scale.scale)), unit))
+        if array.size and not step[1]:
+            raise ValueError("compare: a scale of 0 would make any codes equal; pass the real one")
         return cls(array, scaling, step, (scaling.parameters[0], unit))
 
     @classmethod

@@ -1,6 +1,5 @@
 """Compares many tensors, one pair at a time, and judges each beside those before it."""
 
-import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +11,7 @@ from .._files import onnx
 from .._files.describe import squeezed
 from .._files.errors import naming_file, quoted
 from .._files.opaque import Opaque
+from .._files.safetensors import json_object
 from .._files.scaling import Scale, is_quantised
 from .._guess.results import LEAST_SCORE
 from ..weights import Encoded
@@ -42,11 +42,7 @@ def model_of(scales: Any) -> Model:
     if (path := Path(scales)).suffix.lower() == onnx.MODEL:
         return read_model(path)
     with naming_file(path):
-        try:
-            table = json.loads(path.read_bytes())
-        except (ValueError, RecursionError) as error:
-            raise ValueError(f"it is not JSON, nor named {onnx.MODEL}: {error}") from None
-        return Model.of_table(table)
+        return Model.of_table(json_object(path.read_bytes(), f"it is not named {onnx.MODEL}, and"))
 
 
 class Comparer:
@@ -113,7 +109,8 @@ class Comparer:
             axis = self._axis(b.shape, scale, any(row.weights))
             channels = ChannelTally(b.shape, axis, finds_faults=self.criteria.allow_noise)
         rtol, atol = self.criteria[:2]
-        row.report = report = measured(sides, rtol, atol, are_codes, self._gauge, channels)
+        has_codes = any(map(holds_codes, dtypes))
+        row.report = report = measured(sides, rtol, atol, has_codes, self._gauge, channels)
         row.failure = row.failure or self.criteria.failure(report)
         if channels:
             step = max(side.integer_step for side in sides)

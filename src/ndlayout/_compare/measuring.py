@@ -32,14 +32,14 @@ def compared(
 ) -> Comparison:
     """All of the report but its `guess`."""
     sides = ComparedArray.pair(a, b, scale)
-    return measured(sides, rtol, atol, all(is_quantised(side.dtype) for side in sides))
+    return measured(sides, rtol, atol, any(is_quantised(side.dtype) for side in sides))
 
 
 def measured(
     sides: tuple[ComparedArray, ComparedArray],
     rtol: float | None,
     atol: float | None,
-    are_codes: bool,
+    has_codes: bool,
     gauge: Gauge | None = None,
     channels: ChannelTally | None = None,
 ) -> Comparison:
@@ -57,7 +57,9 @@ def measured(
     report = Comparison(shapes, *tolerance, min_atol=least if varies else None)
     if shapes[0] != shapes[1]:
         return report
-    lacks_zero = are_codes and not scaled.scaling and is_integer(a.dtype) and is_integer(b.dtype)
+    # The other side may hold codes too, as floats or in a wider integer.
+    lacks_zero = has_codes and not scaled.scaling and (is_integer(a.dtype) or is_integer(b.dtype))
+    lacks_zero &= "c" not in (a.dtype.kind, b.dtype.kind)
     offset = _mean(b) if lacks_zero else 0
     tally, saturated, gauge = Tally(shapes[0], offset), 0, gauge or Gauge()
     for box in slabs_of(sides):
@@ -96,7 +98,8 @@ def measured(
 
 def _mean(side: ComparedArray) -> float:
     """Of all zero points, this one flatters a comparison least."""
-    total = sum(float(side.read(box).values.sum(dtype=np.float64)) for box in slabs_of([side]))
+    slabs = (side.read(box).values for box in slabs_of([side]))
+    total = sum(float(slab.sum(dtype=np.float64, where=np.isfinite(slab))) for slab in slabs)
     return total / (side.array.size or 1)
 
 

@@ -25,6 +25,8 @@ _INDEPENDENT = 256  # neighbours' errors are alike, so a channel counts as no mo
 _FOLLOWS = 0.8  # the correlation below which a gain means nothing
 _SCATTER = 2  # times the standard errors by which the layer's other gains stray
 _OUTLIER = 12  # times the RMS error of the other channels
+_LOST = 5  # times that error, for a channel of which nothing is right
+_UNRELATED = 0.3  # the correlation of such a channel
 _NOTABLE = 0.1  # of a channel's own power
 
 
@@ -128,6 +130,11 @@ def _outlier(tally: ChannelTally, step: float, same_weights: bool) -> tuple[int,
         # A constant channel has all but no weights, and a bias scaled by theirs may overflow.
         is_constant = (every.size >= _FEW) & (every.centred().bb < every.size * others)
         is_odd &= (errors > _NOTABLE * every.bb) & ~(is_constant & (offsets > errors / 2))
+    # A channel that is dead, or is another's, is no nearer to the reference than a constant is.
+    varying, spread = every.centred(), errors - tally.active_offsets**2 / np.maximum(active, 1)
+    is_strong = (active >= _FEW) & (varying.bb > _LOST**2 * others * active)
+    is_unrelated = varying.ab <= _UNRELATED * np.sqrt(varying.aa * varying.bb) + 1e-6 * varying.bb
+    is_odd |= is_strong & is_unrelated & (spread > 0.9 * varying.bb)
     is_odd &= power > step**2
     if not is_odd.any():
         return None

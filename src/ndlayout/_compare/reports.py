@@ -222,12 +222,14 @@ class Comparisons:
     criteria: Criteria = Criteria()  # noqa: RUF009
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "rows" not in state:  # version 1 had only each tensor's report
+        if "rows" not in state:  # version 1 had only each tensor's report, under any key
             rows = [
-                Row(name, name, report=report, failure=Criteria().failure(report))
+                Row(str(name), str(name), report=report, failure=Criteria().failure(report))
                 for name, report in state.pop("tensors").items()
             ]
-            rows += [Row(name, name, failure=UNLIKE) for name in state.pop("incomparable", ())]
+            unlike = map(str, state.pop("incomparable", ()))
+            rows += [Row(name, name, failure=UNLIKE) for name in unlike]
+            state |= {side: tuple(map(str, state[side])) for side in ("only_in_a", "only_in_b")}
             state["rows"] = tuple(rows)
         vars(self).update(state)
 

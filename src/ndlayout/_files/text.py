@@ -29,7 +29,8 @@ def read(reader: Reader, said: Description) -> Contents:
     separators = ";,\t" if reader.path.suffix.lower() == ".tsv" else ";,"
     separator = next((mark for mark in separators if mark in text), None)
     lines = enumerate((line.rstrip().removesuffix(separator or "") for line in text.split("\n")), 1)
-    rows = {number: line for number, line in lines if line}
+    # A spreadsheet writes a blank row as its separators.
+    rows = {number: line for number, line in lines if line.strip(separator)}
     if not rows:
         raise ValueError("it has no numbers; write the dump again")
     values = _numbers(rows, separator, said.dtype)
