@@ -42,12 +42,7 @@ class _Commands(click.Group):
             for stream in (sys.stdout, sys.stderr)
         )
         write_unicode()
-        try:
-            return super().main(*args, windows_expand_args=False, **options)
-        except SystemExit as ending:
-            if isinstance(ending.__context__, BrokenPipeError):  # click's 1 says that arrays differ
-                raise SystemExit(_BROKEN_PIPE) from None
-            raise
+        return super().main(*args, windows_expand_args=False, **options)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         ctx.meta[ARGUMENTS] = list(args)
@@ -66,7 +61,8 @@ class _Commands(click.Group):
             # click would exit with 1, which says that arrays differ.
             ctx.exit(128 + signal.SIGINT)
         except BrokenPipeError:
-            raise
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python flushes it once more
+            ctx.exit(_BROKEN_PIPE)
         except BAD_INPUT as error:
             raise _Failure(printable(explained(error))) from None
 
