@@ -134,6 +134,19 @@ def test_modelopts_stacked_experts():
     assert np.array_equal(result[name], codes.astype("f4") * 2)
 
 
+def test_modelopts_stacked_experts_in_nvfp4():
+    """It quantises them as (out, in), and then transposes the codes and the scales."""
+    name, x = f"{MLP}.experts.down_proj", X.reshape(2, 16, 256)
+    w = encode(x, "nvfp4:factor=1")
+    codes, scales, factor = w.tensors.values()
+    tensors = {name: codes.swapaxes(1, 2), f"{name}_weight_scale": scales.swapaxes(1, 2)}
+    write(tensors | {f"{name}_weight_scale_2": factor}, {"quant_method": "modelopt"})
+    assert np.array_equal(decoded("--dtype f32")[name], w.decode().mT)
+    assert np.array_equal(encode(x, "modelopt:nvfp4").tensors["weight_packed"], tensors[name])
+    with pytest.raises(ValueError, match="without loss"):
+        w.to("modelopt:nvfp4")
+
+
 def test_bitsandbytes_stacked_experts():
     name, w = f"{MLP}.experts.down_proj", encode(X.reshape(2, 16, 256), "bnb:nf4")
     tensors = {f"{name}.{key}".removesuffix(".weight"): part for key, part in w.tensors.items()}

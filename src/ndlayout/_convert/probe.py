@@ -44,7 +44,7 @@ class _Probe:
 
     def answer(self, names: list[str]) -> dict[str, Any]:
         parameters, stays = dict(self._parameters(names)), self._floats()
-        initialised, roles = self._initialised(), {}
+        initialised, state, roles = self._initialised(), self.model.state_dict(), {}
         for name, (parameter, is_merged) in parameters.items():
             module = parameter.removesuffix(".weight")
             kind = self._kind(parameter, is_merged)
@@ -55,6 +55,7 @@ class _Probe:
             "linears": list(self.linears),
             "takes_tokens": self.model.main_input_name == "input_ids",
             "activation_scales": self._activation_scales(parameters),
+            "unexpected": [name for name, (place, _) in parameters.items() if place not in state],
         }
 
     def _parameters(self, names: list[str]) -> Iterator[tuple[str, tuple[str, bool]]]:

@@ -1,6 +1,7 @@
 """A conversion's work on quantised weights, and the settings that then describe them."""
 
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -150,6 +151,7 @@ class Quantiser:
         self.tensors |= done
         self.settings = self._described(writer, done) if writer else {}
         self._replace_extras(work)
+        self._drop_idle_biases()
 
     def _changes(self, tensor: Tensor, choice: Choice) -> bool:
         if not tensor.weight or not choice.scheme:
@@ -187,6 +189,17 @@ class Quantiser:
             if self.config:
                 raise
             return {}  # the file's own metadata says how to read it
+
+    def _drop_idle_biases(self) -> None:
+        """AutoGPTQ gave a bias of zeros to each layer that had none."""
+        packed = (
+            n for n, t in self.contents.tensors.items() if t.weight and "qweight" in t.weight.parts
+        )
+        biases = self.tensors.keys() & {f"{name.removesuffix('weight')}bias" for name in packed}
+        if zeros := {name for name in biases if not np.asarray(self.tensors[name].fetch()).any()}:
+            with suppress(ValueError):  # they are harmless in a model that cannot be asked
+                for name in zeros.intersection(self.architecture.unexpected):
+                    del self.tensors[name]
 
     def _replace_extras(self, work: Mapping[str, Choice]) -> None:
         for name in self.contents.extras:

@@ -294,6 +294,34 @@ class Nvfp4(Mxfp4):
         return gain / fields["factor"] if "factor" in fields else gain
 
 
+@dataclass(frozen=True)
+class ModelOptNvfp4(Nvfp4):
+    """Each matrix's codes and scales are transposed, for experts that are held as (in, out)."""
+
+    factor: bool = True
+
+    kind, any_rank, stacks = "", False, True
+
+    def stored(self, shape: Shape, dtype: DType) -> dict[str, Stored]:
+        tensors, (*stack, rows, columns) = super().stored(shape, dtype), shape
+        for name, width in ("weight_packed", 2), ("weight_scale", self.block):
+            tensors[name] = tensors[name]._replace(shape=(*stack, columns // width, rows))
+        return tensors
+
+    def views(self, codes: NDArray, scales: NDArray, shape: Shape) -> Fields:
+        def view(tensor: NDArray, dtype: str) -> Array:
+            extents = self.matrix(shape)[0], tensor.shape[-2]
+            return from_physical(tensor.view(np.uint8).ravel(), f"Ab{shape[-2]}a", extents, dtype)
+
+        return {"codes": view(codes, "uint8"), "scales": view(scales, E4M3)}
+
+    def codes(self, fields: Fields, columns: int) -> Codes | None:
+        return None
+
+    def repacked(self, codes: Codes, shape: Shape) -> Tensors | None:
+        return None
+
+
 _GLOBAL_SCALES = {"divisor": "weight_global_scale", "factor": "weight_scale_2"}
 
 

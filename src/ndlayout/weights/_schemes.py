@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ._affine import Awq, Gptq, MatMulNBits, ModelOptInt4, PackQuantized
 from ._bnb import Fp4, Nf4
 from ._codec import Codec
-from ._floats import Mxfp4, Mxfp8, Nvfp4
+from ._floats import ModelOptNvfp4, Mxfp4, Mxfp8, Nvfp4
 from ._ggml import BLOCKS, Gguf
 from ._mlx import Mlx, MlxMxfp4, MlxMxfp8, MlxNvfp4
 from ._scaled import BnbInt8, Fp8, Int8
@@ -30,6 +30,7 @@ _FAMILIES = {
     "compressed-tensors": _Family(PackQuantized, _SIZES),
     "onnx:MatMulNBits": _Family(MatMulNBits, _SIZES),
     "modelopt:int4": _Family(ModelOptInt4, ("group",), ("bits", "sym")),
+    "modelopt:nvfp4": _Family(ModelOptNvfp4, hidden=None),
     "mxfp4": _Family(Mxfp4),
     "mxfp8": _Family(Mxfp8),
     "nvfp4": _Family(Nvfp4),

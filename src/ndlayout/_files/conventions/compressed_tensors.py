@@ -102,15 +102,18 @@ def _packed(declared: list[Settings], layer: Layer) -> Claim:
     sizes = [weights.get("group_size") or -1 for weights in fitting] or [-1]
     group = group_size(shape[-1], layer.shape("weight_scale")[-1], sizes)
     _check_parts(layer, [w for w, size in zip(fitting, sizes) if size == group] or declared)
-    scheme, unused = f"compressed-tensors:bits={widths[0]},group={group}", []
+    scheme, unused = f"compressed-tensors:bits={widths[0]},group={group}", _unfilled(layer)
     if "weight_zero_point" in layer and layer.dtype("weight_zero_point") == "int8":
         if has_idle_zero_point(layer):
             unused.append("weight_zero_point")
         else:
             scheme += ",sym=0,byte_zeros=1"
-    if "weight_g_idx" in layer and (layer.values("weight_g_idx") == -1).all():
-        unused.append("weight_g_idx")  # it was never filled in
     return Claim(scheme, shape, [key for key in _PACKED if key not in unused], unused=unused)
+
+
+def _unfilled(layer: Layer) -> list[str]:
+    is_unfilled = "weight_g_idx" in layer and (layer.values("weight_g_idx") == -1).all()
+    return ["weight_g_idx"] if is_unfilled else []
 
 
 def _four_bit_floats(layer: Layer) -> Claim:
@@ -126,7 +129,8 @@ def _unpacked(declared: list[Settings], layer: Layer) -> Claim | None:
     widths = [bits for bits in range(2, 9) if any(w.get("num_bits") == bits for w in fitting)]
     _check_parts(layer, fitting)
     layer.require("weight_scale")
-    return scaled(layer, blocks, max(widths, default=8))
+    claim = scaled(layer, blocks, max(widths, default=8))
+    return claim and claim._replace(unused=[*claim.unused, *_unfilled(layer)])
 
 
 def _sides(weights: Settings) -> Any:

@@ -29,6 +29,7 @@ class Architecture(NamedTuple):
     linears: Sequence[str]  # the modules that a loader replaces unless it is told not to
     takes_tokens: bool = True
     activation_scales: Mapping[str, int] = {}  # the vectors that AWQ's loader expects, by name
+    unexpected: Sequence[str] = ()  # the tensors that the model has no place for
 
     def spellings(self, tensor: str) -> list[str]:
         """transformers matches its own names of modules, and vLLM the checkpoint's."""

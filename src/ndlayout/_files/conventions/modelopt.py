@@ -10,7 +10,7 @@ from .convention import Convention, method_of
 from .scaled import four_bit_floats, scaled
 
 _FILE = "hf_quant_config.json"
-_STACKED = {"weight": "", "weight_scale": "_weight_scale"}
+_STACKED = {"weight": ""} | {key: f"_{key}" for key in ("weight_scale", "weight_scale_2")}
 _ALGORITHMS = (
     *("FP8", "W8A16_FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"),
     *("NVFP4", "W4A16_NVFP4", "NVFP4_AWQ", "W4A16_AWQ", "W8A8_SQ_PER_CHANNEL", "W8A16"),
@@ -46,7 +46,13 @@ def _read(checkpoint: Checkpoint) -> None:
 
 def _stacked(layer: Layer) -> Claim | None:
     """Llama 4's and gpt-oss's experts, which are (experts, in, out), with one scale for all."""
-    is_float8 = "weight" in layer and layer.dtype("weight").startswith("float8")
+    if "weight" not in layer:
+        return None
+    if layer.dtype("weight") == "uint8":
+        *stack, pairs, rows = layer.shape("weight", 3)
+        layer.require(*_STACKED)
+        return Claim("modelopt:nvfp4", (*stack, rows, 2 * pairs), list(_STACKED), transposed=True)
+    is_float8 = layer.dtype("weight").startswith("float8")
     return scaled(layer) if is_float8 and layer["weight_scale"].layout.size == 1 else None
 
 
