@@ -8,7 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from polygraphy.comparator import IterationResult, RunResults
+from onnx.parser import parse_model
+from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
+from polygraphy.comparator import Comparator, IterationResult, RunResults
 from polygraphy.json import save_json
 
 import ndlayout as nl
@@ -50,6 +52,20 @@ def test_runners_iterations_and_inputs():
     oracle.assert_same_bits(loaded["trt/1/y"], -X)
     save_json([{"image": X}], "in.json")
     oracle.assert_same_bits(nl.load("in.json")["image"], X)
+
+
+def test_the_files_of_a_folder_of_iterations():
+    runner = OnnxrtRunner(SessionFromOnnx(negation()))
+    feeds = [{"x": X}, {"x": 2 * X}]
+    Comparator.run([runner], feeds, save_inputs_path="inputs", save_outputs_path="outputs")
+    for folder, name, sign in ("inputs", "x", 1), ("outputs", "y", -1):
+        for path, feed in zip(sorted(Path(folder).iterdir()), feeds, strict=True):
+            oracle.assert_same_bits(nl.load(path)[name], sign * feed["x"])
+
+
+def negation():
+    text = "negation (float[1, 3, 4, 5] x) => (float[1, 3, 4, 5] y) { y = Neg(x) }"
+    return parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}').SerializeToString()
 
 
 def test_nothing_is_unpickled():

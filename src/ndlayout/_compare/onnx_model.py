@@ -14,8 +14,8 @@ from .._files.errors import imported, naming_file, read_by_library
 from .._files.scaling import Scale
 from .model import Layer, Model
 
-# What ONNX Runtime adds to a float tensor's name.
-_SUFFIX = re.compile(r"_(?:quantized|(?:Deq|Q)uantizeLinear_(?:Input|Output))$")
+# What ONNX Runtime adds to a float tensor's name. A Split's outputs get no underscore.
+_SUFFIX = re.compile(r"(?:_?quantized|_(?:Deq|Q)uantizeLinear_(?:Input|Output))$")
 _CONVERSIONS = "QuantizeLinear", "DequantizeLinear"
 # Where an operator has the scale of its output; the zero point follows. Before those, each
 # quantised input is followed by its own.
@@ -37,7 +37,9 @@ _KEEP_CODES = {
     *("Transpose", "Resize", "Pad", "Gather", "Slice", "Split", "Expand", "Tile"),
     *("DepthToSpace", "SpaceToDepth", "ReduceMax", "ReduceMin"),
 }
-_RELU6 = 6
+_BIAS = {"QLinearConv": 8, "QGemm": 6}
+# The bounded activations that runtimes fuse. Any other range may be a calibration's.
+_CLIPS = (0, 6), (0, 1), (-1, 1)
 
 
 def read_model(path: Path) -> Model:
@@ -66,6 +68,10 @@ class _Reader:
                 is_alias = node.op_type in _CONVERSIONS and node.input[0] in places
                 places[output] = inputs[0] if is_alias else len(layers)
                 layers += [] if is_alias else [Layer(None, inputs)]
+        for node in reversed(self._graph.node):  # a table of embeddings has its rows' scale
+            kept = self._scales.get(node.output[0]) if node.op_type == "Gather" else None
+            if kept and kept.axis is None:
+                self._scales.setdefault(node.input[0], kept)
         scales = {name: self._scales[name] for name in places if name in self._scales}
         for name, scale in reversed(scales.items()):
             layer = layers[places[name]]
@@ -87,6 +93,11 @@ class _Reader:
             scale, zero_point = (*inputs[position : position + 2], "", "")[:2]
             if scale in self._constants and (not zero_point or zero_point in self._constants):
                 self._scales[name] = self._scale(scale, zero_point, op, options)
+        bias = inputs[_BIAS[op]] if op in _BIAS and _BIAS[op] < len(inputs) else ""
+        if bias and inputs[1] in self._constants and inputs[4] in self._constants:
+            scales = self._values(inputs[1]) * self._values(inputs[4])
+            axis = None if scales.size == 1 else -1
+            self._scales[bias] = Scale(np.squeeze(scales), np.array(0), axis, None)
 
     def _scale(self, scale: str, zero_point: str, op: str, options: dict[str, Any]) -> Scale:
         scales = self._values(scale).astype(np.float32)
@@ -96,7 +107,7 @@ class _Reader:
         if op in _CONVERSIONS:
             return Scale(scales, zeros, options.get("axis", 1), options.get("block_size") or None)
         is_by_rows = op == "QLinearConv" or options.get("transB")
-        return Scale(scales, zeros, 0 if is_by_rows else 1, None)
+        return Scale(scales, zeros, 0 if is_by_rows else -1 if op == "QLinearMatMul" else 1, None)
 
     def _values(self, name: str) -> NDArray:
         return np.asarray(self._library.numpy_helper.to_array(self._constants[name], self._folder))
@@ -113,12 +124,14 @@ def _quantised_tensors(node: Any) -> Iterator[tuple[str, int]]:
 
 
 def _activation(scale: Scale) -> tuple[float, float] | None:
-    """A quantiser drops a ReLU, since codes that start at 0 do its work."""
+    """A quantiser drops a ReLU or a Clip, since codes that end at its bounds do its work."""
     dtype = scale.zero_point.dtype
     if scale.axis is not None or dtype.kind not in "iu" or dtype.itemsize > 2:
         return None
     limits = np.iinfo(dtype)
-    if scale.zero_point != limits.min:
-        return None
-    top = float(scale.scale) * (limits.max - limits.min)
-    return 0, _RELU6 if math.isclose(top, _RELU6, rel_tol=1e-4) else math.inf
+    step, below = float(scale.scale), int(scale.zero_point) - limits.min
+    span = step * (limits.max - limits.min)
+    for low, high in _CLIPS:
+        if math.isclose(span, high - low, rel_tol=1e-4) and abs(below + low / step) < 1:
+            return low, high
+    return None if below else (0, math.inf)

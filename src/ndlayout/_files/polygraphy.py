@@ -45,10 +45,11 @@ def _runs(document: Any) -> list[tuple[str, list[dict[str, Any]]]]:
             (runner, [{name: lazy["values"] for name, lazy in it["outputs"].items()} for it in run])
             for runner, run in document["lst"]
         ]
-    are_feeds = isinstance(document, list) and all(
-        isinstance(feed, dict) and feed and all(map(_class_of, feed.values())) for feed in document
+    feeds = document if isinstance(document, list) else [document]  # a folder has one in each file
+    are_feeds = all(
+        isinstance(feed, dict) and feed and all(map(_class_of, feed.values())) for feed in feeds
     )
-    return [("", document)] if are_feeds and document else []
+    return [("", feeds)] if are_feeds and feeds else []
 
 
 def _class_of(stored: Any) -> Any:
