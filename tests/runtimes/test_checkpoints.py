@@ -86,3 +86,32 @@ def test_modelopts_llama_4(preset, error, tmp_path):
     assert tensors.keys() == exact.keys()
     for name, x in exact.items():
         assert np.linalg.norm(np.asarray(tensors[name], "f4") - x) < error * np.linalg.norm(x), name
+
+
+def test_llama_4_loads_or_is_refused(tmp_path):
+    llama4().save_pretrained(folder := tmp_path / "float")
+    for scheme in "compressed-tensors", "fp8", "bnb:nf4":
+        with pytest.raises(ValueError, match="experts as layers of its own"):
+            nl.weights.convert(folder, tmp_path / "out", encode=scheme)
+    nl.weights.convert(folder, tmp_path / "out", encode="gptq")
+    assert not any(architectures.load(tmp_path / "out")[1:])
+
+
+def test_llama_4s_separate_experts_decode_to_its_float_model(tmp_path):
+    """transformers' own replacement for the stacks says which part is which."""
+    from transformers.quantizers.base import SequentialLlama4TextExperts
+
+    model, x = llama4(), torch.randn(12, 64)
+    separate = SequentialLlama4TextExperts(model.config)
+    model.model.layers[0].feed_forward.experts = separate
+    model.config.save_pretrained(tmp_path / "in")
+    tensors = {name: tensor.numpy() for name, tensor in model.state_dict().items()}
+    for name in [name for name in tensors if ".experts." in name]:
+        codes, scale = nl.weights.encode(tensors[name], "fp8:channel").tensors.values()
+        tensors |= {name: codes, f"{name}_scale": scale}
+    nl.save(tmp_path / "in/model.safetensors", tensors)
+    nl.weights.convert(tmp_path / "in", tmp_path / "out", decode=True)
+    loaded, missing, unexpected = architectures.load(tmp_path / "out")
+    assert not missing and not unexpected
+    ours, theirs = loaded.model.layers[0].feed_forward.experts(x), separate(x).reshape(12, 64)
+    assert (ours - theirs).norm() < 0.08 * theirs.norm()

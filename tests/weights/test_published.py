@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import ndlayout as nl
+from ndlayout._convert.folders import weights_in
 from ndlayout.weights import encode, wrap
 from tests.support.checkpoints import DOWN, GATE, MLP, UP, layers, settings, write
 from tests.support.command import run
@@ -212,3 +213,20 @@ def test_llama_cpp_needs_a_single_row_as_it_is():
     nl.save("in.gguf", {row: X[None, :1], matrix: X}, metadata={"general.architecture": "rwkv6"})
     run("convert in.gguf out.gguf --dtype f16")
     assert {name: x.dtype for name, x in nl.load("out.gguf").items()} == {row: "f4", matrix: "f2"}
+
+
+@pytest.mark.parametrize("options", ["--dtype f32", "--dtype f32 --shard-size 100000"])
+def test_llama_4s_experts_are_stacked_again(options):
+    experts, kinds = f"{MLP}.experts", ("gate", "up", "down")
+    names = [f"{experts}.{number}.{kind}_proj" for number in range(3) for kind in kinds]
+    weights = [encode(X * (n + 1), "fp8:channel") for n in range(9)]
+    tensors = {k: v for n, w in zip(names, weights) for k, v in layers(w.tensors, n).items()}
+    write(tensors, compressed(type="float"), model_type="llama4_text")
+    run(f"convert in out --decode {options}")
+    result = nl.load(weights_in(Path("out")))
+    exact = np.reshape([w.decode() for w in weights], (3, 96, 256)).swapaxes(1, 2)
+    assert len(result) == 2
+    assert np.array_equal(result[f"{experts}.gate_up_proj"], exact[..., :64])
+    assert np.array_equal(result[f"{experts}.down_proj"], exact[..., 64:])
+    write({k: v for k, v in tensors.items() if names[4] not in k}, model_type="llama4_text")
+    assert f"{names[4]}.weight' is missing" in run("convert in other --decode", 2).stderr

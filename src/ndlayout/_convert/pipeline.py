@@ -21,7 +21,7 @@ from .._layout import Layout
 from .._layout.layout import layout_name
 from .._text import counted
 from ..weights._schemes import parse
-from . import casting, config, folders, llama_cpp, lora
+from . import casting, config, folders, llama_cpp, lora, stacking
 from .options import Options, Steps
 from .quantising import Quantiser
 from .report import Change, Conversion
@@ -89,7 +89,7 @@ class _Conversion:
         after = self._cast(self._quantised(before, names), names)
         if self.kind is gguf and (options.changes_weights or options.dtype is not None):
             after = llama_cpp.with_file_type(after)
-        destination = self._write(after)
+        destination = self._write(self._for_new_config(after))
         return self._report(whole, before, after, destination)
 
     @contextmanager
@@ -180,6 +180,12 @@ class _Conversion:
         stored = _for_numpy if self.kind in (npy, npz) else Tensor.storable
         tensors = {name: stored(tensor) for name, tensor in (contents.tensors | converted).items()}
         return replace(contents, tensors=tensors)
+
+    def _for_new_config(self, contents: Contents) -> Contents:
+        options = self.options
+        if self.settings is None or not self.is_for_loaders or options.layout or options.scale:
+            return contents
+        return stacking.with_stacked_experts(contents, Configs(self.source).model)
 
     def _write(self, contents: Contents) -> Path:
         options, destination, shard_size = (

@@ -55,6 +55,7 @@ class _Probe:
             "linears": list(self.linears),
             "takes_tokens": self.model.main_input_name == "input_ids",
             "activation_scales": self._activation_scales(parameters),
+            "unstacking_methods": self._unstacking_methods(),
             "unexpected": [name for name, (place, _) in parameters.items() if place not in state],
         }
 
@@ -137,6 +138,12 @@ class _Probe:
         for module, weight in weights.items():
             module._parameters["weight"] = weight
         return reasons
+
+    def _unstacking_methods(self) -> list[str]:
+        base = importlib.import_module("transformers.quantizers.base")
+        kinds = {type(module).__name__ for module in self.modules.values()}
+        patches = (p for kind, p in base.MODULES_TO_PATCH_FOR_QUANTIZATION.items() if kind in kinds)
+        return [method.value for patch in patches for method in patch["quantization_methods"]]
 
     def _with_models(self, model: Any, module: Any) -> Iterator[tuple[Any, Any]]:
         """Each module with the innermost model around it."""

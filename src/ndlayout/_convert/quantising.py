@@ -17,7 +17,7 @@ from .._files.errors import quoted
 from .._files.tensors import Contents, Tensor
 from .._text import counted
 from ..weights._schemes import parse
-from . import architecture, choosing, encoding, fusing, lora
+from . import architecture, choosing, encoding, fusing, lora, stacking
 from .choosing import Choice
 from .options import Options, Steps
 
@@ -184,6 +184,7 @@ class Quantiser:
             settings = writer.describe(weights, self.architecture)
             if self.config and not any(w.scheme.startswith("mlx") for w in weights.values()):
                 fusing.check_alike(weights)
+                stacking.check_stays_stacked(settings, self.architecture)
             return settings
         except ValueError:
             if self.config:

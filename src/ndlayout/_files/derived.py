@@ -1,13 +1,15 @@
 """A source whose values are another's, transposed or changed, and computed slab by slab."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from .._array.array import Array
-from .._array.assignment import asarray
+from .._array.assignment import asarray, copyto
 from .._dtypes import NDArray
 from .._layout import Layout
 from .._layout.derived import dense_layout
@@ -22,7 +24,7 @@ from .sources import InFile, InMemory, SlabBuffer, Slabs
 class Derived:
     """`change` gets a box of the source and its float32 values, before they are transposed."""
 
-    source: "InFile | InMemory | Decoded | Derived"
+    source: "InFile | InMemory | Decoded | Derived | Stacked"
     transposed: bool = False
     change: Callable[[Box, NDArray], NDArray] | None = None
 
@@ -58,8 +60,44 @@ class Derived:
         return derived
 
 
-def reader_of(source: InFile | InMemory | Decoded | Derived) -> Callable[[Box], Array]:
-    if isinstance(source, Derived):
+@dataclass(slots=True)
+class Stacked:
+    """Matrices of one shape as a stack, in which `depth` of them lie one below the other."""
+
+    matrices: Sequence[InFile | InMemory | Decoded | Derived]
+    depth: int
+
+    @property
+    def layout(self) -> Layout:
+        rows, columns = self.matrices[0].layout.shape
+        return Layout("C", (len(self.matrices) // self.depth, self.depth * rows, columns))
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return Endpoint(self.layout, np.dtype(np.float32))
+
+    def reader(self) -> Callable[[Box], Array]:
+        height = self.matrices[0].layout.shape[0]
+        opened = lru_cache(self.depth)(lambda number: reader_of(self.matrices[number]))
+
+        def read(box: Box) -> Array:
+            places, rows, columns = (range(n)[key] for n, key in zip(self.layout.shape, box))
+            values = np.empty((len(places), len(rows), len(columns)), np.float32)
+            for (out, place), level in product(zip(values, places), range(self.depth)):
+                top = level * height
+                first, last = max(rows.start, top), min(rows.stop, top + height)
+                if first < last:
+                    part = opened(place * self.depth + level)(
+                        (slice(first - top, last - top), box[2])
+                    )
+                    copyto(out[first - rows.start : last - rows.start], part.astype(np.float32))
+            return asarray(values)
+
+        return read
+
+
+def reader_of(source: InFile | InMemory | Decoded | Derived | Stacked) -> Callable[[Box], Array]:
+    if isinstance(source, Derived | Stacked):
         return source.reader()
     values: Any = source.borrowed() if isinstance(source, Decoded) else mapped(source).whole()
     return values.__getitem__  # type: ignore[no-any-return]

@@ -30,6 +30,7 @@ class Architecture(NamedTuple):
     takes_tokens: bool = True
     activation_scales: Mapping[str, int] = {}  # the vectors that AWQ's loader expects, by name
     unexpected: Sequence[str] = ()  # the tensors that the model has no place for
+    unstacking_methods: Sequence[str] = ()  # whose loaders take its stacked experts apart
 
     def spellings(self, tensor: str) -> list[str]:
         """transformers matches its own names of modules, and vLLM the checkpoint's."""
