@@ -44,6 +44,12 @@ SMALL_CONVERSIONS = [
     ((1, 64, 14, 14), "nChw8c", "nhwc"),
     ((32, 24, 3, 3), "oihw", "OIhw8i8o"),
 ]
+SMALL_CALLS = {
+    "`quantize`, by channel": "nl.quantize(x, scales, axis=0)",
+    "`decode` of Q4_K": "w.decode()",
+    "`to_tensor`, 16x20 to 8x8": "nl.image.to_tensor(image, size=8, mean=0.5)",
+    "a fused `w.decode() * x`": "product(w, x)",
+}
 GROWING = {
     "nchw to nChw16c": lambda x: x.to("nChw16c"),
     "nchw to nhwc": lambda x: x.to("nhwc"),
@@ -80,6 +86,14 @@ def _small_conversion(shape, source, destination):
     calls = conversions.contenders(conversions.Case(shape, source, destination))
     timeit.timeit(calls["ndlayout"], number=50_000)
     return _repeated(calls["ndlayout"], calls["oneDNN"])
+
+
+def _small_call(text):
+    x = nl.ones((8, 256), dtype="f4")
+    names = {"nl": nl, "x": x, "scales": np.ones(8, "f4"), "w": nl.weights.encode(x, "gguf:Q4_K")}
+    names |= {"image": np.ones((16, 20, 3), "u1"), "product": nl.fuse(lambda w, x: w.decode() * x)}
+    timeit.timeit(call := eval(f"lambda: {text}", names), number=50_000)
+    return *_repeated(call), 5
 
 
 def _token():
@@ -207,6 +221,10 @@ CASES = [
             partial(_small_conversion, shape, source, destination),
         )
         for shape, source, destination in SMALL_CONVERSIONS
+    ),
+    *(
+        Case(f"Repeated, on small arrays: {name}", "µs", "the goal", 1, partial(_small_call, text))
+        for name, text in SMALL_CALLS.items()
     ),
     Case("Each of 100 fused operations, if the body is run again", "µs", "the goal", 1, _rerun),
     Case("Compiling 100 steps of `tanh(x) + y`, two layouts", "s", "the goal", 1, _long_expression),

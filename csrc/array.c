@@ -193,6 +193,14 @@ FUNCTION(alignment_offset) {
     return unit > 0 ? PyLong_FromSize_t(bits & (uintptr_t)(unit - 1)) : wrong_arguments();
 }
 
+FUNCTION(check) {
+    if (count != 2 || !is_array(args[1])) return wrong_arguments();
+    const Array *fault = (Array *)args[1];
+    bool may_be_set = fault->flags & DEVICE;
+    for (Py_ssize_t n = 0; !may_be_set && n < fault->type->nbytes; n++) may_be_set = fault->address[n];
+    return may_be_set ? call_with(args[0], args + 1, 1) : Py_NewRef(Py_None);
+}
+
 static PyObject *array_ndarray(PyObject *object, PyObject *Py_UNUSED(args)) {
     Array *self = (Array *)object;
     return !spoil_recording() && on_host(self) ? ndarray_of((View){self, self->address, self->type}, true) : NULL;
@@ -310,6 +318,7 @@ static PyMethodDef functions[] = {
     FAST("ndarray", ndarray),
     FAST("distance", distance),
     FAST("alignment_offset", alignment_offset),
+    FAST("check", check),
     {"array_subclass", array_subclass, METH_O, NULL},
     {0},
 };

@@ -135,12 +135,13 @@ typedef struct {
     PyObject *kept;                /* NULL, or a list that gets the objects named by address */
 } Signature;
 
-extern PyObject *static_classes;
+extern PyObject *static_classes, *composite_classes, *parts_name;
 
 typedef struct {
     PyObject *function;
     intptr_t serial; /* the function's in a key: negative, so no address, and never used again */
     long numbers;
+    PyObject *number_names; /* a frozenset: the keywords that `numbers` would choose */
     PyObject *const *args; /* the keywords' values follow the first `count` */
     Py_ssize_t count;
     PyObject *keywords; /* a tuple, or NULL */
@@ -149,7 +150,9 @@ typedef struct {
 
 /* Whether the numbers in this argument are operands, so that only their classes are in the key. */
 static inline bool takes_operands(const Call *call, Py_ssize_t n) {
-    return call->numbers < 0 || (n < call->count && n < 31 && call->numbers >> n & 1);
+    if (call->numbers < 0) return true;
+    if (n < call->count) return n < 31 && call->numbers >> n & 1;
+    return PySet_Contains(call->number_names, PyTuple_GetItem(call->keywords, n - call->count)) == 1;
 }
 
 bool signature_of(Signature *signature, const Call *call); /* if false, it sets no error */

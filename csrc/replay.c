@@ -12,7 +12,7 @@ static int replay_pauses;
 
 typedef struct {
     PyObject_HEAD
-    PyObject *function, *dict, *weak_references;
+    PyObject *function, *number_names, *dict, *weak_references;
     PyObject *(*vectorcall)(PyObject *, PyObject *const *, size_t, PyObject *);
     intptr_t serial;
     long numbers;
@@ -104,7 +104,8 @@ NPY_NOINLINE PyObject *replay(const Call *call, bool *recordable) {
 
 static PyObject *vectorcall(PyObject *object, PyObject *const *args, size_t count, PyObject *keywords) {
     Replayed *self = (Replayed *)object;
-    Call call = {self->function, self->serial, self->numbers, args, (Py_ssize_t)(count & COUNT_BITS), keywords, &self->tapes};
+    Call call = {self->function, self->serial, self->numbers, self->number_names,
+                 args, (Py_ssize_t)(count & COUNT_BITS), keywords, &self->tapes};
     bool recordable = false;
     /* Within a recording, the steps of this call join the tape of the outer one. */
     int records = is_recording();
@@ -129,13 +130,13 @@ static PyObject *replayed_get(PyObject *self, PyObject *instance, PyObject *Py_U
 
 static PyObject *replayed_new(PyTypeObject *class, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     static intptr_t serials;
-    PyObject *function;
+    PyObject *function, *names;
     long numbers;
-    if (!PyArg_ParseTuple(args, "Ol", &function, &numbers)) return NULL;
+    if (!PyArg_ParseTuple(args, "OlO!", &function, &numbers, &PyFrozenSet_Type, &names)) return NULL;
     Replayed *self = (Replayed *)PyType_GenericAlloc(class, 0);
     if (!self) return NULL;
     self->function = Py_NewRef(function), self->vectorcall = vectorcall;
-    self->numbers = numbers, self->serial = --serials;
+    self->numbers = numbers, self->number_names = Py_NewRef(names), self->serial = --serials;
     return (PyObject *)self;
 }
 
@@ -161,6 +162,7 @@ static void replayed_dealloc(PyObject *object) {
     if (self->weak_references) PyObject_ClearWeakRefs(object);
     replayed_clear(object);
     Py_XDECREF(self->function);
+    Py_XDECREF(self->number_names);
     Py_XDECREF(self->dict);
     free_object(object);
 }
@@ -171,6 +173,7 @@ static PyMemberDef members[] = {
     {"__vectorcalloffset__", T_PYSSIZET, offsetof(Replayed, vectorcall), READONLY, NULL},
     {"_function", T_OBJECT, offsetof(Replayed, function), READONLY, NULL},
     {"_numbers", T_LONG, offsetof(Replayed, numbers), READONLY, NULL},
+    {"_number_names", T_OBJECT, offsetof(Replayed, number_names), READONLY, NULL},
     {0},
 };
 
@@ -201,7 +204,14 @@ static PyObject *tape_bytes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg
     return PyLong_FromSize_t(table_bytes);
 }
 
-static PyMethodDef functions[] = {{"pause_replay", pause_replay, METH_O, NULL},
+FUNCTION(has_signature) {
+    Signature signature;
+    signature.kept = NULL;
+    return PyBool_FromLong(signature_of(&signature, &(Call){.numbers = -1, .args = args, .count = count}));
+}
+
+static PyMethodDef functions[] = {FAST("has_signature", has_signature),
+                                  {"pause_replay", pause_replay, METH_O, NULL},
                                   {"forget", forget, METH_NOARGS, NULL},
                                   {"tape_bytes", tape_bytes, METH_NOARGS, NULL},
                                   {0}};
@@ -212,5 +222,7 @@ int replay_register(PyObject *module) {
     Py_XDECREF(types);
     return !method_class || !add_type(module, &spec) || !(static_classes = PySet_New(NULL)) ||
            PyModule_AddObjectRef(module, "static_classes", static_classes) ||
-           PyModule_AddFunctions(module, functions);
+           !(composite_classes = PySet_New(NULL)) ||
+           PyModule_AddObjectRef(module, "composite_classes", composite_classes) ||
+           !(parts_name = PyUnicode_InternFromString("_parts")) || PyModule_AddFunctions(module, functions);
 }

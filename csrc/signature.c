@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-PyObject *static_classes;
+PyObject *static_classes, *composite_classes, *parts_name;
 
 /* Each argument starts with one of these, which are no addresses, or with an object's address. */
 enum { IS_INT = 1, IS_FLOAT, IS_TEXT, IS_TUPLE, IS_LIST, IS_DICT, IS_SLICE, IS_NDARRAY, IS_BUFFER, IS_NUMBER };
@@ -117,7 +117,13 @@ static bool add_value(Signature *self, PyObject *value, bool variable, int depth
     if (class == &PySlice_Type) return add_slice(self, value);
     bool unchanging = PyArray_DescrCheck(value) || PyType_Check(value) ||
                       PySet_Contains(static_classes, (PyObject *)class) == 1;
-    return unchanging && add_address(self, value);
+    if (unchanging) return add_address(self, value);
+
+    if (depth == MOST_DEPTH || PySet_Contains(composite_classes, (PyObject *)class) != 1) return false;
+    PyObject *parts = PyObject_GetAttr(value, parts_name); /* a slot, so the leaves outlive this */
+    bool sound = parts && add_address(self, class) && add_value(self, parts, false, depth + 1);
+    Py_XDECREF(parts);
+    return sound;
 }
 
 bool signature_of(Signature *self, const Call *call) {

@@ -124,19 +124,31 @@ def distance(a: Array, b: Array, /) -> int | None:
 def alignment_offset(unit: int, /, *arrays: Array) -> int:
     """The union of their addresses' bits below a power of two."""
 
+def check(refuse: Callable[[Array], None], fault: Array, /) -> None:
+    """Calls `refuse`, unless the array is on the host and all its bytes are 0."""
+
 # Recording and replay: see docs/architecture.md
 
 static_classes: set[type]  # their instances never change, and join a signature by identity
+composite_classes: set[type]  # their instances join it as their slot `_parts` does
+
+def has_signature(*args: Any) -> bool:
+    """Whether a call with these arguments can be recorded."""
 
 @final
 class Replayed:
-    """Bit n of `numbers` makes the numbers in argument n operands; -1 does that for all."""
+    """Bit n of `numbers` makes the numbers in argument n operands; -1 does that for all. So do
+    `number_names` for keywords.
+    """
 
     _function: Callable[..., Any]
     _numbers: int
+    _number_names: frozenset[str]
     __name__: str
 
-    def __new__(cls, function: Callable[..., Any], numbers: int, /) -> Replayed: ...
+    def __new__(
+        cls, function: Callable[..., Any], numbers: int, number_names: frozenset[str], /
+    ) -> Replayed: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
 class tape:

@@ -4,7 +4,6 @@ The functions are found by looking, and their arguments by trying. Small integer
 other and with a body's own, one ndarray comes in several places, and values change between calls.
 """
 
-import contextlib
 import inspect
 import itertools
 import random
@@ -17,6 +16,7 @@ import ndlayout as nl
 from ndlayout import _core
 from ndlayout._functions.protocols import _FUNCTIONS
 from tests.support.generate import SEEDS
+from tests.support.kernels import replay_off
 
 TRIES, TEMPLATES = 150, 4
 
@@ -165,15 +165,6 @@ def outcome(function, template, values, numbers):
     told = [str(warning.message) for warning in caught]
     after = [array.tobytes() for array in values.arrays]
     return result is not NotImplemented, plain(result, [arg for _, arg in made]), told, after
-
-
-@contextlib.contextmanager
-def replay_off():
-    _core.pause_replay(True)
-    try:
-        yield
-    finally:
-        _core.pause_replay(False)
 
 
 def colliding(template):

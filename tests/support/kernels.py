@@ -1,5 +1,6 @@
 """A look at what a call compiles to and what it enters, and a way to start afresh."""
 
+import contextlib
 import sys
 
 import numpy as np
@@ -40,3 +41,12 @@ def python_calls(call):
     finally:
         sys.setprofile(None)
     return entered
+
+
+@contextlib.contextmanager
+def replay_off():
+    _core.pause_replay(True)
+    try:
+        yield
+    finally:
+        _core.pause_replay(False)

@@ -5,11 +5,13 @@ from typing import Any
 from .._array.array import Array
 from .._graph import activations
 from .._graph.calls import Out, compute
+from .._graph.purity import pure
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike, as_ints
 from .._program.replay import replayed, replayed_with_numbers
 
 
+@pure
 @replayed
 def softmax(
     x: Any, axis: IntsLike | None = -1, *, out: Out = None, layout: LayoutLike | None = None
@@ -23,6 +25,7 @@ def softmax(
     return compute(activations.softmax, (x,), out, layout, axes=_axes(axis), logarithm=False)
 
 
+@pure
 @replayed
 def log_softmax(
     x: Any, axis: IntsLike | None = -1, *, out: Out = None, layout: LayoutLike | None = None
@@ -31,12 +34,14 @@ def log_softmax(
     return compute(activations.softmax, (x,), out, layout, axes=_axes(axis), logarithm=True)
 
 
+@pure
 @replayed_with_numbers()
 def sigmoid(x: Any, *, out: Out = None, layout: LayoutLike | None = None) -> Array:
     """`1 / (1 + exp(-x))`, within 4 ULP."""
     return compute(activations.sigmoid, (x,), out, layout)
 
 
+@pure
 @replayed_with_numbers()
 def erf(x: Any, *, out: Out = None, layout: LayoutLike | None = None) -> Array:
     """The error function, within 4 ULP."""

@@ -4,7 +4,7 @@ import math
 import operator
 from contextvars import ContextVar
 from functools import lru_cache
-from typing import Any, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from .._array.assignment import asarray
 from .._dtypes import DType, DTypeLike, NDArray
 from .._graph import quantization
 from .._graph.calls import Out, Symbolic, compute, result_dtype
+from .._graph.purity import pure
 from .._layout import Layout, LayoutLike
 from .._layout.axis import Axis, Digit
 from .._layout.errors import IntsLike, Shape, as_ints, normalize_axes
@@ -21,6 +22,8 @@ from .._layout.form import assemble
 from .._layout.layout import wrap
 from .._program import devices
 from .._program.conversion import moved
+from .._program.conversion import values as ndarray_of
+from .._program.replay import answer, contents, replayed, replayed_with_numbers, tail_call
 
 QUANTISED = (
     *("int8", "uint8", "int16", "uint16", "int32", "int4", "uint4", "int2", "uint2"),
@@ -28,6 +31,7 @@ QUANTISED = (
     *("float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"),
 )
 _SCALARS = int, float, np.generic
+_REMEMBERED = 1024  # scales: for more, the array takes longer than checking them does
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 _PRECISIONS = "float16", "bfloat16", "float32", "float64"
 
@@ -35,6 +39,8 @@ _PRECISIONS = "float16", "bfloat16", "float32", "float64"
 exporting = ContextVar("exporting", default=False)
 
 
+@pure
+@replayed_with_numbers(1, 2, "scale", "zero_point")
 def quantize(
     x: Any,
     scale: Any,
@@ -67,19 +73,15 @@ def quantize(
     narrow = None if precision is None else _dtypes.resolve(precision)
     if narrow is not None:
         _check_among(_PRECISIONS, "quantize", narrow, "precision")
-    if not isinstance(scale, _SCALARS):
-        scale = _numbers(scale)
-    if not isinstance(zero_point, _SCALARS):
-        zero_point = _numbers(zero_point)
-    if narrow is None:
-        narrow = _default_precision(array.dtype, scale)
-    given = spread(
-        "quantize", array.shape, axis, block_size, scale, zero_point, wanted, array.dtype, narrow
-    )
-    args = array, *_beside(array, given)
-    return compute(quantization.quantize, args, out, layout, dtype=wanted, precision=narrow)
+    scale = _operand(scale)
+    narrow = _default_precision(array.dtype, scale) if narrow is None else narrow
+    parts = _parts_of("quantize", array.shape, axis, block_size)
+    dtypes, options = (wanted, array.dtype, narrow), {"dtype": wanted, "precision": narrow}
+    return _scaled(array, parts, scale, _operand(zero_point), dtypes, out, layout, options)
 
 
+@pure
+@replayed_with_numbers(1, 2, "scale", "zero_point")
 def dequantize(
     x: Any,
     scale: Any,
@@ -102,14 +104,13 @@ def dequantize(
     _check_among(QUANTISED, "dequantize", array.dtype, "x")
     if not _dtypes.is_floating(wanted):
         raise TypeError(f"dequantize: the result must be floating, not {wanted}; use 'float32'")
-    given = spread(
-        "dequantize", array.shape, axis, block_size, scale, zero_point, array.dtype, wanted
-    )
-    return compute(
-        quantization.dequantize, (array, *_beside(array, given)), out, layout, dtype=wanted
-    )
+    parts = _parts_of("dequantize", array.shape, axis, block_size)
+    operands, dtypes = (_operand(scale), _operand(zero_point)), (array.dtype, wanted, None)
+    return _scaled(array, parts, *operands, dtypes, out, layout, {"dtype": wanted})
 
 
+@pure
+@replayed
 def choose_scale(
     x: Any,
     dtype: DTypeLike = "int8",
@@ -135,7 +136,7 @@ def choose_scale(
         raise ValueError(f"choose_scale: shape {array.shape} has no values to take a range from")
     if not symmetric and _dtypes.is_floating(wanted):
         raise ValueError(f"choose_scale: {wanted} is symmetric about 0; leave symmetric= out")
-    parts = _Parameters("choose_scale", array.shape, axis, block_size)
+    parts = _parts_of("choose_scale", array.shape, axis, block_size)
     blocks = parts.blocks or tuple(1 if a == parts.axis else n for a, n in enumerate(array.shape))
     options: Any = {"blocks": blocks, "shape": parts.expected_shape(), "symmetric": bool(symmetric)}
     layout = None if isinstance(array, Symbolic) else "C"
@@ -151,16 +152,67 @@ def float_info(dtype: DType) -> Any:
     return None if _dtypes.is_integer(dtype) else ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
-def _beside(x: Array, parameters: list[Array]) -> list[Array]:
+def _operand(given: Any) -> Any:
+    """A scale or a zero point, unread if it can be."""
+    is_plain = isinstance(given, (*_SCALARS, Array)) or given.__class__ is np.ndarray
+    return given if is_plain else _numbers(given)
+
+
+def _scaled(
+    x: Array,
+    parts: "_Parts",
+    scale: Any,
+    zero_point: Any,
+    dtypes: tuple[Any, ...],
+    *rest: Any,
+) -> Array:
+    """Checking a few numbers takes longer than a small array does, so that is remembered."""
+    result: Array
+    keys = _key_of(scale), _key_of(zero_point)
+    # A cache would take a scale of -0.0 for 0.0.
+    if any(key is None for key in keys) or (keys[0] is scale and not answer(bool, scale)):
+        result = _computed(parts.spread(scale, zero_point, *dtypes), parts.operation, x, *rest)
+    else:
+        then = [(_computed, parts.operation, x, *rest)]
+        result = tail_call(
+            _spread_once, parts, *keys, *dtypes, then=then, writes=rest[0] is not None
+        )
+    return result
+
+
+def _key_of(operand: Any) -> Any:
+    if isinstance(operand, _SCALARS):
+        return operand
+    is_small = not _is_unread(operand) and operand.size <= _REMEMBERED
+    if not (is_small and _dtypes.is_supported(operand.dtype)):
+        return None
+    return contents(ndarray_of(operand) if isinstance(operand, Array) else operand)
+
+
+@lru_cache(maxsize=256, typed=True)
+def _spread_once(parts: "_Parts", scale: Any, zero_point: Any, *dtypes: Any) -> list[Array]:
+    operands = [np.ndarray(*key) if type(key) is tuple else key for key in (scale, zero_point)]
+    return parts.spread(operands[0], operands[1], *dtypes)
+
+
+@replayed
+def _computed(
+    parameters: list[Array],
+    operation: str,
+    x: Array,
+    out: Out,
+    layout: LayoutLike | None,
+    options: dict[str, Any],
+) -> Array:
     """Scales and zero points are parameters of the call, so those on the host go to `x`."""
-    if x.device == "cpu":
-        return parameters
-    return [
-        moved(one, devices.place_of(x.device))
-        if isinstance(one, Array) and one.shape and one.device == "cpu"
-        else one
-        for one in parameters
-    ]
+    if x.device != "cpu":
+        parameters = [
+            moved(one, devices.place_of(x.device))
+            if isinstance(one, Array) and one.shape and one.device == "cpu"
+            else one
+            for one in parameters
+        ]
+    return compute(getattr(quantization, operation), (x, *parameters), out, layout, **options)
 
 
 def _is_unread(values: Any) -> bool:
@@ -207,34 +259,32 @@ def _numbers(given: Any) -> NDArray:
 
 
 def spread(operation: str, shape: Shape, axis: Any, block: Any, *values: Any) -> list[Array]:
-    """See `_Parameters.spread`. Checking two numbers takes longer than a small array does."""
-    are_numbers = axis is block is None and all(isinstance(v, _SCALARS) for v in values[:2])
-    if are_numbers and values[0]:  # the cache would take a scale of -0.0 for 0.0
-        return _per_tensor(operation, *values)
-    return _Parameters(operation, shape, axis, block).spread(*values)
+    """See `_Parts.spread`."""
+    return _parts_of(operation, shape, axis, block).spread(*values)
 
 
-@lru_cache(maxsize=256, typed=True)
-def _per_tensor(operation: str, *values: Any) -> list[Array]:
-    return _Parameters(operation, (), None, None).spread(*values)
+def _parts_of(operation: str, shape: Shape, axis: SupportsIndex | None, block: Any) -> "_Parts":
+    number = None if axis is None else normalize_axes(operator.index(axis), len(shape))[0]
+    blocks = None if block is None else as_ints(block, "block_size")
+    if blocks is not None and len(blocks) == 1 and axis is not None:
+        blocks = tuple(blocks[0] if a == number else 1 for a in range(len(shape)))
+    elif blocks is not None and (axis is not None or np.shape(block) != (len(shape),)):
+        raise ValueError(
+            f"{operation}: block_size={block} needs an axis= to cut; or with no axis=, an "
+            f"entry for each axis of shape {shape}"
+        )
+    if min(blocks or [1]) < 1:
+        raise ValueError(f"{operation}: block_size={block} must be positive")
+    return _Parts(operation, shape, number, blocks)
 
 
-class _Parameters:
-    def __init__(
-        self, operation: str, shape: Shape, axis: SupportsIndex | None, block: Any
-    ) -> None:
-        self.operation, self.shape = operation, shape
-        self.axis = None if axis is None else normalize_axes(operator.index(axis), len(shape))[0]
-        self.blocks = None if block is None else as_ints(block, "block_size")
-        if self.blocks is not None and len(self.blocks) == 1 and axis is not None:
-            self.blocks = tuple(self.blocks[0] if a == self.axis else 1 for a in range(len(shape)))
-        elif self.blocks is not None and (axis is not None or np.shape(block) != (len(shape),)):
-            raise ValueError(
-                f"{operation}: block_size={block} needs an axis= to cut; or with no axis=, an "
-                f"entry for each axis of shape {shape}"
-            )
-        if min(self.blocks or [1]) < 1:
-            raise ValueError(f"{operation}: block_size={block} must be positive")
+class _Parts(NamedTuple):
+    """Those of an array that each have a scale."""
+
+    operation: str
+    shape: Shape
+    axis: int | None
+    blocks: Shape | None
 
     def spread(
         self,

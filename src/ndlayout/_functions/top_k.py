@@ -10,6 +10,7 @@ from .._array.assignment import asarray
 from .._dtypes import NDArray, is_packed
 from .._graph import top_k as rules
 from .._graph.calls import Symbolic, compute
+from .._graph.purity import pure
 from .._layout.errors import normalize_axes
 from .._layout.slabs import SLAB, slabs
 from .._program import explain
@@ -26,6 +27,7 @@ class TopK(NamedTuple):
     indices: Array
 
 
+@pure
 @replayed
 def top_k(x: Any, k: SupportsIndex, axis: SupportsIndex = -1) -> TopK:
     """The `k` largest elements along `axis`, largest first, and their indices.

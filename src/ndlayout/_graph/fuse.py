@@ -4,7 +4,6 @@ Its body runs in every call, on stand-ins, and each step is looked up. Only a fu
 provably pure is recorded, and from then on replayed.
 """
 
-import contextlib
 import functools
 import inspect
 from collections import OrderedDict
@@ -13,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._core import Replayed
+from .._core import Replayed, composite_classes, has_signature
 from .._dtypes import NUMBERS
 from .._program import explain
 from .._program.recording import conclude, constant, recording, spoil, unrecorded
@@ -47,10 +46,10 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
     if not callable(function):
         raise TypeError(f"fuse takes a function, not {function!r}")
     shadowed = _parameters(function) & {"out", "layout"}
-    may_be_pure, has_failed, retraces = True, False, 0
+    may_be_pure, has_failed, retraces, why_impure = True, False, 0, ""
 
     def fused(*args: Any, out: Any = None, layout: Any = None, **kwargs: Any) -> Any:
-        nonlocal may_be_pure, has_failed, retraces
+        nonlocal may_be_pure, has_failed, retraces, why_impure
         if shadowed and (out is not None or layout is not None):
             _check_keywords(function, shadowed, out, layout)
         leaves: list[Any] = []
@@ -66,11 +65,16 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
         run, tried = None, may_be_pure and (recording() or explain.steps.get() is not None)
         if tried:
             # Such an attempt has no effects, so if it fails, the function itself can say why.
-            with contextlib.suppress(Exception):
+            try:
                 run = Run(nesting, leaves, Trace(), for_scalars=True)
                 run.call(frozen(function, leaves, fuse, run.trace))
                 retraces += bool(run.trace.needed)
                 may_be_pure = retraces < _MOST_RETRACES
+                why_impure = "it looks at numbers that keep changing"
+            except Exception as error:
+                why_impure = str(error)
+        if explain.steps.get() is not None:
+            _explain_reruns(run, why_impure, (args, kwargs, out, layout))
         originals = _containers((*args, *kwargs.values()))
         if run is None or not run.terms:
             has_failed = has_failed or tried
@@ -92,9 +96,25 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
             return _rebuild(results, iter(arrays))
         return conclude(functools.partial(_rebuilt, results), *arrays)
 
-    result: Any = functools.update_wrapper(Replayed(fused, -1), function)
+    result: Any = functools.update_wrapper(Replayed(fused, -1, frozenset()), function)
     result._remake = fuse, (function,)
     return result  # type: ignore[no-any-return]
+
+
+def _explain_reruns(run: "Run | None", why_impure: str, arguments: Sequence[Any]) -> None:
+    """Every body runs again for new shapes, layouts and dtypes. This is about the other times."""
+    if not has_signature(*arguments):
+        leaves: list[Any] = []
+        flatten(arguments, leaves)
+        kind = next((type(leaf).__name__ for leaf in leaves if not has_signature(leaf)), None)
+        why = f"an argument is of the class {kind}" if kind else "it has too many arguments"
+        explain.remark(f"fuse: the body runs in every call: {why}")
+    elif run is None or not run.terms:
+        explain.remark(f"fuse: the body runs in every call: {why_impure}")
+    elif any(isinstance(run.trace.inputs[n], Methods) for n in run.trace.needed):
+        explain.remark("fuse: the body runs in every call: it looks at a NumPy scalar's value")
+    elif run.trace.needed:
+        explain.remark("fuse: the body runs again for each new value of a number that it looks at")
 
 
 def _parameters(function: Callable[..., Any]) -> set[str]:
@@ -221,9 +241,9 @@ def flatten(value: Any, leaves: list[Any]) -> _Nesting:
         return kind, (), tuple([flatten(entry, leaves) for entry in value])
     if kind is dict or kind is OrderedDict:
         return kind, tuple(value), tuple([flatten(entry, leaves) for entry in value.values()])
-    if kind is not Tracer and hasattr(kind, "_taken_apart"):  # an encoded weight
-        frame, parts = value._taken_apart()
-        return frame, (), tuple([flatten(part, leaves) for part in parts])
+    if kind in composite_classes:
+        description, arrays = value._parts
+        return description, (), tuple([flatten(array, leaves) for array in arrays])
     leaves.append(value)
     return None
 

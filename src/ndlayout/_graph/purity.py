@@ -14,7 +14,7 @@ import operator
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -24,16 +24,16 @@ from .._program.arrays import Array
 from .._program.recording import derive, observe
 from .tracer import Impure, Trace
 
-# Those of NumPy and ndlayout, and the attributes of arrays, dtypes, numbers and containers.
+# NumPy's, with their namesakes here, and the attributes of arrays, dtypes, numbers and containers.
 _NAMES = """
-    T add_n all amax amin any append arange argmax argmin around array array_split asarray astype
-    axpby bit_length bits broadcast_arrays broadcast_to clip concat concatenate conj conjugate copy
-    count_nonzero dequantize device dtype eps erf expand_dims extend eye finfo flatten flip full
-    full_like get hstack iinfo imag indices item items itemsize keys kind linspace log_softmax mT
-    matrix_transpose max mean min moveaxis nbytes ndim ones ones_like pad permute_dims pop prod
-    quantize ravel real repeat reshape result_type roll round shape sigmoid size smallest_normal
-    softmax split squeeze stack std sum swapaxes take take_along_axis tile tiny to top_k transpose
-    tri tril triu unstack values var view vstack where zeros zeros_like
+    T all amax amin any append arange argmax argmin around array array_split asarray astype
+    bit_length bits broadcast_arrays broadcast_to clip concat concatenate conj conjugate copy
+    count_nonzero device dtype eps expand_dims extend eye finfo flatten flip full full_like get
+    hstack iinfo imag indices item items itemsize keys kind linspace mT matrix_transpose max mean
+    min moveaxis nbytes ndim ones ones_like pad permute_dims pop prod ravel real repeat reshape
+    result_type roll round shape size smallest_normal split squeeze stack std sum swapaxes take
+    take_along_axis tile tiny to transpose tri tril triu unstack values var view vstack where zeros
+    zeros_like
 """
 _BUILTINS = """
     abs all any bool complex dict divmod enumerate float int len list map max min pow
@@ -47,14 +47,22 @@ _INSTRUCTIONS = """
     PRECALL PUSH_NULL RAISE_VARARGS RERAISE RESUME RETURN_ SET_FUNCTION_ATTRIBUTE STORE_FAST
     STORE_SLICE STORE_SUBSCR SWAP TO_BOOL UNARY_ UNPACK_ YIELD_VALUE
 """
-_ATTRIBUTES, _OPCODES = frozenset(_NAMES.split()), tuple(_INSTRUCTIONS.split())
+_ATTRIBUTES, _OPCODES = set(_NAMES.split()), tuple(_INSTRUCTIONS.split())
+_LIBRARIES = "numpy", "math", "ml_dtypes", "ndlayout", "ndlayout.image"
 _IMMUTABLE = frozenset(
     [bool, int, float, complex, str, bytes, range, type(None), type(...), Layout]
 )
 _ABSENT = object()
 _NDARRAY_FACTS = operator.attrgetter("shape", "strides", "dtype")
 
+_F = TypeVar("_F", bound=Callable[..., Any])
 _Path = tuple[str, ...]  # a variable, and the attributes that are read from it at once
+
+
+def pure(function: _F) -> _F:
+    """Marks a function or method of ndlayout that has no effect, and reads only its arguments."""
+    _ATTRIBUTES.add(function.__name__)
+    return function
 
 
 def frozen(function: Any, arguments: Iterable[Any], fuse: Callable[..., Any], trace: Trace) -> Any:
@@ -62,8 +70,9 @@ def frozen(function: Any, arguments: Iterable[Any], fuse: Callable[..., Any], tr
     freezer = _Freezer(fuse, trace)
     for argument in arguments:
         if isinstance(argument, type | np.ufunc | np.dtype | type(np.sum) | type(list.pop)):
-            freezer.freeze(argument)  # a signature lets nothing else in that could be called
-    return freezer.freeze(function)
+            # A signature lets nothing else in that could be called.
+            freezer.freeze(argument, "an argument")
+    return freezer.freeze(function, "the function")
 
 
 class _Freezer:
@@ -71,68 +80,75 @@ class _Freezer:
         self.fuse, self.trace = fuse, trace
         self.copies: dict[FunctionType, FunctionType] = {}
 
-    def freeze(self, value: Any) -> Any:
+    def freeze(self, value: Any, name: str) -> Any:
         kind = type(value)
         if kind in _IMMUTABLE or _is_library(value):
             return value
         if kind is tuple:
-            return tuple(map(self.freeze, value))
+            return tuple([self.freeze(entry, f"an entry of {name}") for entry in value])
         if kind is Replayed and hasattr(value, "_remake") and not _ATTRIBUTES & vars(value).keys():
-            return self.fuse(self.freeze(value._remake[1][0]))
+            return self.fuse(self.freeze(value._remake[1][0], name))
         if kind is FunctionType and not _ATTRIBUTES & vars(value).keys():
             return self.copies.get(value) or self._copy(value)
-        raise Impure
+        raise Impure(f"{name} is of the class {kind.__name__}, and may change or have an effect")
 
     def _copy(self, function: Any) -> FunctionType:
         code = observe(partial(getattr, function, "__code__"))
-        if (paths := _paths(code)) is None:
-            raise Impure
+        paths = _paths(code)
         cells = dict(zip(code.co_freevars, function.__closure__ or ()))
         own = {name: CellType() for name in cells}
         space: dict[str, Any] = {"__builtins__": builtins}
         copy = FunctionType(code, space, None, None, tuple(own.values()))
         self.copies[function] = copy
-        copy.__defaults__ = self.freeze(observe(partial(getattr, function, "__defaults__")))
+        defaults = observe(partial(getattr, function, "__defaults__"))
+        copy.__defaults__ = self.freeze(defaults, f"the defaults of {code.co_name}")
         keywords = observe(partial(getattr, function, "__kwdefaults__")) or {}
-        copy.__kwdefaults__ = {k: self.freeze(observe(partial(keywords.get, k))) for k in keywords}
+        copy.__kwdefaults__ = {
+            name: self.freeze(observe(partial(keywords.get, name)), name) for name in keywords
+        }
 
         for (name, *attributes), is_global in paths:
             if not is_global:
                 read = partial(getattr, cells[name], "cell_contents")
-                own[name].cell_contents = self._named(read, attributes)
+                own[name].cell_contents = self._named(read, name, attributes)
                 continue
             read = partial(function.__globals__.get, name, _ABSENT)
             if read() is _ABSENT and observe(read) is _ABSENT:
                 read = partial(function.__builtins__.get, name, _ABSENT)
-            space[name] = self._named(read, attributes)
+            space[name] = self._named(read, name, attributes)
         return copy
 
     def _live(self, read: Callable[[], Any]) -> Any:
         """An array is an operand, which every replay looks up afresh."""
         array = derive(read)
         if not _is_array(kind := observe(type, array)):
-            raise Impure
+            raise Impure("another thread has rebound an array")
         whole = derive(operator.getitem, array, ...)
         facts = _NDARRAY_FACTS if kind is np.ndarray else operator.attrgetter("_type", "_flags")
         observe(partial(operator.eq, facts(whole)), derive(facts, whole))
         self.trace.live.add((stand_in := self.trace.stand_in(whole))._term)
         return stand_in
 
-    def _named(self, read: Callable[[], Any], attributes: list[str]) -> Any:
+    def _named(self, read: Callable[[], Any], name: str, attributes: list[str]) -> Any:
         """A module is mutable, so it serves only to name a library's function or constant."""
         if _is_array(type(value := read())) and value.ndim:
             value = self._live(read)
-        elif not isinstance(value := observe(read), ModuleType):
-            value = self.freeze(value)
-        elif value.__name__ not in ("numpy", "ndlayout", "math", "ml_dtypes") or not attributes:
-            raise Impure
+        elif not isinstance(member := (value := observe(read)), ModuleType):
+            value = self.freeze(value, name)
         else:
-            member = observe(partial(getattr, value, attributes.pop(0), _ABSENT))
+            while isinstance(member, ModuleType) and member.__name__ in _LIBRARIES and attributes:
+                name = f"{name}.{attributes[0]}"
+                member = observe(partial(getattr, member, attributes.pop(0), _ABSENT))
             if type(member) not in _IMMUTABLE and not _is_library(member):
-                raise Impure
-        if not _ATTRIBUTES.issuperset(attributes):
-            raise Impure
+                raise Impure(f"it uses {name}, which is not known to be pure")
+        for attribute in attributes:
+            _check_attribute(attribute)
         return value
+
+
+def _check_attribute(name: str) -> None:
+    if name not in _ATTRIBUTES:
+        raise Impure(f"it reads the attribute .{name}, which may change or have an effect")
 
 
 def _is_array(kind: type) -> bool:
@@ -167,10 +183,8 @@ def _listed() -> dict[int, Any]:
 
 
 @lru_cache(maxsize=256)
-def _paths(
-    code: CodeType, free: frozenset[str] | None = None
-) -> tuple[tuple[_Path, bool], ...] | None:
-    """What it reads from outside, and whether that is global; None if it may do more than read."""
+def _paths(code: CodeType, free: frozenset[str] | None = None) -> tuple[tuple[_Path, bool], ...]:
+    """What it reads from outside, and whether that is global. Impure if it may do more."""
     free = frozenset(code.co_freevars) if free is None else free & set(code.co_freevars)
     paths: list[tuple[list[str], bool]] = []
     path: list[str] | None = None
@@ -178,19 +192,18 @@ def _paths(
         if op.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             if path is not None and not op.is_jump_target:
                 path.append(op.argval)
-            elif op.argval not in _ATTRIBUTES:
-                return None
+            else:
+                _check_attribute(op.argval)
         elif op.opname == "LOAD_GLOBAL" or (op.opname == "LOAD_DEREF" and op.argval in free):
             paths.append((path := [op.argval], op.opname == "LOAD_GLOBAL"))
         elif op.opname.endswith("_DEREF") and op.argval not in free:
             path = None
         elif not op.opname.startswith(_OPCODES):
-            return None
+            line = op.positions and op.positions.lineno
+            raise Impure(f"line {line}, in {code.co_name}, may have an effect ({op.opname})")
         elif op.opname != "EXTENDED_ARG":
             path = None
     found = [(tuple(path), is_global) for path, is_global in paths]
     for inner in (value for value in code.co_consts if isinstance(value, CodeType)):
-        if (more := _paths(inner, free)) is None:
-            return None
-        found += more
+        found += _paths(inner, free)
     return tuple(dict.fromkeys(found))

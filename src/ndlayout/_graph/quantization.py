@@ -102,7 +102,9 @@ def choose_scale(
     scale = call(np.divide, span, constant(value, steps))
     scale = materialised(where(call(np.equal, scale, nothing), constant(value, 1), scale))
     if symmetric:
-        zero = view(table(np.array(middle, value.dtype)), lambda it: it.broadcast_to(scale.shape))
+        zero = view(
+            table(np.array(middle, unpacked(dtype))), lambda it: it.broadcast_to(scale.shape)
+        )
         zero = zero.cast(dtype)
     else:
         zero = rounded(

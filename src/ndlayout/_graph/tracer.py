@@ -65,7 +65,7 @@ _NONE = frozenset[int]()
 
 
 class Impure(Exception):
-    """The function's body has to run in every call."""
+    """The function's body has to run in every call. The message says why."""
 
 
 class Trace:
@@ -133,7 +133,7 @@ class Trace:
     def check_not_only_live(self, operands: Sequence[Tracer]) -> None:
         """What a function makes of captured arrays alone is for NumPy to compute, as unfused."""
         if operands and all(operand._term in self.live for operand in operands):
-            raise Impure
+            raise Impure("it computes on outside arrays alone; do that once, before the call")
 
     def calculate(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Python's arithmetic. Once all that it depends on has been looked at, a plain number."""

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, final
 
 from .. import _caches
-from .._core import ArrayType, static_classes
+from .._core import ArrayType
 from .._dtypes import DType
 from .._expr import Expr, assignments, cast, load
 from .._layout import Layout
@@ -13,6 +13,7 @@ from .._layout.derived import padding_of
 from .._layout.layout import describe
 from .arrays import NO_AXES, array_type, from_bytes, placed
 from .recording import unrecorded
+from .replay import static
 
 _T = TypeVar("_T")
 _PASS_BYTES = 1024  # about what a pass and its views take
@@ -70,6 +71,7 @@ class Pass(NamedTuple):
 
 
 @final
+@static
 class Program:
     """It is never changed, and is compared by identity."""
 
@@ -96,9 +98,6 @@ class Program:
             lines += [f"  {line}" for line in assignments(outputs)]
             lines += [f"  refuse if {names[number]}" for number, _ in refusals]
         return "\n".join([*lines, f"return {', '.join(f's{slot}' for slot in self.results)}"])
-
-
-static_classes.add(Program)
 
 
 def spelt(type: ArrayType) -> str:

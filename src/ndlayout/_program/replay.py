@@ -13,9 +13,11 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from .._core import Replayed, static_classes
+from .._core import Replayed, composite_classes, static_classes
+from .._dtypes import NDArray
 from .._layout import Layout
-from .recording import commit, conclude, derive, observe, spoil
+from .arrays import Array
+from .recording import commit, conclude, constant, derive, observe, spoil, unrecorded
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -23,19 +25,54 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 static_classes.update([Layout, np.ufunc, type(np.sum), MethodDescriptorType])
 
 
-def replayed(function: _F, numbers: int = 0) -> _F:
+def replayed(function: _F, numbers: int = 0, names: frozenset[str] = frozenset()) -> _F:
     """Numbers are part of the signature, as an axis must be."""
-    return cast(_F, functools.update_wrapper(Replayed(function, numbers), function))
+    return cast(_F, functools.update_wrapper(Replayed(function, numbers, names), function))
 
 
-def replayed_with_numbers(*positions: int) -> Callable[[_F], _F]:
-    """Numbers in these arguments, by default in all, are operands: another value is no miss."""
-    return functools.partial(replayed, numbers=sum(1 << n for n in positions) or -1)
+def replayed_with_numbers(*arguments: int | str) -> Callable[[_F], _F]:
+    """Numbers in these positions and keywords, by default in all, are operands: another value is
+    no miss.
+    """
+    names = frozenset(name for name in arguments if isinstance(name, str))
+    numbers = sum(1 << position for position in arguments if isinstance(position, int))
+    return functools.partial(replayed, numbers=numbers if arguments else -1, names=names)
+
+
+def static(kind: type[_T]) -> type[_T]:
+    """For a class whose instances never change. A signature has their identity."""
+    static_classes.add(kind)
+    return kind
+
+
+def composite(kind: type[_T]) -> type[_T]:
+    """For a class whose slot `_parts` has a static description and a tuple of Arrays, and decides
+    all that a replayed body reads of it. `description._make(arrays)` puts one together.
+    """
+    composite_classes.add(kind)
+    return kind
 
 
 def answer(question: Callable[[Any], _T], number: Any) -> _T:
     """What a function says of a number that may be in a box. A replay must get the same answer."""
     return observe(question, number)
+
+
+def contents(array: NDArray) -> tuple[Any, ...]:
+    """Hashable arguments for `np.ndarray`, to pass to `tail_call`. The bytes may be in a box."""
+    return array.shape, array.dtype, derive(np.ndarray.tobytes, array)
+
+
+def fixed(values: NDArray) -> NDArray:
+    """A copy of a small ndarray that may be in a box. A replay must find the same values."""
+    copy: NDArray = unrecorded(np.array, values)
+    observe(copy.tobytes().__eq__, derive(np.ndarray.tobytes, values))
+    return copy
+
+
+def held(table: Array) -> Array:
+    """An operand that the signature decides, and that nothing writes to."""
+    return constant(table)
 
 
 def tail_call(
@@ -69,7 +106,7 @@ def _pickled(function: Any) -> Any:
         return function.__qualname__
     if remake := getattr(function, "_remake", None):
         return remake
-    return replayed, (function._function, function._numbers)
+    return replayed, (function._function, function._numbers, function._number_names)
 
 
 copyreg.pickle(Replayed, _pickled)

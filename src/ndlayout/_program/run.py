@@ -68,7 +68,7 @@ def run_once(program: Program, inputs: Sequence[Any], outs: Sequence[Any] = ()) 
             for step, own in zip(passes, told if passes[0].rows else [told]):
                 explain.report(step, *own)
         for number, refusal in passes[0].refusals:
-            derive(partial(_refuse, refusal), operands[number][0])
+            derive(_core.check, partial(_refuse, refusal), operands[number][0])
     return [arrays[slot] for slot in program.results]
 
 

@@ -14,6 +14,7 @@ from .._graph.calls import Symbolic, compute
 from .._graph.values import Value, materialised, stored
 from .._layout.errors import IntsLike
 from .._program.arrays import view
+from .._program.replay import composite, static
 from ._fits import as_size
 from ._formats import Colours, Size, colours_of
 from ._peers import (
@@ -32,6 +33,7 @@ _colours_named = lru_cache(maxsize=256)(colours_of)
 
 
 @final
+@composite
 class Frame:
     """A picture in planes, as a camera or a decoder gives it. Nothing is copied.
 
@@ -45,7 +47,7 @@ class Frame:
     <Frame nv12 1080x1920, bt709, limited range>
     """
 
-    __slots__ = ("_arrays", "_planes")
+    __slots__ = ("_arrays", "_parts", "_planes")
 
     def __init__(
         self,
@@ -71,10 +73,11 @@ class Frame:
             self._arrays = tuple([_strided(asarray(plane)) for plane in planes])
             visible = None if size is None else as_size(size, "size")
             self._planes = of_planes(colours, tuple(map(_view_of, self._arrays)), visible)
+            self._parts = _described(colours, self.size), self._arrays
             for plane, array, group in zip(planes, self._arrays, format.groups):
                 items_per_column = array.shape[2] if array.ndim > 2 else 1
                 if format.is_yuv and items_per_column < len(group.items):
-                    _check_starts_on_a_pair(plane, self.pixel)
+                    _check_starts_on_a_pair(plane, array, self.pixel)
         except (ValueError, TypeError) as error:
             raise type(error)(f"Frame: {error}") from None
 
@@ -155,13 +158,10 @@ class Frame:
         _, (pixel, matrix, range), size, planes = state
         Frame.__init__(self, pixel, planes, size=size, matrix=matrix, range=range)
 
-    def _taken_apart(self) -> tuple["_Bare", Sequence[Any]]:
-        """For `fuse`, which traces the planes."""
-        return _Bare(self._planes.colours, self.size), self._arrays
 
-
+@static
 @dataclass(frozen=True)
-class _Bare:
+class _Description:
     """A Frame without its memory."""
 
     colours: Colours
@@ -172,11 +172,14 @@ class _Bare:
         return Frame(pixel, planes, size=self.size, matrix=matrix, range=range)
 
 
+_described = lru_cache(maxsize=256)(_Description)  # so that a video's frames share their tapes
+
+
 def take_frame(image: Any, pixel: str) -> tuple[Sequence[Any], Planes]:
     """The arrays that hold it, and where it lies in them."""
     if is_video_frame(image):
         colours, planes = video_planes(image)
-        image = _Bare(colours, (image.height, image.width))._make(planes)
+        image = _Description(colours, (image.height, image.width))._make(planes)
     if type(image) is Frame:
         if pixel != "rgb" and colours_of(pixel).pixel != image.pixel:
             raise ValueError(f"pixel={pixel!r} contradicts {image!r}; leave it out")
@@ -187,7 +190,7 @@ def take_frame(image: Any, pixel: str) -> tuple[Sequence[Any], Planes]:
         raise TypeError(f"a frame is an array or a PIL image, not {image!r}; was its file read?")
     array, colours = _strided(asarray(image)), _colours_named(pixel)
     if (format := colours.format).is_yuv:
-        _check_starts_on_a_pair(image, colours.pixel)
+        _check_starts_on_a_pair(image, array, colours.pixel)
         if len(format.groups) > 2 and not isinstance(array, Symbolic) and _is_transposed(array):
             array = array.to("C")
     if isinstance(array, Symbolic):
@@ -233,24 +236,25 @@ def _view_of(array: Any) -> View:
 
 
 def _is_transposed(array: Any) -> bool:
-    return bool(array.ndim > 1 and array.shape[-1] > 1 and array.strides[-1] > array.itemsize)
+    return bool(array.ndim > 1 and array.shape[-1] > 1 and array.layout.strides[-1] > 1)
 
 
-def _check_starts_on_a_pair(image: Any, pixel: str) -> None:
-    """NumPy's and PyTorch's views know what they were cut from."""
-    if type(image) is np.ndarray and isinstance(base := image.base, np.ndarray):
-        strides, whole, start = image.strides, base.strides, image.ctypes.data - base.ctypes.data
+def _check_starts_on_a_pair(image: Any, array: Any, pixel: str) -> None:
+    """NumPy's and PyTorch's views know what they were cut from. `array` is on the same memory."""
+    if isinstance(array, Symbolic) or array.ndim < 2:
+        return
+    axis = -3 if array.ndim > 2 and array.shape[-1] <= MOST_CHANNELS else -2
+    pitch, step = (stride * array.itemsize for stride in array.layout.strides[axis:][:2])
+    if not 0 < step * array.shape[axis + 1] < pitch:
+        return
+    if isinstance(image, np.ndarray) and isinstance(base := image.base, np.ndarray):
+        whole, start = base.strides, image.ctypes.data - base.ctypes.data
     elif (owner := getattr(image, "_base", None)) is not None and hasattr(owner, "stride"):
-        strides, whole = image.stride(), owner.stride()
-        start = image.storage_offset() - owner.storage_offset()
+        whole = tuple([stride * array.itemsize for stride in owner.stride()])
+        start = (image.storage_offset() - owner.storage_offset()) * array.itemsize
     else:
         return
-    if image.ndim < 2:
-        return
-    axis = -3 if image.ndim > 2 and image.shape[-1] <= MOST_CHANNELS else -2
-    pitch, step = strides[axis : axis + 2 or None]
-    is_cut = step > 0 and pitch > step * image.shape[axis + 1] and pitch in whole
-    if is_cut and start % pitch // step % 2:
+    if pitch in whole and start % pitch // step % 2:
         raise ValueError(
             f"this view of a {pixel} frame starts at an odd column, which swaps U and V; pass "
             "the whole frame, and roi="

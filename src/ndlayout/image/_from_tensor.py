@@ -12,10 +12,12 @@ from .._graph.calls import Out, Symbolic, compute, destination
 from .._graph.values import Value, table, view
 from .._layout import Layout
 from .._program.devices import check_on_host
+from .._program.replay import replayed, tail_call
 from ._formats import BYTE, WORD, Depth
 from ._levels import Levels, channels_of, numbers
 
 
+@replayed
 def from_tensor(
     tensor: Any,
     *,
@@ -73,7 +75,7 @@ def from_tensor(
         way=1 if order[0] == pixel[0] else -1,
         alpha=len(outs) > 1,
     )
-    return np.asarray(frames) if out is None else out
+    return tail_call(Array._ndarray, frames) if out is None else out
 
 
 def _pixels(tensor: Value, levels: Levels, way: int, alpha: bool) -> tuple[Value, ...]:

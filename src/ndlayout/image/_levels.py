@@ -11,6 +11,7 @@ from .._functions.quantization import QUANTISED, spread
 from .._graph.elementwise import call
 from .._graph.quantization import quantize, rounded
 from .._graph.values import Value, table
+from .._program.replay import fixed
 from ._colours import per_channel
 from ._formats import BYTE, ORDERS, Depth
 
@@ -132,6 +133,7 @@ def numbers(name: str, given: Any) -> Numbers:
     try:
         if type(given) in (int, float):
             return (given,)
+        given = fixed(given) if given.__class__ is np.ndarray else given
         return tuple(map(float, given if type(given) in (tuple, list) else np.ravel(given)))
     except (TypeError, ValueError):
         raise TypeError(

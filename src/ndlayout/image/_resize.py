@@ -14,6 +14,7 @@ from .._graph import gathers
 from .._graph.build import build, check_out
 from .._graph.calls import Out, Symbolic, compute, destinations
 from .._graph.elementwise import add_all, call, constant, where
+from .._graph.purity import pure
 from .._graph.values import Piece, Priority, Value, argument, assembled, leader, reduce, table
 from .._layout import LayoutLike
 from .._layout.derived import dense_layout
@@ -21,6 +22,7 @@ from .._layout.errors import IntsLike
 from .._layout.layout import resolve
 from .._program.arrays import array_type
 from .._program.program import Builder, Program, View, cached, cached_for_layouts, part
+from .._program.replay import replayed
 from .._program.run import run
 from ._filters import ANTIALIASED, FIXED, check_resample
 from ._fits import as_size
@@ -38,6 +40,8 @@ class _Method(NamedTuple):
     align_corners: bool
 
 
+@pure
+@replayed
 def resize(
     x: Any,
     size: IntsLike,

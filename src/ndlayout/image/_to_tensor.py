@@ -1,5 +1,6 @@
 """`to_tensor`."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Never
 
@@ -19,12 +20,14 @@ from .._graph.calls import (
     destination,
     result_dtype,
 )
+from .._graph.purity import pure
 from .._graph.tracer import Tracer
 from .._graph.values import Value, table
 from .._layout import Layout, LayoutLike
 from .._layout.errors import IntsLike
 from .._program.arrays import ANY_MEMORY, array_type, flat_type, new
 from .._program.program import Program, cached_for_layouts
+from .._program.replay import held, replayed_with_numbers, without_replay
 from .._program.run import run, run_once
 from ._colours import check_order
 from ._fits import Side, boxes_of, check_boxes, checked_inverse, geometry_of, matrices_of
@@ -47,6 +50,8 @@ class _Frame(NamedTuple):
     on_gpu: bool
 
 
+@pure
+@replayed_with_numbers("roi", "affine")
 def to_tensor(
     image: Any,
     *,
@@ -102,6 +107,8 @@ def to_tensor(
            [ 0.,  6.],
            [-2.,  1.]], dtype=float32)
     """
+    if roi is not None or affine is not None:  # NumPy makes their records
+        without_replay()
     wanted = _dtype_of(dtype, out, quantize)
     try:
         if unknown:
@@ -145,18 +152,20 @@ def to_tensor(
         key = frames, settings, layout, outs[0]._type if outs else None
         # A mix of sizes seldom comes again, and would only fill the caches.
         mixed = len(frames) > 1 and len(set(frames)) > 1
+        if mixed:
+            without_replay()
         program, words = (
             _prepared(*key, given)
             if mixed or given is not None
             else cached_for_layouts(_prepared, *key, None)
         )
-        (tensor,) = (run_once if mixed else run)(program, [*arrays, *words], outs)
+        (tensor,) = (run_once if mixed else run)(program, [*arrays, *map(held, words)], outs)
     except (ValueError, TypeError) as error:
         raise type(error)(f"to_tensor: {error}") from None
     return tensor if out is None else out  # type: ignore[return-value]
 
 
-_DEFAULTS = to_tensor.__kwdefaults__ or {}
+_DEFAULTS = inspect.unwrap(to_tensor).__kwdefaults__ or {}
 
 
 def check_settings(given: Mapping[str, Any]) -> Settings:

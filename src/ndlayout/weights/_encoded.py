@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NoReturn, final
 
 import numpy as np
@@ -12,10 +13,12 @@ from .._array.array import Array
 from .._array.assignment import asarray
 from .._dtypes import DType, DTypeLike, NDArray
 from .._graph.calls import Out, Symbolic, compute, result_dtype
+from .._graph.purity import pure
 from .._graph.recipes import recipe
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike, Shape, as_shape
 from .._program.devices import check_on_host
+from .._program.replay import composite, replayed, static
 from ._codec import FLOATS, Codec, Fields, LossError, Source, Tensors, blank
 from ._filling import fill, refill, slabs_of
 from ._roles import by_role, check_shape
@@ -23,15 +26,17 @@ from ._schemes import following, parse
 
 
 @final
+@composite
 class Encoded:
     """A quantised weight, as a runtime stores it. `encode`, `wrap` and `nl.load` make one.
 
     Indexing it, as in `w[rows]`, decodes only those rows, to float32.
     """
 
-    __slots__ = ("_codec", "_fields", "_scheme", "_shape", "_tensors")
+    __slots__ = ("_codec", "_fields", "_parts", "_scheme", "_shape", "_tensors")
     _codec: Codec
     _fields: Fields
+    _parts: tuple["_Description", tuple[Any, ...]]
     _scheme: str
     _shape: Shape
     _tensors: Tensors
@@ -74,6 +79,8 @@ class Encoded:
         """What it stores for each element of the float weight, scales and zero points included."""
         return 8 * self.nbytes / self.size
 
+    @pure
+    @replayed
     def decode(
         self, dtype: DTypeLike | None = None, *, layout: LayoutLike | None = None, out: Out = None
     ) -> Array:
@@ -144,10 +151,6 @@ class Encoded:
     def __repr__(self) -> str:
         return f"<Encoded {self._scheme}, shape {self._shape}, {self.nbytes} bytes>"
 
-    def _taken_apart(self) -> tuple["_Frame", Sequence[Any]]:
-        """For `fuse`, which traces the fields."""
-        return _Frame(self._scheme, self._shape, tuple(self._fields)), list(self._fields.values())
-
     def _run_of_rows(self, rows: range) -> Array:
         """Of a weight that its codec sees as one long row."""
         start, stop = (math.prod(self._shape[1:]) * row for row in (rows.start, rows.stop))
@@ -172,8 +175,9 @@ class Encoded:
         return compute(_decode, args, out, layout, shape=shape, dtype=dtype, **options)
 
 
+@static
 @dataclass(frozen=True)
-class _Frame:
+class _Description:
     """An Encoded without its memory."""
 
     scheme: str
@@ -182,6 +186,9 @@ class _Frame:
 
     def _make(self, fields: Sequence[Any]) -> Encoded:
         return _made(self.scheme, self.shape, {}, dict(zip(self.names, fields)))
+
+
+_described = lru_cache(maxsize=256)(_Description)  # so that like weights share their tapes
 
 
 def encode(x: Any, scheme: str | None = None, *, like: Encoded | None = None) -> Encoded:
@@ -270,6 +277,7 @@ def _made(scheme: str, shape: Shape, tensors: Tensors, fields: Fields) -> Encode
     self = object.__new__(Encoded)
     (self._scheme, self._codec), self._shape = parse(scheme), shape
     self._tensors, self._fields = tensors, fields
+    self._parts = _described(self._scheme, shape, tuple(fields)), tuple(fields.values())
     return self
 
 
