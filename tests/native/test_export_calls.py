@@ -100,6 +100,57 @@ def test_planes_pitches_and_regions_come_at_run_time(tmp_path, pixel, settings):
     assert result == out.tobytes() and busy > 1
 
 
+@pytest.mark.parametrize(
+    ("pixel", "settings"),
+    [
+        ("nv12", {"size": (70, 50), "fit": "letterbox", "fill": 9, "layout": "nhwc"}),
+        ("i420", {"size": 32, "shortest_edge": 37, "antialias": True, "rotate": 90}),
+        ("yuyv", {"size": (20, 34), "fit": "crop", "resample": "bicubic", "mirror": True}),
+    ],
+)
+def test_one_function_serves_frames_of_any_size(tmp_path, pixel, settings):
+    step, rng = Preprocessor(**settings), RNG(0)
+    f = Library(tmp_path, yuv_frame(rng, pixel, (2, 2))[0], function=step, any_size=True)
+    sizes = [(1, 16), (4096, 16), (3, 4096), *rng.integers((1, 16), 400, (12, 2)).tolist()]
+    for number, size in enumerate(sizes):
+        frame, region = yuv_frame(rng, pixel, size)[0], (3, 0, 14, size[0]) if number % 2 else None
+        arguments = *plane_arguments(frame), *size, region and np.int32(region)
+        out, matrix = f.dirty("OUT_BYTES"), f.dirty("PLACEMENT_BYTES")
+        for part in range(2):
+            assert f(out, matrix, *arguments, part=(part, 2)) == 0
+        assert out.tobytes() == stored(step(frame, roi=region)), size
+        expected = step.placement(frame, roi=region).matrix
+        assert np.array_equal(matrix.view("f8").reshape(2, 3), expected)
+
+
+def test_a_wrong_size_returns_an_error_and_writes_nothing(tmp_path):
+    options = "--frame 2,2 --any-size --batch --size 10 --fit letterbox"
+    run(["export", str(tmp_path / "f"), *options.split()])
+    f, planes = Library(tmp_path), plane_arguments(Frame("rgb", noise(RNG(0), (20, 40, 3))))
+    out, matrix = f.dirty("OUT_BYTES", 2), f.dirty("PLACEMENT_BYTES", 2)
+    for size, region, name in [
+        *((size, None, "BAD_SIZE") for size in [(0, 40), (20, 15), (4097, 40), (-(2**63), 2**62)]),
+        ((21, 40), None, "SHORT_PLANE"),
+        ((10, 200), None, "BAD_PITCH"),
+        ((10, 40), np.int32([0, 0, 40, 11]), "OUTLYING_REGION"),
+        ((10, 40), np.int32([0, 0, -1, -1]), "EMPTY_REGION"),
+    ]:
+        assert f(out, matrix, *planes, *size, region, 1) == f.macros[name], size
+        assert (out == 0xA5).all() and (matrix == 0xA5).all()
+    assert f(out, matrix, *planes, 20, 40, np.int32([(0, 0, 40, 20), (8, 0, 13, 20)]), 2) == 0
+    assert matrix.view("f8").tolist() == [0.25, 0, 0, 0, 0.25, 2, 0.4, 0, 4 - 0.4 * 8, 0, 0.5, 0]
+    with pytest.raises(ValueError, match="need a Preprocessor with a size="):
+        nl.export(tmp_path / "g", np.zeros((2, 2, 3), "u1"), function=Preprocessor(), any_size=True)
+
+
+def test_a_warp_of_frames_of_any_size(tmp_path):
+    step = Preprocessor(size=20, affine=[[0.5, 0.1, -3], [0, 0.4, 2]])
+    f = Library(tmp_path, np.zeros((2, 2, 3), "u1"), function=step, any_size=True)
+    for size in (9, 16), (70, 33):
+        frame = Frame("rgb", noise(RNG(0), (*size, 3)))
+        assert f.shares(1, *plane_arguments(frame), *size, None)[0] == stored(step(frame))
+
+
 @pytest.mark.parametrize("pixel", ["gray10le", "0bgr", "yuva422p10le"])
 def test_an_export_knows_its_frames_white_and_alpha(tmp_path, pixel):
     planes = {"gray10le": [(6, 8)], "0bgr": [(6, 32)]}.get(pixel, [(6, 8), (6, 4), (6, 4), (6, 8)])

@@ -104,6 +104,7 @@ def _numbers(_: object, __: object, text: str | None) -> tuple[float, ...] | Non
 @click.option("--std", callback=_numbers, metavar="N[,N...]", help="Then divides.")
 @scale_options
 @click.option("--batch", is_flag=True, help="Take any number of items, or of a frame's regions.")
+@click.option("--any-size", is_flag=True, help="Take the size of the frames at run time too.")
 @click.option("--to", "layout", metavar="FORMAT", help="The result's format.")
 @click.option("--dtype", callback=dtype_option, metavar="DTYPE", help="The result's dtype.")
 @click.option("--name", help="The C function's name; by default OUT's.")

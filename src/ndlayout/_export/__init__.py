@@ -37,6 +37,7 @@ def export(
     target: str | None = None,
     cpu: str | None = None,
     batch: bool | Sequence[int] = False,
+    any_size: bool = False,
 ) -> Exported:
     """Writes `path`.o and `path`.h, which need nothing but the C library to run.
 
@@ -47,7 +48,8 @@ def export(
 
     With `batch=True` the C function takes any number of items along the examples' first axis;
     a list names the examples that have that axis. A `nl.image.Preprocessor` as the function has a
-    frame for its example, and takes its planes, pitches and regions at run time.
+    frame for its example, and takes its planes, pitches and regions at run time. With
+    `any_size=True` it takes the frame's size then too, and tells where it has put the frame.
 
     With `target="nvptx64-nvidia-cuda"`, it writes `path`.ptx, and a header that launches that
     through CUDA's driver API. `cpu` is then the oldest GPU to run on, such as "sm_87".
@@ -62,7 +64,8 @@ def export(
     if function is None and (len(examples) != 1 or callable(examples[0])):
         raise TypeError("export: a conversion takes one example array; for more, pass function=")
 
-    interface = with_c_names(_interface(function or asarray, examples, layout, dtype, batch), name)
+    interface = _interface(function or asarray, examples, layout, dtype, batch, any_size)
+    interface = with_c_names(interface, name)
     try:
         code, text = (_for_gpu if machine.is_gpu else _for_cpu)(interface, name, machine)
     except NoKernel as refusal:
@@ -96,15 +99,20 @@ def _interface(
     layout: Any,
     dtype: DTypeLike | None,
     batch: Any,
+    any_size: bool,
 ) -> Interface:
     from ..image import Preprocessor
     from . import preprocessors
 
     if not isinstance(function, Preprocessor):
+        if any_size:
+            raise TypeError("export: any_size= is for the frames of a Preprocessor; see batch=")
         return functions.interface_of(function, examples, layout, dtype, batch)
     if len(examples) != 1:
         raise TypeError(f"export: a Preprocessor takes one example frame, not {len(examples)}")
-    return preprocessors.interface_of(function, examples[0], layout, dtype, batch is not False)
+    return preprocessors.interface_of(
+        function, examples[0], layout, dtype, batch is not False, any_size
+    )
 
 
 def _for_cpu(interface: Interface, name: str, target: Target) -> tuple[bytes, str]:

@@ -55,6 +55,15 @@ class Geometry(NamedTuple):
         )
         return y, x
 
+    def matrix(self, box: Box) -> list[Any]:
+        """The 2 rows of 3 that take the frame's (x, y, 1) to the tensor's (x, y)."""
+        rows = []
+        for axis, side in enumerate(self.sides(box)):
+            factor = side.resized / side.extent * (-1 if side.flipped else 1)
+            shift = side.offset - factor * (side.origin + int(side.flipped) * side.extent)
+            rows.append([factor, 0, shift] if axis != self.is_turned else [0, factor, shift])
+        return [*rows[1], *rows[0]]
+
     def _resized(self, height: Any, width: Any) -> Sequence[Any]:
         if edge := self.shortest_edge:
             return [np.floor(edge * own / np.minimum(height, width)) for own in (height, width)]

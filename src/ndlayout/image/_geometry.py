@@ -198,17 +198,10 @@ def _size_of(frame: Any, pixel: str | None) -> Size:
 
 
 def _placed(box: list[float], geometry: Geometry) -> Placement:
-    y, x = sides = geometry.sides(box)
+    y, x = geometry.sides(box)
     scale = float(y.resized / y.extent), float(x.resized / x.extent)
-    rows = []
-    for axis, (side, factor) in enumerate(zip(sides, scale)):
-        factor *= -1 if side.flipped else 1
-        shift = side.offset - factor * (side.origin + side.flipped * side.extent)
-        rows.append(
-            [factor, 0, float(shift)] if axis != geometry.is_turned else [0, factor, float(shift)]
-        )
     offset, size = (int(y.offset), int(x.offset)), (int(y.resized), int(x.resized))
-    return Placement(scale, offset, size, rows[::-1])
+    return Placement(scale, offset, size, np.reshape(geometry.matrix(box), (2, 3)))
 
 
 def _warped(matrix: NDArray, size: Size) -> Placement:

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._dtypes import DType, NDArray
 from .._graph.recipes import recipe
+from .._graph.tracer import Tracer
 from .._graph.values import Value, stored, unless
 from .._lower.sampler import WIDEST_WORD, Plane, Sampler, Warp, Windows
 from .._program.program import Refusal
@@ -17,7 +18,7 @@ from ._fits import LONGEST_SIDE, Box, Geometry, box_faults, inverse
 from ._formats import BYTE, ORDERS, Colours
 from ._pixels import Grid, Planes
 
-_USUAL_SIDE = 4096  # frames up to this share a workspace, and so a Program
+USUAL_SIDE = 4096  # frames up to this share a workspace, and so a Program
 _MOST_ITEMS = 4  # in a step that is built into a kernel
 
 OUTLYING = Refusal(ValueError, "to_tensor: a box leaves the frame")
@@ -31,6 +32,13 @@ class Filtering(NamedTuple):
     resample: str
     antialias: bool
     real: DType
+
+
+class Late(NamedTuple):
+    """What an export learns of a frame only when it runs."""
+
+    pitches: Sequence[Value] = ()  # each memory's, and its end
+    size: Sequence[Value] = ()
 
 
 @lru_cache(maxsize=256)
@@ -56,7 +64,7 @@ def sampled(
     )
     planes = planes._replace(grids=tuple(grids))
     narrow = min(_row(grid, planes)[1] for grid in grids) < WIDEST_WORD
-    longest = max(1 << (max(planes.size) - 1).bit_length(), _USUAL_SIDE)
+    longest = max(1 << (max(planes.size) - 1).bit_length(), USUAL_SIDE)
     return _sampler(
         own, planes.dtype, planes.colours, filtering, turned, warps, narrow, longest
     ), planes
@@ -120,16 +128,13 @@ def records(
 
 
 def traced_records(
-    *given: Value, planes: Planes, count: int, geometry: Geometry, warps: bool
+    given: Value, late: Late, planes: Planes, count: int, geometry: Geometry, warps: bool
 ) -> Value:
-    """For boxes or matrices that are not known yet. The pitch and end of each memory may follow."""
-    options: dict[str, Any] = {
-        "planes": planes,
-        "count": count,
-        "geometry": geometry,
-        "warps": warps,
-    }
-    table, *faults = recipe(_traced)(*given, **options)
+    """For boxes or matrices that are not known yet."""
+    options = {"planes": planes, "count": count, "geometry": geometry, "warps": warps}
+    table, *faults = recipe(_traced)(
+        given, *late.size, *late.pitches, has_size=bool(late.size), **options
+    )
     table = stored(table)
     for fault, refusal in zip(faults, [SINGULAR] if warps else [OUTLYING, EMPTY]):
         table = unless(fault, refusal, table)
@@ -137,10 +142,18 @@ def traced_records(
 
 
 def _traced(
-    given: Any, *memories: Any, planes: Planes, count: int, geometry: Geometry, warps: bool
+    given: Any,
+    *late: Any,
+    planes: Planes,
+    count: int,
+    geometry: Geometry,
+    warps: bool,
+    has_size: bool,
 ) -> tuple[Any, ...]:
     """The records keep within the frame whatever is given, for its check may come later."""
     entries = [given[..., n, None] for n in range(given.shape[-1])]
+    if has_size:
+        planes, late = planes._replace(size=(late[0], late[1])), late[2:]
     (height, width), matrix = planes.size, None
     if warps:
         matrix, *faults = inverse(entries)
@@ -153,21 +166,25 @@ def _traced(
             for *pair, n in zip(entries[2:], (x1 + 1, y1 + 1), (width, height))
         )
         box = x1, y1, x2, y2
-    if memories:
+    if late:
         grids = (
-            g._replace(pitch=memories[2 * g.memory], end=memories[2 * g.memory + 1])
-            for g in planes.grids
+            g._replace(pitch=late[2 * g.memory], end=late[2 * g.memory + 1]) for g in planes.grids
         )
         planes = planes._replace(grids=tuple(grids))
     words = _words(planes, geometry, box, matrix, np.arange(count)[:, None] * (planes.count > 1))
-    table, numbers = np.zeros((count, len(words)), np.int64), np.arange(len(words))
-    for number, own in enumerate(words):
-        if type(own) is not type(given):
-            table[:, number : number + 1] = own
-    for number, own in enumerate(words):
-        if type(own) is type(given):
-            table = np.where(numbers == number, own.astype(np.int64), table)
-    return table, *faults
+    return side_by_side(words, count, np.dtype(np.int64)), *faults
+
+
+def side_by_side(columns: Sequence[Any], count: int, dtype: DType) -> Any:
+    """A traced table of so many rows, which one pass computes. Only some columns are traced."""
+    table, numbers = np.zeros((count, len(columns)), dtype), np.arange(len(columns))
+    for number, column in enumerate(columns):
+        if not isinstance(column, Tracer):
+            table[:, number : number + 1] = column
+    for number, column in enumerate(columns):
+        if isinstance(column, Tracer):
+            table = np.where(numbers == number, column.astype(dtype), table)
+    return table
 
 
 def _words(

@@ -36,7 +36,7 @@ from ._frames import check_are_frames, take_frame
 from ._levels import Output
 from ._pixels import Planes
 from ._programs import Converted, Sampled, program_of, writable
-from ._records import records, sampled, traced_records
+from ._records import Late, records, sampled, traced_records
 from ._settings import Settings, settings_of
 
 _SMALL_IMAGE = 1 << 24  # pixels
@@ -312,17 +312,17 @@ def _value(
 
 
 def at_run_time(given: Value, *memories: Value, planes: Planes, settings: Settings) -> Value:
-    return writable(sampled_at_run_time(given, memories, (), planes, settings), None)
+    return writable(sampled_at_run_time(given, memories, Late(), planes, settings), None)
 
 
 def sampled_at_run_time(
     given: Value,
     memories: Sequence[Value],
-    pitches: Sequence[Value],
+    late: Late,
     planes: Planes,
     settings: Settings,
 ) -> Value:
-    """For boxes or matrices that are not known yet. `pitches` has each memory's, and its end."""
+    """For boxes or matrices that are not known yet."""
     geometry, warps = settings.geometry, given.shape[-1] == 6
     check_order(planes.colours, settings.output.order)
     if not geometry.size:
@@ -330,9 +330,7 @@ def sampled_at_run_time(
     count = given.shape[0] if given.shape[1:] else planes.count
     sampler, planes = sampled(planes, settings.filtering, geometry.is_turned, warps)
     sampler = sampler._replace(longest=min(sampler.longest, max(planes.size)))
-    words = traced_records(
-        given, *pitches, planes=planes, count=count, geometry=geometry, warps=warps
-    )
+    words = traced_records(given, late, planes, count, geometry, warps)
     return Sampled(sampler, planes.depth, len(memories), count).value(
         memories, words, settings.output, geometry.size
     )
