@@ -78,7 +78,7 @@ def native_copy(array: NDArray) -> Array:
         return packed(array)
     explain.remark("copy: no layout describes this ndarray's byte order or strides")
     dtype = _dtypes.resolve(array.dtype.newbyteorder("="))
-    result = new(array_type(Layout("F" if np.isfortran(array) else "C", array.shape), dtype))
+    result = new(array_type(Layout("F" if array.flags.fnc else "C", array.shape), dtype))
     np.copyto(result._ndarray(), array)
     return result
 
