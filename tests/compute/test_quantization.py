@@ -197,6 +197,14 @@ def test_chosen_scales_give_the_dtype_that_they_were_chosen_for(wrap):
     oracle.assert_same_bits(quantize(np.float32([-10, 0, 245])), np.uint8([0, 10, 255]))
 
 
+def test_pytorchs_int32_zero_point_names_no_dtype():
+    x, zero_point = np.float32([0, 100, 200]), torch.tensor([168], dtype=torch.int32)
+    with pytest.raises(TypeError, match=r"int32.* pass dtype="):
+        nl.quantize(x, 1, zero_point)
+    assert nl.quantize(x, 1, zero_point, dtype="uint8").tolist() == [168, 255, 255]
+    assert nl.quantize(x, 1, zero_point, out=np.empty(3, "i4")).tolist() == [168, 268, 368]
+
+
 def test_a_dtype_that_is_given_or_that_of_a_plain_zero_point():
     x = np.float32([0, 100, 200])
     with warnings.catch_warnings(action="error"):

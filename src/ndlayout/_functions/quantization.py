@@ -66,7 +66,7 @@ def quantize(
     Array([[-10,   3],
            [  4, 127]], dtype=int8)
     """
-    array, wanted = asarray(x), result_dtype("quantize", dtype, out, default_dtype(zero_point))
+    array, wanted = asarray(x), quantised_dtype("quantize", dtype, out, zero_point)
     _check_among(QUANTISED, "quantize", wanted, "dtype")
     if array.dtype.kind == "c":
         raise TypeError(f"quantize: x is {array.dtype}; quantise its .real and .imag")
@@ -233,12 +233,17 @@ def _check_among(names: tuple[str, ...], operation: str, dtype: DType, what: str
         raise TypeError(f"{operation}: {what} is {dtype}; it must be one of {', '.join(names)}")
 
 
-def default_dtype(zero_point: Any) -> str:
-    """As in ONNX, that of the zero point. Python's integers, and lists of them, have none."""
+def quantised_dtype(operation: str, dtype: DTypeLike | None, out: Out, zero_point: Any) -> DType:
+    """By default the zero point's, as in ONNX. Python's integers, and lists of them, have none."""
     if isinstance(zero_point, list | tuple) and all(hasattr(one, "dtype") for one in zero_point):
         zero_point = np.asarray(zero_point)
     name = str(getattr(zero_point, "dtype", "")).removeprefix("torch.")
-    return name if name in QUANTISED else "int8"
+    if name == "int32" and dtype is None and out is None:
+        raise TypeError(
+            f"{operation}: the zero point is int32, as PyTorch's are for codes of any dtype, so it "
+            "does not say which is meant; pass dtype='int8', 'uint8' or 'int32'"
+        )
+    return result_dtype(operation, dtype, out, name if name in QUANTISED else "int8")
 
 
 def _default_precision(x: DType, scale: Any) -> DType | None:

@@ -11,7 +11,7 @@ from .._array.assignment import asarray
 from .._core import DEVICE, ArrayType
 from .._dtypes import DType, DTypeLike, NDArray
 from .._functions.joining import concat
-from .._functions.quantization import default_dtype
+from .._functions.quantization import quantised_dtype
 from .._graph.calls import (
     Out,
     Symbolic,
@@ -189,9 +189,9 @@ def _check_keywords(keywords: Mapping[str, Any]) -> None:
 
 
 def _dtype_of(dtype: DTypeLike | None, out: Out, quantize: Any) -> DType:
-    is_pair = isinstance(quantize, (tuple, list)) and len(quantize) == 2
-    default = default_dtype(quantize[1]) if is_pair else "float32"
-    return result_dtype("to_tensor", dtype, out, default)
+    if isinstance(quantize, (tuple, list)) and len(quantize) == 2:
+        return quantised_dtype("to_tensor", dtype, out, quantize[1])
+    return result_dtype("to_tensor", dtype, out, "float32")
 
 
 def _prepared(
