@@ -206,6 +206,7 @@ typedef struct {
 PyObject *call_with(PyObject *function, PyObject *const *args, Py_ssize_t count);
 PyObject *call_python(const Call *call);
 PyObject *record_call(const Call *call);
+bool is_foreign_error(void);
 int is_recording(void);    /* -1, with an error, if the call must start again without boxes */
 int spoil_recording(void); /* Python is about to see what a signature does not tell. 0, or -1 as above. */
 

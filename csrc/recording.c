@@ -49,6 +49,22 @@ static bool is_interrupted(const Recording *self) {
     return false;
 }
 
+/* Whether the pending error was raised by a frame of other code, such as a signal handler's. */
+bool is_foreign_error(void) {
+    PyObject *class, *value, *traceback, *next;
+    PyErr_Fetch(&class, &value, &traceback);
+    bool foreign = false;
+    for (PyObject *entry = Py_XNewRef(traceback); entry; entry = next) {
+        PyObject *frame = entry == Py_None ? NULL : PyObject_GetAttrString(entry, "tb_frame");
+        foreign = frame && !is_ours(frame);
+        next = frame && !foreign ? PyObject_GetAttrString(entry, "tb_next") : NULL;
+        Py_XDECREF(frame);
+        Py_DECREF(entry);
+    }
+    PyErr_Restore(class, value, traceback);
+    return foreign;
+}
+
 /* A body never goes on with boxes but without a tape, unless it has had effects. */
 int is_recording(void) {
     Recording *self = innermost();
@@ -57,7 +73,8 @@ int is_recording(void) {
     self->spoiled |= self->attempt->is_abandoned;
     if (self->spoiled && !may_restart) return 0;
     if (is_interrupted(self)) return self->spoiled = self->by_accident = true, 0;
-    return !self->spoiled ? 1 : (attempt_abandon(self->attempt), -1);
+    /* That walk can start the collector, whose finalisers may have spoiled the recording. */
+    return !self->spoiled ? 1 : !may_restart ? 0 : (attempt_abandon(self->attempt), -1);
 }
 
 int spoil_recording(void) {

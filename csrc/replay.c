@@ -64,7 +64,7 @@ static PyObject *play(const TapeHeader *header, const Signature *signature) {
                                            : container(step->kind, args, step->count);
         if (!value) {
             /* Python will meet the same error, and word it as it did in the first call. */
-            if (!committed && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+            if (!committed && PyErr_ExceptionMatches(PyExc_Exception) && !is_foreign_error()) PyErr_Clear();
             break;
         }
         if (step->kind != GUARD) {

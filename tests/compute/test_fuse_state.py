@@ -353,3 +353,8 @@ def test_a_number_argument_promotes_as_it_does_unfused(number):
     x, fused = nl.ones(2, dtype="f4"), nl.fuse(function)
     for _ in range(2):
         assert [y.dtype for y in fused(x, number)] == [y.dtype for y in function(x, number)]
+
+
+def test_a_complex_number_is_not_cut_to_its_real_part():
+    with pytest.raises(TypeError, match="complex number"):
+        nl.fuse(lambda x, k: x + nl.full_like(x, k))(nl.ones(3), 1j)

@@ -89,6 +89,41 @@ def test_an_error_from_a_signal_handler_is_not_swallowed():
         x * 2
 
 
+@pytest.mark.parametrize(("where", "calls_before"), [("_rebuilt", 2), ("frozen", 0)])
+def test_nor_is_one_during_a_replay_or_a_trial_of_purity(where, calls_before):
+    def interrupt(frame, event, _):
+        if frame.f_code.co_name == where:
+            raise TimeoutError
+
+    fused, x = nl.fuse(lambda x: {"twice": x * 2}), nl.ones(3)
+    for _ in range(calls_before):
+        fused(x)
+    sys.setprofile(interrupt)
+    with pytest.raises(TimeoutError):
+        fused(x)
+
+
+def test_a_finaliser_may_compute_whenever_the_collector_starts():
+    class Cyclic:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            x + 1
+
+    x, usual = nl.asarray([1.0, 3.0]), gc.get_threshold()
+    for threshold in range(1, 60):
+        _core.forget()
+        gc.collect(0)
+        Cyclic()
+        gc.set_threshold(threshold)
+        try:
+            largest = nl.max(x)
+        finally:
+            gc.set_threshold(*usual)
+        assert largest == 3
+
+
 @pytest.mark.parametrize(
     "call", [lambda x, to: nl.add(x, 1, layout=to), lambda x, to: nl.concat([x], layout=to)]
 )

@@ -122,13 +122,16 @@ def unstack(x: Any, /, *, axis: SupportsIndex = 0) -> tuple[Array, ...]:
 @replayed
 def split(x: Any, /, indices_or_sections: IntsLike, axis: SupportsIndex = 0) -> list[Array]:
     """Views of `x` between these indices along `axis`, or this many views of equal length."""
-    views = array_split(x, indices_or_sections, axis)
-    if _is_count(indices_or_sections) and views[0].shape != views[-1].shape:
-        raise ValueError(
-            f"split: axis {axis} of shape {asarray(x).shape} does not divide into "
-            f"{indices_or_sections} equal parts; use array_split"
-        )
-    return views
+    array = asarray(x)
+    if _is_count(indices_or_sections):
+        (number,) = normalize_axes(operator.index(axis), array.ndim)
+        (count,) = as_ints(indices_or_sections, "indices_or_sections")
+        if count > 0 and array.shape[number] % count:
+            raise ValueError(
+                f"split: axis {axis} of shape {array.shape} does not divide into {count} equal "
+                "parts; use array_split"
+            )
+    return array_split(array, indices_or_sections, axis)
 
 
 @replayed

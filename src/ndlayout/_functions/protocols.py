@@ -101,6 +101,8 @@ def _is_operand(value: Any) -> bool:
         return True
     if foreign.importer(value.__class__) or foreign.is_on_gpu(value):
         return True
+    if isinstance(value, memoryview):
+        value = importing.to_ndarray(value, None)
     typed = isinstance(value, np.ndarray | np.generic)
     dtype = (value if typed else np.asarray(importing.readable(value))).dtype
     return _dtypes.is_supported(dtype if dtype.isnative else dtype.newbyteorder())

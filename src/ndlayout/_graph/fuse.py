@@ -6,8 +6,10 @@ provably pure is recorded, and from then on replayed.
 
 import functools
 import inspect
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from traceback import walk_tb
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -72,6 +74,8 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
                 may_be_pure = retraces < _MOST_RETRACES
                 why_impure = "it looks at numbers that keep changing"
             except Exception as error:
+                if _interrupted(error):
+                    raise
                 why_impure = str(error)
         if explain.steps.get() is not None:
             _explain_reruns(run, why_impure, (args, kwargs, out, layout))
@@ -99,6 +103,13 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
     result: Any = functools.update_wrapper(Replayed(fused, -1, frozenset()), function)
     result._remake = fuse, (function,)
     return result  # type: ignore[no-any-return]
+
+
+def _interrupted(error: Exception) -> bool:
+    """Whether code that a pure body cannot reach has raised it, as a signal handler does."""
+    modules = (frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__))
+    packages = {str(name).partition(".")[0] for name in modules if name}  # a frozen body has none
+    return bool(packages - {"ndlayout", "numpy", "ml_dtypes"} - sys.stdlib_module_names)
 
 
 def _explain_reruns(run: "Run | None", why_impure: str, arguments: Sequence[Any]) -> None:

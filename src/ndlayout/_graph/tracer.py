@@ -441,7 +441,9 @@ def _is_operand(kind: type) -> bool:
 
 
 def _cast(term: Term, dtype: DType) -> Value:
-    """An integer that does not fit is refused, as `asarray` does."""
+    """A number that does not fit is refused, as `asarray` does."""
+    if isinstance(term, Number) and term.kind is complex and dtype.kind not in "cb":
+        raise TypeError(f"a complex number cannot be stored as {dtype}; pass its .real")
     return (term if isinstance(term, Number) and term.kind is int else as_value(term)).cast(dtype)
 
 

@@ -65,8 +65,10 @@ def _before_fork() -> None:
 
 
 def _after_fork() -> None:
-    while _held_for_fork:
-        _held_for_fork.pop().release()
+    held = _held_for_fork[::-1]
+    _held_for_fork.clear()  # before another thread can begin to fork
+    for ours in held:
+        ours.release()
 
 
 around_forks(_before_fork, _after_fork)

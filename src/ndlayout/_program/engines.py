@@ -111,6 +111,8 @@ class Engine:
                 return self._compile()
             self.planned = True
             self._allow(COMPILE_NS)
+        except TimeoutError:  # a signal handler's, though it is an OSError
+            raise
         except (NoKernel, ValueError, MemoryError, OSError):  # the first call did without, too
             self.budget = None
         return None
