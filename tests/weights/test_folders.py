@@ -7,6 +7,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import ndlayout as nl
 from ndlayout._files.streaming import Streamer
@@ -265,3 +266,33 @@ def test_a_scratch_file_names_its_missing_folder():
     with pytest.raises(FileNotFoundError) as raised:
         Streamer(Path("absent")).scratch()
     assert raised.value.filename == "absent"
+
+
+def test_a_missing_folder_is_not_blamed_on_the_output():
+    with pytest.raises(FileNotFoundError, match="publisher"):
+        convert("publisher/model", "out", encode="awq")
+
+
+def test_inspect_ends_with_the_totals_for_each_scheme():
+    write(FLOATS)
+    convert("in", "out", encode="mxfp4")
+    totals = [line.split() for line in run("inspect out").stdout.splitlines()[-2:]]
+    assert ["mxfp4", "3", f"{3 * X.size:,}", f"{3 * X.size * 17 // 32:,}", "4.25"] in totals
+
+
+@pytest.mark.parametrize("change", [{"decode": True}, {"encode": "fp8", "lossy": True}])
+def test_one_of_two_fused_layers_cannot_change_alone(change):
+    write(FLOATS)
+    convert("in", "in", encode="compressed-tensors")
+    with pytest.raises(ValueError, match="as one layer"):
+        convert("in", "out", only=f"{UP}.*", **change)
+
+
+def test_a_model_is_written_in_c_order():
+    write(FLOATS, architectures=["OursForCausalLM"])
+    with pytest.raises(ValueError, match="only C order"):
+        convert("in", "out", layout="AB16b16a")
+    convert("in/model.safetensors", "in/model.safetensors", layout="AB16b16a")
+    convert("in", "out", encode="awq")
+    stored = safetensors.numpy.load_file(OUT)
+    np.testing.assert_array_equal(stored["model.embed_tokens.weight"], X)

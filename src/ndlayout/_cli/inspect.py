@@ -201,6 +201,22 @@ def _print(records: list[dict[str, Any]]) -> None:
         "byte": sum(r["bytes"] for r in read),
     }
     click.echo(f"{', '.join(counted(count, noun) for noun, count in counts.items())}.")
+    if any("bits_per_value" in record for record in read):
+        _print_totals(read)
+
+
+def _print_totals(records: list[dict[str, Any]]) -> None:
+    """A model has hundreds of rows, so this says where its bytes are."""
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for record in records:
+        groups.setdefault(record["dtype"], []).append(record)
+    rows = []
+    for dtype, group in groups.items():
+        values, nbytes = _elements(group), sum(record["bytes"] for record in group)
+        bits = f"{8 * nbytes / values:.3g}" if values else "-"
+        rows.append([dtype, f"{len(group):,}", f"{values:,}", f"{nbytes:,}", bits])
+    click.echo()
+    print_table(["dtype", "tensors", "elements", "bytes", "bits"], rows)
 
 
 def _print_weights(report: dict[str, Any]) -> None:

@@ -18,6 +18,7 @@ _PROJECTION = re.compile(r"(^|\.)(q|k|v|o|qkv|gate|up|down|gate_up)_proj\.weight
 _IN_BLOCK = re.compile(r"\.\d+\.")
 _EXPERT = re.compile(r"\.experts\.\d+\.\w+\.weight$")
 _EMBEDDING = re.compile(r"(embed_tokens|embeddings?|wte|wpe)\.weight$")
+TENSORS_ALONE = "write the tensors alone, to a file, with extract=True"
 UNSURE = "only the model says whether it is a linear layer; choose it with --only"
 
 
@@ -36,8 +37,8 @@ def asked(config: Settings, tensors: Mapping[str, Tensor]) -> Architecture | Non
         answer = probe.probe(*question) if "transformers" in sys.modules else _in_a_child(question)
     except Exception as error:  # a config may break the model's constructor in any way
         raise ValueError(
-            f"transformers cannot build {names[0]} from config.json: {error}. Mend that, or pass "
-            "extract=True for the tensors alone"
+            f"transformers cannot build {names[0]} from config.json: {' '.join(str(error).split())}"
+            f". Mend that, or {TENSORS_ALONE}"
         ) from None
     if answer is None:
         return None

@@ -7,7 +7,7 @@ from .. import _dtypes
 from .._files import conventions
 from .._files.conventions.convention import Architecture, Role
 from .._files.decoded import Decoded
-from .._files.errors import naming_tensor, quoted
+from .._files.errors import naming_tensor
 from .._files.tensors import Contents, Tensor
 from .._layout.errors import Shape
 from ..weights._encoded import is_symmetric, resolved
@@ -84,11 +84,6 @@ def _for_layers(
             choices[name] = _for_layer(scheme, tensor, role, by_name, is_model)
     for name in [name for name, choice in choices.items() if is_model and choice.scheme]:
         for sibling in fused_with(name, tensors):
-            if sibling not in choices and not tensors[sibling].encoded:
-                raise ValueError(
-                    f"vLLM runs {quoted(name)} and {quoted(sibling)} as one layer, so it loads "
-                    "them only if both are encoded; choose both, or neither"
-                )
             if sibling in choices and not choices[sibling].scheme:
                 choices[name] = Choice(None, "vLLM joins it with a layer that stays float")
     return _in_one_version(scheme, choices)

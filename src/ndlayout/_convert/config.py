@@ -3,23 +3,34 @@
 from pathlib import Path
 
 from .._dtypes import DType
-from .._files.configs import Configs, Settings, as_json, read_json, unquantised, with_dtype
+from .._files.configs import KEY, Configs, Settings, as_json, read_json, unquantised, with_dtype
 from .._files.folder import CONFIG, config_of, overlap, owns_config, private_config
 from .._files.journal import entry_of
 from .._files.transaction import Transaction
 from .folders import DESCRIPTIONS
 
 _LOADERS_DTYPES = "float16", "bfloat16", "float32"
+_UNPACKED_TO_BFLOAT16 = "mxfp4", "mxfp8", "nvfp4"
 
 
 def updated(config: Settings, settings: Settings | None, dtype: DType | None) -> Settings:
     """`settings` take the place of all that it says of quantisation, unless they are None."""
     config = config if settings is None else unquantised(config) | dict(settings)
-    return (
-        with_dtype(config, dtype.name)
-        if dtype is not None and dtype.name in _LOADERS_DTYPES
-        else config
-    )
+    if dtype is None or dtype.name not in _LOADERS_DTYPES:
+        return config
+    if "model_type" in config and not (config.get("dtype") or config.get("torch_dtype")):
+        config = {**config, "dtype": dtype.name}
+    return with_dtype(config, dtype.name)
+
+
+def needs_bfloat16(config: Settings) -> bool:
+    """transformers unpacks some of compressed-tensors' formats to that, whatever the model's is."""
+    settings = config.get(KEY)
+    if not isinstance(settings, dict) or settings.get("quant_method") != "compressed-tensors":
+        return False
+    groups = [settings, *(settings.get("config_groups") or {}).values()]
+    formats = (group.get("format") for group in groups if isinstance(group, dict))
+    return any(str(format).startswith(_UNPACKED_TO_BFLOAT16) for format in formats)
 
 
 def write(transaction: Transaction, path: Path, config: Settings, is_requantised: bool) -> None:
@@ -58,4 +69,4 @@ def beside_file(
 
 
 def _but_dtype(config: Settings) -> Settings:
-    return with_dtype(config, "")
+    return with_dtype({**config, "dtype": ""}, "")

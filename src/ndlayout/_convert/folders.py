@@ -43,6 +43,8 @@ def weights_in(folder: Path) -> Path:
         fix = f"add their model{sharded.EXTENSION}"
     elif f"{_PICKLED}.index.json" in names:
         fix = "have transformers save it as .safetensors first"
+    elif not files and CONFIG in names:
+        fix = "download its weights too, or name the file that has them"
     else:
         fix = "name one file, or the folder that has its config.json"
     raise ValueError(

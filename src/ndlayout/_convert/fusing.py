@@ -28,6 +28,18 @@ def fused_with(name: str, names: Collection[str]) -> list[str]:
     return [sibling for sibling in siblings if sibling in names] or [name]
 
 
+def check_all_or_none(
+    changed: Collection[str], encoded: Collection[str], names: Collection[str]
+) -> None:
+    for name in changed:
+        for sibling in fused_with(name, names):
+            if (name in encoded) != (sibling in encoded):
+                raise ValueError(
+                    f"vLLM runs {quoted(name)} and {quoted(sibling)} as one layer, so it loads "
+                    "them only if both are encoded; choose both, or neither"
+                )
+
+
 def check_alike(weights: Mapping[str, Decoded]) -> None:
     """vLLM reads all parts of a layer by the scheme of the first."""
     for name, weight in weights.items():

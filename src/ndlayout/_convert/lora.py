@@ -13,6 +13,7 @@ from .. import _dtypes, _files
 from .._dtypes import NDArray
 from .._files.configs import Settings, model_types, read_json
 from .._files.conventions.checkpoint import is_conv1d
+from .._files.conventions.convention import Architecture
 from .._files.derived import Derived, reader_of
 from .._files.encoding import Encoder
 from .._files.errors import naming_file, naming_tensor, quoted
@@ -20,7 +21,6 @@ from .._files.slabs import slab_shape
 from .._files.sources import SlabBuffer
 from .._files.tensors import Tensor
 from .._layout.slabs import Box
-from . import architecture
 from .encoding import as_stored
 from .options import Steps
 
@@ -36,6 +36,9 @@ _REFUSED = (
     *("target_parameters", "trainable_token_indices", "layer_replication", "use_qalora"),
     *("alora_invocation_tokens", "use_bdlora", "arrow_config", "kasa_config", "monteclora_config"),
     "megatron_config",
+)
+_ENDS = re.compile(
+    r"(embed_tokens|embed_in|(word_|backbone\.)embeddings|wte|shared|lm_head)\.weight$"
 )
 _CHANGE_THE_BASE = "pissa", "olora", "corda", "loftq", "lora_ga", "astra"
 
@@ -67,10 +70,18 @@ def files_of(folder: Path) -> list[Path]:
 class Adapter:
     """`targets` has the update of each tensor of the checkpoint that it changes."""
 
-    def __init__(self, folder: Path, tensors: Mapping[str, Tensor], config: Settings) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        tensors: Mapping[str, Tensor],
+        config: Settings,
+        architecture: Architecture | None,
+    ) -> None:
         config_file, weights = files_of(folder)
         self._settings, self._tensors, self._config = read_json(config_file), tensors, config
-        self._renamed: dict[str, str] | None = None
+        self._architecture = architecture
+        roles = architecture.roles.items() if architecture else ()
+        self._renamed = {role.module: name for name, role in roles if role.kind != "expert"}
         self.targets: dict[str, Update] = {}
         with naming_file(config_file):
             self._check_settings()
@@ -144,23 +155,24 @@ class Adapter:
     def _target(self, module: str, parameter: str) -> str:
         """PEFT has the names of the loaded model, which may not be the checkpoint's."""
         if (name := f"{module}.{parameter}") not in self._tensors:
-            if self._renamed is None:
-                asked = architecture.asked(self._config, self._tensors)
-                roles = asked.roles.items() if asked else ()
-                self._renamed = {r.module: n for n, r in roles if r.kind != "expert"}
             name = self._renamed.get(name.removesuffix(".weight"), "")
         if not name:
             raise ValueError(
                 f"the checkpoint has no such {parameter}. It may be tied to another, or be for "
                 "another model, or have another name there, which takes the `transformers` extra"
             )
-        is_input = parameter == "weight" and re.search(r"(embed_tokens|wte|shared)\.weight$", name)
-        has_head = any(other.endswith("lm_head.weight") for other in self._tensors)
-        if is_input and not has_head and self._config.get("tie_word_embeddings", True):
+        if parameter == "weight" and self._is_tied(name):
             raise ValueError(
-                "the output layer is tied to it, and would change too; merge it with PEFT"
+                "another layer is tied to it, and would change too; merge it with PEFT"
             )
         return name
+
+    def _is_tied(self, name: str) -> bool:
+        if self._architecture:
+            return self._architecture.roles[name].module in self._architecture.tied
+        has_head = any(other.endswith("lm_head.weight") for other in self._tensors)
+        is_end = _ENDS.search(name) is not None
+        return is_end and bool(self._config.get("tie_word_embeddings", not has_head))
 
     def _set(self, name: str, update: Update) -> None:
         shape, (replacement, left, right, magnitudes, transposed) = (

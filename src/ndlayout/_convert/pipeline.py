@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
 
-from .. import _files
+from .. import _dtypes, _files
 from .._dtypes import DType
 from .._files import folder, gguf, npy, npz, raw, safetensors, sharded
 from .._files.configs import Configs, Settings, unquantised
@@ -30,6 +30,8 @@ from .report import Change, Conversion
 def run(options: Options, request: Callable[[Path], Request], steps: Steps) -> Conversion:
     """`request` is told the folder that is written to."""
     destination = options.destination
+    if not destination.is_dir() and not _files.is_writable_format(destination):
+        options.source.stat()  # or a missing folder would be blamed on OUT's extension
     to_folder = options.source.is_dir() and not _files.is_writable_format(destination)
     if not to_folder and destination.is_dir():
         raise ValueError(
@@ -76,6 +78,15 @@ class _Conversion:
         options = self.options
         if not self.to_folder:
             _check_not_a_shard(options.destination)
+        elif (
+            options.layout
+            and options.layout != "C"
+            and "architectures" in Configs(self.source).model
+        ):
+            raise ValueError(
+                f"a model's loaders take only C order, not {quoted(options.layout)}; name a "
+                ".safetensors or .safetensors.index.json file as OUT, for the tensors alone"
+            )
         whole = self.stack.enter_context(self._opened())
         names = chosen_weights(whole, options.only, options.skip)
         self.transaction.depends_on(sharded.files_of(self.source))
@@ -209,13 +220,11 @@ class _Conversion:
                 lossy=options.lossy,
                 transaction=self.transaction,
             )
-        # A cast of only some tensors leaves the model's dtype open.
-        dtype = None if options.only or options.skip else options.dtype
         if self.to_folder:
-            self._write_side_files(destination, dtype)
+            self._write_side_files(destination)
         elif self.is_for_loaders and (options.encode or options.decode):
             path = config.beside_file(
-                self.transaction, self.source, destination, self.settings, dtype
+                self.transaction, self.source, destination, self.settings, self._model_dtype()
             )
             if path and path.name == folder.CONFIG:
                 self.remarks.append(f"Wrote {path}.")
@@ -224,11 +233,25 @@ class _Conversion:
                 self.remarks.append(f"Wrote {path}: {note}.")
         return destination
 
-    def _write_side_files(self, destination: Path, dtype: DType | None) -> None:
+    def _model_dtype(self) -> DType | None:
+        """What the config is to say. A cast of only some tensors leaves that open."""
+        options, model = self.options, Configs(self.source).model
+        dtype = None if options.only or options.skip else options.dtype
+        is_changed = dtype is not None or self.settings is not None
+        new = config.updated(model, self.settings, dtype)
+        if not (is_changed and "architectures" in model and config.needs_bfloat16(new)):
+            return dtype
+        if (new.get("dtype") or new.get("torch_dtype")) != "bfloat16":
+            self.remarks.append(
+                "The config's dtype is bfloat16, since transformers runs this scheme in no other."
+            )
+        return _dtypes.resolve("bfloat16")
+
+    def _write_side_files(self, destination: Path) -> None:
         old, is_requantised = Configs(self.source), self.settings is not None
         rewritten = [folder.private_config(self.source).name]
         if (
-            (new := config.updated(old.model, self.settings, dtype)) != old.model
+            (new := config.updated(old.model, self.settings, self._model_dtype())) != old.model
             or is_requantised
             or old.path.name != folder.CONFIG
         ):

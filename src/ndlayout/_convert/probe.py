@@ -14,7 +14,9 @@ from collections.abc import Iterator
 from contextlib import redirect_stdout, suppress
 from typing import Any
 
-_READS_WEIGHT = re.compile(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device)|, torch\.Tensor)")
+# Each gives the path to a layer. An input that is cast to the dtype of packed codes is destroyed.
+_READS_WEIGHT = re.compile(r"([\w.]+)\.weight\b(?!\.(?:dtype|device)|, torch\.Tensor)")
+_CASTS_TO_WEIGHT = re.compile(r"\.to\((?:dtype=)?([\w.]+)\.weight\.dtype\)")
 
 
 def probe(config: dict[str, Any], names: list[str]) -> dict[str, Any] | None:
@@ -24,9 +26,21 @@ def probe(config: dict[str, Any], names: list[str]) -> dict[str, Any] | None:
         model_class: Any = getattr(transformers, str(config["architectures"][0]), None)
         if transformers.PreTrainedModel not in getattr(model_class, "__mro__", ()):
             return None
+        config_class = model_class.config_class
+        settings = config_class._decode_special_floats(config)  # which also copies it
         with torch.device("meta"), torch.random.fork_rng(devices=[]):
-            model = model_class(model_class.config_class.from_dict(json.loads(json.dumps(config))))
+            model = model_class(config_class.from_dict(settings))
             return _Probe(torch, transformers, model).answer(names)
+
+
+class _Watched(dict[str, Any]):
+    """A layer's parameters. It notes when something looks for the weight."""
+
+    was_asked = False
+
+    def __contains__(self, name: object) -> bool:
+        self.was_asked |= name == "weight"
+        return super().__contains__(name)
 
 
 class _Probe:
@@ -38,7 +52,14 @@ class _Probe:
         self.converts = importlib.import_module(
             f"{quantizers}.quantizers_utils"
         ).should_convert_module
-        self.outputs = importlib.import_module(f"{quantizers}.base").get_keys_to_not_convert(model)
+        self.quantizers = importlib.import_module(f"{quantizers}.base")
+        self.outputs = self.quantizers.get_keys_to_not_convert(model)
+        self.tied = {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
+        self.loading = importlib.import_module("transformers.core_model_loading")
+        mapping = importlib.import_module("transformers.conversion_mapping")
+        rules = mapping.get_model_conversion_mapping(model)
+        self.renamings = [rule for rule in rules if isinstance(rule, self.loading.WeightRenaming)]
+        self.converters = [rule for rule in rules if isinstance(rule, self.loading.WeightConverter)]
         layers = torch.nn.Linear, self.conv1d
         self.linears = {name: m for name, m in self.modules.items() if isinstance(m, layers)}
 
@@ -55,20 +76,18 @@ class _Probe:
             "linears": list(self.linears),
             "takes_tokens": self.model.main_input_name == "input_ids",
             "activation_scales": self._activation_scales(parameters),
-            "unstacking_methods": self._unstacking_methods(),
             "unexpected": [name for name, (place, _) in parameters.items() if place not in state],
+            "tied": sorted(parameter.removesuffix(".weight") for parameter in self.tied),
+            "unloadable": self._unloadable(),
         }
 
     def _parameters(self, names: list[str]) -> Iterator[tuple[str, tuple[str, bool]]]:
         """What each tensor is loaded into, and whether it is merged or split on the way."""
-        loading = importlib.import_module("transformers.core_model_loading")
-        mapping = importlib.import_module("transformers.conversion_mapping")
-        rules, state = mapping.get_model_conversion_mapping(self.model), self.model.state_dict()
-        renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
-        converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
-        prefix = self.model.base_model_prefix
-        for name in sorted(names, key=loading.dot_natural_key):
-            parameter, rule = loading.rename_source_key(name, renamings, converters, prefix, state)
+        prefix, state = self.model.base_model_prefix, self.model.state_dict()
+        for name in sorted(names, key=self.loading.dot_natural_key):
+            parameter, rule = self.loading.rename_source_key(
+                name, self.renamings, self.converters, prefix, state
+            )
             yield name, (parameter, rule is not None) if parameter in state else (name, False)
 
     def _kind(self, parameter: str, is_merged: bool) -> str:
@@ -89,32 +108,64 @@ class _Probe:
 
     def _floats(self) -> dict[str, str]:
         """Why a linear layer must stay float in any scheme."""
-        tied = {*self.model.all_tied_weights_keys, *self.model.all_tied_weights_keys.values()}
         precise = [
             pattern
             for model in self.modules.values()
             for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict")
             for pattern in getattr(model, attribute, None) or ()
         ]
-        sources = {kind: _source_of_methods(kind) for kind in set(map(type, self.modules.values()))}
-        reasons = {}
-        for name in self.linears:
-            parent, _, attribute = name.rpartition(".")
-            owner = self.modules[parent]
-            if f"{name}.weight" in tied:
+        read, reasons = self._read_directly(), {}
+        for name, layer in self.linears.items():
+            if f"{name}.weight" in self.tied:
                 reasons[name] = "it is tied to another weight"
             elif not self.converts(name, precise):
                 reasons[name] = "the model keeps it in float32"
-            elif hasattr(owner, "experts"):
+            elif hasattr(self.modules[name.rpartition(".")[0]], "experts"):
                 reasons[name] = "a router"
-            elif attribute in _READS_WEIGHT.findall(sources[type(owner)]):
+            elif name in read:
                 reasons[name] = "the model reads its .weight directly"
+            elif type(layer) not in (self.torch.nn.Linear, self.conv1d):
+                reasons[name] = f"it is a {type(layer).__name__}, which has code of its own"
+        return reasons
+
+    def _read_directly(self) -> set[str]:
+        """As `self.mlp.down.weight`, or through a variable, as `block.mlp.down.weight`."""
+        paths = {}
+        for kind in set(map(type, self.modules.values())):
+            source = _source_of_methods(kind)
+            paths[kind] = {*_READS_WEIGHT.findall(source), *_CASTS_TO_WEIGHT.findall(source)}
+        read = set()
+        for name, module in self.modules.items():
+            prefix = f"{name}." if name else ""
+            for start, _, rest in (path.partition(".") for path in paths[type(module)]):
+                if start == "self":
+                    read.add(prefix + rest)
+                elif rest:
+                    inner = (layer for layer in self.linears if layer.startswith(prefix))
+                    read.update(layer for layer in inner if layer.endswith(f".{rest}"))
+        return read
+
+    def _unloadable(self) -> dict[str, str]:
+        """By `quant_method`, why its loader fails on this model, whichever layers are encoded."""
+        classes = {type(module).__name__ for module in self.modules.values()}
+        reasons = {
+            method.value: "its loader needs each of this model's experts as layers of its own"
+            for name, patch in self.quantizers.MODULES_TO_PATCH_FOR_QUANTIZATION.items()
+            if name in classes
+            for method in patch["quantization_methods"]
+        }
+        for rule in self.converters:
+            source = rule._original_source_patterns[0]
+            if source.endswith(".weight") and len(rule.target_patterns) > 1:
+                reasons["compressed-tensors"] = f"its loader fails on the rule that splits {source}"
         return reasons
 
     def _initialised(self) -> dict[str, str]:
         """Loading initialises every module, and fails where that needs a `.weight`."""
         names = {module: name for name, module in self.linears.items()}
         weights = {module: module._parameters.pop("weight") for module in names}
+        for module in names:
+            vars(module)["_parameters"] = _Watched(module._parameters)
         reasons = {}
         for model, module in self._with_models(self.model, self.model):
             returned: list[Any] = []
@@ -135,15 +186,13 @@ class _Probe:
                     break
             for layer in returned:
                 del layer._parameters["weight"]
+            for layer in filter(names.__contains__, module.modules()):
+                if layer._parameters.was_asked and layer is not module:
+                    reasons.setdefault(names[layer], "if present")
+                layer._parameters.was_asked = False
         for module, weight in weights.items():
             module._parameters["weight"] = weight
         return reasons
-
-    def _unstacking_methods(self) -> list[str]:
-        base = importlib.import_module("transformers.quantizers.base")
-        kinds = {type(module).__name__ for module in self.modules.values()}
-        patches = (p for kind, p in base.MODULES_TO_PATCH_FOR_QUANTIZATION.items() if kind in kinds)
-        return [method.value for patch in patches for method in patch["quantization_methods"]]
 
     def _with_models(self, model: Any, module: Any) -> Iterator[tuple[Any, Any]]:
         """Each module with the innermost model around it."""

@@ -8,16 +8,17 @@ from functools import cached_property
 import numpy as np
 
 from .._files import conventions
-from .._files.configs import Settings
+from .._files.configs import KEY, Settings
 from .._files.conventions import comfyui
-from .._files.conventions.convention import Architecture, Writer
+from .._files.conventions.convention import Architecture, Role, Writer
 from .._files.decoded import Decoded
 from .._files.encoding import Encoder
 from .._files.errors import quoted
 from .._files.tensors import Contents, Tensor
+from .._layout import Layout
 from .._text import counted
 from ..weights._schemes import parse
-from . import architecture, choosing, encoding, fusing, lora, stacking
+from . import architecture, choosing, encoding, fusing, lora
 from .choosing import Choice
 from .options import Options, Steps
 
@@ -37,13 +38,21 @@ class Quantiser:
         self.settings: Settings | None = None
 
     @cached_property
+    def _weights(self) -> dict[str, Tensor]:
+        return {n: t for n, t in self.contents.tensors.items() if n not in self.contents.extras}
+
+    @cached_property
+    def _asked(self) -> Architecture | None:
+        return architecture.asked(self.config, self._weights)
+
+    @cached_property
     def architecture(self) -> Architecture:
-        tensors = {n: t for n, t in self.contents.tensors.items() if n not in self.contents.extras}
-        if asked := architecture.asked(self.config, tensors):
-            return asked
+        if self._asked:
+            return self._asked
         if self.options.encode and not self.by_name:
             architecture.check_is_certain(self.config)
-        return architecture.assumed(self.config, tensors, set(self.names if self.by_name else ()))
+        named = set(self.names if self.by_name else ())
+        return architecture.assumed(self.config, self._weights, named)
 
     def run(self, encoder: Encoder, steps: Steps) -> Contents:
         options = self.options
@@ -52,7 +61,7 @@ class Quantiser:
         if options.encode:
             choices = self._chosen(options.encode)
         elif options.decode:
-            choices = {name: Choice(None) for name in self.names if self.tensors[name].encoded}
+            choices = {name: Choice(None) for name in self.names if self._weights[name].encoded}
             if not choices:
                 raise ValueError(
                     f"{str(options.source)!r} has no quantised weights; drop decode=True"
@@ -60,6 +69,12 @@ class Quantiser:
         else:
             choices = {}
         self._apply(choices, encoder, steps)
+        if options.encode and self.config:  # loaders know no other layout
+            self.tensors |= {
+                name: replace(tensor, layout=Layout("C", tensor.layout.shape))
+                for name, tensor in self.tensors.items()
+                if not (tensor.encoded or tensor.opaque)
+            }
         if options.encode:
             sizes = [(t.encoded, t.layout.size) for t in self.tensors.values()]
             share = sum(size for encoded, size in sizes if encoded) / sum(size for _, size in sizes)
@@ -71,7 +86,7 @@ class Quantiser:
 
     def _merge(self, encoder: Encoder, steps: Steps) -> None:
         assert self.options.merge_lora
-        adapter = lora.Adapter(self.options.merge_lora, self.tensors, self.config)
+        adapter = lora.Adapter(self.options.merge_lora, self.tensors, self.config, self._asked)
         if left := adapter.targets.keys() - set(self.names):
             raise ValueError(
                 f"the adapter changes {quoted(min(left))}, which is not chosen; choose it too"
@@ -90,12 +105,14 @@ class Quantiser:
         self.notes |= dict.fromkeys(merged.tensors, "merged")
 
     def _chosen(self, scheme: str) -> dict[str, Choice]:
+        is_ggml = parse(scheme)[0].startswith("gguf:")
         if self.config and not conventions.writer_of(scheme):
+            fix = "start from llama.cpp's GGUF of it" if is_ggml else "choose another scheme"
             raise ValueError(
-                f"no loader of a model with a config.json reads {parse(scheme)[0]}; choose another "
-                "scheme, or pass extract=True for the tensors alone"
+                f"no loader of a model with a config.json reads {parse(scheme)[0]}; {fix}, or "
+                f"{architecture.TENSORS_ALONE}"
             )
-        if parse(scheme)[0].startswith("gguf:"):
+        if is_ggml:
             contents = replace(self.contents, tensors=self.tensors)
             choices = choosing.for_ggml(parse(scheme)[0], contents, self.names, self.by_name)
         else:
@@ -105,18 +122,28 @@ class Quantiser:
         if not any(choice.scheme for choice in choices.values()):
             name = max(choices, key=self._importance, default="")
             reason = choices[name].note if name else "there is none"
-            raise ValueError(f"{parse(scheme)[0]} fits no tensor, such as {quoted(name)}: {reason}")
+            raise ValueError(
+                f"{parse(scheme)[0]} fits no tensor, such as {quoted(name)}: {reason}{self._hint()}"
+            )
         return choices
 
-    def _importance(self, name: str) -> tuple[bool, int]:
+    def _importance(self, name: str) -> tuple[bool, bool, int]:
         """Of the reason why a tensor stays."""
-        role = vars(self).get("architecture") and self.architecture.roles[name]
-        return bool(role and role.kind in ("linear", "conv1d") and not role.stays), self.tensors[
-            name
-        ].layout.size
+        role = self.architecture.roles[name] if self.config else Role("other", name)
+        could_fit = role.kind in ("linear", "conv1d") and not role.stays
+        return could_fit, role.is_in_block, self.tensors[name].layout.size
+
+    def _hint(self) -> str:
+        """Of all loaders, bitsandbytes' asks the least of a layer."""
+        if not self.config or "bitsandbytes" in self.architecture.unloadable:
+            return ""
+        choices = choosing.for_layers(
+            "bnb:nf4", self.tensors, self.names, self.architecture, self.by_name, True
+        )
+        return "; bnb:nf4 fits this model" if any(c.scheme for c in choices.values()) else ""
 
     def _apply(self, choices: dict[str, Choice], encoder: Encoder, steps: Steps) -> None:
-        changes = {name: c for name, c in choices.items() if self._changes(self.tensors[name], c)}
+        changes = {name: c for name, c in choices.items() if self._changes(name, c)}
         for name, (scheme, note, _) in choices.items():
             if name not in changes:
                 self.notes.setdefault(name, f"kept: {'already in that scheme' if scheme else note}")
@@ -135,6 +162,8 @@ class Quantiser:
         }
         work = {name: choice for name, choice in (staying | changes).items() if choice.scheme}
         writer = self._writer(work)
+        if self.config and not any(str(c.scheme).startswith("mlx") for c in work.values()):
+            fusing.check_all_or_none(changes, work, self.tensors)
         lossy, for_loaders = self.options.lossy, bool(self.config)
         results = encoding.encoded(
             self.tensors, work, encoder, lossy, self.options.dtype, for_loaders
@@ -153,9 +182,11 @@ class Quantiser:
         self._replace_extras(work)
         self._drop_idle_biases()
 
-    def _changes(self, tensor: Tensor, choice: Choice) -> bool:
+    def _changes(self, name: str, choice: Choice) -> bool:
+        """From what the input's config says, which a merge may already have outdated."""
+        tensor = self.tensors[name]
         if not tensor.weight or not choice.scheme:
-            return tensor.encoded or choice.scheme is not None
+            return self._weights[name].encoded or choice.scheme is not None
         return not choosing.is_already(tensor.weight, choice.scheme)
 
     def _writer(self, work: Mapping[str, Choice]) -> Writer | None:
@@ -167,7 +198,7 @@ class Quantiser:
         if schemes and (self.config or is_comfyuis):
             raise ValueError(
                 f"no config would tell a loader of {' with '.join(schemes)}; convert all of the "
-                "quantised weights alike, or pass extract=True for the tensors alone"
+                f"quantised weights alike, or {architecture.TENSORS_ALONE}"
             )
         return None
 
@@ -184,7 +215,12 @@ class Quantiser:
             settings = writer.describe(weights, self.architecture)
             if self.config and not any(w.scheme.startswith("mlx") for w in weights.values()):
                 fusing.check_alike(weights)
-                stacking.check_stays_stacked(settings, self.architecture)
+            method = settings[KEY].get("quant_method")
+            if reason := self.architecture.unloadable.get(method):
+                raise ValueError(
+                    f"transformers cannot load this model as {method}: {reason}; choose another "
+                    "tool's scheme"
+                )
             return settings
         except ValueError:
             if self.config:

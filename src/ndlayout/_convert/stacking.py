@@ -3,8 +3,7 @@
 import re
 from dataclasses import replace
 
-from .._files.configs import KEY, Settings, model_types
-from .._files.conventions.convention import Architecture
+from .._files.configs import Settings, model_types
 from .._files.derived import Derived, Stacked
 from .._files.errors import quoted
 from .._files.tensors import Contents, Tensor
@@ -12,14 +11,6 @@ from .._layout import Layout
 
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(?:gate|up|down)_proj\.weight")
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
-
-
-def check_stays_stacked(settings: Settings, architecture: Architecture) -> None:
-    if (method := settings[KEY]["quant_method"]) in architecture.unstacking_methods:
-        raise ValueError(
-            f"transformers' loader of {method} needs each of this model's experts as layers of its "
-            "own, which ndlayout does not write; choose another scheme, such as gptq"
-        )
 
 
 def with_stacked_experts(contents: Contents, config: Settings) -> Contents:

@@ -155,7 +155,7 @@ def _objection(role: Role, shape: Shape, scheme: str) -> str:
     family, codec = split(scheme)[0], parse(scheme)[1]
     if reason := unless_replaced(role, "linear", "head", "expert"):
         return reason
-    if role.initialised and "pack" in _FORMATS[family]:
+    if role.initialised in ("by class", "by parent") and "pack" in _FORMATS[family]:
         return "transformers reads its .weight while loading, which this scheme does not have"
     if shape[1] % max(group := getattr(codec, "group", 1), 1):
         return f"loaders need whole groups of {group}, but it has {shape[1]} columns"

@@ -20,7 +20,8 @@ class Role(NamedTuple):
     kind: Kind
     module: str  # as the loader names it, which may not be as the checkpoint does
     stays: str = ""  # why it must stay float in any scheme
-    initialised: Literal["", "by class", "by parent"] = ""  # loading then asks for `.weight`
+    # Loading then asks for `.weight`; in the last case, it can do without.
+    initialised: Literal["", "by class", "by parent", "if present"] = ""
     is_in_block: bool = True  # whether it is in a numbered block, if the model has any
 
 
@@ -30,7 +31,8 @@ class Architecture(NamedTuple):
     takes_tokens: bool = True
     activation_scales: Mapping[str, int] = {}  # the vectors that AWQ's loader expects, by name
     unexpected: Sequence[str] = ()  # the tensors that the model has no place for
-    unstacking_methods: Sequence[str] = ()  # whose loaders take its stacked experts apart
+    tied: Sequence[str] = ()  # the modules that share a weight with another
+    unloadable: Mapping[str, str] = {}  # by `quant_method`, why it fails on this model
 
     def spellings(self, tensor: str) -> list[str]:
         """transformers matches its own names of modules, and vLLM the checkpoint's."""

@@ -193,7 +193,8 @@ def _objection(role: Role, shape: Shape, scheme: str) -> str:
     is_gptq = scheme.startswith("gptq")
     if reason := unless_replaced(role, "linear", "conv1d" if is_gptq else "linear"):
         return reason
-    if role.initialised == "by parent":
+    # GPTQ's layers have a stand-in for their weight.
+    if role.initialised == "by parent" or (is_gptq and role.initialised == "if present"):
         return "transformers reads its .weight while loading, which this scheme does not have"
     if is_gptq and not role.is_in_block:
         return "GPTQ's loader only looks in the numbered blocks"
