@@ -3,12 +3,15 @@
 Times `ndlayout convert` on a file of several GiB beside `cp`, and watches its memory. Each is a
 process of its own, start-up included. The folder needs room for two such files.
 
-Also times saving and loading many small tensors beside the safetensors library (--match small).
+Also times saving and loading many small tensors beside the safetensors library (--match small),
+and converts a sharded Llama with its config (--match model). The probe's process is not counted.
 """
 
 import argparse
 import json
+import math
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -50,6 +53,7 @@ CASES = [
     Case("one matrix, transposed", "--to F", (-1, WIDTH)),
     Case("one int8 matrix, transposed", "--to F", (-1, 2 * WIDTH), "i1"),
 ]
+MODEL_STEPS = "--encode compressed-tensors", "--encode gptq", "--decode --dtype f16"
 
 
 def make_input(path, case, nbytes):
@@ -115,6 +119,41 @@ def markdown(results, gib):
     return report.table(rows, ["NumPy"])
 
 
+def make_model(folder, nbytes):
+    """A Llama of about that size, in shards of 1 GB."""
+    width, inner, vocabulary = 2048, 8192, 32000
+    pool = np.random.default_rng(0).standard_normal(width * vocabulary, np.float32).astype("f2")
+    shapes = {f"self_attn.{part}_proj": (width, width) for part in "qkvo"}
+    shapes |= {f"mlp.{part}_proj": (inner, width) for part in ("gate", "up")}
+    shapes |= {"mlp.down_proj": (width, inner)}
+    shapes |= dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (width,))
+    blocks = max(round(nbytes / (2 * sum(map(math.prod, shapes.values())))), 1)
+    shapes = {f"model.layers.{n}.{name}": s for n in range(blocks) for name, s in shapes.items()}
+    shapes |= dict.fromkeys(["model.embed_tokens", "lm_head"], (vocabulary, width))
+    shapes |= {"model.norm": (width,)}
+    tensors = {f"{name}.weight": pool[: math.prod(s)].reshape(s) for name, s in shapes.items()}
+    folder.mkdir()
+    nl.save(folder / "model.safetensors.index.json", tensors, shard_size=10**9)
+    config = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "dtype": "float16"}
+    config |= {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": blocks}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def whole_model(folder, nbytes, gib):
+    """Each step converts what the one before it wrote."""
+    rows = [[f"A model of {gib:g} GiB", "Seconds", "Heap: MB", "RSS: MB"], ["---", *["--:"] * 3]]
+    make_model(source := folder / "float", nbytes)
+    for step, options in enumerate(MODEL_STEPS):
+        output = folder / f"step{step}"
+        command = [sys.executable, "-m", "ndlayout", "convert", source, output, *options.split()]
+        seconds, heap, resident = watched(command)
+        rows.append([f"`{options}`", f"{seconds:.1f}", f"{heap:.0f}", f"{resident:.0f}"])
+        shutil.rmtree(source)
+        source = output
+    shutil.rmtree(source)
+    return report.table(rows, ["NumPy"])
+
+
 def small_tensors(folder, rounds, count=100_000):
     """The two take turns, and each keeps its best time. Both load the library's file."""
     rng, ours, theirs = np.random.default_rng(0), folder / "a.safetensors", folder / "b.safetensors"
@@ -159,6 +198,8 @@ def main():
             if re.search(options.match, case.name)
         }
         tables = {"files": markdown(results, options.gib)} if results else {}
+        if re.search(options.match, "whole model"):
+            tables["whole_model"] = whole_model(Path(folder), nbytes, options.gib)
         if re.search(options.match, "small tensors"):
             tables["small_tensors"] = small_tensors(Path(folder), options.rounds)
     for name, text in tables.items():

@@ -204,6 +204,35 @@ ARCHITECTURES = {
     ),
     "siglip": Architecture("SiglipModel", {"text_config": TEXT, "vision_config": VISION}, captions),
 }
+# Each of these trips a loader in a way of its own.
+ODD_ARCHITECTURES = {
+    "llama4": Architecture(
+        "Llama4ForCausalLM", EXPERTS | {"num_local_experts": 4, "intermediate_size_mlp": 256}
+    ),
+    "falcon": Architecture("FalconForCausalLM", TEXT),
+    "dinov2": Architecture("Dinov2ForImageClassification", VISION | {"num_labels": 10}, pixels),
+    "rwkv": Architecture("RwkvForCausalLM", ARCHITECTURES["mamba"].config),
+    "mamba2": Architecture(
+        "Mamba2ForCausalLM",
+        ARCHITECTURES["mamba"].config
+        | {"num_heads": 8, "head_dim": 32, "n_groups": 1, "state_size": 16, "chunk_size": 8},
+    ),
+    "switch": Architecture(
+        "SwitchTransformersForConditionalGeneration",
+        ARCHITECTURES["t5"].config | {"num_decoder_layers": 2, "num_experts": 2},
+        translation,
+    ),
+    "llava": Architecture(
+        "LlavaForConditionalGeneration",
+        {
+            "text_config": DECODER | {"model_type": "llama"},
+            "vision_config": VISION | {"model_type": "clip_vision_model", "patch_size": 16},
+            "image_token_index": IMAGE_TOKEN,
+        },
+        tokens_and_image,
+    ),
+}
+EVERY_ARCHITECTURE = ARCHITECTURES | ODD_ARCHITECTURES
 
 
 @contextlib.contextmanager
@@ -216,7 +245,7 @@ def seeded():
 
 @seeded()
 def build(name, dtype=torch.bfloat16):
-    architecture = ARCHITECTURES[name]
+    architecture = EVERY_ARCHITECTURE[name]
     model_class = getattr(transformers, architecture.model_class)
     model = model_class(model_class.config_class(**copy.deepcopy(architecture.config)))
     for parameter in model.parameters():
@@ -256,11 +285,12 @@ def load(folder, dtype=torch.float32, **options):
 
 @seeded()
 @torch.no_grad()
+@torch.compiler.set_stance("force_eager")  # or gptqmodel compiles each layer
 def logits(name, model):
     """For the architecture's sample inputs, as a float32 ndarray."""
     inputs = {
         key: value.to(model.dtype) if value.is_floating_point() else value
-        for key, value in ARCHITECTURES[name].inputs().items()
+        for key, value in EVERY_ARCHITECTURE[name].inputs().items()
     }
     output = model(**inputs)
     return output["logits" if "logits" in output else "logits_per_image"].float().numpy()

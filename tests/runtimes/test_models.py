@@ -85,10 +85,16 @@ def types_of(path):
 
 def test_the_command_writes_what_llama_quantize_does(f16):
     run(f"convert {f16} ours.gguf --encode gguf:Q4_0")
-    llama("llama-quantize", "--pure", f16, "theirs.gguf", "Q4_0")
+    llama("llama-quantize", f16, "theirs.gguf", "Q4_0")
     run("compare ours.gguf theirs.gguf --atol 0 --rtol 0")
     assert types_of("ours.gguf") == types_of("theirs.gguf") != []
     assert perplexity("ours.gguf", f16, 1) == perplexity("theirs.gguf", f16, 1) < 40
+
+
+def test_rows_that_do_not_fit_a_type_fall_back_as_in_llama_quantize(f16):
+    run(f"convert {f16} ours.gguf --encode gguf:Q4_K")
+    assert dict(types_of("ours.gguf")) == {"f32": "61", "q4_K": "30", "q5_0": "180", "q8_0": "1"}
+    assert perplexity("ours.gguf", f16, 1) < 1.2 * perplexity(f16, f16, 1)
 
 
 @pytest.mark.parametrize("mixture", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ4_XS"])
@@ -130,12 +136,10 @@ def logits(folder, tokens, dtype):
         "bnb:nf4",
     ],
 )
-def test_transformers_computes_with_the_values_that_we_decode(model, tmp_path, scheme):
-    for folder in "encoded", "decoded":
-        (tmp_path / folder).mkdir()
-    run(f"convert {model}/model.safetensors encoded/model.safetensors --encode {scheme}")
+def test_transformers_computes_with_the_values_that_we_decode(model, scheme):
+    run(f"convert {model} encoded --encode {scheme}")
     dtype = "bfloat16" if re.search("fp4|nf4", scheme) else "float32"  # what it unpacks them to
-    run(f"convert encoded/model.safetensors decoded/model.safetensors --decode --dtype {dtype}")
+    run(f"convert encoded decoded --decode --dtype {dtype}")
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(model / "tokenizer.json"))
     tokens = torch.tensor([tokenizer.encode(TEXT[:200])])
-    np.testing.assert_array_equal(*(logits(own, tokens, dtype) for own in ("encoded", "decoded")))
+    np.testing.assert_array_equal(*(logits(side, tokens, dtype) for side in ("encoded", "decoded")))
