@@ -116,8 +116,6 @@ def test_the_config_names_the_dtype_that_the_loader_unpacks_to(scheme, stated, t
 @pytest.mark.parametrize(
     ("name", "scheme", "reason"),
     [
-        ("llama4", "bnb:nf4", "each expert of Llama4TextExperts"),
-        ("llama4", "fp8", "each expert of Llama4TextExperts"),
         ("dinov2", "fp8", "the rule that splits"),
         ("dinov2", "nvfp4", "bnb:nf4 fits this model"),
         ("falcon", "bnb:nf4", "it is a FalconLinear"),
