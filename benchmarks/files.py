@@ -141,13 +141,13 @@ def make_model(folder, nbytes):
 
 def whole_model(folder, nbytes, gib):
     """Each step converts what the one before it wrote."""
-    rows = [[f"A model of {gib:g} GiB", "Seconds", "Heap: MB", "RSS: MB"], ["---", *["--:"] * 3]]
+    rows = [[f"A model of {gib:g} GiB", "Heap: MB", "RSS: MB"], ["---", "--:", "--:"]]
     make_model(source := folder / "float", nbytes)
     for step, options in enumerate(MODEL_STEPS):
         output = folder / f"step{step}"
         command = [sys.executable, "-m", "ndlayout", "convert", source, output, *options.split()]
-        seconds, heap, resident = watched(command)
-        rows.append([f"`{options}`", f"{seconds:.1f}", f"{heap:.0f}", f"{resident:.0f}"])
+        _, heap, resident = watched(command)
+        rows.append([f"`{options}`", f"{heap:.0f}", f"{resident:.0f}"])
         shutil.rmtree(source)
         source = output
     shutil.rmtree(source)
