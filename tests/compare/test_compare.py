@@ -327,3 +327,8 @@ def test_a_pickled_report_of_rows_opens():
     assert (report.rows[1].worst_channel.position, report.rows[0].weights[0].bits) == (3, 8.5)
     assert "channel 3 is 2 times" in repr(report)
     assert pickle.loads(pickle.dumps(report)) == report
+
+
+def test_a_path_is_refused_with_the_way_to_read_it():
+    with pytest.raises(TypeError, match=r"nl.load\('b.npy'\)"):
+        nl.compare(np.ones(3), "b.npy")

@@ -80,6 +80,10 @@ def compare(
     >>> compare(result, golden).where
     ('axis 1: only channels 80-84 of 85',)
     """
+    for side in a, b:
+        if isinstance(side, str | os.PathLike):
+            path = os.fspath(side)
+            raise TypeError(f"compare: it takes arrays or dicts of them; pass nl.load({path!r})")
     if isinstance(a, Mapping) != isinstance(b, Mapping):
         raise TypeError(
             f"compare: cannot compare a {type(a).__name__} with a {type(b).__name__}; "
