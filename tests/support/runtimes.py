@@ -28,7 +28,7 @@ def llama(program, *arguments):
 
 @functools.cache
 def _ggml():
-    return ctypes.CDLL(LLAMA / "lib" / "libggml-base.so")
+    return ctypes.CDLL(os.environ.get("GGML_LIBRARY") or LLAMA / "lib" / "libggml-base.so")
 
 
 def _pointers(*arrays):
