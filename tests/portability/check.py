@@ -1,7 +1,7 @@
 """Builds the sdist and one wheel, and tries both on each Python named. It downloads packages.
 
 The first Python also gets the oldest dependencies that the metadata admits, and runs the tests
-that need no heavy peer. Zig compiles the C core for other systems.
+of the core. Zig compiles the C core for other systems.
 """
 
 import os
@@ -14,10 +14,8 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-LIGHT_PEERS = ["pytest", "einops", "huggingface_hub", "ncnn", "pillow", "psutil", "safetensors"]
-LIGHT_TESTS = ["array", "interop/test_buffer.py", "interop/test_pickling.py", "test_nd4j.py"]
-LIGHT_TESTS += ["files", "cli", "layout", "engine", "compute"]
-NEEDS_ONNX = "tests/compute/test_quantization.py"
+CORE_TESTS = ["array", "interop/test_buffer.py", "interop/test_pickling.py", "test_nd4j.py"]
+CORE_TESTS += ["files", "cli", "layout", "engine", "compute"]
 OTHER_SYSTEMS = {  # Zig's name for each, and pip's
     "x86_64-linux-musl": "musllinux_1_2_x86_64",
     "aarch64-linux-musl": "musllinux_1_2_aarch64",
@@ -74,10 +72,10 @@ def main(pythons, work):
 
     project = tomllib.loads((source / "pyproject.toml").read_text())["project"]
     oldest = [requirement.replace(">=", "==") for requirement in project["dependencies"]]
-    python = environment(pythons[0], work / "oldest", wheel, *LIGHT_PEERS, *oldest)
+    python = environment(pythons[0], work / "oldest", f"{wheel}[test-wheel]", *oldest)
     smoke_test(python, " ".join(oldest))
-    tests = [*(f"tests/{name}" for name in LIGHT_TESTS), f"--ignore={NEEDS_ONNX}"]
-    run(python, "-m", "pytest", "-q", "-m", "not network", *tests, cwd=source)
+    tests = [f"tests/{name}" for name in CORE_TESTS]
+    run(python, "-m", "pytest", "-q", "-n", "auto", "-m", "not network", *tests, cwd=source)
 
 
 if __name__ == "__main__":
