@@ -139,6 +139,38 @@ def test_weights_and_frames_of_one_shape_are_told_apart():
         assert [function(operand).tolist() for operand in operands * 2] == expected * 2
 
 
+def test_a_weight_knows_its_bytes_in_a_fused_function():
+    w = nl.weights.encode(np.ones((2, 32), np.float32), "gguf:Q4_0")
+    for function, factor in (
+        (nl.fuse(lambda w: w.decode() * w.nbytes), 36),
+        (nl.fuse(lambda w: w.decode() * w.bits_per_value), 4.5),
+    ):
+        for _ in range(3):
+            assert function(w).tolist() == [[factor] * 32] * 2
+    with pytest.raises(TypeError, match="fused function's copy"):
+        nl.fuse(lambda w: w.decode() * len(w.tensors))(w)
+
+
+def test_a_fused_function_leaves_the_callers_weights_and_frames_in_what_it_changes():
+    @nl.fuse
+    def step(state, frame):
+        state["seen"] = frame, state["weight"]
+        return state["weight"].decode()
+
+    w = nl.weights.encode(np.ones((2, 32), np.float32), "gguf:Q4_0")
+    frame = nl.image.Frame("gray", np.zeros((2, 2), np.uint8))
+    for _ in range(3):
+        step(state := {"weight": w, "layers": (layers := [w])}, frame)
+        assert state["layers"] is layers and layers[0] is w
+        assert state["weight"] is w and state["seen"][0] is frame and state["seen"][1] is w
+
+
+@pytest.mark.parametrize("mean", [1j, np.complex64(1j), np.full(3, 1j), [np.complex128(1j)] * 3])
+def test_complex_levels_are_refused(mean):
+    with pytest.raises(TypeError, match="mean must be a real number"):
+        nl.image.to_tensor(np.zeros((2, 2, 3), np.uint8), mean=mean)
+
+
 MODEL, TABLE, COUNTS = types.SimpleNamespace(gain=2), np.ones(3), []
 
 

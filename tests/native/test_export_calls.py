@@ -134,6 +134,7 @@ def test_a_wrong_size_returns_an_error_and_writes_nothing(tmp_path):
         ((10, 200), None, "BAD_PITCH"),
         ((10, 40), np.int32([0, 0, 40, 11]), "OUTLYING_REGION"),
         ((10, 40), np.int32([0, 0, -1, -1]), "EMPTY_REGION"),
+        ((10, 40), np.int32([0, 0, -(2**31), 5]), "EMPTY_REGION"),
     ]:
         assert f(out, matrix, *planes, *size, region, 1) == f.macros[name], size
         assert (out == 0xA5).all() and (matrix == 0xA5).all()

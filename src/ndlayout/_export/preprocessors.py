@@ -24,7 +24,8 @@ from .header import describe_type
 from .interface import Interface, Parameter
 
 _LEAST_WIDTH = 16  # every plane's rows then hold the widest word that a kernel reads
-_TO_THE_EDGE = -(2**31)  # in the region that stands for NULL
+# In the region that stands for NULL. It is not -2**31, which is what x86 casts a NaN to.
+_TO_THE_EDGE = -(2**31) + 1
 
 _SIZE = Refusal(ValueError, "the frame is empty, too narrow or too large")
 _PITCH = Refusal(ValueError, "a pitch is shorter than a row, or above 2**31")

@@ -8,7 +8,7 @@ import functools
 import inspect
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from traceback import walk_tb
 from typing import Any, TypeAlias
 
@@ -204,7 +204,7 @@ class Run:
             if isinstance(entry, Tracer):
                 return entry._computed()
             leaves: list[Any] = []
-            nesting = flatten(entry, leaves)
+            nesting = flatten(entry, leaves, own)
             return _rebuild(nesting, map(real, leaves)) if nesting else entry
 
         for (copy, before), original in zip(self.containers, originals):
@@ -216,16 +216,21 @@ class Run:
 
 
 def _containers(entries: Iterable[Any]) -> list[Any]:
+    """Those of which a body gets a copy: lists, dicts, encoded weights and Frames."""
     found = []
     for entry in entries:
         if (kind := type(entry)) in (list, dict, OrderedDict):
             found += [entry, *_containers(entry if kind is list else entry.values())]
         elif kind is tuple or (isinstance(entry, tuple) and hasattr(kind, "_make")):
             found += _containers(entry)
+        elif kind in composite_classes:
+            found.append(entry)
     return found
 
 
 def _contents(container: Any) -> list[Any]:
+    if type(container) in composite_classes:
+        return []
     return [*container, *container.values()] if isinstance(container, dict) else list(container)
 
 
@@ -246,12 +251,14 @@ def _listed(given: Any) -> Any:
     return tuple(given) if isinstance(given, list) else given
 
 
-def flatten(value: Any, leaves: list[Any]) -> _Nesting:
-    kind = type(value)
+def flatten(value: Any, leaves: list[Any], whole: Container[int] = ()) -> _Nesting:
+    """`whole` has the ids of objects that are leaves, whatever their class."""
+    kind = object if whole and id(value) in whole else type(value)
     if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
-        return kind, (), tuple([flatten(entry, leaves) for entry in value])
+        return kind, (), tuple([flatten(entry, leaves, whole) for entry in value])
     if kind is dict or kind is OrderedDict:
-        return kind, tuple(value), tuple([flatten(entry, leaves) for entry in value.values()])
+        entries = [flatten(entry, leaves, whole) for entry in value.values()]
+        return kind, tuple(value), tuple(entries)
     if kind in composite_classes:
         description, arrays = value._parts
         return description, (), tuple([flatten(array, leaves) for array in arrays])

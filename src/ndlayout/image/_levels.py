@@ -134,10 +134,13 @@ def numbers(name: str, given: Any) -> Numbers:
         if type(given) in (int, float):
             return (given,)
         given = fixed(given) if given.__class__ is np.ndarray else given
-        return tuple(map(float, given if type(given) in (tuple, list) else np.ravel(given)))
+        entries = given if type(given) in (tuple, list) else np.ravel(given)
+        if any(isinstance(entry, np.complexfloating) for entry in entries):
+            raise TypeError  # as float() does for Python's, where for these it only warns
+        return tuple(map(float, entries))
     except (TypeError, ValueError):
         raise TypeError(
-            f"{name} must be a number, or one for each channel, not {given!r}"
+            f"{name} must be a real number, or one for each channel, not {given!r}"
         ) from None
 
 

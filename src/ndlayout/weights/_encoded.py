@@ -39,7 +39,7 @@ class Encoded:
     _parts: tuple["_Description", tuple[Any, ...]]
     _scheme: str
     _shape: Shape
-    _tensors: Tensors
+    _tensors: Tensors | None  # None in the copy that a fused function gets
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Encoded":
         raise TypeError("make an Encoded with nl.weights.encode, nl.weights.wrap or nl.load")
@@ -67,12 +67,17 @@ class Encoded:
     @property
     def tensors(self) -> dict[str, NDArray]:
         """The runtime's own tensors by its own names. They are the weight's memory."""
+        if self._tensors is None:
+            raise TypeError(
+                f"{self!r} is a fused function's copy, which can only be decoded; take .tensors "
+                "from the weight that was passed to the function"
+            )
         return dict(self._tensors)
 
     @property
     def nbytes(self) -> int:
         """The bytes of all its tensors: codes, scales and zero points."""
-        return sum(tensor.nbytes for tensor in self._tensors.values())
+        return self._parts[0].nbytes
 
     @property
     def bits_per_value(self) -> float:
@@ -183,9 +188,10 @@ class _Description:
     scheme: str
     shape: Shape
     names: tuple[str, ...]
+    nbytes: int
 
     def _make(self, fields: Sequence[Any]) -> Encoded:
-        return _made(self.scheme, self.shape, {}, dict(zip(self.names, fields)))
+        return _made(self.scheme, self.shape, None, dict(zip(self.names, fields)), self.nbytes)
 
 
 _described = lru_cache(maxsize=256)(_Description)  # so that like weights share their tapes
@@ -213,7 +219,7 @@ def encode(x: Any, scheme: str | None = None, *, like: Encoded | None = None) ->
     if not isinstance(like, Encoded):
         raise TypeError(f"encode: like= must be an Encoded, not {type(like).__name__}")
     check_alike(array.shape, like.shape)
-    tensors = {key: tensor.copy() for key, tensor in like._tensors.items()}
+    tensors = {key: tensor.copy() for key, tensor in like.tensors.items()}
     roles = by_role(like.scheme, like.shape, tensors)
     refill(like.scheme, roles, like.shape, lambda: slabs_of(like._codec, array))
     return wrap(like.scheme, tensors, like.shape)
@@ -225,7 +231,8 @@ def wrap(scheme: str, tensors: Mapping[str, Any], shape: IntsLike) -> Encoded:
     if not isinstance(tensors, Mapping):
         raise TypeError(f"wrap: tensors must be a dict by name, not {type(tensors).__name__}")
     arrays = {key: np.asarray(asarray(tensor)) for key, tensor in tensors.items()}
-    return _made(name, shape, arrays, codec.fields(by_role(name, shape, arrays), shape))
+    fields = codec.fields(by_role(name, shape, arrays), shape)
+    return _made(name, shape, arrays, fields, sum(array.nbytes for array in arrays.values()))
 
 
 def resolved(scheme: str, weight: Encoded) -> str:
@@ -273,11 +280,13 @@ def _traits(weight: Encoded) -> tuple[str, dict[str, Any]]:
     return weight._codec.traits(weight._fields, weight._codec.matrix(weight.shape)[1])
 
 
-def _made(scheme: str, shape: Shape, tensors: Tensors, fields: Fields) -> Encoded:
+def _made(
+    scheme: str, shape: Shape, tensors: Tensors | None, fields: Fields, nbytes: int
+) -> Encoded:
     self = object.__new__(Encoded)
     (self._scheme, self._codec), self._shape = parse(scheme), shape
     self._tensors, self._fields = tensors, fields
-    self._parts = _described(self._scheme, shape, tuple(fields)), tuple(fields.values())
+    self._parts = _described(self._scheme, shape, tuple(fields), nbytes), tuple(fields.values())
     return self
 
 
