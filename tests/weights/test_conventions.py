@@ -169,7 +169,7 @@ def test_what_the_float_model_holds_transposed():
 
 def test_a_transposed_weight_that_was_stored():
     path = Path(__file__).parents[1] / "data" / "transposed-v4.safetensors"
-    run(f"convert {path} f.safetensors --decode")
+    run(["convert", str(path), "f.safetensors", "--decode"])
     assert np.array_equal(nl.load("f.safetensors")["c_fc.weight"], np.tile([[127], [-5]], (2, 3)))
 
 

@@ -210,12 +210,13 @@ def test_a_whole_gguf_model_gets_what_llama_cpp_needs():
     tensors |= {f"blk.{n}.ffn_up.weight": np.tile(X[:, :96], (9, 1)) for n in range(2)}
     nl.save("m.gguf", tensors, metadata={"general.architecture": "mamba"})
 
+    names = map("{}.gguf".format, range(3))  # on Windows, a reader's file cannot be replaced
+
     def types(options):
-        run(f"convert m.gguf q.gguf {options}")
-        reader = gguf.GGUFReader("q.gguf")
-        return [t.tensor_type.name for t in reader.tensors], reader.fields[
-            "general.file_type"
-        ].contents()
+        run(f"convert m.gguf {(name := next(names))} {options}")
+        reader = gguf.GGUFReader(name)
+        label = reader.fields["general.file_type"].contents()
+        return [t.tensor_type.name for t in reader.tensors], label
 
     assert types("--encode gguf:Q4_K") == (["Q6_K", "F32", "F32", "Q5_0", "Q5_0"], 8)
     assert types("--dtype f16") == (["F16", "F32", "F32", "F16", "F16"], 1)
