@@ -25,7 +25,7 @@ if ! [ "$home/installed" -nt pyproject.toml ]; then
   install+=(--platform=manylinux{2014,_2_{24,26,27,28,34}}_aarch64)
   "$host" -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' |
     "${install[@]}" -r /dev/stdin pytest pytest-xdist apache-tvm-ffi av cuda-bindings nvidia-cuda-runtime-cu12 \
-      'dask[array,distributed]' einops gguf huggingface_hub ncnn onnx onnxruntime \
+      'dask[array,distributed]' einops huggingface_hub ncnn onnx onnxruntime polygraphy \
       opencv-python-headless pillow safetensors 'tokenizers>=1' networkx sympy
   # Later versions need CUDA's libraries, and pip would pick this one's requirements as for x86.
   "${install[@]}" --no-deps 'torch<2.11'
