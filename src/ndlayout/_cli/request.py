@@ -1,6 +1,5 @@
 """The running command, as a transaction records it."""
 
-import hashlib
 import json
 import os
 from pathlib import Path
@@ -26,4 +25,4 @@ def this_request(folder: Path) -> Request:
     context = click.get_current_context()
     meaning = json.dumps([context.info_name, context.params], default=plain, sort_keys=True)
     typed = command_line(["ndlayout", *context.meta[ARGUMENTS]])
-    return Request(f"{typed} (in {os.getcwd()})", hashlib.sha256(meaning.encode()).hexdigest())
+    return Request.here(typed, meaning)

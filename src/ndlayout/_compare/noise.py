@@ -121,20 +121,19 @@ def _outlier(tally: ChannelTally, step: float, same_weights: bool) -> tuple[int,
     others = np.maximum(errors.sum() - errors, 0) / (active.sum() - active)
     samples = np.maximum(active, min(_FEW, every.size[0]))
     power: NDArray = errors / samples
+    varying, offsets = every.centred(), tally.active_offsets**2 / np.maximum(active, 1)
     if same_weights:
         is_odd = power > _OUTLIER**2 * others
     else:
         # Rounded weights move a whole channel by their errors' sum, so an offset counts half.
-        offsets = tally.active_offsets**2 / np.maximum(active, 1)
         is_odd = (errors - 0.75 * offsets) / samples > _OUTLIER**2 * others
         # A constant channel has all but no weights, and a bias scaled by theirs may overflow.
-        is_constant = (every.size >= _FEW) & (every.centred().bb < every.size * others)
+        is_constant = (every.size >= _FEW) & (varying.bb < every.size * others)
         is_odd &= (errors > _NOTABLE * every.bb) & ~(is_constant & (offsets > errors / 2))
     # A channel that is dead, or is another's, is no nearer to the reference than a constant is.
-    varying, spread = every.centred(), errors - tally.active_offsets**2 / np.maximum(active, 1)
     is_strong = (active >= _FEW) & (varying.bb > _LOST**2 * others * active)
     is_unrelated = varying.ab <= _UNRELATED * np.sqrt(varying.aa * varying.bb) + 1e-6 * varying.bb
-    is_odd |= is_strong & is_unrelated & (spread > 0.9 * varying.bb)
+    is_odd |= is_strong & is_unrelated & (errors - offsets > 0.9 * varying.bb)
     is_odd &= power > step**2
     if not is_odd.any():
         return None

@@ -1,6 +1,5 @@
 """Converts a file or a model's folder, for `ndlayout convert` and `nl.weights.convert`."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -71,5 +70,5 @@ def convert(
     )
     meaning = repr([entry_of(value) if isinstance(value, Path) else value for value in options])
     call = f"nl.weights.convert({os.fspath(source)!r}, {os.fspath(destination)!r}, ...)"
-    request = Request(f"{call} (in {os.getcwd()})", hashlib.sha256(meaning.encode()).hexdigest())
+    request = Request.here(call, meaning)
     return run(options, lambda folder: request, steps)

@@ -12,7 +12,7 @@ from .._files.tensors import Contents, Tensor
 from .._layout.errors import Shape
 from ..weights._encoded import is_symmetric, resolved
 from ..weights._roles import check_shape
-from ..weights._schemes import parse, split
+from ..weights._schemes import parse, split, storage_options
 from . import llama_cpp
 from .fusing import fused_with
 
@@ -59,7 +59,16 @@ def for_layers(
         trials += [f"{scheme},group={group}" for group in (64, 32) if group < usual]
 
     def attempt(trial: str) -> dict[str, Choice]:
-        return _for_layers(trial, tensors, names, architecture, by_name, is_model)
+        choices = {}
+        for name in names:
+            with naming_tensor(name):
+                role, tensor = architecture.roles[name], tensors[name]
+                choices[name] = _for_layer(trial, tensor, role, by_name, is_model)
+        for name in [name for name, choice in choices.items() if is_model and choice.scheme]:
+            for sibling in fused_with(name, tensors):
+                if sibling in choices and not choices[sibling].scheme:
+                    choices[name] = Choice(None, "vLLM joins it with a layer that stays float")
+        return _in_one_version(trial, choices)
 
     def size(choices: dict[str, Choice]) -> int:
         return sum(tensors[name].layout.size for name, choice in choices.items() if choice.scheme)
@@ -67,26 +76,6 @@ def for_layers(
     return max(
         map(attempt, trials[:1] if any(tensors[n].encoded for n in names) else trials), key=size
     )
-
-
-def _for_layers(
-    scheme: str,
-    tensors: Mapping[str, Tensor],
-    names: Collection[str],
-    architecture: Architecture,
-    by_name: bool,
-    is_model: bool,
-) -> dict[str, Choice]:
-    choices = {}
-    for name in names:
-        with naming_tensor(name):
-            role, tensor = architecture.roles[name], tensors[name]
-            choices[name] = _for_layer(scheme, tensor, role, by_name, is_model)
-    for name in [name for name, choice in choices.items() if is_model and choice.scheme]:
-        for sibling in fused_with(name, tensors):
-            if sibling in choices and not choices[sibling].scheme:
-                choices[name] = Choice(None, "vLLM joins it with a layer that stays float")
-    return _in_one_version(scheme, choices)
 
 
 def _for_layer(scheme: str, tensor: Tensor, role: Role, by_name: bool, is_model: bool) -> Choice:
@@ -158,12 +147,10 @@ def _in_one_version(scheme: str, choices: dict[str, Choice]) -> dict[str, Choice
 
 
 def is_already(weight: Decoded, scheme: str) -> bool:
-    """`sym` and `borrow` only say how zero points came about, so the data decides."""
+    """The data, and not the name, decides whether a weight is symmetric."""
     family, options = split(scheme)
-    if family != split(weight.scheme)[0]:
-        return False
-    ours, theirs = (
-        {key: value for key, value in vars(parse(name)[1]).items() if key not in ("sym", "borrow")}
-        for name in (scheme, weight.scheme)
+    return (
+        family == split(weight.scheme)[0]
+        and storage_options(scheme) == storage_options(weight.scheme)
+        and (not options.get("sym") or is_symmetric(weight.borrowed()))
     )
-    return ours == theirs and (not options.get("sym") or is_symmetric(weight.borrowed()))

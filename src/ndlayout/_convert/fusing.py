@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from .._files.decoded import Decoded
 from .._files.errors import quoted
-from ..weights._schemes import parse
+from ..weights._schemes import parse, storage_options
 
 _GROUPS = (
     ("q_proj", "k_proj", "v_proj"),
@@ -52,7 +52,5 @@ def check_alike(weights: Mapping[str, Decoded]) -> None:
 
 
 def _storage(weight: Decoded) -> object:
-    """`sym` and `borrow` only say how zero points came about."""
     codec = parse(weight.scheme)[1]
-    options = {key: value for key, value in vars(codec).items() if key not in ("sym", "borrow")}
-    return type(codec), options, "weight_zero_point" in weight.parts
+    return type(codec), storage_options(weight.scheme), "weight_zero_point" in weight.parts

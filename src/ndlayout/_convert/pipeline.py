@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 
@@ -74,15 +75,15 @@ class _Conversion:
         self.remarks: list[str] = []
         self.settings: Settings | None = None  # see `Quantiser.settings`
 
+    @cached_property
+    def configs(self) -> Configs:
+        return Configs(self.source)
+
     def run(self) -> Conversion:
         options = self.options
         if not self.to_folder:
             _check_not_a_shard(options.destination)
-        elif (
-            options.layout
-            and options.layout != "C"
-            and "architectures" in Configs(self.source).model
-        ):
+        elif options.layout and options.layout != "C" and "architectures" in self.configs.model:
             raise ValueError(
                 f"a model's loaders take only C order, not {quoted(options.layout)}; name a "
                 ".safetensors or .safetensors.index.json file as OUT, for the tensors alone"
@@ -145,7 +146,7 @@ class _Conversion:
             self.transaction.depends_on(lora.files_of(options.merge_lora))
         with naming_file(options.destination):
             scratch = self.stack.enter_context(Streamer(self.transaction.folder).scratch())
-        model = Configs(self.source).model
+        model = self.configs.model
         quantiser = Quantiser(
             contents,
             names,
@@ -196,7 +197,7 @@ class _Conversion:
         options = self.options
         if self.settings is None or not self.is_for_loaders or options.layout or options.scale:
             return contents
-        return stacking.with_stacked_experts(contents, Configs(self.source).model)
+        return stacking.with_stacked_experts(contents, self.configs.model)
 
     def _write(self, contents: Contents) -> Path:
         options, destination, shard_size = (
@@ -235,7 +236,7 @@ class _Conversion:
 
     def _model_dtype(self) -> DType | None:
         """What the config is to say. A cast of only some tensors leaves that open."""
-        options, model = self.options, Configs(self.source).model
+        options, model = self.options, self.configs.model
         dtype = None if options.only or options.skip else options.dtype
         is_changed = dtype is not None or self.settings is not None
         new = config.updated(model, self.settings, dtype)
@@ -248,7 +249,7 @@ class _Conversion:
         return _dtypes.resolve("bfloat16")
 
     def _write_side_files(self, destination: Path) -> None:
-        old, is_requantised = Configs(self.source), self.settings is not None
+        old, is_requantised = self.configs, self.settings is not None
         rewritten = [folder.private_config(self.source).name]
         if (
             (new := config.updated(old.model, self.settings, self._model_dtype())) != old.model

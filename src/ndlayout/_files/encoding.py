@@ -18,7 +18,7 @@ from .._layout import Layout
 from .._layout.axis import Offsets
 from .._layout.errors import Shape
 from .._llvm.target import whole_lines
-from ..weights._codec import Codec, LossError, Source, Tensors, peak_of
+from ..weights._codec import Codec, Source, Tensors, peak_of
 from ..weights._encoded import check_alike, repacked
 from ..weights._filling import fill, refill, rows_in_slab, slabs_of
 from ..weights._roles import by_role, check_shape
@@ -42,7 +42,6 @@ class Encoder:
         tensor: Tensor,
         scheme: str,
         *,
-        lossy: bool = False,
         dtype: DType | None = None,
         peak: float | None = None,
     ) -> Tensor:
@@ -54,14 +53,9 @@ class Encoder:
         (scheme, codec), shape = parse(scheme), tensor.layout.shape
         check_shape(scheme, shape)
         if tensor.weight:
-            try:
-                weight = repacked(tensor.weight.borrowed(), scheme)
-            except LossError:
-                if not lossy:
-                    raise
-            else:
-                parts, _ = self._copied(by_role(scheme, shape, weight.tensors))
-                return Tensor.of_weight(Decoded(scheme, shape, parts))
+            weight = repacked(tensor.weight.borrowed(), scheme)
+            parts, _ = self._copied(by_role(scheme, shape, weight.tensors))
+            return Tensor.of_weight(Decoded(scheme, shape, parts))
         source = Source(partial(_rows, tensor, codec), dtype or tensor.dtype, peak)
         kinds = {
             key: (kind.shape, _dtypes.resolve(kind.dtypes[0]))

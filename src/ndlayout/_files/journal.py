@@ -1,5 +1,6 @@
 """The record of a `Transaction` that is committed but not finished, and how it is found."""
 
+import hashlib
 import json
 import os
 import re
@@ -20,6 +21,11 @@ class Request(NamedTuple):
 
     command: str  # that finishes it, as a user would type it
     key: str | None = None  # equal for runs that ask for the same thing
+
+    @classmethod
+    def here(cls, command: str, meaning: str) -> "Request":
+        """Typed in the working directory. Runs with the same `meaning` get the same key."""
+        return cls(f"{command} (in {os.getcwd()})", hashlib.sha256(meaning.encode()).hexdigest())
 
 
 class Change(NamedTuple):

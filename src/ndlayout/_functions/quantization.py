@@ -164,19 +164,20 @@ def _scaled(
     scale: Any,
     zero_point: Any,
     dtypes: tuple[Any, ...],
-    *rest: Any,
+    out: Out,
+    layout: LayoutLike | None,
+    options: dict[str, Any],
 ) -> Array:
     """Checking a few numbers takes longer than a small array does, so that is remembered."""
     result: Array
     keys = _key_of(scale), _key_of(zero_point)
+    args = parts.operation, x, out, layout, options
     # A cache would take a scale of -0.0 for 0.0.
     if any(key is None for key in keys) or (keys[0] is scale and not answer(bool, scale)):
-        result = _computed(parts.spread(scale, zero_point, *dtypes), parts.operation, x, *rest)
+        result = _computed(parts.spread(scale, zero_point, *dtypes), *args)
     else:
-        then = [(_computed, parts.operation, x, *rest)]
-        result = tail_call(
-            _spread_once, parts, *keys, *dtypes, then=then, writes=rest[0] is not None
-        )
+        then = [(_computed, *args)]
+        result = tail_call(_spread_once, parts, *keys, *dtypes, then=then, writes=out is not None)
     return result
 
 

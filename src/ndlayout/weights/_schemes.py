@@ -72,6 +72,12 @@ def split(scheme: str) -> tuple[str, dict[str, Any]]:
         raise ValueError(f"scheme {scheme[:80]!r}: {error}") from None
 
 
+def storage_options(scheme: str) -> dict[str, Any]:
+    """`sym` and `borrow` only say how zero points came about, so they are left out."""
+    options = vars(parse(scheme)[1])
+    return {key: value for key, value in options.items() if key not in ("sym", "borrow")}
+
+
 def following(scheme: str, kind: str, traits: Mapping[str, Any]) -> str:
     """With the options that it leaves out as near to a weight's `traits` as its family allows."""
     (family, options), codec = split(scheme), parse(scheme)[1]
