@@ -2,11 +2,13 @@
 
 import os
 import platform
+import zlib
 
 import numpy as np
 import pytest
 
 import ndlayout as nl
+from ndlayout import _core
 
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.gpu_fixtures", "tests.support.sample"]
@@ -39,6 +41,16 @@ def quiet_oracle():
 def _default_settings():
     nl.configure()
     nl.set_num_threads(None)
+
+
+@pytest.fixture(autouse=True)
+def _traced_at_once(request):
+    """A call is traced from its second shape on. Half the tests, or with NDLAYOUT_TEST_TRACING=all
+    every one, have that done from the first, so that all code meets symbols.
+    """
+    chosen = os.environ.get("NDLAYOUT_TEST_TRACING", "half")
+    is_odd = zlib.crc32(request.node.nodeid.encode()) % 2 == 1
+    _core.watch_traces({"all": True, "none": False, "half": is_odd}[chosen], None)
 
 
 @pytest.fixture

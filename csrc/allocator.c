@@ -9,7 +9,7 @@
 #define ALIGNMENT 64
 #define SMALLEST_MAPPED ((size_t)64 << 10) /* a multiple of every page size; below it, malloc */
 #define POOL_BYTES ((size_t)256 << 20)
-#define POOL_BLOCKS 16
+#define POOL_BLOCKS 64
 
 /* AddressSanitizer knows only malloc's blocks. It is told of the slack and of pooled blocks, and
    every block gets some slack. */
@@ -47,6 +47,18 @@ static void unmap(Block block) {
     platform_unmap(block.address, block.capacity);
 }
 
+/* If no block in the pool is large enough, sizes are growing. As many bytes leave the pool as are
+   mapped, and the new block has room to grow in. */
+static Block fresh(size_t capacity) {
+    size_t released = 0;
+    while (PLATFORM_SPLITS_MAPPINGS && pooled && released < capacity) {
+        released += pool[0].capacity;
+        unmap(remove_at(0));
+    }
+    if (released >= capacity / 2) capacity += capacity / 8 / SMALLEST_MAPPED * SMALLEST_MAPPED;
+    return (Block){platform_map(capacity), capacity};
+}
+
 static Block take(size_t size, bool zeroed) {
     size_t capacity = round_up(size ? size + RED_ZONE : 1, ALIGNMENT);
     if (capacity == ALIGNMENT && spare && !zeroed) return (Block){spare_lines[--spare], capacity};
@@ -63,16 +75,26 @@ static Block take(size_t size, bool zeroed) {
     }
 
     capacity = round_up(capacity, SMALLEST_MAPPED);
-    /* The newest block is the likeliest to be in cache. */
+    /* The newest block is the likeliest to be in cache. If none fits closely, the smallest is cut. */
+    int chosen = -1;
     for (int index = pooled - 1; index >= 0; index--) {
-        if (pool[index].capacity < capacity || pool[index].capacity - capacity > capacity / 8)
-            continue;
-        Block block = remove_at(index);
-        ALLOW(block.address, size);
-        if (zeroed) memset(block.address, 0, size);
-        return block;
+        if (pool[index].capacity < capacity) continue;
+        if (pool[index].capacity - capacity <= capacity / 8) {
+            chosen = index;
+            break;
+        }
+        if (PLATFORM_SPLITS_MAPPINGS && (chosen < 0 || pool[index].capacity < pool[chosen].capacity)) chosen = index;
     }
-    return (Block){platform_map(capacity), capacity};
+    if (chosen < 0) return fresh(capacity);
+    Block block = pool[chosen];
+    if (block.capacity - capacity <= capacity / 8) remove_at(chosen);
+    else {
+        pool[chosen] = (Block){(char *)block.address + capacity, block.capacity - capacity};
+        pooled_bytes -= block.capacity = capacity;
+    }
+    ALLOW(block.address, size);
+    if (zeroed) memset(block.address, 0, size);
+    return block;
 }
 
 Block allocator_take(size_t size, bool zeroed) {
@@ -98,6 +120,13 @@ void allocator_give(Block block) {
         while (pooled == POOL_BLOCKS || pooled_bytes + block.capacity > POOL_BYTES)
             unmap(remove_at(0));
         FORBID(block.address, block.capacity);
+        /* Neighbours join, so that the pages of a large array serve any smaller ones, and back. */
+        for (int index = pooled - 1; PLATFORM_SPLITS_MAPPINGS && index >= 0; index--) {
+            bool is_before = (char *)pool[index].address + pool[index].capacity == block.address;
+            if (!is_before && (char *)block.address + block.capacity != pool[index].address) continue;
+            Block neighbour = remove_at(index);
+            block = (Block){is_before ? neighbour.address : block.address, block.capacity + neighbour.capacity};
+        }
         pool[pooled++] = block;
         pooled_bytes += block.capacity;
     }

@@ -1,61 +1,10 @@
 /* An array is an address, an owner, flags and a type, which holds all that Python worked out. */
-#include "core.h"
+#include "trace.h"
 
-PyTypeObject *array_class, *array_type_class;
+PyTypeObject *array_class;
 
 #define DESCR(type) ((PyArray_Descr *)(type)->dtype)
 #define TYPE(object) (((Array *)(object))->type)
-
-/* Types */
-
-static PyObject *type_new(PyTypeObject *class, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
-    PyObject *layout, *dtype, *shape, *strides, *format;
-    Py_ssize_t size, nbytes, first;
-    unsigned long long movable;
-    int strided, packed;
-    if (!PyArg_ParseTuple(args, "OO!O!O!nnnKppO", &layout, &PyArrayDescr_Type, &dtype,
-                          &PyTuple_Type, &shape, &PyTuple_Type, &strides, &size, &nbytes, &first,
-                          &movable, &strided, &packed, &format))
-        return NULL;
-    Py_ssize_t ndim = PyTuple_Size(shape);
-    if (ndim > NPY_MAXDIMS || PyTuple_Size(strides) != ndim) return wrong_arguments();
-    ArrayType *self = (ArrayType *)PyType_GenericAlloc(class, 2 * ndim);
-    if (!self) return NULL;
-    self->layout = Py_NewRef(layout), self->dtype = Py_NewRef(dtype);
-    self->shape = Py_NewRef(shape), self->format = Py_NewRef(format);
-    self->ndim = ndim, self->size = size, self->nbytes = nbytes, self->first = first;
-    self->movable = movable, self->strided = strided, self->packed = packed;
-    for (Py_ssize_t n = 0; n < 2 * ndim; n++)
-        self->extents[n] = PyLong_AsSsize_t(PyTuple_GetItem(n < ndim ? shape : strides, n % ndim));
-    if (PyErr_Occurred()) Py_CLEAR(self);
-    return (PyObject *)self;
-}
-
-static void type_dealloc(PyObject *object) {
-    ArrayType *self = (ArrayType *)object;
-    Py_DECREF(self->layout);
-    Py_DECREF(self->dtype);
-    Py_DECREF(self->shape);
-    Py_DECREF(self->format);
-    free_object(object);
-}
-
-static PyMemberDef type_members[] = {
-    {"layout", T_OBJECT, offsetof(ArrayType, layout), READONLY, NULL},
-    {"dtype", T_OBJECT, offsetof(ArrayType, dtype), READONLY, NULL},
-    {"shape", T_OBJECT, offsetof(ArrayType, shape), READONLY, NULL},
-    {"size", T_PYSSIZET, offsetof(ArrayType, size), READONLY, NULL},
-    {"nbytes", T_PYSSIZET, offsetof(ArrayType, nbytes), READONLY, NULL},
-    {"first", T_PYSSIZET, offsetof(ArrayType, first), READONLY, NULL},
-    {"strided", T_BOOL, offsetof(ArrayType, strided), READONLY, NULL},
-    {0},
-};
-
-static PyType_Slot type_slots[] = {
-    {Py_tp_new, type_new}, {Py_tp_dealloc, type_dealloc}, {Py_tp_members, type_members}, {0}};
-
-static PyType_Spec type_spec = {"ndlayout._core.ArrayType", sizeof(ArrayType),
-                                sizeof(Py_ssize_t), SEALED, type_slots};
 
 /* Making arrays */
 
@@ -77,8 +26,16 @@ Array *array_new(ArrayType *type, int flags) {
     return NULL;
 }
 
+PyObject *array_stand_in(Array *array, ArrayType *symbolic_type) {
+    if (!symbolic_type->concrete) return Py_NewRef((PyObject *)array);
+    Array *self = array_at(array->address, array->type, (PyObject *)array, array->flags);
+    if (self) self->symbolic_type = (ArrayType *)Py_NewRef((PyObject *)symbolic_type);
+    return (PyObject *)self;
+}
+
 /* Sharers hold the bytes and not the array, so what an array caches of them makes no cycle. */
 PyObject *array_owner(Array *self) {
+    if (self->symbolic_type) return array_owner((Array *)self->owner);
     if (!self->owner) self->owner = memory_taking(self->block, self->type->nbytes);
     return self->owner;
 }
@@ -93,11 +50,13 @@ static bool fits(Py_ssize_t start, const ArrayType *type, Py_ssize_t room) {
 PyObject *array_view(Array *self, Py_ssize_t start, ArrayType *type, int flags) {
     if (!fits(start, type, self->type->nbytes) || !array_owner(self)) return NULL;
     flags |= self->flags & (READ_ONLY | DEVICE);
-    return (PyObject *)array_at(self->address + start, type, self->owner, flags);
+    return (PyObject *)array_at(self->address + start, type, array_owner(self), flags);
 }
 
 static bool is_array(PyObject *object) { return Py_IS_TYPE(object, array_class); }
-static bool is_type(PyObject *object) { return Py_IS_TYPE(object, array_type_class); }
+static bool is_type(PyObject *object) {
+    return Py_IS_TYPE(object, array_type_class) && !((ArrayType *)object)->concrete;
+}
 
 /* Every way from an array to its bytes leads through here. */
 static bool on_host(const Array *self) {
@@ -107,6 +66,8 @@ static bool on_host(const Array *self) {
                      "copy them with .to_device('cpu')", (self->flags & DEVICE) / FIRST_GPU - 1);
     return !(self->flags & DEVICE);
 }
+
+bool is_on_host(PyObject *array) { return is_array(array) ? on_host((Array *)array) : (wrong_arguments(), false); }
 
 bool parse_view(PyObject *const *args, View *view) {
     Py_ssize_t start = PyLong_AsSsize_t(args[1]);
@@ -152,7 +113,7 @@ FUNCTION(view) {
 
 static PyObject *memory_of(Array *self) {
     if (!on_host(self) || !array_owner(self)) return NULL;
-    return memory_at(self->address, self->type->nbytes, self->flags & READ_ONLY, self->owner);
+    return memory_at(self->address, self->type->nbytes, self->flags & READ_ONLY, array_owner(self));
 }
 
 static PyObject *ndarray_of(View view, bool for_user) {
@@ -193,14 +154,6 @@ FUNCTION(alignment_offset) {
     return unit > 0 ? PyLong_FromSize_t(bits & (uintptr_t)(unit - 1)) : wrong_arguments();
 }
 
-FUNCTION(check) {
-    if (count != 2 || !is_array(args[1])) return wrong_arguments();
-    const Array *fault = (Array *)args[1];
-    bool may_be_set = fault->flags & DEVICE;
-    for (Py_ssize_t n = 0; !may_be_set && n < fault->type->nbytes; n++) may_be_set = fault->address[n];
-    return may_be_set ? call_with(args[0], args + 1, 1) : Py_NewRef(Py_None);
-}
-
 static PyObject *array_ndarray(PyObject *object, PyObject *Py_UNUSED(args)) {
     Array *self = (Array *)object;
     return !spoil_recording() && on_host(self) ? ndarray_of((View){self, self->address, self->type}, true) : NULL;
@@ -233,7 +186,14 @@ static int array_getbuffer(PyObject *object, Py_buffer *view, int flags) {
 /* There is nothing to release. The slot tells `np.frombuffer` to hold its view, and so a snapshot. */
 static void array_releasebuffer(PyObject *Py_UNUSED(object), Py_buffer *Py_UNUSED(view)) {}
 
+static ArrayType *shown_type(PyObject *self) {
+    ArrayType *symbolic = ((Array *)self)->symbolic_type;
+    return symbolic && !symbolic->trace->is_over ? symbolic : TYPE(self);
+}
+
 static Py_ssize_t array_length(PyObject *self) {
+    if (shown_type(self) != TYPE(self) && TYPE(self)->ndim)
+        return PyNumber_AsSsize_t(PyTuple_GetItem(shown_type(self)->shape, 0), NULL);
     if (TYPE(self)->ndim) return TYPE(self)->extents[0];
     PyErr_SetString(PyExc_TypeError, "len() of a 0-d array");
     return -1;
@@ -247,11 +207,12 @@ static PyObject *array_item(PyObject *self, Py_ssize_t position) {
 
 #define GETTER(name, value) \
     static PyObject *get_##name(PyObject *self, void *Py_UNUSED(closure)) { return value; }
-GETTER(shape, Py_NewRef(TYPE(self)->shape))
+GETTER(type, Py_NewRef((PyObject *)shown_type(self)))
+GETTER(shape, Py_NewRef(shown_type(self)->shape))
 GETTER(dtype, Py_NewRef(TYPE(self)->dtype))
-GETTER(layout, Py_NewRef(TYPE(self)->layout))
+GETTER(layout, type_layout(shown_type(self)))
 GETTER(ndim, PyLong_FromSsize_t(TYPE(self)->ndim))
-GETTER(size, PyLong_FromSsize_t(TYPE(self)->size))
+GETTER(size, Py_NewRef(PyTuple_GetItem(shown_type(self)->words, 0)))
 GETTER(owner, Py_XNewRef(array_owner((Array *)self)))
 GETTER(address, spoil_recording() ? NULL : PyLong_FromVoidPtr(((Array *)self)->address))
 GETTER(memory, spoil_recording() ? NULL : memory_of((Array *)self))
@@ -262,6 +223,7 @@ static PyGetSetDef properties[] = {
     {"layout", get_layout, NULL, "Where each element lies in `storage`.", NULL},
     {"ndim", get_ndim, NULL, "The number of logical axes.", NULL},
     {"size", get_size, NULL, "The number of elements, without padding.", NULL},
+    {"_type", get_type, NULL, NULL, NULL},
     {"_owner", get_owner, NULL, NULL, NULL},
     {"_address", get_address, NULL, NULL, NULL},
     {"_memory", get_memory, NULL, NULL, NULL},
@@ -276,11 +238,11 @@ static void array_dealloc(PyObject *object) {
     if (self->owner) Py_DECREF(self->owner);
     else if (self->block.address) allocator_give(self->block);
     Py_DECREF(self->type);
+    Py_XDECREF((PyObject *)self->symbolic_type);
     free_object(object);
 }
 
 static PyMemberDef members[] = {
-    {"_type", T_OBJECT, offsetof(Array, type), READONLY, NULL},
     {"_flags", T_INT, offsetof(Array, flags), READONLY, NULL},
     {"_native", T_OBJECT_EX, offsetof(Array, native), 0, NULL},
     {"_snapshots", T_OBJECT_EX, offsetof(Array, snapshots), 0, NULL},
@@ -318,13 +280,11 @@ static PyMethodDef functions[] = {
     FAST("ndarray", ndarray),
     FAST("distance", distance),
     FAST("alignment_offset", alignment_offset),
-    FAST("check", check),
     {"array_subclass", array_subclass, METH_O, NULL},
     {0},
 };
 
 int array_register(PyObject *module) {
-    if (!(array_type_class = add_type(module, &type_spec))) return -1;
     if (!(array_class = add_type(module, &spec))) return -1;
     return PyModule_AddIntMacro(module, READ_ONLY) || PyModule_AddIntMacro(module, SCALAR) ||
            PyModule_AddIntMacro(module, ZEROED) || PyModule_AddIntMacro(module, FIRST_GPU) ||

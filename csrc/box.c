@@ -1,18 +1,20 @@
 /* A box shows only what a signature holds: its value's class, and an ndarray's shape, strides and
    dtype. Any other look abandons the recording, and the call starts again without boxes. So no tape
    depends on a value that the next call may change. */
-#include "core.h"
+#include "trace.h"
 
 #include <stdlib.h>
 
 PyTypeObject *box_class;
-static PyObject *facts; /* a set of the attributes that a box shows */
+static PyObject *facts;       /* a set of the attributes that a box shows */
+static PyObject *sized_facts; /* a tuple of those that depend on sizes, in the order below */
+enum { SHAPE, STRIDES, SIZE, NBYTES, FLAGS };
 static size_t boxes;
 
-PyObject *box_new(PyObject *value, Attempt *attempt, intptr_t operand) {
+PyObject *box_new(PyObject *value, Attempt *attempt, intptr_t operand, PyObject *sizes) {
     Box *box = (Box *)PyType_GenericAlloc(box_class, 0);
     if (!box) return NULL;
-    box->value = Py_NewRef(value), box->attempt = attempt, box->operand = operand;
+    box->value = Py_NewRef(value), box->attempt = attempt, box->operand = operand, box->sizes = Py_XNewRef(sizes);
     attempt->users++, attempt->has_boxes = true, boxes++;
     return (PyObject *)box;
 }
@@ -29,6 +31,7 @@ PyObject *attempt_abandon(Attempt *attempt) {
 
 static void box_dealloc(PyObject *self) {
     Py_DECREF(((Box *)self)->value);
+    Py_XDECREF(((Box *)self)->sizes);
     attempt_release(((Box *)self)->attempt);
     boxes--;
     free_object(self);
@@ -42,8 +45,25 @@ static PyObject *opened(PyObject *self) {
     return box->value;
 }
 
+static PyObject *in_symbols(Box *self, Py_ssize_t fact) {
+    if (fact <= STRIDES) return Py_NewRef(PyTuple_GetItem(self->sizes, fact));
+    PyObject *shape = PyTuple_GetItem(self->sizes, SHAPE);
+    PyObject *product = PyLong_FromSsize_t(fact == NBYTES ? PyArray_ITEMSIZE((PyArrayObject *)self->value) : 1);
+    for (Py_ssize_t axis = 0; product && axis < PyTuple_Size(shape); axis++) {
+        PyObject *more = PyNumber_Multiply(product, PyTuple_GetItem(shape, axis));
+        Py_DECREF(product);
+        product = more;
+    }
+    return product;
+}
+
 static PyObject *box_getattro(PyObject *self, PyObject *name) {
-    PyObject *value = ((Box *)self)->value;
+    PyObject *value = ((Box *)self)->value, *sizes = ((Box *)self)->sizes;
+    if (sizes && PySequence_Contains(sized_facts, name) == 1) {
+        Py_ssize_t fact = PySequence_Index(sized_facts, name);
+        if (sizes == Py_None) return opened(self) ? PyObject_GetAttr(value, name) : NULL;
+        if (fact != FLAGS) return in_symbols((Box *)self, fact);
+    }
     bool is_known = PySet_Contains(facts, name) == 1 || !PyObject_HasAttr((PyObject *)Py_TYPE(value), name);
     return is_known || opened(self) ? PyObject_GetAttr(value, name) : NULL;
 }
@@ -95,12 +115,20 @@ done:
     return result;
 }
 
-static PyObject *content(PyObject *value, void *Py_UNUSED(context)) {
-    return Py_NewRef(Py_IS_TYPE(value, box_class) ? ((Box *)value)->value : value);
+static PyObject *content(PyObject *value, void *guards) {
+    if (!Py_IS_TYPE(value, box_class)) return Py_NewRef(value);
+    Box *box = (Box *)value;
+    if (!guards || !box->sizes) return Py_NewRef(box->value);
+    if (box->sizes == Py_None) return Py_XNewRef(opened(value));
+    PyObject *sizes = concrete(box->sizes, true);
+    Py_XDECREF(sizes);
+    return sizes ? Py_NewRef(box->value) : NULL;
 }
 
 /* A body may put its arguments into a few containers of its own. */
-PyObject *unboxed(PyObject *value) { return boxes ? replaced(value, content, NULL, 2 * MOST_DEPTH) : Py_NewRef(value); }
+PyObject *unboxed(PyObject *value, bool guards) {
+    return boxes ? replaced(value, content, guards ? value : NULL, 2 * MOST_DEPTH) : Py_NewRef(value);
+}
 
 static PyType_Slot slots[] = {
     {Py_tp_dealloc, box_dealloc}, {Py_tp_getattro, box_getattro},   {Py_tp_repr, box_repr},
@@ -116,5 +144,6 @@ int box_register(PyObject *module) {
                                     "itemsize", "nbytes", "ndim", "shape", "size", "strides");
     facts = names ? PyFrozenSet_New(names) : NULL;
     Py_XDECREF(names);
-    return !facts || !(box_class = add_type(module, &spec));
+    sized_facts = Py_BuildValue("(sssss)", "shape", "strides", "size", "nbytes", "flags");
+    return !facts || !sized_facts || !(box_class = add_type(module, &spec));
 }

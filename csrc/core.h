@@ -43,17 +43,26 @@ extern PyTypeObject *memory_class;
 PyObject *memory_at(char *address, Py_ssize_t nbytes, bool readonly, PyObject *owner);
 PyObject *memory_taking(Block block, Py_ssize_t nbytes); /* on success, it frees the block */
 
-/* array.c */
+/* array_type.c */
+typedef struct Trace Trace;
 
-typedef struct {
+typedef struct ArrayType {
     PyObject_VAR_HEAD
-    PyObject *layout, *dtype, *shape, *format;
+    PyObject *kind, *words, *key;
+    PyObject *layout, *dtype, *shape, *format; /* the first is NULL until it is asked for */
     Py_ssize_t ndim, size, nbytes, first;
     unsigned long long movable; /* the axes on which a view can start elsewhere and keep its type */
     bool strided, packed;
+    /* If its words have symbols, C may read only the `concrete` type. `node` is -1 until it is built. */
+    struct ArrayType *concrete;
+    Trace *trace;
+    int node;
     Py_ssize_t extents[]; /* then the strides, in bytes */
 } ArrayType;
 
+PyObject *type_layout(ArrayType *type);
+
+/* array.c */
 /* The bits of DEVICE hold 0 for the host, and otherwise FIRST_GPU times a GPU's number from 1. */
 enum { READ_ONLY = 1, SCALAR = 2, ZEROED = 4, FIRST_GPU = 0x100, DEVICE = 0xFFFF00 };
 
@@ -65,6 +74,7 @@ typedef struct {
     Block block;
     int flags;
     PyObject *weak_references, *native, *snapshots; /* the last two are Python's */
+    ArrayType *symbolic_type; /* what Python sees, if this stands in for `owner` during a trace */
 } Array;
 
 /* Some of an array's bytes, seen as `type`. Python passes it as (array, start, type). */
@@ -77,7 +87,9 @@ typedef struct {
 extern PyTypeObject *array_class, *array_type_class;
 Array *array_new(ArrayType *type, int flags);
 PyObject *array_view(Array *array, Py_ssize_t start, ArrayType *type, int flags);
+PyObject *array_stand_in(Array *array, ArrayType *symbolic_type);
 PyObject *array_owner(Array *array); /* borrowed */
+bool is_on_host(PyObject *array);                   /* if not, or if it is no Array, it sets an error */
 bool parse_view(PyObject *const *args, View *view); /* only of the host's memory */
 
 /* indexing.c */
@@ -133,6 +145,9 @@ typedef struct {
     int leaf_count;
     PyObject *leaves[MOST_LEAVES]; /* borrowed: the arrays and numbers that may differ next time */
     PyObject *kept;                /* NULL, or a list that gets the objects named by address */
+    /* NULL, or lists that make the signature *general*: its key leaves out the sizes, which go to the
+       first. The second gets the object that has each of them. */
+    PyObject *sizes, *sized;
 } Signature;
 
 extern PyObject *static_classes, *composite_classes, *parts_name;
@@ -156,6 +171,8 @@ static inline bool takes_operands(const Call *call, Py_ssize_t n) {
 }
 
 bool signature_of(Signature *signature, const Call *call); /* if false, it sets no error */
+Py_ssize_t position_in(PyObject *list, PyObject *value);  /* the last, by identity; or -1 */
+PyObject *slice_parts(PyObject *slice);
 
 /* box.c: what a recorded body gets in place of a number or an ndarray. */
 
@@ -171,19 +188,20 @@ typedef struct {
     PyObject *value;
     Attempt *attempt;
     intptr_t operand;
+    PyObject *sizes; /* NULL; in a trace, an ndarray's shape and strides in symbols, or None if unknown */
 } Box;
 
 typedef PyObject *(*Replacer)(PyObject *entry, void *context); /* gives a new reference */
 
 extern PyTypeObject *box_class;
-PyObject *box_new(PyObject *value, Attempt *attempt, intptr_t operand);
+PyObject *box_new(PyObject *value, Attempt *attempt, intptr_t operand, PyObject *sizes);
 PyObject *attempt_abandon(Attempt *attempt); /* NULL, with an error */
 void attempt_release(Attempt *attempt);
 /* Goes into tuples, lists and dicts, and copies those in which something is replaced. */
 PyObject *replaced(PyObject *value, Replacer replace, void *context, int depth);
-PyObject *unboxed(PyObject *value);
+PyObject *unboxed(PyObject *value, bool guards); /* with `guards`, a trace holds only for these sizes */
 
-/* recording.c: a tape is its header, then steps, each a `Step` and its operands. */
+/* tape.c: a tape is its header, then steps, each a `Step` and its operands. */
 
 enum { CALL, GUARD, TUPLE, LIST, DICT, COMMIT, RETURN };
 
@@ -191,11 +209,13 @@ typedef PyObject *(*FastFunction)(PyObject *, PyObject *const *, Py_ssize_t);
 
 typedef struct {
     intptr_t registers, most_operands;
+    intptr_t nbytes;     /* that its constants take */
     intptr_t is_refusal; /* there are no steps: calls with this signature are not to be recorded */
 } TapeHeader;
 
 /* An operand is an object's address, or twice a register's number plus 1. The first registers
-   hold the signature's leaves, and CALL, TUPLE, LIST and DICT each fill one more. */
+   hold the signature's leaves, and CALL, TUPLE, LIST and DICT each fill one more. A template
+   also has *holes*, for what depends on sizes: four times the hole's number plus 2. */
 typedef struct {
     intptr_t kind, count;
     PyObject *function, *self, *expected;
@@ -203,17 +223,39 @@ typedef struct {
     intptr_t operands[];
 } Step;
 
+/* A template is a tuple: a tape's bytes, and a list of its constants. A tape is a bytearray. */
+PyObject *tape_filled(PyObject *template, PyObject *holes);
+void tape_store(PyObject *tape, PyObject *template, PyObject *holes, const Signature *signature, const Call *call);
+/* NULL with no error if the tape does not apply. It has then written only to memory of its own. */
+PyObject *tape_play(const TapeHeader *header, const Signature *signature);
+size_t weight_of(PyObject *constant);
+
+/* shape_classes.c: NULL with no error if the call is left to a plain recording. */
+PyObject *serve_by_class(const Call *call, PyObject *families);
+
+/* recording.c */
+typedef struct {
+    Trace *trace;
+    const Signature *general;
+    PyObject *sizes;            /* those of the signature, in symbols */
+    PyObject *template, *holes; /* what the recording gives, if it succeeds */
+    size_t nbytes;
+} Tracing;
+
 PyObject *call_with(PyObject *function, PyObject *const *args, Py_ssize_t count);
 PyObject *call_python(const Call *call);
-PyObject *record_call(const Call *call);
-bool is_foreign_error(void);
+/* With `tracing`, it gives NULL and no error if the call must start again without symbols. */
+PyObject *record_call(const Call *call, Tracing *tracing);
+void *recording_pause(void);
+void recording_resume(void *paused);
+bool is_foreign_error(void); /* whether other code, such as a signal handler, has raised the pending one */
 int is_recording(void);    /* -1, with an error, if the call must start again without boxes */
 int spoil_recording(void); /* Python is about to see what a signature does not tell. 0, or -1 as above. */
 
 /* Each adds its file's classes and functions to the module, and returns 0 on success. */
-int memory_register(PyObject *module), array_register(PyObject *module),
+int memory_register(PyObject *module), array_type_register(PyObject *module), array_register(PyObject *module),
     indexing_register(PyObject *module), box_register(PyObject *module),
     recording_register(PyObject *module), replay_register(PyObject *module),
-    launch_register(PyObject *module), dlpack_register(PyObject *module);
+    launch_register(PyObject *module), words_register(PyObject *module), dlpack_register(PyObject *module);
 
 #endif

@@ -1,6 +1,6 @@
 /* Basic indexing. Python works out each transition from a type to a view's type once. Where a key
    only starts elsewhere, as the next row does, the same transition serves at another address. */
-#include "core.h"
+#include "trace.h"
 
 #include <math.h>
 #include <string.h>
@@ -80,7 +80,8 @@ static PyObject *indexed(Array *self, PyObject *index, PyObject *value) {
     Key key;
     Py_ssize_t shift = 0, start;
     int way = 0, is_element, takes_floats;
-    if (self->type->packed || is_recording()) return NULL; /* perhaps with an error */
+    if (self->type->packed || self->symbolic_type || is_recording()) return NULL; /* perhaps with an error */
+    if (trace_within(index)) return NULL;
     if (!describe(&key, self->type, index, &shift)) {
         if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
         return NULL;

@@ -1,127 +1,160 @@
-/* Runs machine code on arrays: our kernels, and NumPy's inner loops. */
+/* Runs machine code on arrays: an Executable's kernels, and NumPy's inner loops. */
 #include "core.h"
 
 #define NO_IMPORT_UFUNC
 #include <numpy/ufuncobject.h>
+
 #include <errno.h>
 #include <string.h>
 
 #include "platform.h"
 #include "workers.h"
 
-#define OPERANDS_ON_STACK 16
+#define ON_STACK 32
 #define BRIEF_SIZE 8192 /* elements: letting go of the GIL would take much of such a call's time */
+#define BRIEF_BYTES (4 * BRIEF_SIZE)
+#define SLAB_LOOPS 4
 
-/* Kernels */
+/* An Executable is words, which `_cpu/linking.py` writes: each Launch, its Places and its Calls. */
 
 typedef void (*Kernel)(const int64_t *parameters, char *const *operands, int64_t first_task,
                        int64_t end_task, char *workspace);
 
 typedef struct {
-    int64_t kernel;     /* address of a Kernel */
-    int64_t tasks;      /* how many it has to do */
-    int64_t parameters; /* where its parameters start, in words from the start of the stage */
-    int64_t operand;    /* the number of its first */
+    int64_t home; /* an array, or if negative the thread's own memory */
+    int64_t start, nbytes, steps[SLAB_LOOPS];
+} Place;
+
+typedef struct {
+    int64_t kernel;      /* its address */
+    int64_t tasks;       /* how many it has to do */
+    int64_t first_place; /* its operands are the places from there on */
+    int64_t length, parameters[];
 } KernelCall;
 
 typedef struct {
-    int64_t call_count, chunks;
-    int64_t workspace_bytes; /* for each thread, whose stack may be too small; whole cache lines */
-    int64_t reserved_bytes;  /* at the start of that, for the operands of a slab */
-    int64_t rows;            /* where its Rows start, or 0 */
-    KernelCall calls[];
-} Stage;
-
-/* With Rows, a chunk is a slab, and every kernel does all its tasks on that. */
-#define ROW_LOOPS 4
-
-typedef struct {
-    int64_t home; /* an operand of the launch, or if negative the thread's workspace */
-    int64_t start, nbytes, steps[ROW_LOOPS];
-} SlabOperand;
-
-typedef struct {
-    int64_t counts[ROW_LOOPS]; /* the fastest loop first */
-    int64_t operand_count;
-    SlabOperand operands[];
-} Rows;
-
-typedef struct {
-    const Stage *stage;
-    char *const *operands;
-    char *workspaces;
+    int64_t chunks, most_threads;
+    int64_t local_bytes, kernel_bytes; /* for each thread, whose stack may be too small; whole cache lines */
+    int64_t counts[SLAB_LOOPS];        /* of slabs, the fastest loop first; or all 0 */
+    int64_t call_count, place_count;
+    int64_t check_count; /* the last places, which must hold only zeros afterwards */
+    Place places[];
 } Launch;
+
+typedef struct {
+    const Launch *launch;
+    PyObject *const *arrays;
+    char **addresses; /* without slabs: the first and the past-the-end address of each place */
+    char *workspaces;
+} Job;
+
+static const KernelCall *first_call(const Launch *launch) { return (const KernelCall *)(launch->places + launch->place_count); }
+static const KernelCall *next_call(const KernelCall *call) { return (const KernelCall *)(call->parameters + call->length); }
+
+static const Launch *next_launch(const Launch *launch) {
+    const KernelCall *call = first_call(launch);
+    for (int64_t n = 0; n < launch->call_count; n++) call = next_call(call);
+    return (const Launch *)call;
+}
+
+/* A thread's workspace has a slab's addresses, then its temporaries, then what the kernels need. */
+static int64_t address_bytes(const Launch *launch) { return launch->counts[0] ? (launch->place_count + 3) / 4 * 64 : 0; }
+static int64_t workspace_bytes(const Launch *launch) { return address_bytes(launch) + launch->local_bytes + launch->kernel_bytes; }
 
 static int64_t boundary(int64_t tasks, int64_t chunk, int64_t chunks) {
     return chunks == 1 ? tasks * chunk : tasks / chunks * chunk + tasks % chunks * chunk / chunks;
 }
 
-/* Their addresses go to the start of the workspace. */
-static char *const *slab_operands(const Launch *launch, int64_t slab, char *workspace) {
-    const Rows *rows = (const Rows *)((const int64_t *)launch->stage + launch->stage->rows);
-    int64_t indices[ROW_LOOPS];
-    for (int loop = 0; loop < ROW_LOOPS; slab /= rows->counts[loop++])
-        indices[loop] = slab % rows->counts[loop];
-    char **addresses = (char **)workspace;
-    for (int64_t n = 0; n < rows->operand_count; n++) {
-        const SlabOperand *operand = rows->operands + n;
-        int64_t start = operand->start;
-        for (int loop = 0; loop < ROW_LOOPS; loop++) start += indices[loop] * operand->steps[loop];
-        addresses[2 * n] = (operand->home < 0 ? workspace : launch->operands[2 * operand->home]) + start;
-        addresses[2 * n + 1] = addresses[2 * n] + operand->nbytes;
+static void locate(const Job *job, int64_t slab, char *local, char **addresses) {
+    const Launch *launch = job->launch;
+    int64_t indices[SLAB_LOOPS];
+    int loops = launch->counts[0] ? SLAB_LOOPS : 0;
+    for (int loop = 0; loop < loops; slab /= launch->counts[loop++]) indices[loop] = slab % launch->counts[loop];
+    for (int64_t n = 0; n < launch->place_count; n++) {
+        const Place *place = launch->places + n;
+        int64_t start = place->start;
+        for (int loop = 0; loop < loops; loop++) start += indices[loop] * place->steps[loop];
+        addresses[2 * n] = (place->home < 0 ? local : ((Array *)job->arrays[place->home])->address) + start;
+        addresses[2 * n + 1] = addresses[2 * n] + place->nbytes;
     }
-    return addresses;
 }
 
-/* A chunk is the same fraction of every kernel's tasks. The kernels of a ragged array work on
-   neighbouring bytes, so each finds in cache what the one before has touched. */
+/* A chunk is a slab, on which every kernel does all its tasks; or else the same fraction of every
+   kernel's tasks. The kernels of a ragged array work on neighbouring bytes, so each finds in cache
+   what the one before has touched. */
 static void run_chunk(const void *context, int64_t chunk, int seat) {
-    const Launch *launch = context;
-    const Stage *stage = launch->stage;
-    char *workspace = launch->workspaces ? launch->workspaces + seat * stage->workspace_bytes : NULL;
-    char *const *operands = stage->rows ? slab_operands(launch, chunk, workspace) : launch->operands;
-    if (workspace) workspace += stage->reserved_bytes;
-    for (const KernelCall *call = stage->calls; call < stage->calls + stage->call_count; call++) {
-        int64_t first = stage->rows ? 0 : boundary(call->tasks, chunk, stage->chunks);
-        int64_t end = stage->rows ? call->tasks : boundary(call->tasks, chunk + 1, stage->chunks);
-        const int64_t *parameters = (const int64_t *)stage + call->parameters;
-        Kernel kernel = (Kernel)(intptr_t)call->kernel;
-        if (first < end) kernel(parameters, operands + 2 * call->operand, first, end, workspace);
+    const Job *job = context;
+    const Launch *launch = job->launch;
+    bool is_slab = launch->counts[0];
+    char *workspace = job->workspaces ? job->workspaces + seat * workspace_bytes(launch) : NULL;
+    char **addresses = is_slab ? (char **)workspace : job->addresses;
+    if (is_slab) locate(job, chunk, workspace + address_bytes(launch), addresses);
+    if (workspace) workspace += address_bytes(launch) + launch->local_bytes;
+    const KernelCall *call = first_call(launch);
+    for (int64_t n = 0; n < launch->call_count; n++, call = next_call(call)) {
+        int64_t first = is_slab ? 0 : boundary(call->tasks, chunk, launch->chunks);
+        int64_t end = is_slab ? call->tasks : boundary(call->tasks, chunk + 1, launch->chunks);
+        if (first < end) ((Kernel)(intptr_t)call->kernel)(call->parameters, addresses + 2 * call->first_place, first, end, workspace);
     }
 }
 
-FUNCTION(launch) {
-    if (count < 5 || count % 3 != 2) return wrong_arguments();
-    const Stage *stage = (const Stage *)PyBytes_AsString(args[0]);
-    long threads = PyLong_AsLong(args[1]);
-    if (!stage || threads < 1) return wrong_arguments();
-    args += 2, count /= 3;
+static bool lies_within(const Launch *launch, const Place *place, int64_t room) {
+    int64_t low = place->start, high = place->start + place->nbytes;
+    for (int loop = 0; launch->counts[0] && loop < SLAB_LOOPS; loop++)
+        *(place->steps[loop] < 0 ? &low : &high) += place->steps[loop] * (launch->counts[loop] - 1);
+    if (low >= 0 && high <= room) return true;
+    return PyErr_Format(PyExc_ValueError, "bytes %lld to %lld lie outside a buffer of %lld", (long long)low, (long long)high, (long long)room);
+}
 
-    /* The first and the past-the-end address of each operand. */
-    char *on_stack[2 * OPERANDS_ON_STACK];
-    char **operands = count <= OPERANDS_ON_STACK ? on_stack : PyMem_New(char *, 2 * count);
-    if (!operands) return PyErr_NoMemory();
-    bool sound = true, brief = stage->chunks == 1;
-    for (Py_ssize_t n = 0; n < count; n++) {
-        View view;
-        if (!(sound = parse_view(args + 3 * n, &view))) break;
-        operands[2 * n] = view.address, operands[2 * n + 1] = view.address + view.type->nbytes;
-        brief = brief && view.type->size < BRIEF_SIZE;
+/* The place of a check that fails, or NULL. */
+static const Place *run_launch(const Job *job, int64_t threads, int64_t *checks) {
+    const Launch *launch = job->launch;
+    if (!launch->counts[0]) locate(job, 0, NULL, job->addresses);
+    workers_run(run_chunk, job, launch->chunks, (int)(threads < launch->most_threads ? threads : launch->most_threads));
+    for (int64_t n = launch->place_count - launch->check_count; n < launch->place_count; n++, ++*checks)
+        for (const char *byte = job->addresses[2 * n]; byte < job->addresses[2 * n + 1]; byte++)
+            if (*byte) return launch->places + n;
+    return NULL;
+}
+
+FUNCTION(execute) {
+    char *code;
+    Py_ssize_t code_bytes;
+    int64_t threads = count < 3 ? 0 : PyLong_AsLong(args[1]), room = 0, places = 0, checks = 0;
+    if (threads < 1 || PyBytes_AsStringAndSize(args[0], &code, &code_bytes)) return wrong_arguments();
+    PyObject *const *arrays = args + 3;
+    for (Py_ssize_t n = 0; n < count - 3; n++)
+        if (!is_on_host(arrays[n])) return NULL;
+
+    const Launch *first = (const Launch *)code, *end = (const Launch *)(code + code_bytes);
+    bool brief = true;
+    for (const Launch *launch = first; launch < end; launch = next_launch(launch)) {
+        for (const Place *place = launch->places; place < launch->places + launch->place_count; place++) {
+            if (place->home >= count - 3) return wrong_arguments();
+            int64_t nbytes = place->home < 0 ? launch->local_bytes : ((Array *)arrays[place->home])->type->nbytes;
+            if (!lies_within(launch, place, nbytes)) return NULL;
+            brief = brief && launch->chunks == 1 && place->nbytes < BRIEF_BYTES;
+        }
+        int64_t needed = workspace_bytes(launch) * (threads < launch->most_threads ? threads : launch->most_threads);
+        if (needed > room) room = needed;
+        if (launch->place_count > places) places = launch->place_count;
     }
 
-    Block workspaces = {0};
-    if (sound && stage->workspace_bytes) {
-        workspaces = allocator_take((size_t)stage->workspace_bytes * (size_t)threads, false);
-        if (!workspaces.address) PyErr_NoMemory(), sound = false;
-    }
-    if (sound) {
+    char *on_stack[2 * ON_STACK];
+    Block workspaces = room ? allocator_take((size_t)room, false) : (Block){0};
+    Job job = {first, arrays, places <= ON_STACK ? on_stack : PyMem_New(char *, 2 * (size_t)places), workspaces.address};
+    const Place *fault = NULL;
+    bool has_room = job.addresses && (workspaces.address || !room);
+    if (has_room) {
         PyThreadState *state = brief ? NULL : PyEval_SaveThread();
-        workers_run(run_chunk, &(Launch){stage, operands, workspaces.address}, stage->chunks, (int)threads);
+        for (; job.launch < end && !fault; job.launch = next_launch(job.launch)) fault = run_launch(&job, threads, &checks);
         if (state) PyEval_RestoreThread(state);
     }
     if (workspaces.address) allocator_give(workspaces);
-    if (operands != on_stack) PyMem_Free(operands);
-    return sound ? Py_NewRef(Py_None) : NULL;
+    if (job.addresses != on_stack) PyMem_Free(job.addresses);
+    if (!fault) return has_room ? Py_NewRef(Py_None) : PyErr_NoMemory();
+    const char *bytes = ((Array *)arrays[fault->home])->address + fault->start;
+    return PyObject_CallFunction(args[2], "Ly#", (long long)checks, bytes, (Py_ssize_t)fault->nbytes);
 }
 
 /* NumPy's loops */
@@ -175,7 +208,7 @@ static PyObject *cpu_identity(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
 }
 
 static PyMethodDef functions[] = {
-    FAST("launch", launch),
+    FAST("execute", execute),
     FAST("inner_loop", inner_loop),
     {"load_code", load_code, METH_VARARGS, NULL},
     {"symbol", symbol, METH_O, NULL},

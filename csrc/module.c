@@ -1,6 +1,6 @@
 /* The extension module. */
 #define IMPORTS_NUMPY
-#include "core.h"
+#include "trace.h"
 
 #include "workers.h"
 
@@ -33,9 +33,11 @@ PyMODINIT_FUNC PyInit__core(void) {
     if (PyArray_ImportNumPyAPI() < 0) return NULL;
     if (workers_init() != 0) return PyErr_NoMemory();
     PyObject *module = PyModule_Create(&definition);
-    if (module && (memory_register(module) || array_register(module) || indexing_register(module) ||
+    if (module && (memory_register(module) || array_type_register(module) || array_register(module) ||
+                   indexing_register(module) || symbol_register(module) || structures_register(module) ||
+                   family_register(module) ||
                    box_register(module) || recording_register(module) || replay_register(module) ||
-                   launch_register(module) || dlpack_register(module) ||
+                   launch_register(module) || words_register(module) || dlpack_register(module) ||
                    PyModule_AddIntConstant(module, "MAX_THREADS", WORKERS_MAX_THREADS)))
         Py_CLEAR(module);
     return module;

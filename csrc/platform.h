@@ -22,6 +22,12 @@ typedef struct {
 typedef fenv_t FloatMode;
 #endif
 
+#ifdef _WIN32
+#define PLATFORM_SPLITS_MAPPINGS 0
+#else
+#define PLATFORM_SPLITS_MAPPINGS 1 /* whether any range of mapped pages can be unmapped by itself */
+#endif
+
 /* Zeroed, page-aligned memory, or NULL. Give it back with the same size. */
 void *platform_map(size_t size);
 void platform_unmap(void *address, size_t size);

@@ -1,6 +1,6 @@
 /* While Python serves a call for the first time, what it does through `derive` and `observe` is
    written to a tape. Whatever else could matter spoils the recording, and nothing is stored. */
-#include "core.h"
+#include "trace.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -8,12 +8,13 @@
 #define MOST_REGISTERS 8192
 
 typedef struct {
-    Signature signature; /* its `kept` also gets the tape's constants */
-    PyObject *values;    /* a list: what each register holds */
+    Signature signature;
+    Tracing *tracing;                     /* NULL unless its sizes are symbols */
+    PyObject *values, *constants, *holes; /* lists; the first has what each register holds */
     PyObject *caller, *body; /* the frame that made the call, borrowed, and the code that serves it */
     Attempt *attempt;
     intptr_t *words;
-    size_t length, room, nbytes; /* the last is what its constants take */
+    size_t length, room;
     TapeHeader header;
     bool spoiled, committed, concluded;
     bool by_accident; /* whether what spoiled it need not happen again */
@@ -21,9 +22,19 @@ typedef struct {
 
 static Py_tss_t *current; /* each thread's Recording */
 static int recordings;    /* in all threads */
-static PyObject *back_name, *code_name, *globals_name, *name_name, *package_prefix;
+static PyObject *back_name, *code_name, *globals_name, *name_name, *make_name, *package_prefix, *trusted_packages;
 
 static Recording *innermost(void) { return recordings ? PyThread_tss_get(current) : NULL; }
+
+void *recording_pause(void) {
+    Recording *self = innermost();
+    if (self) PyThread_tss_set(current, NULL);
+    return self;
+}
+
+void recording_resume(void *paused) {
+    if (paused) PyThread_tss_set(current, paused);
+}
 
 static bool is_ours(PyObject *frame) {
     PyObject *globals = PyObject_GetAttr(frame, globals_name);
@@ -49,20 +60,39 @@ static bool is_interrupted(const Recording *self) {
     return false;
 }
 
-/* Whether the pending error was raised by a frame of other code, such as a signal handler's. */
-bool is_foreign_error(void) {
-    PyObject *class, *value, *traceback, *next;
-    PyErr_Fetch(&class, &value, &traceback);
+static bool is_trusted(PyObject *frame) {
+    PyObject *globals = PyObject_GetAttr(frame, globals_name);
+    PyObject *name = globals ? PyDict_GetItem(globals, name_name) : NULL; /* a fused function's copy has none */
+    PyObject *parts = name ? PyObject_CallMethod(name, "partition", "s", ".") : NULL;
+    bool trusted = parts ? PySet_Contains(trusted_packages, PyTuple_GetItem(parts, 0)) == 1 : !name;
+    PyErr_Clear();
+    Py_XDECREF(parts);
+    Py_XDECREF(globals);
+    return trusted;
+}
+
+static bool has_foreign_frame(PyObject *traceback) {
     bool foreign = false;
-    for (PyObject *entry = Py_XNewRef(traceback); entry; entry = next) {
+    for (PyObject *entry = Py_XNewRef(traceback), *next; entry; entry = next) {
         PyObject *frame = entry == Py_None ? NULL : PyObject_GetAttrString(entry, "tb_frame");
-        foreign = frame && !is_ours(frame);
+        foreign = frame && !is_trusted(frame);
         next = frame && !foreign ? PyObject_GetAttrString(entry, "tb_next") : NULL;
         Py_XDECREF(frame);
         Py_DECREF(entry);
     }
+    return foreign;
+}
+
+bool is_foreign_error(void) {
+    PyObject *class, *value, *traceback;
+    PyErr_Fetch(&class, &value, &traceback);
+    bool foreign = has_foreign_frame(traceback);
     PyErr_Restore(class, value, traceback);
     return foreign;
+}
+
+static PyObject *is_foreign(PyObject *Py_UNUSED(module), PyObject *traceback) {
+    return PyBool_FromLong(has_foreign_frame(traceback));
 }
 
 /* A body never goes on with boxes but without a tape, unless it has had effects. */
@@ -70,7 +100,7 @@ int is_recording(void) {
     Recording *self = innermost();
     if (!self) return 0;
     bool may_restart = self->attempt->has_boxes && !self->attempt->has_acted;
-    self->spoiled |= self->attempt->is_abandoned;
+    self->spoiled |= self->attempt->is_abandoned || (self->tracing && self->tracing->trace->is_spoiled);
     if (self->spoiled && !may_restart) return 0;
     if (is_interrupted(self)) return self->spoiled = self->by_accident = true, 0;
     /* That walk can start the collector, whose finalisers may have spoiled the recording. */
@@ -91,17 +121,17 @@ static intptr_t spoiled(Recording *self) {
     return 0;
 }
 
-static Py_ssize_t find(PyObject *list, PyObject *value) {
-    Py_ssize_t number = PyList_Size(list);
-    while (--number >= 0 && PyList_GetItem(list, number) != value) {}
-    return number;
+static intptr_t keep(Recording *self, PyObject *constant) {
+    self->header.nbytes += (intptr_t)weight_of(constant);
+    return PyList_Append(self->constants, constant) ? spoiled(self) : (intptr_t)constant;
 }
 
-static intptr_t keep(Recording *self, PyObject *constant) {
-    if (Py_IS_TYPE(constant, array_class)) self->nbytes += (size_t)((Array *)constant)->type->nbytes;
-    else if (PyArray_Check(constant)) self->nbytes += (size_t)PyArray_NBYTES((PyArrayObject *)constant);
-    else if (PyBytes_Check(constant)) self->nbytes += (size_t)PyBytes_Size(constant);
-    return PyList_Append(self->signature.kept, constant) ? spoiled(self) : (intptr_t)constant;
+/* A constant, or if it depends on sizes a hole. */
+static intptr_t keep_or_leave_open(Recording *self, PyObject *value) {
+    if (!self->tracing || !trace_within(value)) return keep(self, value);
+    Py_ssize_t number = position_in(self->holes, value);
+    if (number < 0) number = PyList_Size(self->holes);
+    return number == PyList_Size(self->holes) && PyList_Append(self->holes, value) ? spoiled(self) : 4 * number + 2;
 }
 
 static intptr_t next_register(Recording *self, PyObject *value) {
@@ -150,11 +180,11 @@ static intptr_t container(Recording *self, PyObject *value, int kind, bool is_re
     for (Py_ssize_t n = 0; n < count; n++) {
         if (kind == DICT) PyDict_Next(value, &position, entries + n, entries + n + 1), n++;
         else entries[n] = kind == TUPLE ? PyTuple_GetItem(value, n) : PyList_GetItem(value, n);
-        plain = plain && PyLong_CheckExact(entries[n]);
+        plain = plain && (PyLong_CheckExact(entries[n]) || Py_IS_TYPE(entries[n], symbol_class));
     }
     if (!plain) emit(self, &(Step){.kind = kind, .count = count}, entries, is_result);
     PyMem_Free(entries);
-    return plain ? keep(self, value) : next_register(self, value);
+    return plain ? keep_or_leave_open(self, value) : next_register(self, value);
 }
 
 static intptr_t operand_of(Recording *self, PyObject *value, bool is_result) {
@@ -164,11 +194,12 @@ static intptr_t operand_of(Recording *self, PyObject *value, bool is_result) {
     if (PyList_CheckExact(value)) return container(self, value, LIST, is_result);
     if (PyDict_CheckExact(value)) return container(self, value, DICT, is_result);
     if (!Py_IS_TYPE(value, array_class) && !PyArray_Check(value))
-        return !is_result || value == Py_None || PyUnicode_CheckExact(value) ? keep(self, value) : spoiled(self);
+        return !is_result || value == Py_None || PyUnicode_CheckExact(value) ? keep_or_leave_open(self, value) : spoiled(self);
+    if (!PyArray_Check(value) && ((Array *)value)->symbolic_type) value = ((Array *)value)->owner;
     /* Nothing can read an Array's values unnoticed, so it needs no box, and is known by its identity. */
-    Py_ssize_t number = PyArray_Check(value) ? -1 : find(self->values, value);
+    Py_ssize_t number = PyArray_Check(value) ? -1 : position_in(self->values, value);
     if (number >= 0) return 2 * number + 1;
-    return is_result || find(self->signature.kept, value) < 0 ? spoiled(self) : (intptr_t)value;
+    return is_result || position_in(self->constants, value) < 0 ? spoiled(self) : (intptr_t)value;
 }
 
 /* Calls */
@@ -199,40 +230,65 @@ static void release_all(PyObject **objects, Py_ssize_t count) {
     PyMem_Free(objects);
 }
 
-FUNCTION(unrecorded) {
+/* What becomes of symbols among the arguments: a tape has holes for them, and without one they are fixed. */
+typedef enum { SYMBOLS_STAY, SYMBOLS_ARE_HOLES, SYMBOLS_ARE_FIXED } SymbolUse;
+
+static PyObject *without_wrappers(PyObject *arg, bool has_boxes, SymbolUse use) {
+    PyObject *value = has_boxes ? unboxed(arg, use == SYMBOLS_STAY) : Py_NewRef(arg);
+    if (!value || !live_traces || use == SYMBOLS_STAY) return value;
+    PyObject *plain = concrete(value, use == SYMBOLS_ARE_FIXED);
+    Py_DECREF(value);
+    return plain;
+}
+
+static PyObject *call_unrecorded(PyObject *const *args, Py_ssize_t count, SymbolUse use) {
     if (!count) return wrong_arguments();
     PyObject **plain = PyMem_Calloc((size_t)count, sizeof *plain), *result = NULL;
     if (!plain) return PyErr_NoMemory();
-    Recording *self = innermost();
-    if (self) PyThread_tss_set(current, NULL);
+    Recording *self = recording_pause();
+    Trace *trace = self && self->tracing && use == SYMBOLS_ARE_HOLES ? self->tracing->trace : NULL;
     Py_ssize_t ready = 0;
-    while (ready < count && (plain[ready] = self ? unboxed(args[ready]) : Py_NewRef(args[ready]))) ready++;
+    while (ready < count && (plain[ready] = without_wrappers(args[ready], self, use))) ready++;
+    if (trace) trace->pauses++;
     if (ready == count) result = call_with(plain[0], plain + 1, count - 1);
+    if (trace) trace->pauses--;
     release_all(plain, count);
-    if (self) PyThread_tss_set(current, self);
+    recording_resume(self);
     /* Python may catch the error, and a tape cannot. */
     if (self && !result) self->spoiled = self->by_accident = true;
     return result;
 }
 
+FUNCTION(unrecorded) { return call_unrecorded(args, count, SYMBOLS_STAY); }
+
+/* A new array has the type that its step was given. */
+static PyObject *traced_array(Recording *self, Array *array, PyObject *const *args, Py_ssize_t count) {
+    for (Py_ssize_t n = 0; n < count; n++) {
+        ArrayType *type = Py_IS_TYPE(args[n], array_type_class) ? (ArrayType *)args[n] : NULL;
+        if (type && (type->concrete ? type->concrete : type) == array->type) return array_stand_in(array, type);
+    }
+    return box_new((PyObject *)array, self->attempt, 2 * PyList_Size(self->values) - 1, Py_None);
+}
+
 static PyObject *logged(PyObject *const *args, Py_ssize_t count, int kind, bool concludes) {
     int records = is_recording();
-    PyObject *result = records < 0 ? NULL : unrecorded(NULL, args, count);
+    PyObject *result = records < 0 ? NULL : call_unrecorded(args, count, records ? SYMBOLS_ARE_HOLES : SYMBOLS_ARE_FIXED);
     if (!result || !records) return result;
+
     Recording *self = innermost();
     Step step = {.kind = kind, .count = count - 1, .function = args[0]};
     if (kind == GUARD) step.expected = (PyObject *)keep(self, result);
     if (kind == GUARD && self->committed) spoiled(self);
     emit(self, &step, args + 1, false);
     if (kind == GUARD) return result;
-
-    bool needs_box = !concludes && !(Py_IS_TYPE(result, array_class) && find(self->values, result) < 0);
+    bool needs_box = !concludes && !(Py_IS_TYPE(result, array_class) && position_in(self->values, result) < 0);
     intptr_t operand = next_register(self, needs_box ? Py_None : result);
     self->concluded = concludes;
-    if (!needs_box) return result;
-    PyObject *box = box_new(result, self->attempt, operand);
+    if (concludes || !(needs_box || self->tracing)) return result;
+    PyObject *shown = needs_box ? box_new(result, self->attempt, operand, self->tracing ? Py_None : NULL)
+                                : traced_array(self, (Array *)result, args, count);
     Py_DECREF(result);
-    return box;
+    return shown;
 }
 
 FUNCTION(derive) { return logged(args, count, CALL, false); }
@@ -246,7 +302,7 @@ FUNCTION(apply) {
 
 static PyObject *constant(PyObject *Py_UNUSED(module), PyObject *value) {
     Recording *self = innermost();
-    if (self && !self->spoiled) keep(self, value);
+    if (self && !self->spoiled) keep_or_leave_open(self, value);
     return Py_NewRef(value);
 }
 
@@ -255,6 +311,7 @@ static PyObject *commit(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) 
     Recording *self = innermost();
     if (records > 0 && !self->committed) {
         self->committed = self->attempt->has_acted = true;
+        if (self->tracing) self->tracing->trace->has_acted = true;
         emit(self, &(Step){.kind = COMMIT}, NULL, false);
     }
     return records < 0 ? NULL : Py_NewRef(Py_None);
@@ -274,45 +331,90 @@ static PyObject *recording(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args
 typedef struct {
     Recording *recording;
     bool takes_operands;
-    PyObject *boxes[MOST_LEAVES];
+    PyObject *boxes[MOST_LEAVES]; /* and the stand-ins for Arrays */
 } Boxing;
 
-/* Each number gets its own box, for equal ones can be one object. An ndarray has just one. */
+/* Borrowed; NULL unless the trace has them in symbols. */
+static PyObject *sizes_of(const Recording *self, PyObject *sized) {
+    if (!self->tracing) return NULL;
+    PyObject *all = self->tracing->general->sized;
+    for (Py_ssize_t n = 0; n < PyList_Size(all); n++) {
+        if (PyList_GetItem(all, n) != sized) continue;
+        /* Equal integers can be one object, but each has its own symbol. */
+        if (PyLong_CheckExact(sized) || PySlice_Check(sized)) PyList_SetItem(all, n, Py_NewRef(Py_None));
+        return PyTuple_GetItem(self->tracing->sizes, n);
+    }
+    return NULL;
+}
+
+static PyObject *boxed_leaf(PyObject *value, void *context);
+
+static PyObject *composite_in_symbols(Boxing *self, PyObject *composite) {
+    bool takes_operands = self->takes_operands;
+    self->takes_operands = false;
+    PyObject *parts = PyObject_GetAttr(composite, parts_name);
+    PyObject *entries = parts ? replaced(parts, boxed_leaf, self, MOST_DEPTH) : NULL, *description, *arrays, *sizes;
+    bool sound = entries && PyArg_ParseTuple(entries, "OOO", &description, &arrays, &sizes);
+    PyObject *result = sound ? PyObject_CallMethodObjArgs(description, make_name, arrays, sizes, NULL) : NULL;
+    self->takes_operands = takes_operands;
+    Py_XDECREF(parts);
+    Py_XDECREF(entries);
+    return result;
+}
+
+/* Each number gets its own box, for equal ones can be one object. An array has just one. */
 static PyObject *boxed_leaf(PyObject *value, void *context) {
     Boxing *self = context;
-    const Signature *signature = &self->recording->signature;
-    bool is_buffer = PyArray_CheckExact(value) || PyMemoryView_Check(value);
-    if (!is_buffer && (!self->takes_operands || Py_IS_TYPE(value, array_class))) return Py_NewRef(value);
-    for (int n = 0; n < signature->leaf_count; n++) {
-        if (signature->leaves[n] != value || (self->boxes[n] && !is_buffer)) continue;
-        if (!self->boxes[n]) self->boxes[n] = box_new(value, self->recording->attempt, 2 * n + 1);
+    Recording *recording = self->recording;
+    bool is_array = Py_IS_TYPE(value, array_class), is_buffer = PyArray_CheckExact(value) || PyMemoryView_Check(value);
+    if (recording->tracing && PySet_Contains(composite_classes, (PyObject *)Py_TYPE(value)) == 1)
+        return composite_in_symbols(self, value);
+    bool is_size = PySlice_Check(value) || (PyLong_CheckExact(value) && !self->takes_operands);
+    PyObject *sizes = is_array ? sizes_of(recording, (PyObject *)((Array *)value)->type)
+                      : is_buffer || is_size ? sizes_of(recording, value) : NULL;
+    if (is_size || !(is_array ? sizes != NULL : is_buffer || self->takes_operands)) return Py_NewRef(sizes ? sizes : value);
+    for (int n = 0; n < recording->signature.leaf_count; n++) {
+        if (recording->signature.leaves[n] != value || (self->boxes[n] && !is_buffer && !is_array)) continue;
+        if (!self->boxes[n])
+            self->boxes[n] = is_array ? array_stand_in((Array *)value, (ArrayType *)sizes)
+                                      : box_new(value, recording->attempt, 2 * n + 1, sizes);
         return Py_XNewRef(self->boxes[n]);
     }
     return Py_NewRef(value);
 }
 
+/* Another thread may have changed a list since the signatures were taken. */
+static bool has_all_boxes(const Boxing *self) {
+    const Signature *signature = &self->recording->signature;
+    const Tracing *tracing = self->recording->tracing;
+    bool sound = !tracing || tracing->general->leaf_count == signature->leaf_count;
+    for (int n = 0; sound && n < signature->leaf_count; n++)
+        sound = (self->boxes[n] || Py_IS_TYPE(signature->leaves[n], array_class)) &&
+                (!tracing || tracing->general->leaves[n] == signature->leaves[n]);
+    for (Py_ssize_t n = 0; sound && tracing && n < PyList_Size(tracing->general->sized); n++) {
+        PyObject *unused = PyList_GetItem(tracing->general->sized, n);
+        sound = !PyLong_CheckExact(unused) && !PySlice_Check(unused);
+    }
+    return sound;
+}
+
 static PyObject *call_with_boxes(Recording *self, const Call *call) {
     Py_ssize_t all = call->count + (call->keywords ? PyTuple_Size(call->keywords) : 0), ready = 0;
     PyObject **args = PyMem_Calloc((size_t)all + 1, sizeof *args), *result = NULL;
-    if (!args) return PyErr_NoMemory();
+    void *outer = PyThread_tss_get(current);
+    if (!args || PyThread_tss_set(current, self)) return PyMem_Free(args), PyErr_NoMemory();
+    recordings++;
     Boxing boxing = {.recording = self};
     for (; ready < all; ready++) {
         boxing.takes_operands = takes_operands(call, ready);
         if (!(args[ready] = replaced(call->args[ready], boxed_leaf, &boxing, MOST_DEPTH))) break;
     }
-    for (int n = 0; n < self->signature.leaf_count; n++) {
-        /* Another thread may have changed a list since the signature was taken. */
-        if (!boxing.boxes[n] && !Py_IS_TYPE(self->signature.leaves[n], array_class)) self->spoiled = true;
-        Py_XDECREF(boxing.boxes[n]);
-    }
-    void *outer = PyThread_tss_get(current);
-    if (ready == all && PyThread_tss_set(current, self)) PyErr_NoMemory();
-    else if (ready == all) {
-        recordings++;
+    self->spoiled |= !has_all_boxes(&boxing);
+    for (int n = 0; n < self->signature.leaf_count; n++) Py_XDECREF(boxing.boxes[n]);
+    if (ready == all)
         result = call_python(&(Call){.function = call->function, .args = args, .count = call->count, .keywords = call->keywords});
-        recordings--;
-        PyThread_tss_set(current, outer);
-    }
+    recordings--;
+    PyThread_tss_set(current, outer);
     release_all(args, all);
     return result;
 }
@@ -320,7 +422,7 @@ static PyObject *call_with_boxes(Recording *self, const Call *call) {
 static bool finish(Recording *self, PyObject *result) {
     Py_ssize_t last = PyList_Size(self->values) - 1;
     if (self->concluded && result != PyList_GetItem(self->values, last)) return false;
-    PyObject *returned = self->concluded ? box_new(result, self->attempt, 2 * last + 1) : Py_NewRef(result);
+    PyObject *returned = self->concluded ? box_new(result, self->attempt, 2 * last + 1, NULL) : Py_NewRef(result);
     if (!returned) return spoiled(self);
     emit(self, &(Step){.kind = RETURN, .count = 1}, &returned, true);
     Py_DECREF(returned);
@@ -328,55 +430,71 @@ static bool finish(Recording *self, PyObject *result) {
     return !self->spoiled;
 }
 
+static void store(Recording *self, const Call *call) {
+    memcpy(self->words, &self->header, sizeof self->header);
+    PyObject *template = Py_BuildValue("y#O", (char *)self->words, (Py_ssize_t)(self->length * sizeof(intptr_t)), self->constants);
+    PyObject *holes = template ? PyList_AsTuple(self->holes) : NULL, *values = holes ? concrete(holes, false) : NULL;
+    PyObject *tape = values ? tape_filled(template, values) : NULL;
+    if (tape) tape_store(tape, template, values, &self->signature, call);
+    if (tape && self->tracing) {
+        self->tracing->template = Py_NewRef(template), self->tracing->holes = Py_NewRef(holes);
+        self->tracing->nbytes = (size_t)self->header.nbytes + self->length * sizeof(intptr_t);
+    }
+    PyErr_Clear();
+    Py_XDECREF(tape);
+    Py_XDECREF(values);
+    Py_XDECREF(holes);
+    Py_XDECREF(template);
+}
+
 static PyObject *attempt_call(Recording *self, const Call *call) {
     uint64_t version = table_version;
     PyObject *boxed = call_with_boxes(self, call), *result = NULL;
     Attempt *attempt = self->attempt;
+    Trace *trace = self->tracing ? self->tracing->trace : NULL;
+    bool keeps = boxed && !self->spoiled && !attempt->is_abandoned && !(trace && trace->is_spoiled) && finish(self, boxed);
     /* A box lacks most slots, so a TypeError may be its fault. Another error may be a signal handler's. */
-    bool is_doubtful = boxed ? attempt->is_abandoned
-                             : PyErr_ExceptionMatches(attempt->is_abandoned ? PyExc_Exception : PyExc_TypeError);
-    bool restarts = is_doubtful && attempt->has_boxes && !attempt->has_acted, keeps = false;
+    bool is_doubtful = boxed ? attempt->is_abandoned || (trace && !keeps)
+                       : attempt->is_abandoned || (trace && (trace->is_spoiled || !is_foreign_error())) ? PyErr_ExceptionMatches(PyExc_Exception)
+                                                                                 : PyErr_ExceptionMatches(PyExc_TypeError);
+    bool restarts = is_doubtful && attempt->has_boxes && !attempt->has_acted;
     attempt->has_acted = true;
-    if (restarts) {
-        PyErr_Clear();
-        Py_XDECREF(boxed);
+    if (restarts && trace) trace_tell("started again");
+    if (restarts) PyErr_Clear();
+    else if (boxed) result = without_wrappers(boxed, !self->concluded || !keeps, trace ? SYMBOLS_ARE_HOLES : SYMBOLS_STAY);
+    Py_XDECREF(boxed);
+    if (restarts && !trace) {
         PyList_SetSlice(self->values, self->signature.leaf_count, PY_SSIZE_T_MAX, NULL);
-        void *outer = PyThread_tss_get(current);
-        PyThread_tss_set(current, NULL);
+        void *outer = recording_pause();
         result = call_python(call);
-        PyThread_tss_set(current, outer);
+        recording_resume(outer);
         keeps = !self->by_accident, self->header.is_refusal = true;
         self->length = sizeof self->header / sizeof(intptr_t);
-    } else if (boxed) {
-        keeps = !self->spoiled && !attempt->is_abandoned && finish(self, boxed);
-        result = self->concluded ? Py_NewRef(boxed) : unboxed(boxed);
-        Py_DECREF(boxed);
     }
-    if (keeps && result && version == table_version) {
-        memcpy(self->words, &self->header, sizeof self->header);
-        table_store(&self->signature.key, self->words, self->length, self->signature.kept, self->nbytes, call->tapes);
-    }
+    if (keeps && result && version == table_version) store(self, call);
     return result;
 }
 
-PyObject *record_call(const Call *call) {
+PyObject *record_call(const Call *call, Tracing *tracing) {
     Recording *self = calloc(1, sizeof(Recording));
     if (!self) return PyErr_NoMemory();
     Signature *signature = &self->signature;
-    self->caller = (PyObject *)PyEval_GetFrame();
+    self->caller = (PyObject *)PyEval_GetFrame(), self->tracing = tracing;
     if (!(self->body = PyObject_GetAttr(call->function, code_name))) PyErr_Clear();
     if (!(self->attempt = calloc(1, sizeof(Attempt))) || !(signature->kept = PyList_New(0)) ||
-        !(self->values = PyList_New(0)) || !signature_of(signature, call))
+        !(self->values = PyList_New(0)) || !(self->constants = PyList_New(0)) || !(self->holes = PyList_New(0)) ||
+        !signature_of(signature, call))
         spoiled(self);
-    if (self->attempt) self->attempt->users = 1;
+    if (self->attempt) *self->attempt = (Attempt){.users = 1, .has_boxes = tracing != NULL};
     for (int n = 0; n < signature->leaf_count && !self->spoiled; n++) next_register(self, signature->leaves[n]);
     append(self, &self->header, sizeof self->header);
-
     PyObject *result = self->spoiled ? call_python(call) : attempt_call(self, call);
     if (self->attempt) attempt_release(self->attempt);
     Py_XDECREF(self->body);
     Py_XDECREF(signature->kept);
     Py_XDECREF(self->values);
+    Py_XDECREF(self->constants);
+    Py_XDECREF(self->holes);
     free(self->words);
     free(self);
     return result;
@@ -394,7 +512,7 @@ static PyMethodDef verbs[] = {
     {0},
 };
 
-static PyMethodDef functions[] = {FAST("apply", apply), {0}};
+static PyMethodDef functions[] = {FAST("apply", apply), {"is_foreign", is_foreign, METH_O, NULL}, {0}};
 
 int recording_register(PyObject *module) {
     if (!(current = PyThread_tss_alloc()) || PyThread_tss_create(current)) return PyErr_NoMemory(), -1;
@@ -404,7 +522,9 @@ int recording_register(PyObject *module) {
                  !(code_name = PyUnicode_InternFromString("__code__")) ||
                  !(globals_name = PyUnicode_InternFromString("f_globals")) ||
                  !(name_name = PyUnicode_InternFromString("__name__")) ||
+                 !(make_name = PyUnicode_InternFromString("_make")) ||
                  !(package_prefix = PyUnicode_InternFromString("ndlayout.")) ||
+                 !(trusted_packages = PySet_New(NULL)) || PyModule_AddObjectRef(module, "trusted_packages", trusted_packages) ||
                  PyModule_AddFunctions(module, functions);
     Py_XDECREF(tape);
     return status;

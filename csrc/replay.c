@@ -1,99 +1,37 @@
 /* Replayed: a function whose repeated calls run from a tape, and do not enter Python. */
-#include "core.h"
+#include "trace.h"
 
-#include <string.h>
-
-#define ON_STACK 64
 /* Vectorcall joined the stable ABI in 3.12, with the values that it has in 3.11. */
 #define HAS_VECTORCALL (1UL << 11)
 #define COUNT_BITS (~(size_t)0 >> 1)
 
-static int replay_pauses;
+int replay_pauses;
 
 typedef struct {
     PyObject_HEAD
     PyObject *function, *number_names, *dict, *weak_references;
+    PyObject *families; /* a dict, by general signature; NULL if its calls have no classes */
     PyObject *(*vectorcall)(PyObject *, PyObject *const *, size_t, PyObject *);
     intptr_t serial;
     long numbers;
     Record *tapes;
 } Replayed;
 
-static bool same(PyObject *a, PyObject *b) {
-    if (a == b) return true;
-    if (PyLong_CheckExact(a) && PyLong_CheckExact(b)) return PyObject_RichCompareBool(a, b, Py_EQ) == 1;
-    return PyFloat_CheckExact(a) && PyFloat_CheckExact(b) &&
-           !memcmp(&(double){PyFloat_AsDouble(a)}, &(double){PyFloat_AsDouble(b)}, sizeof(double));
-}
-
-static PyObject *container(intptr_t kind, PyObject *const *entries, Py_ssize_t count) {
-    PyObject *result = kind == TUPLE ? PyTuple_New(count) : kind == LIST ? PyList_New(count) : PyDict_New();
-    for (Py_ssize_t n = 0; result && n < count; n++) {
-        if (kind == TUPLE) PyTuple_SetItem(result, n, Py_NewRef(entries[n]));
-        else if (kind == LIST) PyList_SetItem(result, n, Py_NewRef(entries[n]));
-        else if (n % 2 && PyDict_SetItem(result, entries[n - 1], entries[n])) Py_CLEAR(result);
-    }
-    return result;
-}
-
-/* NULL with no error if the tape does not apply. It has then written only to memory of its own. */
-static PyObject *play(const TapeHeader *header, const Signature *signature) {
-    PyObject *on_stack[ON_STACK], *result = NULL;
-    size_t room = (size_t)(header->registers + header->most_operands);
-    PyObject **registers = room <= ON_STACK ? on_stack : PyMem_New(PyObject *, room);
-    if (!registers) return NULL;
-    PyObject **args = registers + header->registers;
-    int filled = 0;
-    /* Another thread may take a leaf out of its list. */
-    for (; filled < signature->leaf_count; filled++) registers[filled] = Py_NewRef(signature->leaves[filled]);
-
-    bool committed = false;
-    for (const Step *step = (const Step *)(header + 1);; step = (const Step *)(step->operands + step->count)) {
-        for (intptr_t n = 0; n < step->count; n++)
-            args[n] = step->operands[n] & 1 ? registers[step->operands[n] >> 1] : (PyObject *)step->operands[n];
-        if (step->kind == RETURN) {
-            result = Py_NewRef(args[0]);
-            break;
-        }
-        if (step->kind == COMMIT) {
-            committed = true;
-            continue;
-        }
-        PyObject *value = step->fast       ? step->fast(step->self, args, step->count)
-                          : step->function ? call_with(step->function, args, step->count)
-                                           : container(step->kind, args, step->count);
-        if (!value) {
-            /* Python will meet the same error, and word it as it did in the first call. */
-            if (!committed && PyErr_ExceptionMatches(PyExc_Exception) && !is_foreign_error()) PyErr_Clear();
-            break;
-        }
-        if (step->kind != GUARD) {
-            registers[filled++] = value;
-            continue;
-        }
-        bool holds = same(value, step->expected);
-        Py_DECREF(value);
-        if (!holds) break;
-    }
-    while (filled) Py_DECREF(registers[--filled]);
-    if (registers != on_stack) PyMem_Free(registers);
-    return result;
-}
-
 /* Apart from its caller, so that a signature leaves the stack before Python is entered. */
-NPY_NOINLINE PyObject *replay(const Call *call, bool *recordable) {
+NPY_NOINLINE PyObject *replay(const Call *call, bool *recordable, bool *is_new) {
     Signature signature;
-    signature.kept = NULL;
+    signature.kept = signature.sizes = NULL;
     if (!(*recordable = signature_of(&signature, call))) return NULL;
     int way = 0;
     for (Record *record; (record = table_find(&signature.key, &way));) {
         const TapeHeader *header = (const TapeHeader *)(record->words + record->key_length);
+        *is_new = false;
         if (header->is_refusal) {
             *recordable = false;
             table_release(record, false);
             continue;
         }
-        PyObject *result = play(header, &signature);
+        PyObject *result = tape_play(header, &signature);
         table_release(record, result);
         /* Python code may have run, and changed a list that the leaves are borrowed from. */
         if (result || PyErr_Occurred() || !signature_of(&signature, call))
@@ -106,15 +44,17 @@ static PyObject *vectorcall(PyObject *object, PyObject *const *args, size_t coun
     Replayed *self = (Replayed *)object;
     Call call = {self->function, self->serial, self->numbers, self->number_names,
                  args, (Py_ssize_t)(count & COUNT_BITS), keywords, &self->tapes};
-    bool recordable = false;
+    bool recordable = false, is_new = true;
     /* Within a recording, the steps of this call join the tape of the outer one. */
     int records = is_recording();
     if (records < 0) return NULL;
     if (!replay_pauses && !records) {
-        PyObject *result = replay(&call, &recordable);
+        PyObject *result = replay(&call, &recordable, &is_new);
+        /* Where a tape's own guard has failed, Python has to look at this very call. */
+        if (!result && recordable && is_new && self->families) result = serve_by_class(&call, self->families);
         if (result || PyErr_Occurred()) return result;
     }
-    return recordable ? record_call(&call) : call_python(&call);
+    return recordable ? record_call(&call, NULL) : call_python(&call);
 }
 
 static PyObject *replayed_call(PyObject *self, PyObject *args, PyObject *kwargs) {
@@ -132,11 +72,13 @@ static PyObject *replayed_new(PyTypeObject *class, PyObject *args, PyObject *Py_
     static intptr_t serials;
     PyObject *function, *names;
     long numbers;
-    if (!PyArg_ParseTuple(args, "OlO!", &function, &numbers, &PyFrozenSet_Type, &names)) return NULL;
+    int has_classes = true;
+    if (!PyArg_ParseTuple(args, "OlO!|p", &function, &numbers, &PyFrozenSet_Type, &names, &has_classes)) return NULL;
     Replayed *self = (Replayed *)PyType_GenericAlloc(class, 0);
     if (!self) return NULL;
     self->function = Py_NewRef(function), self->vectorcall = vectorcall;
     self->numbers = numbers, self->number_names = Py_NewRef(names), self->serial = --serials;
+    if (has_classes && !(self->families = PyDict_New())) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -146,6 +88,7 @@ static int replayed_traverse(PyObject *object, visitproc visit, void *arg) {
     Py_VISIT((PyObject *)Py_TYPE(object));
     Py_VISIT(((Replayed *)object)->function);
     Py_VISIT(((Replayed *)object)->dict);
+    Py_VISIT(((Replayed *)object)->families);
     /* A fused function's tapes hold its globals, which in turn hold the function. */
     for (Record *record = ((Replayed *)object)->tapes; record; record = record->next) Py_VISIT(record->kept);
     return 0;
@@ -164,6 +107,7 @@ static void replayed_dealloc(PyObject *object) {
     Py_XDECREF(self->function);
     Py_XDECREF(self->number_names);
     Py_XDECREF(self->dict);
+    Py_XDECREF(self->families);
     free_object(object);
 }
 
@@ -197,6 +141,7 @@ static PyObject *pause_replay(PyObject *Py_UNUSED(module), PyObject *paused) {
 
 static PyObject *forget(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     table_forget();
+    families_forget();
     Py_RETURN_NONE;
 }
 
@@ -206,7 +151,7 @@ static PyObject *tape_bytes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(arg
 
 FUNCTION(has_signature) {
     Signature signature;
-    signature.kept = NULL;
+    signature.kept = signature.sizes = NULL;
     return PyBool_FromLong(signature_of(&signature, &(Call){.numbers = -1, .args = args, .count = count}));
 }
 

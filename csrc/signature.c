@@ -1,12 +1,15 @@
 /* A call's arguments as a key: all that Python can learn of them without spoiling a recording. */
-#include "core.h"
+#include "trace.h"
 
 #include <string.h>
 
 PyObject *static_classes, *composite_classes, *parts_name;
 
 /* Each argument starts with one of these, which are no addresses, or with an object's address. */
-enum { IS_INT = 1, IS_FLOAT, IS_TEXT, IS_TUPLE, IS_LIST, IS_DICT, IS_SLICE, IS_NDARRAY, IS_BUFFER, IS_NUMBER };
+enum { IS_INT = 1, IS_FLOAT, IS_TEXT, IS_TUPLE, IS_LIST, IS_DICT, IS_SLICE, IS_NDARRAY, IS_BUFFER, IS_NUMBER, IS_SIZE };
+
+/* A smaller integer is likelier an axis or a width in bits than a size. */
+#define LEAST_SIZE 9
 
 static bool add(Signature *self, intptr_t word) { return key_add(&self->key, word); }
 
@@ -23,12 +26,44 @@ static bool add_leaf(Signature *self, PyObject *leaf, intptr_t facts, bool is_nu
     return add(self, facts * MOST_LEAVES + number);
 }
 
+Py_ssize_t position_in(PyObject *list, PyObject *value) {
+    Py_ssize_t number = PyList_Size(list);
+    while (--number >= 0 && PyList_GetItem(list, number) != value) {}
+    return number;
+}
+
+static bool add_size(Signature *self, PyObject *sized, PyObject *sizes) {
+    return sizes && !PyList_Append(self->sizes, sizes) && !PyList_Append(self->sized, sized) && add(self, IS_SIZE);
+}
+
+/* The key says which arrays have one type, as it does for an exact signature. */
+static bool add_type_of(Signature *self, Array *array) {
+    PyObject *type = (PyObject *)array->type;
+    if (array->symbolic_type && !array->symbolic_type->trace->is_over) return false;
+    if (self->sizes && array->flags & DEVICE) return false; /* its planner takes no symbols */
+    if (!self->sizes || !array->type->ndim) return add_address(self, type);
+    Py_ssize_t earlier = position_in(self->sized, type);
+    return add_address(self, array->type->kind) && add(self, earlier) && (earlier >= 0 || add_size(self, type, type));
+}
+
+static bool add_ndarray_sizes(Signature *self, PyArrayObject *array) {
+    int ndim = PyArray_NDIM(array);
+    if (position_in(self->sized, (PyObject *)array) >= 0) return true;
+    PyObject *sizes = Py_BuildValue("NN", PyArray_IntTupleFromIntp(ndim, PyArray_DIMS(array)),
+                                    PyArray_IntTupleFromIntp(ndim, PyArray_STRIDES(array)));
+    bool sound = add_size(self, (PyObject *)array, sizes) &&
+                 add(self, PyArray_FLAGS(array) & (NPY_ARRAY_C_CONTIGUOUS | NPY_ARRAY_F_CONTIGUOUS));
+    Py_XDECREF(sizes);
+    return sound;
+}
+
 static bool add_ndarray(Signature *self, PyArrayObject *array) {
     int ndim = PyArray_NDIM(array), kind = PyArray_TYPE(array);
     intptr_t flags = PyArray_FLAGS(array) & (NPY_ARRAY_WRITEABLE | NPY_ARRAY_ALIGNED);
     bool sound = (PyTypeNum_ISNUMBER(kind) || PyTypeNum_ISUSERDEF(kind)) && add(self, IS_NDARRAY) &&
                  add_address(self, PyArray_DESCR(array)) &&
                  add_leaf(self, (PyObject *)array, flags | ndim, false);
+    if (self->sizes && ndim) return sound && add_ndarray_sizes(self, array);
     for (int axis = 0; sound && axis < ndim; axis++)
         sound = add(self, PyArray_DIM(array, axis)) && add(self, PyArray_STRIDE(array, axis));
     return sound;
@@ -65,6 +100,7 @@ static bool add_integer(Signature *self, PyObject *integer) {
 }
 
 static bool add_slice(Signature *self, PyObject *slice) {
+    if (self->sizes) return add(self, IS_SLICE) && add_size(self, slice, slice);
     bool sound = add(self, IS_SLICE);
     for (const char *const *name = (const char *[]){"start", "stop", "step", NULL}; sound && *name; name++) {
         PyObject *part = PyObject_GetAttrString(slice, *name);
@@ -79,8 +115,7 @@ static bool add_slice(Signature *self, PyObject *slice) {
 static bool add_value(Signature *self, PyObject *value, bool variable, int depth) {
     PyTypeObject *class = Py_TYPE(value);
     if (class == array_class)
-        return add_address(self, ((Array *)value)->type) &&
-               add_leaf(self, value, ((Array *)value)->flags, false);
+        return add_type_of(self, (Array *)value) && add_leaf(self, value, ((Array *)value)->flags, false);
     if (class == &PyArray_Type) return add_ndarray(self, (PyArrayObject *)value);
     if (class == &PyMemoryView_Type) return add_memoryview(self, value);
     if (value == Py_None || value == Py_Ellipsis || class == &PyBool_Type)
@@ -107,6 +142,7 @@ static bool add_value(Signature *self, PyObject *value, bool variable, int depth
                   !PyArray_IsScalar(value, Timedelta);
     if (variable && (integer || real || numpys || class == &PyComplex_Type))
         return add(self, IS_NUMBER) && add(self, (intptr_t)class) && add_leaf(self, value, 0, true);
+    if (integer && self->sizes && PyNumber_AsSsize_t(value, NULL) >= LEAST_SIZE) return add_size(self, value, value);
     if (integer || (numpys && PyArray_IsScalar(value, Integer)))
         return add(self, IS_INT) && add(self, (intptr_t)class) && add_integer(self, value);
     if (real) {

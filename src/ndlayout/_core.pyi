@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from types import TracebackType
 from typing import Any, TypeVar, final
 
 import numpy as np
@@ -7,8 +8,10 @@ from ._array.array import Array
 from ._dtypes import DType, NDArray
 from ._interop.buffer import Snapshots
 from ._layout import Layout
+from ._program.arrays import Kind
 
 _T = TypeVar("_T")
+_N = TypeVar("_N", bound=float)
 
 MAX_THREADS: int
 READ_ONLY: int
@@ -42,8 +45,11 @@ def pooled_bytes() -> int:
 
 @final
 class ArrayType:
-    """A layout that starts at its lowest byte, and a dtype. It is compared by identity."""
+    """A layout that starts at its lowest byte, and a dtype. It is interned, so is compared by
+    identity. One whose words have symbols is not, and only the verbs of a recording take it.
+    """
 
+    kind: Kind
     layout: Layout
     dtype: DType
     shape: tuple[int, ...]
@@ -51,22 +57,7 @@ class ArrayType:
     nbytes: int  # of the span
     first: int  # the byte at which the first element lies, if it is strided
     strided: bool  # whether an ndarray can show it
-
-    def __new__(
-        cls,
-        layout: Layout,
-        dtype: DType,
-        shape: tuple[int, ...],
-        byte_strides: tuple[int, ...],
-        size: int,
-        nbytes: int,
-        first: int,
-        movable_axes: int,
-        strided: bool,
-        packed: bool,
-        buffer_format: bytes | None,
-        /,
-    ) -> ArrayType: ...
+    def __new__(cls, kind: Kind, words: tuple[int, ...], layout: Layout = ..., /) -> ArrayType: ...
 
 class ArrayBase:
     """The struct behind an Array. Indexing looks up what `_transition(key)` said before, and leaves
@@ -124,13 +115,15 @@ def distance(a: Array, b: Array, /) -> int | None:
 def alignment_offset(unit: int, /, *arrays: Array) -> int:
     """The union of their addresses' bits below a power of two."""
 
-def check(refuse: Callable[[Array], None], fault: Array, /) -> None:
-    """Calls `refuse`, unless the array is on the host and all its bytes are 0."""
-
 # Recording and replay: see docs/architecture.md
 
 static_classes: set[type]  # their instances never change, and join a signature by identity
 composite_classes: set[type]  # their instances join it as their slot `_parts` does
+
+trusted_packages: set[str]
+
+def is_foreign(traceback: TracebackType | None, /) -> bool:
+    """Whether it has a frame outside the trusted packages."""
 
 def has_signature(*args: Any) -> bool:
     """Whether a call with these arguments can be recorded."""
@@ -147,7 +140,12 @@ class Replayed:
     __name__: str
 
     def __new__(
-        cls, function: Callable[..., Any], numbers: int, number_names: frozenset[str], /
+        cls,
+        function: Callable[..., Any],
+        numbers: int,
+        number_names: frozenset[str],
+        has_classes: bool = ...,
+        /,
     ) -> Replayed: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
@@ -190,19 +188,72 @@ def pause_replay(paused: bool, /) -> None:
     """For all threads. Pauses nest."""
 
 def forget() -> None:
-    """Drops every tape and transition, those too that other threads are recording."""
+    """Drops every tape, path and transition, those too that other threads are recording."""
 
 def tape_bytes() -> int:
     """What the tapes and transitions keep alive."""
 
-# Running code. Each operand is three arguments: an array, a start in bytes, and a type.
+# Shape classes: see docs/architecture.md
 
-def launch(stage: bytes, threads: int, /, *operands: Any) -> None:
-    """Runs a `Stage` of launch.c. It checks only that the operands lie in their arrays."""
+@final
+class Family:
+    """A pure function of numbers, slices, array types and tuples of them, which gives the same.
+    It is traced for each class of arguments. Other objects in its results are constants.
+    """
+
+    def __new__(cls, function: Callable[..., Any], /) -> Family: ...
+    def __call__(self, *args: Any) -> Any: ...
+
+def computed(function: Callable[..., _T], /, *args: Any) -> _T:
+    """A call that a path makes for each new shape, on plain numbers. The numbers in its result are
+    symbols again. Other objects can only be passed on.
+    """
+
+def minimum(first: _N, /, *others: _N) -> _N: ...
+def maximum(first: _N, /, *others: _N) -> _N: ...
+def gcd(first: int, second: int = ..., /, *others: int) -> int: ...
+def as_index(value: Any, /) -> int:
+    """`operator.index`, which leaves a symbol as it is."""
+
+def fixed(value: _T, /) -> _T:
+    """With plain numbers for its symbols. The class then has only shapes that give just these."""
+
+def peek(value: _T, /) -> _T:
+    """The same without a guard, for what no result depends on."""
+
+def is_symbolic(value: object, /) -> bool:
+    """Whether it has a symbol. Only tuples, lists, dicts, slices and array types are searched."""
+
+def is_tracing() -> bool:
+    """In any thread."""
+
+def hashing(by_identity: bool, function: Callable[..., _T], /, *args: Any) -> _T:
+    """A call during which symbols hash by their identity, or else refuse to."""
+
+def path_bytes() -> int: ...
+def watch_traces(at_once: bool, listener: Callable[[str, Any], None] | None, /) -> None:
+    """For tests. `at_once` traces a function's first shape too. The listener is told when a symbol
+    is "fixed" and why a trace fails, with the error if there is one.
+    """
+
+# Running code
+
+def words(*parts: Any) -> bytes:
+    """Integers as int64, and bytes as they are, also within tuples."""
+
+def offsets(count: int, last: int, columns: int, loops: tuple[tuple[int, ...], ...], /) -> bytes:
+    """A table of int64: where each step of these loops lies, up to step `last`, which then repeats.
+    A loop is its extent and a stride for each column. The innermost comes first.
+    """
+
+def execute(
+    code: bytes, threads: int, refuse: Callable[[int, bytes], None] | None, /, *arrays: Array
+) -> None:
+    """Runs the launches of launch.c, after checking that their places lie in the arrays."""
 
 def inner_loop(ufunc: np.ufunc | None, number: int, length: int, /, *operands: Any) -> None:
-    """Runs a ufunc's loop of that number, or without one `memmove`. Each operand has its step in
-    bytes as a fourth argument, and the destination is last.
+    """Runs a ufunc's loop of that number, or without one `memmove`. Each operand is an array, a
+    start in bytes, a type and a step in bytes. The destination is last.
     """
 
 def load_code(code: bytes | bytearray, /) -> tuple[int, object]:

@@ -58,7 +58,7 @@ class Expr:
 
 
 _FUNCTIONS = {"exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "power"}
-DEAR = _FUNCTIONS | {"floor_divide", "remainder", "fmod"}  # these take tens of instructions
+EXPENSIVE = _FUNCTIONS | {"floor_divide", "remainder", "fmod"}  # these take tens of instructions
 # The last four can give either zero for two zeros.
 _APPROXIMATE = _FUNCTIONS | {"multiply_add", "maximum", "minimum", "fmax", "fmin"}
 # The arguments of a "sample". Its coordinates are int32 that count up along their own axis.

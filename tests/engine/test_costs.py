@@ -44,7 +44,7 @@ def tile_for(shape, dtype, target=WIDE):
     plan = Plan(
         (load(0, np.dtype(dtype)),), [nl.Layout("ab", shape), nl.Layout("ba", shape)], target
     )
-    return tuple(dim.size for dim in plan.cached[0].schedules[0].spec.dims[:2])
+    return tuple(dim.size for dim in plan.calls(0)[0].kernel.spec.dims[:2])
 
 
 def test_a_ragged_side_gets_a_tile_that_wastes_little():

@@ -22,6 +22,7 @@ DTYPES = [np.dtype(name) for name in ("u1", "i2", "f4", "f4", "f8")]
 @pytest.fixture(autouse=True)
 def _everything_is_large(monkeypatch):
     monkeypatch.setattr(compiled, "STREAM_BYTES", 1)
+    monkeypatch.setattr("ndlayout._program.run.LEAST_STREAM_BYTES", 1)
     monkeypatch.setattr(compiled, "CHUNK_BYTES", 4096)
     monkeypatch.setattr(Memory, "cached_bytes", 1)
     monkeypatch.setattr(Memory, "near_bytes", 1)

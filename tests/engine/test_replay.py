@@ -200,17 +200,6 @@ def test_where_engines_could_differ_history_does_not_choose(function):
     assert nl.explain(function, x).engines == ("numpy",)
 
 
-def test_a_new_shape_of_a_known_operation_is_not_planned_at_once(monkeypatch):
-    from ndlayout._cpu import plan
-
-    forget_calls()
-    x = nl.ones((300, 100), dtype="f4")
-    x + x
-    monkeypatch.setattr(plan.Plan, "__init__", None)
-    for rows in range(200, 220):
-        assert_holds(x[:rows] + x[:rows], np.full((rows, 100), 2, "f4"))
-
-
 def test_functions_pickle_by_name():
     assert all(pickle.loads(pickle.dumps(f)) is f for f in (nl.add, nl.sum, nl.concat, nl.sort))
     assert pickle.loads(pickle.dumps(nl.fuse(np.negative)))(nl.ones(2)).tolist() == [-1, -1]

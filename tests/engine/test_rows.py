@@ -20,6 +20,7 @@ def tiny(monkeypatch, jit):
     monkeypatch.setattr(rows, "LEAST_BYTES", 1024)
     monkeypatch.setattr(rows, "LEAST_RUN", 16)
     monkeypatch.setattr(plan, "STREAM_BYTES", 1)
+    monkeypatch.setattr("ndlayout._program.run.LEAST_STREAM_BYTES", 1)
     monkeypatch.setattr(Memory, "second_cache", 16384)
     monkeypatch.setattr(Memory, "cached_bytes", 20000)
     forget_calls()

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import ndlayout as nl
+from ndlayout._cuda.back_end import Cuda
 from ndlayout._cuda.kernel import generate
-from ndlayout._cuda.launch import Compiled
 from ndlayout._cuda.plan import ARCHITECTURES, target_of
 from ndlayout._llvm import compiler
 from tests.support.gpu import assembled
@@ -190,11 +190,11 @@ def _specs(call, monkeypatch):
     """Those of the kernels that a call would launch."""
     specs = {}
 
-    def note(self, loaded, *operands):
-        specs.update(dict.fromkeys(own.launch.schedule.spec for own in loaded))
+    def note(self, launches, *others):
+        dispatches = (dispatch for launch in launches for dispatch in launch.dispatches)
+        specs.update(dict.fromkeys(call.spec for each in dispatches for call in each.calls))
 
-    monkeypatch.setattr(Compiled, "_start", note)
-    monkeypatch.setattr("ndlayout._program.run._refuse", lambda *args: None)
+    monkeypatch.setattr(Cuda, "_execute", note)
     forget_calls()
     call()
     forget_calls()

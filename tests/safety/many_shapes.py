@@ -59,6 +59,7 @@ def main(shapes, reports, entries=None):
         if (number + 1) % (shapes // reports) == 0:
             if entries:  # the table of tapes cannot shrink
                 nl._core.forget()
+            sys._clear_type_cache()  # it holds the names that unpickling has looked up
             gc.collect()
             print(number + 1, sys.getallocatedblocks(), resident_kilobytes(), flush=True)
 

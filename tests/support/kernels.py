@@ -21,10 +21,8 @@ def conversion_ir(target, shape, source, tag, source_dtype, dtype):
     """The LLVM IR of each kernel, that of the most elements first."""
     outputs = (cast(load(0, np.dtype(source_dtype)), np.dtype(dtype)),)
     plan = Plan(outputs, [nl.Layout(tag, shape), nl.Layout(source, shape)], target)
-    schedules = sorted(plan.cached[0].schedules, key=lambda schedule: -schedule.nest.size)
-    return [
-        module({signature("kernel"): body(schedule.spec, target)}, target) for schedule in schedules
-    ]
+    pairs = sorted(zip(plan.stages[0].nests, plan.calls(0)), key=lambda pair: -pair[0].size)
+    return [module({signature("kernel"): body(c.kernel.spec, target)}, target) for _, c in pairs]
 
 
 def python_calls(call):

@@ -25,10 +25,8 @@ from .._program import devices
 from .._program.arrays import (
     BYTE,
     NO_AXES,
-    array_type,
     host_double,
     ndarray_on,
-    placed,
     storage,
     view,
     viewed_like_an_ndarray,
@@ -230,11 +228,7 @@ class Array(ArrayBase, Exporter, Methods):
     # arrays and masks give a copy.
 
     def _transition(self, key: Any) -> tuple[int, ArrayType, bool, bool]:
-        """The view, whether it is an element, and whether NumPy stores a float there as we do."""
-        start, type = placed(self.layout[key], self.dtype)
-        is_element = indexing.is_element(type.layout, key)
-        type = array_type(NO_AXES, self.dtype) if is_element else type
-        return start, type, is_element, self.dtype.char in "fd"
+        return indexing.transitions(self._type.kind)(self._type, key)  # type: ignore[no-any-return]
 
     @replayed
     def _get(self, key: Any) -> Array:

@@ -3,12 +3,12 @@
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, final
 
 import numpy as np
 
-from .._core import DEVICE
+from .._core import DEVICE, ArrayType
 from .._dtypes import NDArray, is_packed, unpacked
 from .._graph import elementwise, gathers, keys
 from .._graph.calls import Symbolic, compute
@@ -17,10 +17,11 @@ from .._layout import Layout
 from .._layout.errors import broadcast_shapes
 from .._program import devices, explain
 from .._program.aliasing import check_writable
-from .._program.arrays import Array, put
+from .._program.arrays import NO_AXES, Array, Kind, array_type, placed, put
 from .._program.conversion import values
 from .._program.engines import SMALL, setting
 from .._program.replay import replayed, tail_call, without_replay
+from .._symbols import Family
 from . import masks
 from .assignment import as_source, asarray
 from .selection import selection_of
@@ -29,6 +30,18 @@ from .selection import selection_of
 def is_element(view: Layout, key: Any) -> bool:
     entries = key if isinstance(key, tuple) else (key,)
     return not view.ndim and not any(entry is Ellipsis for entry in entries)
+
+
+@lru_cache(maxsize=256)
+def transitions(kind: Kind) -> Family:
+    return Family(_transition)
+
+
+def _transition(parent: ArrayType, key: Any) -> tuple[int, ArrayType, bool, bool]:
+    """The view, whether it is an element, and whether NumPy stores a float there as we do."""
+    start, type = placed(parent.layout[key], dtype := parent.dtype)
+    is_one = is_element(type.layout, key)
+    return start, array_type(NO_AXES, dtype) if is_one else type, is_one, dtype.char in "fd"
 
 
 def is_traced(key: Any) -> bool:

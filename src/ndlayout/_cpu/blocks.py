@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from .._layout.axis import Offsets
 from .._llvm.target import CACHE_LINE
-from .._lower.nest import Loop, Nest, chain_offsets
+from .._lower.nest import Loop, Nest
+from .._symbols import either, exceeds, gcd, maximum, minimum
 from .buffering import Buffer
 from .spec import Dim, KernelSpec
 from .tile import Chain, Tiling
@@ -36,13 +37,7 @@ class Sweep(NamedTuple):
     valid: int  # of a block's indices, those that are not padding
     blocks: Loop
     chain: tuple[Loop, ...] = ()  # the loops within a block, innermost first
-    tables: tuple[Offsets, ...] = ()  # for the first operands, what holds instead of the chain
-
-    def rows(self, operand: int) -> Offsets:
-        """Where each index of a block lies."""
-        if operand < len(self.tables):
-            return self.tables[operand]
-        return chain_offsets(self.chain, [loop.strides[operand] for loop in self.chain])
+    tables: tuple[Offsets, ...] = ()  # for each operand, what holds instead of the chain
 
     @property
     def last(self) -> int:
@@ -55,7 +50,7 @@ class Schedule(NamedTuple):
     nest: Nest
     sweeps: tuple[Sweep, ...]  # one for each dim
     outer: tuple[Loop, ...]  # the sweeps' loops over blocks, then the loops outside the tile
-    order: tuple[int, ...]  # of `outer`, fastest first
+    ranks: tuple[tuple[int, ...], ...]  # of `outer`: the lowest is the fastest
     tasks: int  # a reduction's task has all blocks that add to the same results
     buffer: Buffer | None = None
     slab_steps: tuple[int, ...] = ()  # for each operand, the bytes to the slab that is prefetched
@@ -63,19 +58,11 @@ class Schedule(NamedTuple):
     @property
     def nbytes(self) -> int:
         """Read and written."""
-        return max(touched_bytes(self.spec, self.nest), self.nest.size)
+        return maximum(touched_bytes(self.spec, self.nest), self.nest.size)
 
     @property
     def blocks(self) -> int:
         return math.prod(loop.extent for loop in self.outer)
-
-    def through(self, buffer: Buffer) -> "Schedule":
-        """With the tiles' stores sent to a buffer."""
-        sweeps = tuple(
-            sweep._replace(tables=(buffer.rows(number),)) if dim.strides[0] is None else sweep
-            for number, (dim, sweep) in enumerate(zip(self.spec.dims, self.sweeps))
-        )
-        return self._replace(sweeps=sweeps, buffer=buffer)
 
     def describe(self) -> list[str]:
         loops = [str(loop) for loop in reversed(self.nest.loops)]
@@ -98,7 +85,9 @@ class Schedule(NamedTuple):
 
 def touched_bytes(spec: KernelSpec, nest: Nest) -> int:
     operands = range(spec.first_destination, len(spec.itemsizes))
-    return sum(nest.footprint(operand) * spec.itemsizes[operand] for operand in operands)
+    footprints = [(nest.footprint(operand), spec.itemsizes[operand]) for operand in operands]
+    # Numbers do not count, so that it makes no difference whether two equal ones are one operand.
+    return sum([count * size for count, size in footprints if count != 1])
 
 
 def large_operands(spec: KernelSpec, nest: Nest) -> tuple[int, ...]:
@@ -132,9 +121,9 @@ def blocked(spec: KernelSpec, nest: Nest, tiling: Tiling, blocking: Blocking) ->
 
     # Last dims walk over as many more loops as it takes to make the block worth finding.
     walks = {reduced: Chain([]) for reduced in ([True, False] if spec.reduces else [False])}
-    room, last = min(room, LONGEST_TABLE), None
+    room, last = minimum(room, LONGEST_TABLE), None
     for loop in sorted(rest, key=distance):
-        if room < 2 * math.prod(walk.extent for walk in walks.values()):
+        if last and room < 2 * math.prod(walk.extent for walk in walks.values()):
             break
         last = walks[is_reduced(loop)]
         last.loops.append(loop)
@@ -147,24 +136,21 @@ def blocked(spec: KernelSpec, nest: Nest, tiling: Tiling, blocking: Blocking) ->
 
     outer = (*(sweep.blocks for sweep in sweeps), *rest)
     kept = [not dim.reduced for dim in dims] + [not is_reduced(loop) for loop in rest]
-    order = tuple(sorted(range(len(outer)), key=lambda n: (kept[n], distance(outer[n]))))
+    ranks = tuple([(is_kept, *distance(loop)) for loop, is_kept in zip(outer, kept)])
     tasks = math.prod(loop.extent for loop, is_kept in zip(outer, kept) if is_kept)
     spread = [sweep.total > dim.size for sweep, dim in zip(sweeps, dims) if dim.reduced]
-    tiles = [sweep.length / dim.size for sweep, dim in zip(sweeps, dims) if dim.loops]
+    looping = [(sweep, dim) for sweep, dim in zip(sweeps, dims) if dim.loops]
+    long = [exceeds(sweep.length, 2 * dim.size) for sweep, dim in looping]
+    cut = [s.length % dim.size + s.total % dim.size for s, dim in looping if not dim.overlaps]
+    may_swap = tiling.overlaps and not spec.streams and len(long) > 1
     spec = spec._replace(
         dims=tuple(dims),
         # A loop of two steps would cost more to start than to run.
-        swapped=tiling.overlaps
-        and not spec.streams
-        and len(tiles) > 1
-        and tiles[0] <= 2 < tiles[1],
+        swapped=(1 - long[0]) * long[1] if may_swap else 0,
         accumulates=any(spread) or not all(kept[len(dims) :]),
-        ragged=any(
-            dim.loops and not dim.overlaps and (sweep.length % dim.size or sweep.total % dim.size)
-            for sweep, dim in zip(sweeps, dims)
-        ),
+        ragged=minimum(sum(cut), 1),
     )
-    return Schedule(spec, nest, tuple(sweeps), outer, order, tasks)
+    return Schedule(spec, nest, tuple(sweeps), outer, ranks, tasks)
 
 
 def _lengths(
@@ -183,15 +169,15 @@ def _lengths(
             wanted = blocking.run // step
         else:
             taken = (
-                min(n, other.extent) for n, other in zip(lengths, chains) if other is not chain
+                minimum(n, other.extent) for n, other in zip(lengths, chains) if other is not chain
             )
             wanted = room // math.prod(taken)
             if crossed is not None and step and len(spec.prefetched) > 2:
-                wanted = max(wanted, SHORT_RUN // step)  # however many operands share the room
-        wanted = max(wanted, dims[number].size)
+                wanted = maximum(wanted, SHORT_RUN // step)  # however many operands share the room
+        wanted = maximum(wanted, dims[number].size)
         if None in dims[number].strides:
-            wanted = min(wanted, LONGEST_TABLE)
-        lengths[number] = chain.extent if 2 * chain.extent <= 3 * wanted else wanted
+            wanted = minimum(wanted, LONGEST_TABLE)
+        lengths[number] = either(exceeds(2 * chain.extent, 3 * wanted), wanted, chain.extent)
     return lengths
 
 
@@ -199,18 +185,23 @@ def _sweep(chain: Chain, dim: Dim, wanted: int, prefetches: bool = False) -> Swe
     """Only the outermost loop of a chain is split, and if it can be, into whole tiles."""
     *inner, top = chain.loops
     unit = math.prod(loop.extent for loop in inner)
-    grain = dim.size // math.gcd(dim.size, unit)
+    grain = dim.size // gcd(dim.size, unit) if dim.size > 1 else 1
     steps = wanted // (unit * grain) * grain
-    if not steps and prefetches:  # the next block must be near, and a few spare lanes do no harm
+    if (
+        prefetches and grain > 1 and not steps
+    ):  # the next block must be near, and a few spare lanes do no harm
         fewest = -(-dim.size // unit) if dim.overlaps else 1
-        counts = range(max(wanted // unit, fewest), grain + 1)
-        steps = next(n for n in counts if 8 * (-unit * n % dim.size) <= unit * n)
-    steps = min(steps or grain, top.extent)
-    if chain.padding or wanted >= chain.extent:
-        steps = top.extent
+        steps = maximum(wanted // unit, fewest)
+        while 8 * (-unit * steps % dim.size) > unit * steps:
+            steps += 1
+    else:
+        steps = maximum(steps, grain)
+    is_cut = 0 if chain.padding else exceeds(chain.extent, wanted)
+    steps = either(is_cut, minimum(steps, top.extent), top.extent)
     count, left = divmod(top.extent, steps)
-    joined = left if dim.overlaps and unit * left < dim.size else 0  # too few for their own block
-    count += left > joined
+    # What is left joins the last block if it is less than a tile.
+    apart = minimum(unit * left // dim.size if dim.overlaps else left, 1)
+    count, joined = count + apart, left * (1 - apart)
     loops = [*inner, top._replace(extent=steps + joined)]
-    blocks = Loop(count, tuple(stride * steps * (count > 1) for stride in top.strides))
+    blocks = Loop(count, tuple(stride * steps for stride in top.strides))
     return Sweep(unit * steps, chain.extent, unit * steps - chain.padding, blocks, tuple(loops))

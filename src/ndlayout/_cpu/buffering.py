@@ -8,18 +8,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
-from .._layout.axis import Offsets
 from .._llvm.target import CACHE_LINE
-from .._lower.nest import Loop, chain_offsets
+from .._lower.nest import Loop
 
 
 class Runs(NamedTuple):
     """What one block copies out, in elements."""
 
     length: int
-    starts: Offsets  # for each run: where it goes, and where it is in the buffer
+    loops: list[tuple[int, int, int]]  # over them: the extent, and the strides there and here
 
 
 class Buffer:
@@ -39,18 +36,13 @@ class Buffer:
                 self.joined.add((d, n))
                 self.run *= loop.extent
             elif self.size == self.run:
-                self.size = (-(-self.run // line) | 1) * line  # odd, to use every set of the cache
+                self.size = (-(-self.run // line) // 2 * 2 + 1) * line  # odd, to use every set
             self.pitches[d, n] = self.size
             self.size *= loop.extent
 
-    def rows(self, dim: int) -> Offsets:
-        """Where each index of a dim lies in the buffer."""
-        chain = self.chains[dim]
-        return chain_offsets(chain, [self.pitches[dim, n] for n in range(len(chain))])
-
     def runs(self, counts: Sequence[int]) -> Runs:
         """Of a block with this many indices along each dim."""
-        length, starts = 1, np.zeros((1, 2), np.int64)
+        length, loops = 1, []
         for (d, n), pitch in self.pitches.items():
             *inner, _ = chain = self.chains[d]
             extent = chain[n].extent
@@ -59,6 +51,5 @@ class Buffer:
             if (d, n) in self.joined:
                 length *= extent
             else:
-                steps = np.outer(np.arange(extent), (chain[n].strides[0], pitch))
-                starts = (steps[:, None] + starts).reshape(-1, 2)
-        return Runs(length, starts)
+                loops.append((extent, chain[n].strides[0], pitch))
+        return Runs(length, loops)

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from .._dtypes import is_floating
-from .._expr import DEAR, Expr, walk
+from .._expr import EXPENSIVE, Expr, walk
 from .._llvm.target import Target
 from .._lower.nest import Nest
+from .._symbols import either, exceeds, gcd, maximum, minimum
 from .blocks import Schedule, large_operands
 from .spec import Dim, KernelSpec
 from .tile import Tiling
@@ -26,21 +27,21 @@ def tiling_cost(spec: KernelSpec, nest: Nest, target: Target, tiling: Tiling) ->
 
     for operand in large_operands(spec, nest):
         size, stores = spec.itemsizes[operand], operand < spec.first_source
-        lanes, rows, masked = 1, 1.0, False
-        starts, pitch = math.gcd(*[loop.strides[operand] for loop in rest]), 0
+        lanes, rows, masked = 1, 1, False
+        starts, pitch = gcd(0, *[loop.strides[operand] for loop in rest]), 0
         for chain, dim in zip(chains, dims):
             stride = dim.strides[operand]
             if stride is None:
-                rows *= min(dim.size, chain.extent) if stores else dim.size
+                rows *= minimum(dim.size, chain.extent) if stores else dim.size
                 reach = 1
                 for loop in chain.loops:
-                    starts = math.gcd(starts, loop.strides[operand])
-                    pitch = math.gcd(pitch, loop.strides[operand] * (reach < dim.size))
+                    starts = gcd(starts, loop.strides[operand])
+                    pitch = gcd(pitch, loop.strides[operand] * exceeds(dim.size, reach))
                     reach *= loop.extent
             elif stride:
                 lanes, masked = max(lanes, abs(stride) * dim.size), masked or dim.short
-                starts = math.gcd(starts, stride * dim.size * dim.loops)
-        straddling = max(min(lanes * size, width) - math.gcd(starts * size, memory.line), 0)
+                starts = gcd(starts, stride * dim.size * dim.loops)
+        straddling = maximum(min(lanes * size, width) - gcd(starts * size, memory.line), 0)
         each = (costs.store if stores else costs.load) * (1 + 0.75 * straddling / memory.line)
         cost += rows * -(-lanes * size // width) * (each + costs.mask * masked)
         direct = not stores or not (spec.streams or spec.buffered)
@@ -48,8 +49,9 @@ def tiling_cost(spec: KernelSpec, nest: Nest, target: Target, tiling: Tiling) ->
             cost += rows * -(-lanes * size // memory.line) * costs.load
         # A line that is read in parts has to outlast the rows of the next few tiles.
         needed = rows * (1 if stores else max(memory.line // (lanes * size), 1))
-        if direct and needed > memory.rows_held(memory.first_cache, pitch * size):
-            cost += rows * costs.eviction
+        if direct:
+            held = memory.rows_held(memory.first_cache, pitch * size)
+            cost += rows * costs.eviction * exceeds(needed, held)
 
         if not stores:
             # Each stage of shuffles halves the number of registers that a result draws on.
@@ -69,21 +71,24 @@ def blocking_cost(target: Target, plan: Schedule) -> float:
         for sweep, dim in zip(plan.sweeps, spec.dims)
     ]
     tiles = math.prod(along) * math.prod([loop.extent for loop in plan.outer[len(along) :]])
-    inner = [number for number, dim in enumerate(spec.dims) if dim.loops][spec.swapped]
-    starts = tiles / along[inner] * plan.sweeps[inner].blocks.extent
+    inner = [number for number, dim in enumerate(spec.dims) if dim.loops][:2]
+    each = [tiles // along[number] * plan.sweeps[number].blocks.extent for number in inner]
+    starts = either(spec.swapped, each[-1], each[0])
     cost = costs.block * plan.blocks + costs.loop * starts
 
-    loops = [loop for sweep in plan.sweeps for loop in sweep.chain if loop.extent > 1]
+    loops = [loop for sweep in plan.sweeps for loop in sweep.chain]
     elements = math.prod([dim.size for dim in spec.dims])
     blocks = plan.nest.size / math.prod([sweep.length for sweep in plan.sweeps])
     for operand in large_operands(spec, plan.nest):
         size, run, runs, pitch = spec.itemsizes[operand], 1, 1, 0
-        for stride, extent in sorted([(abs(loop.strides[operand]), loop.extent) for loop in loops]):
-            if stride == run and runs == 1:
-                run *= extent
-            elif stride:
-                runs, pitch = runs * extent, math.gcd(pitch, stride)
-        evicted = runs > memory.rows_held(memory.second_cache, pitch * size)
+        moves = [
+            (abs(loop.strides[operand]), loop.extent) for loop in loops if loop.strides[operand]
+        ]
+        for stride, extent in sorted(moves, key=lambda move: move[0]):
+            jumps = exceeds(abs(stride - run) + runs, 1) * exceeds(extent, 1)
+            run, runs = run * either(jumps, 1, extent), runs * either(jumps, extent, 1)
+            pitch = gcd(pitch, stride * jumps)
+        evicted = exceeds(runs, memory.rows_held(memory.second_cache, pitch * size))
         cost += blocks * runs * (costs.run + costs.eviction * evicted)
         cost += costs.line * tiles * elements * size / memory.line
     return cost
@@ -106,4 +111,4 @@ def operations(roots: Iterable[Expr]) -> int:
 
 def _operations(node: Expr) -> int:
     rounds = is_floating(node.dtype) and node.dtype.itemsize < 4 and node.dtype.kind != "f"
-    return 20 if node.op in DEAR else 7 if rounds or node.op == "round" else 1
+    return 20 if node.op in EXPENSIVE else 7 if rounds or node.op == "round" else 1

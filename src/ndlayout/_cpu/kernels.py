@@ -1,9 +1,11 @@
 """From a kernel's description to machine code in this process, through both caches."""
 
 import marshal
-from typing import TYPE_CHECKING, TypeAlias, final
+from typing import TYPE_CHECKING, Any, TypeAlias, final
+from weakref import WeakValueDictionary
 
 from .._llvm import kernel_cache, linker
+from .._llvm.guard import guarded
 from .._llvm.target import Target
 from .spec import KernelSpec
 
@@ -15,8 +17,8 @@ AnySpec: TypeAlias = "KernelSpec | SamplingSpec"
 
 
 @final
-class Kernel:
-    """Its code is unloaded when it is dropped."""
+class Code:
+    """It is unloaded when it is dropped."""
 
     __slots__ = ("__weakref__", "accumulator_bytes", "address", "mapping")
 
@@ -25,16 +27,46 @@ class Kernel:
         self.address, self.mapping = linker.load(linker.Blob(*blob))
 
 
-def find(spec: AnySpec, target: Target) -> Kernel | None:
+@final
+class Kernel:
+    """Its code is loaded when `loaded` is first read, and stays for as long as it does."""
+
+    __slots__ = ("__weakref__", "code", "loaded", "spec", "target")
+    loaded: tuple[int, int]  # its address, and the bytes that the totals of one tile take
+
+    def __init__(self, spec: AnySpec, target: Target) -> None:
+        self.spec, self.target, self.code = spec, target, list[Code]()
+
+    def is_at_hand(self) -> bool:
+        """Whether it is loaded or on disk."""
+        return bool(self.code or guarded(find, self.spec, self.target))
+
+    def __getattr__(self, name: str) -> Any:
+        if name != "loaded":
+            raise AttributeError(name)
+        code = guarded(load, self.spec, self.target)
+        self.code.append(code)  # another thread may have handed out other code meanwhile
+        self.loaded = code.address, code.accumulator_bytes
+        return self.loaded
+
+
+_kernels: WeakValueDictionary[tuple[AnySpec, Target], Kernel] = WeakValueDictionary()
+
+
+def kernel_for(spec: AnySpec, target: Target) -> Kernel:
+    return _kernels.get((spec, target)) or _kernels.setdefault((spec, target), Kernel(spec, target))
+
+
+def find(spec: AnySpec, target: Target) -> Code | None:
     """Without LLVM. The kernel that can also cut tiles short serves just as well."""
-    found: Kernel | None = kernel_cache.loaded(spec, target)
+    found: Code | None = kernel_cache.loaded(spec, target)
     if not found and isinstance(spec, KernelSpec):
-        found = kernel_cache.loaded(spec._replace(ragged=True), target)
-    return found or kernel_cache.obtain(spec, target, None, Kernel)
+        found = kernel_cache.loaded(spec._replace(ragged=1), target)
+    return found or kernel_cache.obtain(spec, target, None, Code)
 
 
-def load(spec: AnySpec, target: Target) -> Kernel:
-    return find(spec, target) or kernel_cache.obtain(spec, target, _compile, Kernel)
+def load(spec: AnySpec, target: Target) -> Code:
+    return find(spec, target) or kernel_cache.obtain(spec, target, _compile, Code)
 
 
 def generate(spec: AnySpec, target: Target) -> tuple["Builder", int]:

@@ -1,4 +1,4 @@
-"""Passes as one object file: their kernels, their constants, and two functions that run them.
+"""An Executable as one object file: its kernels, its constants, and two functions that run it.
 
 NAME takes the parameters, then a count of items if the batch is open, then a workspace if it needs
 any. NAME_part has `part` and `parts` before the workspace. Both return 0, or the code of an error.
@@ -7,22 +7,18 @@ Parts never wait for each other. So each works out all temporaries for itself, a
 of results is shared. Where even that cannot be, the first part of an item does it all.
 """
 
-import itertools
 import math
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from .._expr import Expr
-from .._layout import Layout
 from .._llvm.compiler import emit_object
 from .._llvm.ir import Builder
 from .._llvm.target import CACHE_LINE, Target, whole_lines
-from .._lower.stage import PHASE_BYTES, PHASES
+from .._lower.launches import LOCAL, PHASE_TABLE, Dispatch, Launch, Place
+from .._lower.stage import PHASE_BYTES
 from . import kernels
 from .codegen import kernel
-from .codegen.parameters import encode, workspace_bytes
-from .plan import Plan, Scheduled
+from .plan import tasks_of
 from .spec import KernelSpec
 
 BAD_ARGUMENT = 1
@@ -37,40 +33,39 @@ class Parameter(NamedTuple):
     default: bytes = b""  # for a null pointer
 
 
-class Span(NamedTuple):
-    """Some bytes: from `start` within what a pointer points to."""
-
-    pointer: str
-    start: int
+class Temporary(NamedTuple):
     nbytes: int
-    steps: tuple[int, ...] = ()  # for each loop over slabs
-    is_local: bool = False
 
 
-class Step(NamedTuple):
-    """A pass. It fails with the code if a span that it has written is not 0."""
-
-    outputs: tuple[Expr, ...]
-    layouts: Sequence[Layout]
-    spans: Sequence[Span]
-    checks: Sequence[tuple[Span, int]]
-
-
-class _Planned(NamedTuple):
-    step: Step
-    plan: Plan
-    spans: Sequence[Span]  # with those that the plan adds
+Home = int | bytes | Temporary  # the number of a parameter, a constant, or part of the workspace
 
 
 class ObjectFile:
-    def __init__(self, target: Target, parameters: Sequence[Parameter], is_open: bool) -> None:
+    """Each launch comes twice: for results at any address, and for those on a cache line.
+    `codes` has what each check returns if it fails.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        parameters: Sequence[Parameter],
+        is_open: bool,
+        homes: Mapping[int, Home],
+        launches: Sequence[tuple[Launch, Launch]],
+        codes: Sequence[int],
+    ) -> None:
         self.target, self.b, self.is_open = target, Builder(), is_open
         self.parameters = {f"%parameter{n}": own for n, own in enumerate(parameters)}
-        self._groups: list[tuple[tuple[int, ...] | None, list[_Planned]]] = []
+        self.launches, self._codes = launches, iter(codes)
         self._temporary_bytes = 0
         self._stack_bytes = self._buffer_bytes = 0  # the kernels' own workspace, small or large
         self._kernels: dict[kernels.AnySpec, tuple[str, Builder, int]] = {}
         self._globals: list[str] = []
+        local = Temporary(max([launch.local_bytes for launch, _ in launches], default=0))
+        every = {**homes, LOCAL: local, PHASE_TABLE: PHASE_BYTES}
+        used = {p.home for launch, _ in launches for it in launch.dispatches for p in it.places}
+        self._homes = {number: self._located(every[number]) for number in sorted(used)}
+        self.is_shared = all(self._can_be_shared(launch) for launch, _ in launches)
 
     @property
     def workspace_bytes(self) -> int:
@@ -86,33 +81,19 @@ class ObjectFile:
         )
         return name
 
-    def temporary(self, nbytes: int, is_local: bool = False) -> Span:
-        span = Span(_WORKSPACE, self._temporary_bytes, nbytes, is_local=is_local)
-        self._temporary_bytes += whole_lines(nbytes)
-        return span
+    def _located(self, home: Home) -> tuple[str, int]:
+        """A pointer, and how many bytes after that it starts."""
+        if isinstance(home, Temporary):
+            start = self._temporary_bytes
+            self._temporary_bytes += whole_lines(home.nbytes)
+            return _WORKSPACE, start
+        return list(self.parameters)[home] if isinstance(home, int) else self.constant(home), 0
 
-    def add(self, steps: Sequence[Step], slabs: tuple[int, ...] | None) -> None:
-        """One pass; or several that take turns on each slab, with the counts of those."""
-        group = []
-        for step in steps:
-            plan = Plan(step.outputs, step.layouts, self.target)
-            spans = [*step.spans, self.temporary(plan.scratch_bytes, is_local=bool(slabs))]
-            if any(PHASES in stage.operands for stage in plan.cached):
-                spans.insert(-1, Span(self.constant(PHASE_BYTES), 0, len(PHASE_BYTES)))
-            group.append(_Planned(step, plan, spans))
-        self._groups.append((slabs, group))
-
-    @cached_property
-    def is_shared(self) -> bool:
-        """Whether parts can share the work on one item, once all passes are added."""
-        for slabs, group in self._groups:
-            units = [[(own, stage)] for own in group for stage in own.plan.cached]
-            for unit in [list(itertools.chain(*units))] if slabs else units:
-                written, read = zip(*(_sides(*pair) for pair in unit))
-                kept = {self._is_result(s) for s in itertools.chain(*written) if not s.is_local}
-                if len(kept) > 1 or any(map(self._is_result, itertools.chain(*read))):
-                    return False
-        return True
+    def _can_be_shared(self, launch: Launch) -> bool:
+        """Whether parts can share its work on one item."""
+        read = (place for dispatch in launch.dispatches for place in _sides(dispatch)[1])
+        kept = {self._is_result(place) for place in _written(launch) if place.home != LOCAL}
+        return len(kept) <= 1 and not any(map(self._is_result, read))
 
     def compile(self, name: str) -> bytes:
         self._emit_item()
@@ -182,110 +163,110 @@ class ObjectFile:
             b.pure(f"icmp eq ptr {pointer}, null"), self.constant(own.default), moved, "ptr"
         )
 
-    def _is_result(self, span: Span) -> bool:
-        return self.parameters.get(span.pointer, Parameter()).is_result
+    def _is_result(self, place: Place) -> bool:
+        return self.parameters.get(self._homes[place.home][0], Parameter()).is_result
+
+    def _address(self, place: Place, indices: Sequence[str] = ()) -> str:
+        b, (pointer, start) = self.b, self._homes[place.home]
+        for index, step in zip(indices, place.steps):
+            pointer = b.advance(pointer, b.scalar("mul", index, step))
+        return b.advance(pointer, start + place.start)
 
     def _emit_item(self) -> None:
         b = self.b
         if not self.is_shared:
             with b.when(b.scalar("icmp ne", "%low", 0)):
                 b.leave(0)
-        for slabs, group in self._groups:
-            if slabs:
-                self._emit_slabs(slabs, group)
+        for launch, if_aligned in self.launches:
+            if _contents(launch) == _contents(if_aligned):
+                self._emit_launch(launch)
             else:
-                self._emit_pass(*group)
+                results = filter(self._is_result, _written(launch))
+                pointers = dict.fromkeys(self._homes[place.home][0] for place in results)
+                numbers = (b.pure(f"ptrtoint ptr {pointer} to i64") for pointer in pointers)
+                low_bits = (b.scalar("and", number, CACHE_LINE - 1) for number in numbers)
+                aligned = b.every([b.scalar("icmp eq", bits, 0) for bits in low_bits])
+                with b.when(aligned):
+                    self._emit_launch(if_aligned)
+                with b.unless(aligned):
+                    self._emit_launch(launch)
+            for code, place in sorted([(next(self._codes), place) for place in launch.checks]):
+                fault = b.load(self._address(place), f"i{8 * place.nbytes}", 1)
+                with b.when(b.lane(b.truth(fault)), rare=True):
+                    b.leave(code)
         b.stack_slot(self._stack_bytes, CACHE_LINE, "%kernels.stack")
 
-    def _emit_slabs(self, counts: tuple[int, ...], group: Sequence[_Planned]) -> None:
-        b = self.b
-        written = [span for own in group for span in own.spans[: len(own.step.outputs)]]
-        with b.loop(*self._share(math.prod(counts), written)) as slab:
-            indices = [
-                b.scalar("urem", b.scalar("udiv", slab, math.prod(counts[n + 1 :])), count)
-                for n, count in enumerate(counts)
-            ]
-            for own in group:
-                spans = []
-                for span in own.spans:
-                    pointer = span.pointer
-                    for index, step in zip(indices, span.steps):
-                        pointer = b.advance(pointer, b.scalar("mul", index, step))
-                    spans.append(span._replace(pointer=pointer))
-                self._run(own._replace(spans=spans), own.plan.cached, whole=True)
+    def _emit_launch(self, launch: Launch) -> None:
+        """As `execute` runs it."""
+        b, counts, first = self.b, launch.slabs, launch.dispatches[0]
+        if counts:
+            with b.loop(*self._share(launch.chunks, launch)) as slab:
+                indices = [
+                    b.scalar("urem", b.scalar("udiv", slab, math.prod(counts[n + 1 :])), count)
+                    for n, count in enumerate(counts)
+                ]
+                for dispatch in launch.dispatches:
+                    self._call(dispatch, self._operands(dispatch, indices), "0", "1", 1)
+        elif isinstance(first.calls[0].kernel.spec, KernelSpec):
+            operands = self._operands(first)
+            with b.loop(*self._share(launch.chunks, launch)) as chunk:
+                self._call(first, operands, chunk, b.scalar("add", chunk, 1), launch.chunks)
+        else:  # frames are sampled in one go, for each call makes its tables
+            tasks = tasks_of(first.calls)
+            self._call(first, self._operands(first), *self._share(tasks, launch), tasks)
 
-    def _emit_pass(self, own: _Planned) -> None:
-        b, (step, plan, spans) = self.b, own
-        if plan.may_stream:
-            addresses = (b.advance(span.pointer, span.start) for span in spans[: len(step.outputs)])
-            low_bits = (
-                b.scalar("and", b.pure(f"ptrtoint ptr {a} to i64"), CACHE_LINE - 1)
-                for a in addresses
-            )
-            aligned = b.every([b.scalar("icmp eq", bits, 0) for bits in low_bits])
-            with b.when(aligned):
-                self._run(own, plan.streamed(0))
-            with b.unless(aligned):
-                self._run(own, plan.cached)
-        else:
-            self._run(own, plan.cached)
-        for span, code in step.checks:
-            fault = b.load(b.advance(span.pointer, span.start), f"i{8 * span.nbytes}", 1)
-            with b.when(b.lane(b.truth(fault)), rare=True):
-                b.leave(code)
-
-    def _share(self, count: int, written: Sequence[Span]) -> tuple[str, str]:
+    def _share(self, count: int, launch: Launch) -> tuple[str, str]:
         """This part's range of so many pieces of work."""
         b = self.b
-        if not (self.is_shared and any(map(self._is_result, written))):
+        if not (self.is_shared and any(map(self._is_result, _written(launch)))):
             return "0", str(count)
         first, end = (
             b.scalar("udiv", b.scalar("mul", own, count), "%parts") for own in ("%low", "%high")
         )
         return first, end
 
-    def _run(self, own: _Planned, stages: Sequence[Scheduled], whole: bool = False) -> None:
-        """As `launch` does."""
+    def _operands(self, dispatch: Dispatch, indices: Sequence[str] = ()) -> str:
         b = self.b
-        for stage in stages:
-            operands = b.stack_slot(16 * len(stage.operands))
-            for index, number in enumerate(stage.operands):
-                pointer, start, nbytes, _, _ = own.spans[number]
-                for side, offset in enumerate((start, start + nbytes)):
-                    to = b.advance(operands, 8 * (2 * index + side))
-                    b.do(f"store ptr {b.advance(pointer, offset)}, ptr {to}")
-            written = () if whole else _sides(own, stage)[0]
-            if own.plan.samples:  # in one go, for each call makes its tables
-                self._call(stage, operands, *self._share(stage.tasks, written), stage.tasks)
-                continue
-            with b.loop(*self._share(stage.chunks, written)) as chunk:
-                self._call(stage, operands, chunk, b.scalar("add", chunk, 1), stage.chunks)
+        operands = b.stack_slot(16 * len(dispatch.places))
+        for number, place in enumerate(dispatch.places):
+            first = self._address(place, indices)
+            for side, address in enumerate((first, b.advance(first, place.nbytes))):
+                b.do(f"store ptr {address}, ptr {b.advance(operands, 8 * (2 * number + side))}")
+        return operands
 
-    def _call(self, stage: Scheduled, operands: str, low: str, high: str, chunks: int) -> None:
+    def _call(self, dispatch: Dispatch, operands: str, low: str, high: str, chunks: int) -> None:
         b = self.b
-        for plan in stage.schedules:
-            if plan.spec not in self._kernels:
+        for call in dispatch.calls:
+            if (spec := call.kernel.spec) not in self._kernels:
                 symbol = f"ndlayout.kernel{len(self._kernels)}"
-                self._kernels[plan.spec] = symbol, *kernels.generate(plan.spec, self.target)
-            symbol, _, accumulator_bytes = self._kernels[plan.spec]
-            room = workspace_bytes(plan, accumulator_bytes)
-            if isinstance(plan.spec, KernelSpec):
+                self._kernels[spec] = symbol, *kernels.generate(spec, self.target)
+            symbol, _, accumulator_bytes = self._kernels[spec]
+            room = call.workspace_bytes(accumulator_bytes)
+            if isinstance(spec, KernelSpec):
                 workspace, self._stack_bytes = "%kernels.stack", max(self._stack_bytes, room)
             else:
                 workspace = b.advance(_WORKSPACE, self._temporary_bytes)
                 self._buffer_bytes = max(self._buffer_bytes, room)
             first, end = (
-                b.scalar("udiv", b.scalar("mul", n, plan.tasks), chunks) for n in (low, high)
+                b.scalar("udiv", b.scalar("mul", n, call.tasks), chunks) for n in (low, high)
             )
-            arguments = f"ptr {self.constant(encode(plan).tobytes())}, ptr {operands}"
+            arguments = f"ptr {self.constant(call.words)}, ptr {operands}"
             with b.when(b.scalar("icmp slt", first, end)):
                 b.do(f"call void @{symbol}({arguments}, i64 {first}, i64 {end}, ptr {workspace})")
 
 
-def _sides(own: _Planned, stage: Scheduled) -> tuple[list[Span], list[Span]]:
+def _contents(launch: Launch) -> list[tuple[object, bytes]]:
+    return [(call.kernel.spec, call.words) for each in launch.dispatches for call in each.calls]
+
+
+def _written(launch: Launch) -> Iterator[Place]:
+    return (place for dispatch in launch.dispatches for place in _sides(dispatch)[0])
+
+
+def _sides(dispatch: Dispatch) -> tuple[Sequence[Place], Sequence[Place]]:
     """What it writes, and what it reads."""
-    spans, first, end = [own.spans[number] for number in stage.operands], 0, 1
-    for spec in (plan.spec for plan in stage.schedules):
-        if isinstance(spec, KernelSpec):
-            first, end = spec.first_destination, spec.first_source
-    return spans[first:end], spans[end:]
+    spec = dispatch.calls[0].kernel.spec
+    first, end = (
+        (spec.first_destination, spec.first_source) if isinstance(spec, KernelSpec) else (0, 1)
+    )
+    return dispatch.places[first:end], dispatch.places[end:]

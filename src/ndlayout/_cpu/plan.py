@@ -1,44 +1,23 @@
 """Plans a pass for a CPU: lowers it, and schedules each of its nests."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from .._caches import budgeted
 from .._dtypes import bytes_for
 from .._expr import Expr, reductions, samples
 from .._layout import Layout
 from .._llvm.support import why_no_kernel
-from .._llvm.target import Target
+from .._llvm.target import LEAST_STREAM_BYTES, Target
 from .._lower import NoKernel
 from .._lower.elementwise import lower_elementwise
 from .._lower.stage import Stage
-from .blocks import Schedule
-from .schedule import from_line_starts, rows_collide, schedule
-
-if TYPE_CHECKING:
-    from .sampling.schedule import Sampling
-
-AnySchedule: TypeAlias = "Schedule | Sampling"
+from .._symbols import maximum, minimum
+from .calls import Call, Prefetch, call_for, sampling_call
+from .schedule import from_line_starts
 
 CHUNK_BYTES = 1 << 17  # read and written at a go; less is not worth waking a thread for
 STREAM_BYTES = 8 << 20  # an output this large would only push its own input out of the cache
-LEAST_STREAM_BYTES = 1 << 19  # a smaller one is cheaper to write badly than to fetch again
-
-
-class Scheduled(NamedTuple):
-    """A stage, with a schedule for each kernel."""
-
-    title: str
-    operands: tuple[int, ...]
-    schedules: tuple[AnySchedule, ...]
-
-    @property
-    def tasks(self) -> int:
-        return max(plan.tasks for plan in self.schedules)
-
-    @property
-    def chunks(self) -> int:
-        moved = sum(plan.nbytes for plan in self.schedules)
-        return min(max(moved // CHUNK_BYTES, 1), self.tasks, 1 << 20)
+_SAMPLING_BYTES = 8 << 20  # for the workspaces of all threads that sample frames
 
 
 class Plan:
@@ -53,62 +32,78 @@ class Plan:
         if reason := why_no_kernel(outputs):
             raise NoKernel(reason)
         self.target, self.scratch_bytes = target, 0
-        self.samples = bool(samples(outputs))
+        self.samples, self.reduces = bool(samples(outputs)), bool(reductions(outputs))
+        self.written_bytes = bytes_for(layouts[0]._padded, outputs[0].dtype)
+        self._cached: dict[int, tuple[Stage, list[Call]]] = {}  # by the stage's identity
         if self.samples:
-            from .sampling import schedule as sampling
-
-            own = sampling.schedule(outputs[0], layouts, target)
-            self.cached, self.may_stream = (
-                [Scheduled("pixels", tuple(range(len(layouts))), (own,))],
-                False,
-            )
-            return
-        done: dict[int, tuple[Stage, Scheduled]] = {}
-
-        def scheduled(stage: Stage) -> Scheduled:
-            if id(stage) not in done:
-                done[id(stage)] = stage, self._scheduled(stage, None)
-            return done[id(stage)][1]
-
-        reduces = bool(reductions(outputs))
-        if reduces:
+            self.stages = [stage := Stage("pixels", tuple(range(len(layouts))), outputs, (), ())]
+            self._cached[id(stage)] = stage, [sampling_call(outputs[0], layouts, target)]
+        elif self.reduces:
             from .._lower.reduction import Reduction
 
-            lowered = Reduction(outputs, layouts, lambda stage: scheduled(stage).tasks)
+            lowered = Reduction(
+                outputs, layouts, lambda stage: tasks_of(self._through_cache(stage))
+            )
             self.stages, self.scratch_bytes = lowered.stages, lowered.scratch_bytes
         else:
             self.stages = lower_elementwise(outputs, layouts)
-        self.cached = list(map(scheduled, self.stages))  # with stores that go through the cache
-        nbytes = bytes_for(layouts[0]._padded, outputs[0].dtype)
-        self.may_stream = not reduces and self._does_better_past_the_cache(nbytes)
 
     @property
     def large_bytes(self) -> int:
         return max(STREAM_BYTES, self.target.memory.cached_bytes)
 
-    def streamed(self, alignment_offset: int) -> list[Scheduled]:
-        """For destinations that start this far into a cache line."""
-        if self.samples:
-            return self.cached
-        return [
-            self._scheduled(stage, alignment_offset) if stage.overwrites else cached
-            for stage, cached in zip(self.stages, self.cached)
-        ]
+    def calls(
+        self,
+        number: int,
+        alignment_offset: int | None = None,
+        prefetches: tuple[Prefetch, ...] = (),
+        slab_steps: tuple[int, ...] = (),
+    ) -> list[Call]:
+        """Of a stage. Destinations that start `alignment_offset` into a line may stream."""
+        stage = self.stages[number]
+        offset = alignment_offset if stage.overwrites else None
+        if self.samples or (offset is None and not prefetches):
+            return self._through_cache(stage)
+        nests = stage.nests
+        if offset is not None:
+            nests = [
+                part for n in nests for part in from_line_starts(n, stage.itemsizes[0], offset)
+            ]
+        return [call_for(n, stage, self.target, offset, prefetches, slab_steps) for n in nests]
 
-    def _scheduled(self, stage: Stage, alignment_offset: int | None) -> Scheduled:
-        title, operands, outputs, itemsizes, nests, _ = stage
-        if alignment_offset is not None:
-            nests = [p for n in nests for p in from_line_starts(n, itemsizes[0], alignment_offset)]
-        schedules = [schedule(n, outputs, itemsizes, self.target, alignment_offset) for n in nests]
-        return Scheduled(title, operands, tuple(schedules))
-
-    def _does_better_past_the_cache(self, nbytes: int) -> bool:
-        large = self.large_bytes
-        if nbytes < min(large, LEAST_STREAM_BYTES):
+    def may_stream(self) -> bool:
+        """Whether it does better past the cache."""
+        nbytes, large = self.written_bytes, self.large_bytes
+        if self.samples or self.reduces or nbytes < min(large, LEAST_STREAM_BYTES):
             return False
-        plans = [p for stage in self.cached for p in stage.schedules if isinstance(p, Schedule)]
-        evicted = 2 * nbytes >= large and sum(plan.nbytes for plan in plans) >= 2 * large
-        main = max(plans, key=lambda plan: plan.nest.size)
-        return nbytes >= large or (
-            self.target.memory.streams_well and (evicted or rows_collide(main, self.target.memory))
-        )
+        if nbytes >= large or not self.target.memory.streams_well:
+            return nbytes >= large
+        calls = [call for stage in self.stages for call in self._through_cache(stage)]
+        moved = sum([call.nbytes for call in calls])
+        # One comparison, so that it makes only two classes. The first term is for eviction.
+        reasons = [minimum(2 * nbytes // large, moved // (2 * large))]
+        reasons += [minimum(call.collisions, 2 * call.nbytes // moved) for call in calls]
+        return maximum(*reasons) > 0
+
+    def _through_cache(self, stage: Stage) -> list[Call]:
+        if id(stage) not in self._cached:
+            self._cached[id(stage)] = stage, [call_for(n, stage, self.target) for n in stage.nests]
+        return self._cached[id(stage)][1]
+
+
+plan_of = budgeted(256)(Plan)
+
+
+def tasks_of(calls: Sequence[Call]) -> int:
+    return maximum(*[call.tasks for call in calls])
+
+
+def chunks_of(calls: Sequence[Call]) -> int:
+    moved = sum([call.nbytes for call in calls])
+    return minimum(maximum(moved // CHUNK_BYTES, 1), tasks_of(calls), 1 << 20)
+
+
+def sampling_threads(calls: Sequence[Call], local_bytes: int = 0) -> int:
+    """How many can each have a workspace for these."""
+    nbytes = local_bytes + maximum(1, *[call.buffer_bytes for call in calls])
+    return maximum(_SAMPLING_BYTES // nbytes, 1)

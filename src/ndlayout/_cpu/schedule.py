@@ -9,11 +9,10 @@ from typing import TypeVar
 import numpy as np
 
 from .._expr import Expr, reductions
-from .._layout.axis import Offsets
-from .._layout.index_maths import outer_sum
 from .._llvm.target import CACHE_LINE, Memory, Target
 from .._lower import NoKernel
 from .._lower.nest import Nest
+from .._symbols import exceeds, gcd, maximum, minimum
 from .blocks import SHORT_RUN, Blocking, Schedule, blocked, large_operands, touched_bytes
 from .buffering import Buffer
 from .cost import blocking_cost, tiling_cost
@@ -48,7 +47,7 @@ def schedule(
     tiling = _tiling(spec, nest, target)
     plans = (blocked(spec, nest, tiling, each) for each in _blockings(spec, tiling, memory))
     plan = _cheapest(plans, partial(blocking_cost, target))
-    if alignment_offset is not None and (memory.buffers_well or rows_collide(plan, memory)):
+    if alignment_offset is not None and (memory.buffers_well or row_collisions(plan, memory)):
         return _buffered(spec, nest, target) or plan
     return plan
 
@@ -61,9 +60,10 @@ def from_line_starts(nest: Nest, itemsize: int, alignment_offset: int) -> list[N
     head, split_item = divmod(
         -(alignment_offset + nest.offsets[0] * itemsize) % CACHE_LINE, itemsize
     )
-    alike = not any(loop.strides[0] * itemsize % CACHE_LINE for loop in outer)
     long = run.strides[0] == 1 and not run.padding and run.extent * itemsize >= LONG_RUN
-    if split_item or not (head and alike and long):
+    if split_item or not (head and long):
+        return [nest]
+    if gcd(CACHE_LINE, *[loop.strides[0] * itemsize for loop in outer]) != CACHE_LINE:
         return [nest]
     skipped = Nest(tuple(head * stride for stride in run.strides))
     return [
@@ -72,14 +72,21 @@ def from_line_starts(nest: Nest, itemsize: int, alignment_offset: int) -> list[N
     ]
 
 
-def rows_collide(plan: Schedule, memory: Memory) -> bool:
-    """Whether a block's rows lie a power of two apart, and so evict each other while unfinished."""
-    rows = [rows[:length] for length, rows in _tables(plan, 0)]
-    starts = outer_sum(0, rows) * plan.spec.itemsizes[0] // memory.line
-    lines = np.sort(starts, axis=None)
-    lines = lines[np.diff(lines, prepend=lines[0] - 1) > 0]
-    sets = memory.first_cache // memory.ways // memory.line
-    return int(np.bincount(lines % sets).max()) >= max(COLLIDING_ROWS, 8 * len(lines) // sets)
+def row_collisions(plan: Schedule, memory: Memory) -> int:
+    """At least 1 if a block's rows lie near a power of two apart, and so evict each other while
+    they are unfinished. It is all arithmetic, and so narrows no class of shapes.
+    """
+    way, size = memory.first_cache // memory.ways, plan.spec.itemsizes[0]
+    lines = sets = 1
+    for sweep, dim in zip(plan.sweeps, plan.spec.dims):
+        for extent, strides, _ in sweep.chain if dim.strides[0] is None else ():
+            pitch, line = strides[0] * size, memory.line
+            drift = minimum(pitch % way, -pitch % way)
+            lines *= minimum(extent, (extent - 1) * pitch // line + 1)
+            period = way // maximum(gcd(pitch, way), line)
+            sets *= minimum(extent, period, (extent - 1) * drift // line + 1)
+    fullest = lines // minimum(sets, way // memory.line)
+    return fullest // maximum(COLLIDING_ROWS, 8 * lines * memory.line // way)
 
 
 def _tiling(spec: KernelSpec, nest: Nest, target: Target) -> Tiling:
@@ -103,9 +110,11 @@ def _small_blocks(memory: Memory) -> Blocking:
 
 
 def _cheapest(candidates: Iterable[T], cost: Callable[[T], float]) -> T:
-    """The first of equals."""
-    first, *others = candidates
-    return min(first, *others, key=cost) if others else first
+    """The first of equals. Only comparisons with the winner narrow a class of shapes."""
+    if len(candidates := list(candidates)) == 1:
+        return candidates[0]
+    least = minimum(*(costs := list(map(cost, candidates))))
+    return candidates[costs.index(least)]
 
 
 def _streamed(
@@ -135,7 +144,7 @@ def _buffered(spec: KernelSpec, nest: Nest, target: Target) -> Schedule | None:
         buffer = Buffer([sweep.chain for sweep in plan.sweeps], itemsize)
         if buffer.size * itemsize <= most_bytes:
             long = buffer.run * itemsize >= LEAST_BUFFERED_RUN
-            return plan.through(buffer) if long else None
+            return plan._replace(buffer=buffer) if long else None
     return None
 
 
@@ -167,14 +176,11 @@ def _totals_in_block(plan: Schedule, likely: bool) -> int:
 
 
 def _run_written(plan: Schedule) -> int:
-    """How many bytes of the first destination a block writes in a row, on average."""
-    terms = [
-        np.arange(sweep.length) * dim.strides[0] if dim.strides[0] is not None else sweep.rows(0)
-        for dim, sweep in zip(plan.spec.dims, plan.sweeps)
-    ]
-    offsets = np.sort(outer_sum(0, terms), axis=None)
-    runs = 1 + int(np.count_nonzero(np.diff(offsets) > 1))
-    return offsets.size * plan.spec.itemsizes[0] // runs
+    """How many bytes of the first destination a block writes in a row."""
+    run, loops = 1, (loop for sweep in plan.sweeps for loop in sweep.chain)
+    for stride, extent in sorted([(loop.strides[0], loop.extent) for loop in loops]):
+        run *= extent if stride == run else 1
+    return run * plan.spec.itemsizes[0]
 
 
 def _stores_lines(plan: Schedule, output: int, alignment_offset: int) -> bool:
@@ -184,13 +190,11 @@ def _stores_lines(plan: Schedule, output: int, alignment_offset: int) -> bool:
     row = math.prod(size for _, size in lanes)
     if row != 1 + sum(stride * (size - 1) for stride, size in lanes):
         return False
-    starts = [loop.strides[output] for loop in plan.outer]
-    common = math.gcd(*starts, *(int(np.gcd.reduce(t)) for _, t in _tables(plan, output)))
-    common = math.gcd(common * itemsize, alignment_offset + plan.nest.offsets[output] * itemsize)
-    return math.gcd(row * itemsize, common) % CACHE_LINE == 0
-
-
-def _tables(plan: Schedule, operand: int) -> list[tuple[int, Offsets]]:
-    """For each dim along which the operand has separate rows: a block's length, and those."""
-    along = zip(plan.spec.dims, plan.sweeps)
-    return [(s.length, s.rows(operand)) for dim, s in along if dim.strides[operand] is None]
+    starts = [loop.strides[output] * exceeds(loop.extent, 1) for loop in plan.outer]
+    for sweep, dim in zip(plan.sweeps, plan.spec.dims):
+        if sweep.tables:
+            starts.append(int(np.gcd.reduce(sweep.tables[output])))
+        elif dim.strides[output] is None:
+            starts += [loop.strides[output] * exceeds(loop.extent, 1) for loop in sweep.chain]
+    first = alignment_offset + plan.nest.offsets[output] * itemsize
+    return gcd(CACHE_LINE, first, gcd(row, *starts) * itemsize) == CACHE_LINE

@@ -47,8 +47,9 @@ class KernelSpec(NamedTuple):
     dims: tuple[Dim, ...]  # innermost loop first
     reduces: bool = False
     accumulates: bool = False  # whether a result's terms are spread over several tiles
-    ragged: bool = True  # whether a tile can be cut short, which takes a second, masked body
-    swapped: bool = False  # whether the two innermost loops change places
+    # These two are 0 or 1, since they vary most with sizes, and arithmetic narrows no class.
+    ragged: int = 1  # whether a tile can be cut short, which takes a second, masked body
+    swapped: int = 0  # whether the two innermost loops change places
     streams: bool = False  # whether whole tiles are stored past the cache
     buffered: bool = False  # whether whole blocks are, from a staging buffer
     prefetched: tuple[int, ...] = ()  # operands whose next block a tile asks for

@@ -20,6 +20,7 @@ from typing import NamedTuple
 from .._expr import loads, reductions, shared_nodes
 from .._llvm.target import CACHE_LINE, Target
 from .._lower.nest import Loop, Nest
+from .._symbols import fixed, gcd, minimum
 from .spec import Dim, KernelSpec
 
 SHORT = 4  # extents and strides up to this become constants of the kernel
@@ -149,7 +150,7 @@ class _Tiler:
                 and self.is_reduced(chain.loops[0])
                 and self._elements() // chain.size <= enough // 4
             ):
-                chain.size = terms
+                chain.size = fixed(terms)
         for chain in sorted(self.chains, key=lambda chain: not self.is_reduced(chain.loops[0])):
             close = self._adjacent(chain.stride(0) or 0, self.windows[0], 0)
             self._grow(chain, enough if close else SCALAR_ROWS, enough)
@@ -165,7 +166,7 @@ class _Tiler:
                 self._grow(chain, SHORT, SHORT * enough)
 
     def _grow(self, chain: Chain, most: int, elements: int) -> None:
-        most = 0 if chain.whole else min(most, chain.extent)
+        most = 0 if chain.whole else minimum(most, chain.extent)
         while 2 * chain.size <= most and self._elements() < elements:
             if chain.size >= 32 and 5 * (-chain.extent % (2 * chain.size)) > chain.extent:
                 break  # too many spare lanes
@@ -220,7 +221,7 @@ class _Tiler:
         chain.size = max((self._filling(o, CACHE_LINE) for o in close), default=1)
         if any(self.windows[operand] == 1 for operand in set(moving) - set(close)):
             chain.size = min(chain.size, SCALAR_ROWS)
-        chain.size = min(chain.size, self._widest(chain))
+        chain.size = self._narrowed(chain, chain.size)
         if chain.size < chain.extent < 2 * chain.size and close == moving and not self.overlaps:
             chain.size *= 2  # one masked tile, in place of a whole one and a masked one
         while not self._fits(self._elements()) and chain.size > 1:
@@ -275,7 +276,7 @@ class _Tiler:
     def _sizes(self, chain: Chain, most: int) -> list[int]:
         """From rows of two vectors, or of a line if it streams, down."""
         row = max(2 * self.target.vector_bytes, CACHE_LINE * self.streams)
-        largest = min(self._filling(chain.runs_in, row), self._widest(chain), most)
+        largest = self._narrowed(chain, min(self._filling(chain.runs_in, row), most))
         return [largest >> n for n in range(largest.bit_length())]
 
     def _lengthen(self, written: Chain, read: Chain, item_bytes: int) -> None:
@@ -311,10 +312,10 @@ class _Tiler:
 
     def _take_whole(self, loop: Loop) -> None:
         chain = self._take(loop)
-        chain.size, chain.whole = loop.extent, True
+        chain.size, chain.whole = fixed(loop.extent), True
         for operand, stride in enumerate(loop.strides):
             if self._adjacent(stride, self.windows[operand], operand):
-                self.windows[operand] += abs(stride) * (self._reach(chain, operand) - 1)
+                self.windows[operand] += abs(fixed(stride)) * (self._reach(chain, operand) - 1)
 
     def _packs(self, loop: Loop, operand: int) -> bool:
         """Whether several runs of this loop can share one of the operand's vectors."""
@@ -322,9 +323,9 @@ class _Tiler:
         return (
             loop is not self.split
             and self._adjacent(stride, self.windows[operand], operand)
-            and (loop.extent <= SHORT or _is_power_of_two(loop.extent))
             and abs(stride) * loop.extent * self.itemsizes[operand] <= CACHE_LINE
             and self._elements() * loop.extent <= CACHE_LINE
+            and (loop.extent <= SHORT or _is_power_of_two(loop.extent))
             and (
                 loop.extent <= SHORT
                 or loop.extent <= self._filling(operand, self.target.vector_bytes)
@@ -336,18 +337,20 @@ class _Tiler:
 
         Beyond a few indices, that must leave the other operand long enough rows.
         """
+        if not self._packs(loop, operand):
+            return False
         rows = self._filling(its_operand, self.target.vector_bytes)
         fits = self._elements() * loop.extent * rows * max(self.itemsizes) <= self._most_bytes()
         row_bytes = other.extent * self.windows[its_operand] * self.itemsizes[its_operand]
-        suits = loop.extent <= SHORT or (row_bytes >= NARROWEST and (fits or loop.extent <= 16))
-        return suits and self._packs(loop, operand)
+        return loop.extent <= SHORT or (row_bytes >= NARROWEST and (fits or loop.extent <= 16))
 
-    def _widest(self, chain: Chain) -> int:
-        """The largest tile for a chain: two that overlap, or one that is masked."""
+    def _narrowed(self, chain: Chain, size: int) -> int:
+        """A power of two, halved until the chain has two tiles that overlap, or one masked one."""
         masked = chain.runs_in and self.itemsizes[chain.runs_in] in self.target.masked_itemsizes
-        if self.overlaps and not masked and not self.target.masks_cheaply:
-            return 1 << chain.extent.bit_length() - 1
-        return _power_of_two(chain.extent)
+        overlaps = self.overlaps and not masked and not self.target.masks_cheaply
+        while size > 1 and (size > chain.extent if overlaps else size >= 2 * chain.extent):
+            size //= 2
+        return size
 
     def _most_bytes(self) -> int:
         """Of the widest operand. To stream whole lines of a narrow one, it may spill a little."""
@@ -371,8 +374,8 @@ class _Tiler:
         for distance, number in sorted((abs(s), n) for n, s in enumerate(strides) if s):
             chain = self.chains[number]
             if chain.size > 1 and self._adjacent(strides[number] or 0, window, operand):
-                constants[number] = strides[number]
-                window += distance * (self._reach(chain, operand) - 1)
+                constants[number] = fixed(strides[number])
+                window += fixed(distance) * (self._reach(chain, operand) - 1)
                 if not chain.whole:
                     break
         return constants
@@ -382,7 +385,8 @@ class _Tiler:
         return chain.size - (self._padding(chain) or 0) * (operand >= self.stored)
 
     def _padding(self, chain: Chain) -> int | None:
-        return chain.padding if not chain.padding or (chain.whole and chain.size <= SHORT) else None
+        is_known = not chain.padding or (chain.whole and chain.size <= SHORT)
+        return fixed(chain.padding) if is_known else None
 
     def _filling(self, operand: int, nbytes: int) -> int:
         """How many rows as they stand add up to whole vectors."""
@@ -411,9 +415,10 @@ def _repeatable(spec: KernelSpec, nest: Nest) -> bool:
     """Whether an element may be done twice: not in a sum, or if it could be done in place."""
     if len(spec.outputs) == 1 and spec.outputs[0].op == "load":
         return True
+    if spec.reduces:
+        return False
     walks = list(zip(spec.itemsizes, *(loop.strides for loop in nest.loops if loop.valid > 1)))
-    first = spec.first_source
-    return not spec.reduces and set(walks[:first]).isdisjoint(walks[first:])
+    return not any(walk in walks[spec.first_source :] for walk in walks[: spec.first_source])
 
 
 def _only_compares(spec: KernelSpec) -> bool:
@@ -421,9 +426,5 @@ def _only_compares(spec: KernelSpec) -> bool:
     return all(n.combiner in ("maximum", "minimum") and not n.args[0].args for n in totals)
 
 
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
-
-
 def _is_power_of_two(value: int) -> bool:
-    return value & (value - 1) == 0
+    return gcd(value, 1 << 62) == value

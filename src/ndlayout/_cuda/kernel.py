@@ -6,7 +6,7 @@ never stored. So loads need no branch, and all of a thread's are in flight at on
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from .._expr import DEAR, Expr, walk
+from .._expr import EXPENSIVE, Expr, walk
 from .._llvm.casts import as_stored, element_of
 from .._llvm.ir import Builder, Vector, constant
 from .._llvm.operations import compute
@@ -90,7 +90,7 @@ class _Kernel:
 
     def _unrolls(self, steps: int, direct: Sequence[int]) -> bool:
         lanes, accesses = self.spec.lanes, [self.spec.accesses[operand] for operand in direct]
-        work = sum(40 if node.op in DEAR else 1 for node in self.nodes) * lanes * steps
+        work = sum(40 if node.op in EXPENSIVE else 1 for node in self.nodes) * lanes * steps
         registers = sum(
             lanes // a.width * -(-a.width * a.itemsize // 4)
             for a in accesses

@@ -1,7 +1,7 @@
 """Plans a pass for a GPU: lowers it as the CPU does, and schedules each of its nests."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from .._expr import Expr, gathered, reductions, zero
 from .._layout import Layout
@@ -10,8 +10,10 @@ from .._llvm.support import why_no_kernel
 from .._llvm.target import Target
 from .._lower import NoKernel
 from .._lower.elementwise import lower_elementwise
-from .._lower.stage import PHASE_BYTES, PHASES, Stage
-from .schedule import Schedule, schedules
+from .._lower.launches import Dispatch, Launch, Step
+from .._lower.stage import PHASE_BYTES, Stage
+from .schedule import schedules
+from .spec import VECTOR_BYTES
 
 TRIPLE = "nvptx64-nvidia-cuda"
 ARCHITECTURES = (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
@@ -37,49 +39,37 @@ def named_target(cpu: str | None) -> Target:
     return target_of(int((cpu or "sm_75")[3:]))
 
 
-class Launch(NamedTuple):
-    title: str
-    operands: tuple[int, ...]  # the pass's, by number
-    schedule: Schedule
-
-
-class Plan:
+def launches_of(step: Step) -> list[Launch]:
     """Raises NoKernel if a GPU cannot do the pass."""
+    outputs, layouts = step.outputs, step.layouts
+    if reason := why_no_kernel(outputs):
+        raise NoKernel(reason)
+    if gathered(outputs):
+        raise NoKernel("resampling an image and indexing with arrays have no GPU kernel")
+    if not (totals := reductions(outputs)):
+        return _launches(step, lower_elementwise(outputs, layouts)) if layouts[0].size else []
+    if not all(map(_is_flag, outputs)) or layouts[0].size > 1:
+        raise NoKernel(f"reductions ({_USERS[totals[0].op]}) have no GPU kernel")
+    # Whether a condition holds anywhere, as a check asks: any thread may store the same 1.
+    flags, sources = layouts[: len(outputs)], layouts[len(outputs) :]
+    cleared = lower_elementwise(tuple(zero(output.dtype) for output in outputs), flags)
+    order = Layout("C", broadcast_shapes([layout.shape for layout in layouts]) or ())
+    conditions = tuple(output.args[0] for output in outputs)
+    raised = lower_elementwise(conditions, [*[order] * len(flags), *sources]) if order.size else []
+    return _launches(step, cleared) + _launches(step, raised, flags=True)
 
-    def __init__(self, outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> None:
-        self.stages: list[Stage] = []
-        self.flagging: list[Stage] = []
-        if reason := why_no_kernel(outputs):
-            raise NoKernel(reason)
-        if gathered(outputs):
-            raise NoKernel("resampling an image and indexing with arrays have no GPU kernel")
-        if totals := reductions(outputs):
-            if not all(map(_is_flag, outputs)) or layouts[0].size > 1:
-                raise NoKernel(f"reductions ({_USERS[totals[0].op]}) have no GPU kernel")
-            self._raise_flags(outputs, layouts)
-        elif not layouts[0].size:
-            return
-        else:
-            self.stages = lower_elementwise(outputs, layouts)
 
-    def launches(self, alignments: Sequence[int | None]) -> list[Launch]:
-        """`alignments` are those of the operands' addresses, or None for one passed by value."""
-        found = []
-        for stage in self.stages + self.flagging:
-            own = [None if number == PHASES else alignments[number] for number in stage.operands]
-            flags = any(stage is other for other in self.flagging)
-            plans = (plan for nest in stage.nests for plan in schedules(nest, stage, own, flags))
-            found += [Launch(stage.title, stage.operands, plan) for plan in plans]
-        return found
-
-    def _raise_flags(self, outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> None:
-        """Whether a condition holds anywhere, as a check asks: any thread may store the same 1."""
-        flags, sources = layouts[: len(outputs)], layouts[len(outputs) :]
-        self.stages = lower_elementwise(tuple(zero(output.dtype) for output in outputs), flags)
-        order = Layout("C", broadcast_shapes([layout.shape for layout in layouts]) or ())
-        conditions = tuple(output.args[0] for output in outputs)
-        if order.size:
-            self.flagging = lower_elementwise(conditions, [*[order] * len(flags), *sources])
+def _launches(step: Step, stages: Sequence[Stage], flags: bool = False) -> list[Launch]:
+    launches = []
+    for stage in stages:
+        places = step.places_of(stage)
+        alignments = [
+            None if alignment is None else math.gcd(VECTOR_BYTES, alignment + start)
+            for _, start, _, _, alignment, _ in places
+        ]
+        calls = [call for nest in stage.nests for call in schedules(nest, stage, alignments, flags)]
+        launches.append(Launch([Dispatch(step.number, stage.title, places, calls)]))
+    return launches
 
 
 def _is_flag(output: Expr) -> bool:

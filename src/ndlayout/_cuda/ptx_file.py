@@ -1,24 +1,13 @@
-"""Passes as one PTX file, and the C statements that launch its kernels through the driver API."""
+"""An Executable as one PTX file, and the C statements that launch it through the driver API."""
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
-from .._expr import Expr
-from .._layout import Layout
 from .._llvm import compiler
 from .._llvm.target import Target
-from .._lower.stage import PHASES
+from .._lower.launches import PHASE_TABLE, Launch
+from .._lower.stage import PHASE_BYTES
 from .kernel import generate
-from .plan import PHASES_WORD, Plan
 from .spec import VECTOR_BYTES, KernelSpec
-
-
-class Place(NamedTuple):
-    """Some bytes, from `start` on: at the address that a C variable holds, or else these."""
-
-    base: str | bytes
-    start: int = 0
 
 
 class PtxFile:
@@ -45,17 +34,17 @@ class PtxFile:
         ]
         return variable
 
-    def flag(self) -> str:
-        """The C variable with the address of a byte. Each call has its own, for other streams."""
-        variable = f"flag{len(self.cleanup)}"
+    def temporary(self, nbytes: int) -> str:
+        """The C variable with its address. Each call has its own, for other streams."""
+        variable = f"temporary{len(self.cleanup)}"
         self.statements += [
             f"CUdeviceptr {variable} = 0;",
-            f"if (!status) status = cuMemAllocAsync(&{variable}, 1, stream);",
+            f"if (!status) status = cuMemAllocAsync(&{variable}, {nbytes}u, stream);",
         ]
         self.cleanup.append(f"if ({variable}) cuMemFreeAsync({variable}, stream);")
         return variable
 
-    def fail_if(self, flags: Sequence[str]) -> None:
+    def _fail_if(self, flags: Sequence[str]) -> None:
         """Waits for the stream. If one of these is raised, nothing more is launched."""
         for flag in flags:
             self.statements += [
@@ -67,23 +56,18 @@ class PtxFile:
                 "}",
             ]
 
-    def add_pass(
-        self, outputs: tuple[Expr, ...], layouts: Sequence[Layout], places: Sequence[Place]
-    ) -> None:
-        alignments = [
-            math.gcd(VECTOR_BYTES, start) if isinstance(base, str) else None
-            for base, start in places
+    def add(self, launch: Launch, homes: Mapping[int, str | bytes]) -> None:
+        """A home is the C variable that holds its address, or its bytes if it goes by value."""
+        ((_, _, places, schedules),) = launch.dispatches
+        bases = [PHASE_BYTES if home == PHASE_TABLE else homes[home] for home, *_ in places]
+        values = [
+            start if isinstance(base, str) else int.from_bytes(base[start:], "little")
+            for base, (_, start, *_) in zip(bases, places)
         ]
-        values = {PHASES: PHASES_WORD} | {
-            number: start if isinstance(base, str) else int.from_bytes(base[start:], "little")
-            for number, (base, start) in enumerate(places)
-        }
-        for _, numbers, schedule in Plan(outputs, layouts).launches(alignments):
-            bases = [places[number].base if number != PHASES else b"" for number in numbers]
-            offsets = schedule.operand_words([values[number] for number in numbers])
+        for schedule in schedules:
             words = [
                 f"{base} + {word}u" if isinstance(base, str) else f"{word}u"
-                for base, word in zip(bases, offsets)
+                for base, word in zip(bases, schedule.operand_words(values))
             ]
             words.append(self.constant(schedule.tables) if schedule.tables else "0u")
             words += [f"{word}u" for word in schedule.words]
@@ -99,6 +83,7 @@ class PtxFile:
                 f"    if (!status) status = cuLaunchKernel(kernel, {grid}, arguments, NULL);",
                 "}",
             ]
+        self._fail_if([f"{homes[place.home]!s} + {place.start}" for place in launch.checks])
 
     def compile(self) -> bytes:
         kernels = {symbol: spec for spec, symbol in self._kernels.items()}

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from .._array.assignment import asarray
 from .._dtypes import DTypeLike
 from .._files.transaction import Transaction
-from .._layout import Layout
 from .._layout.c_header import check_identifier
 from .._llvm import host
 from .._llvm.target import Target
 from .._lower import NoKernel
-from .._program.engines import layouts_of
-from .._program.program import Pass
+from .._lower.launches import WORKSPACE
+from .._program.executable import compile_program, is_home
+from .._program.runner import is_passed_by_value
 from . import functions
 from .header import RESERVED, gpu_header, header, with_c_names
 from .interface import Interface
@@ -66,6 +66,8 @@ def export(
 
     interface = _interface(function or asarray, examples, layout, dtype, batch, any_size)
     interface = with_c_names(interface, name)
+    if not all(view.type.size for step in interface.program.passes for view in step.views):
+        raise ValueError("export: an array is empty, so there is nothing to compile")
     try:
         code, text = (_for_gpu if machine.is_gpu else _for_cpu)(interface, name, machine)
     except NoKernel as refusal:
@@ -116,67 +118,55 @@ def _interface(
 
 
 def _for_cpu(interface: Interface, name: str, target: Target) -> tuple[bytes, str]:
-    from .._cpu.object_file import BAD_ARGUMENT, ObjectFile, Parameter, Span, Step
+    from .._cpu.back_end import Cpu
+    from .._cpu.object_file import BAD_ARGUMENT, Home, ObjectFile, Parameter, Temporary
     from .._program.rows import in_rows
 
-    results = len(interface.program.results)
+    results = interface.program.results
     parameters = [
-        Parameter(n < results, not own.type, own.item_bytes, own.default)
+        Parameter(n < len(results), not own.type, own.item_bytes, own.default)
         for n, own in enumerate(interface.parameters)
     ]
-    file = ObjectFile(target, parameters, interface.is_open)
-    program, homes = in_rows(interface.program, (), target.memory, in_parts=True), []
-    for slot, home in itertools.zip_longest(program.slots, interface.homes):
+    program = in_rows(interface.program, (), target.memory, in_parts=True)
+    anywhere, aligned = (
+        compile_program(program, Cpu(target), dict.fromkeys(results, alignment))
+        for alignment in (None, 0)
+    )
+    homes: dict[int, Home] = {WORKSPACE: Temporary(anywhere.workspace_bytes)}
+    for number, (slot, home) in enumerate(itertools.zip_longest(program.slots, interface.homes)):
         home = bytes(slot.value._memory) if slot.role == "constant" else home  # rows may add some
-        if home is None:
-            homes.append(file.temporary(slot.type.nbytes, slot.role == "local"))
-        elif isinstance(home, int):
-            homes.append(Span(list(file.parameters)[home], 0, 0))
-        else:
-            homes.append(Span(file.constant(home), 0, 0))
-    codes = {own: n for n, (_, own) in enumerate(interface.all_errors(), BAD_ARGUMENT + 1)}
-
-    def step_of(step: Pass) -> Step:
-        spans = [
-            homes[slot]._replace(start=homes[slot].start + start, nbytes=type.nbytes, steps=steps)
-            for slot, start, type, steps in step.views
-        ]
-        checks = [(spans[n], codes[own]) for n, own in step.refusals]
-        return Step(step.outputs, _layouts(step), spans, sorted(checks, key=lambda own: own[1]))
-
-    for rows, passes in itertools.groupby(program.passes, lambda own: own.rows):
-        steps = list(map(step_of, passes))
-        for group in [steps] if rows else ([step] for step in steps):
-            file.add(group, rows.counts if rows else None)
+        homes[number] = Temporary(slot.type.nbytes) if home is None else home
+    numbers = {own: n for n, (_, own) in enumerate(interface.all_errors(), BAD_ARGUMENT + 1)}
+    codes = [numbers[refusal] for refusal, _ in anywhere.refusals(anywhere.launches())]
+    launches = list(zip(anywhere.launches(), aligned.launches()))
+    file = ObjectFile(target, parameters, interface.is_open, homes, launches, codes)
     code = file.compile(name)
     return code, header(name, interface, file.workspace_bytes, file.is_shared, target)
 
 
 def _for_gpu(interface: Interface, name: str, target: Target) -> tuple[bytes, str]:
-    from .._cuda.ptx_file import Place, PtxFile
+    from .._cuda.back_end import Cuda
+    from .._cuda.ptx_file import PtxFile
 
     if interface.is_open:
         raise ValueError("export: for a GPU the batch cannot be left open; leave batch= out")
-    file, homes = PtxFile(target, name), list[str | bytes]()
-    passes = interface.program.passes
-    flags = {step.views[n].slot for step in passes for n, _ in step.refusals}
-    for number, (slot, home) in enumerate(zip(interface.program.slots, interface.homes)):
-        if isinstance(home, bytes):
-            homes.append(file.constant(home) if slot.type.shape or len(home) > 8 else home)
-        elif home is not None:
-            homes.append(interface.parameters[home].name)
-        else:
-            homes.append(file.flag() if number in flags else "")
-    for step in passes:
-        places = [Place(homes[slot], start) for slot, start, *_ in step.views]
-        file.add_pass(step.outputs, _layouts(step), places)
-        file.fail_if([str(places[n].base) for n, _ in step.refusals])
-    if any(homes[view.slot] == "" for step in passes for view in step.views):
-        raise NoKernel("the function needs a temporary array, for which a GPU's header has no room")
+    slots, file = interface.program.slots, PtxFile(target, name)
+    by_value = {
+        number: home
+        for number, home in enumerate(interface.homes)
+        if isinstance(home, bytes) and is_passed_by_value(slots[number].type)
+    }
+    executable = compile_program(interface.program, Cuda(), dict.fromkeys(by_value))
+    homes: dict[int, str | bytes] = dict(by_value)
+    for number, (slot, home) in enumerate(zip(slots, interface.homes)):
+        if isinstance(home, int):
+            homes[number] = interface.parameters[home].name
+        elif home is not None and number not in by_value:
+            homes[number] = file.constant(home)
+        elif home is None and is_home(slot.role, slot.type):
+            homes[number] = file.temporary(slot.type.nbytes)
+    if executable.workspace_bytes:
+        homes[WORKSPACE] = file.temporary(executable.workspace_bytes)
+    for launch in executable.launches():
+        file.add(launch, homes)
     return file.compile(), gpu_header(name, interface, [*file.statements, *file.cleanup], target)
-
-
-def _layouts(step: Pass) -> list[Layout]:
-    if not all(view.type.size for view in step.views):
-        raise ValueError("export: an array is empty, so there is nothing to compile")
-    return layouts_of(step.outputs, [view.type for view in step.views])

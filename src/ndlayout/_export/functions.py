@@ -15,7 +15,7 @@ from .._graph.tracer import Trace
 from .._program.arrays import array_type
 from .._program.devices import transferred
 from .._program.program import Program
-from .._program.run import bound
+from .._program.runner import bound
 from . import batches
 from .checks import checked_program
 from .interface import Interface, Parameter
@@ -119,7 +119,11 @@ def _names(nesting: Any, path: str = "") -> Iterator[str]:
         yield path
         return
     kind, keys, entries = nesting
-    keys = keys or getattr(kind, "_fields", None) or getattr(kind, "names", None)
+    keys = (
+        (keys or getattr(kind, "_fields", ()))
+        if isinstance(kind, type)
+        else getattr(kind, "names", ())
+    )
     for number, entry in enumerate(entries):
         own = str(keys[number]) if keys else str(number) * bool(path)
         yield from _names(entry, f"{path}_{own}" if path else own)

@@ -17,7 +17,9 @@ _RESERVED = """
 """
 RESERVED = frozenset(_RESERVED.split())
 # Ours, and what the C library's headers may define.
-_TAKEN = r"(in|out|constant|flag)\d+|batch|parts?|workspace|module|stream|status|words|arguments"
+_TAKEN = (
+    r"(in|out|constant|temporary)\d+|batch|parts?|workspace|module|stream|status|words|arguments"
+)
 _TAKEN += r"|kernel|errno|std(in|out|err)|complex|assert|.*_t"
 _C_TYPES = {"float32": "float", "float64": "double", "complex64": "float", "complex128": "double"}
 _OUTPUTS = "   Outputs overlap nothing. Their padding is zeroed; gaps between strides are not."
@@ -58,7 +60,7 @@ def header(
         numbers.append(("WORKSPACE_BYTES", workspace_bytes))
         notes.append("   workspace: any bytes, which no other call is using")
 
-    errors = [(code, own.message.format("...")) for code, own in interface.all_errors()]
+    errors = [(code, own.text("...")) for code, own in interface.all_errors()]
     can_fail = bool(errors) or interface.is_open
     errors.insert(0, ("BAD_ARGUMENT", "a pointer is null, or a count is out of range"))
     sharing = "Each part works out all temporary arrays for itself." * bool(workspace_bytes)
@@ -100,7 +102,7 @@ def header(
 def gpu_header(name: str, interface: Interface, statements: Sequence[str], target: Target) -> str:
     names = [own.name for own in interface.parameters]
     parameters = ", ".join(f"CUdeviceptr {own}" for own in names)
-    checks = [f"     {refusal.message.format('...')}" for _, refusal in interface.all_errors()]
+    checks = [f"     {refusal.text('...')}" for _, refusal in interface.all_errors()]
     if checks:
         checks.insert(0, "   It waits for `stream`, and gives CUDA_ERROR_INVALID_VALUE for these:")
     body = [

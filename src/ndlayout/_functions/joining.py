@@ -11,21 +11,14 @@ import numpy as np
 from .. import _dtypes
 from .._array.array import Array
 from .._array.assignment import asarray
-from .._core import ArrayType
-from .._dtypes import DType, DTypeLike
+from .._dtypes import DTypeLike
 from .._graph import arranging
-from .._graph.build import Target, check_out
-from .._graph.calls import Out, Symbolic, compute, destinations
+from .._graph.calls import Out, Symbolic, compute
 from .._layout import LayoutLike
 from .._layout.derived import dense_layout
-from .._layout.errors import IntsLike, Shape, as_ints, normalize_axes
-from .._layout.layout import resolve, wrap
-from .._layout.views import narrow
-from .._program.arrays import array_type
+from .._layout.errors import IntsLike, as_ints, normalize_axes
 from .._program.engines import SMALL
-from .._program.program import Builder, Program, cached_for_layouts, part
 from .._program.replay import replayed
-from .._program.run import run
 from .delegation import delegate
 
 _MANY_PIECES = 64
@@ -52,45 +45,19 @@ def concat(
         raise ValueError("concat: 0-d arrays have no axis to join along; use stack")
     (axis,) = normalize_axes(operator.index(axis), pieces[0].ndim)
     dtype = None if dtype is None else _dtypes.resolve(dtype)
-    if any(isinstance(piece, Symbolic) for piece in pieces):
-        return compute(arranging.concat, pieces, out, layout, axis=axis, dtype=dtype)
-    # The same passes as that rule's, built sooner: a growing cache needs new ones.
-    types = [piece._type for piece in pieces]
-    shape, wanted = arranging.joined(types, axis, dtype)
-    outs, target = destinations(out, layout)
-    target = target[0] if outs else target
-    if (
-        len(pieces) > _MANY_PIECES
-        and math.prod(shape) < len(pieces) * SMALL
-        and pieces[0].device == "cpu"
-    ):
-        # A pass for each piece would take longer than copying them all twice.
-        pieces = [delegate(np.concatenate, pieces, axis, dtype=wanted)]
-        target, types = target or dense_layout(types[0].layout, shape), [pieces[0]._type]
-    program = cached_for_layouts(_concatenation, axis, shape, wanted, target, *types)
-    (result,) = run(program, pieces, outs)
-    return result if out is None else out  # type: ignore[return-value]
+    if len(pieces) > _MANY_PIECES and all(_is_on_host(piece) for piece in pieces):
+        shape, dtype = arranging.joined(pieces, axis, dtype)
+        if math.prod(shape) < len(pieces) * SMALL:
+            # A pass for each piece would take longer than copying them all twice.
+            layout = (
+                dense_layout(pieces[0].layout, shape) if out is None and layout is None else layout
+            )
+            pieces = [delegate(np.concatenate, pieces, axis, dtype=dtype)]
+    return compute(arranging.concat, pieces, out, layout, axis=axis, dtype=dtype)
 
 
-def _concatenation(
-    axis: int, shape: Shape, dtype: DType, target: Target, *types: ArrayType
-) -> Program:
-    builder, start = Builder(), 0
-    if isinstance(target, ArrayType):
-        check_out(shape, dtype, target)
-        whole = builder.slot("out", target)
-    else:
-        layout = target or dense_layout(types[0].layout, shape)
-        whole = builder.slot(
-            "result", array_type(resolve(layout, shape, _dtypes.size_of(dtype)), dtype)
-        )
-    for position, type in enumerate(types):
-        own = slice(start, start := start + type.shape[axis])
-        if type.size:
-            place = part(whole, wrap(narrow(whole.type.layout._form, axis, own)))
-            builder.copy(place, builder.slot("argument", type, position))
-    builder.zero_padding(whole, axis)
-    return builder.finish(whole)
+def _is_on_host(piece: Array) -> bool:
+    return not isinstance(piece, Symbolic) and piece.device == "cpu"
 
 
 @replayed
@@ -105,8 +72,9 @@ def stack(
 ) -> Array:
     """Arrays of one shape side by side along a new axis, in the first one's order and blocks."""
     pieces = _pieces("stack", arrays)
-    if len(shapes := {piece.shape for piece in pieces}) > 1:
-        raise ValueError(f"stack: all arrays must have one shape, but there are {sorted(shapes)}")
+    if any(piece.shape != pieces[0].shape for piece in pieces):
+        shapes = sorted({piece.shape for piece in pieces})
+        raise ValueError(f"stack: all arrays must have one shape, but there are {shapes}")
     axis = operator.index(axis)
     return concat([p.expand_dims(axis) for p in pieces], axis, out, dtype=dtype, layout=layout)
 

@@ -11,6 +11,7 @@ import numpy as np
 from .. import _dtypes
 from .._array.array import Array
 from .._array.assignment import asarray
+from .._caches import memoised
 from .._dtypes import DType, DTypeLike, NDArray
 from .._graph import quantization
 from .._graph.calls import Out, Symbolic, compute, result_dtype
@@ -407,7 +408,7 @@ def over_blocks(values: Array, blocks: Shape, shape: Shape) -> Array:
     return values
 
 
-@lru_cache(maxsize=256)
+@memoised(256)
 def _repeated(layout: Layout, axis: int, times: int, extent: int) -> Layout:
     """Each index of a strided axis stands `times` in a row."""
     axes = list(layout._form.axes)

@@ -55,6 +55,10 @@ def top_k(x: Any, k: SupportsIndex, axis: SupportsIndex = -1) -> TopK:
         largest = compute(rules.top_k, (array,), None, "C", k=count, axis=axis)
         return tail_call(TopK, *largest)  # type: ignore[no-any-return]
 
+    return tail_call(_partitioned, array, count, axis)  # type: ignore[no-any-return]
+
+
+def _partitioned(array: Array, count: int, axis: int) -> TopK:
     explain.record("numpy", "partitioning, slab by slab")
     indices = np.empty((*array.shape[:axis], count, *array.shape[axis + 1 :]), np.int64)
     lines, found = array.moveaxis(axis, -1), np.moveaxis(indices, axis, -1)

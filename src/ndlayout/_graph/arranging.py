@@ -16,9 +16,11 @@ from .._layout import Layout, LayoutError, views
 from .._layout.derived import dense_layout
 from .._layout.errors import Shape
 from .._layout.layout import wrap
+from .._symbols import minimum
 from . import gathers
 from .elementwise import add_all, as_value, call, constant
 from .values import (
+    Interval,
     Piece,
     Term,
     Value,
@@ -30,6 +32,7 @@ from .values import (
     stored,
     table,
     view,
+    whole,
 )
 
 Widths = tuple[tuple[int, int], ...]  # before and after, for each axis
@@ -45,10 +48,16 @@ class _Typed(Protocol):
 
 
 class _Run(NamedTuple):
-    """A stretch of the result's axis, and the source's indices for it: as many, or just one."""
+    """A stretch of the result's axis, and the source's indices for it."""
 
     length: int
-    source: range
+    first: int
+    step: int  # 1, -1 or 0
+
+    @property
+    def source(self) -> slice:
+        stop = self.first + (self.step * self.length or 1)
+        return slice(self.first, None if stop < 0 else stop, self.step or 1)
 
 
 def reshape(x: Term, shape: Shape, order: str = "C") -> Value:
@@ -113,8 +122,8 @@ def concat(*terms: Term, axis: int, dtype: DType | None = None) -> Value:
     shape, wanted = joined(values, axis, dtype)
     pieces, start = [], 0
     for value in values:
-        box = list(map(range, shape))
-        box[axis] = range(start, start := start + value.shape[axis])
+        box = list(whole(shape))
+        box[axis] = Interval(start, start := start + value.shape[axis])
         pieces.append(Piece(value.cast(wanted), tuple(box)))
     return _assembled(pieces, values[0], shape)
 
@@ -124,12 +133,12 @@ def pad_with(x: Term, *fills: Term, widths: Widths) -> Value:
     value = as_value(x)
     if not value.shape:
         return value
-    inner = [range(before, before + n) for n, (before, _) in zip(value.shape, widths)]
+    inner = [Interval(before, before + n) for n, (before, _) in zip(value.shape, widths)]
     shape = tuple(own.stop + after for own, (_, after) in zip(inner, widths))
     pieces, sides = [Piece(value, tuple(inner))], itertools.cycle(fills)
     for axis, own in enumerate(inner):
-        for side in range(own.start), range(own.stop, shape[axis]):
-            box = (*map(range, shape[:axis]), side, *inner[axis + 1 :])
+        for side in Interval(0, own.start), Interval(own.stop, shape[axis]):
+            box = (*whole(shape[:axis]), side, *inner[axis + 1 :])
             pieces.append(Piece(as_value(next(sides)).cast(value.dtype), box))
     return _assembled(pieces, value, shape)
 
@@ -198,21 +207,17 @@ def _padding_runs(extent: int, first: int, stop: int, mode: str) -> Iterator[_Ru
     half = extent - (mode == "reflect")
     while first < stop:
         if 0 <= first < extent:
-            source = range(first, extent)
+            run = _Run(extent - first, first, 1)
         elif mode == "edge" or extent == 1:
-            end = min(stop, 0) if first < 0 else stop
-            yield _Run(end - first, range(extent)[:1] if first < 0 else range(extent)[-1:])
-            first = end
-            continue
+            run = _Run(-first, 0, 0) if first < 0 else _Run(stop - first, extent - 1, 0)
         elif mode == "wrap":
-            source = range(first % extent, extent)
+            run = _Run(extent - first % extent, first % extent, 1)
         elif (place := first % (2 * half)) < half:
-            source = range(place, half)
+            run = _Run(half - place, place, 1)
         else:
-            source = range(extent - 1 - (place - half), extent - 1 - half, -1)
-        source = source[: stop - first]
-        yield _Run(len(source), source)
-        first += len(source)
+            run = _Run(2 * half - place, extent - 1 - (place - half), -1)
+        yield (run := run._replace(length=minimum(run.length, stop - first)))
+        first += run.length
 
 
 def _from_runs(value: Value, runs: Sequence[Sequence[_Run]]) -> Value:
@@ -221,18 +226,18 @@ def _from_runs(value: Value, runs: Sequence[Sequence[_Run]]) -> Value:
         return table(np.empty(shape, value.dtype))
     if math.prod(map(len, runs)) > _MOST_PIECES:
         indices = {
-            axis: np.concatenate([np.broadcast_to(run.source, run.length) for run in own])
+            axis: np.concatenate([run.first + run.step * np.arange(run.length) for run in own])
             for axis, own in enumerate(runs)
             if len(own) > 1
         }
-        return _assembled([Piece(_taken(value, indices), tuple(map(range, shape)))], value, shape)
+        return _assembled([Piece(_taken(value, indices), whole(shape))], value, shape)
     places = []
     for own in runs:
         ends = itertools.accumulate((run.length for run in own), initial=0)
-        places.append(list(zip(itertools.starmap(range, itertools.pairwise(ends)), own)))
+        places.append(list(zip(itertools.starmap(Interval, itertools.pairwise(ends)), own)))
     pieces = []
     for choice in itertools.product(*places):
-        key = tuple(_as_slice(run.source) for _, run in choice)
+        key = tuple(run.source for _, run in choice)
         pieces.append(Piece(view(value, partial(_sliced, key)), tuple(box for box, _ in choice)))
     return _assembled(pieces, value, shape) if shape else value
 
@@ -256,10 +261,6 @@ def _assembled(pieces: Sequence[Piece], model: Value, shape: Shape) -> Value:
 
 def _sliced(key: tuple[object, ...], layout: Layout) -> Layout:
     return layout[key]
-
-
-def _as_slice(indices: range) -> slice:
-    return slice(indices.start, None if indices.stop < 0 else indices.stop, indices.step)
 
 
 def _with(shape: Shape, axis: int, extent: int) -> Shape:

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._core import SCALAR, ArrayType
+from .._core import view as view_of
 from .._dtypes import DType, is_packed, size_of
 from .._expr import Expr, anchors, cast, load, loads, rewrite, samples, walk
 from .._layout import Layout, LayoutLike
@@ -15,8 +16,21 @@ from .._layout.errors import Shape
 from .._layout.layout import resolve
 from .._program.arrays import array_type, from_bytes, span_type
 from .._program.program import Builder, Pass, Program, Refusal, View, check_distinct, part
+from .._symbols import computed, is_tracing
 from .elementwise import as_value
-from .values import Leaf, Piece, Source, Term, Value, leader, materialised, view, within
+from .values import (
+    Formula,
+    Interval,
+    Leaf,
+    Piece,
+    Source,
+    Term,
+    Value,
+    leader,
+    materialised,
+    view,
+    within,
+)
 
 Target: TypeAlias = ArrayType | LayoutLike | None  # the type of an `out=`, or a `layout=`
 
@@ -78,7 +92,8 @@ class _Passes(Builder):
         self.homes: dict[Leaf, View] = {}
         self.refusals: dict[Leaf, Refusal] = {}
         # By level, shape, reduced axes and box.
-        self.groups: dict[tuple[int, Shape, object, object], list[tuple[Expr, View]]] = {}
+        self.groups: dict[tuple[Any, ...], list[tuple[Expr, View]]] = {}
+        self.keys: list[Any] | None = [] if is_tracing() else None
         self.in_pieces: list[tuple[View, Sequence[Piece]]] = []
 
     def find_refusals(self, values: Sequence[Value]) -> None:
@@ -89,7 +104,7 @@ class _Passes(Builder):
         if (found := self.homes.get(leaf)) is None:
             role, type, value, _ = leaf
             if role == "constant":
-                value = from_bytes(value, type)
+                value = from_bytes(value, type) if isinstance(value, bytes) else _made(value, type)
             found = self.homes[leaf] = self.slot(role, type, 0 if role == "temporary" else value)
         return found
 
@@ -103,16 +118,23 @@ class _Passes(Builder):
                     to = part(to, to.type.layout.expand_dims(domain.axes))
             if is_packed(to.type.dtype) or samples([expr]):  # its kernel has only one output
                 key = *key[:3], to
-            self.groups.setdefault(key, []).append((cast(expr, to.type.dtype), to))
+            self.groups.setdefault(self._key(key), []).append((cast(expr, to.type.dtype), to))
         if pieces and pieces[0].box:
             self.in_pieces.append((whole, pieces))
+
+    def _key(self, key: tuple[Any, ...]) -> tuple[Any, ...]:
+        """One that can be hashed. In a trace, only comparing can tell that sizes are equal."""
+        if self.keys is None:
+            return key
+        self.keys += [] if key in self.keys else [key]
+        return key[0], self.keys.index(key)
 
     def finish(self, *results: View) -> Program:
         for key in sorted(self.groups, key=lambda key: key[0]):
             self._add(self.groups[key])
         for whole, pieces in self.in_pieces:
             for axis, extent in enumerate(whole.type.shape):
-                cut = any(box and len(box[axis]) < extent for _, box in pieces)
+                cut = any(box and box[axis].length < extent for _, box in pieces)
                 if cut and self.slots[whole.slot].role != "temporary":
                     self.zero_padding(whole, axis)
         return super().finish(*results)
@@ -120,8 +142,8 @@ class _Passes(Builder):
     def _add(self, writes: Sequence[tuple[Expr, View]]) -> None:
         """Numbers the sources. A condition is checked by the pass that writes it."""
         roots, views = [expr for expr, _ in writes], [view for _, view in writes]
-        checks = {self.homes[leaf]: refusal for leaf, refusal in self.refusals.items()}
-        refusals = tuple([(n, checks[view]) for n, view in enumerate(views) if view in checks])
+        checks = {self.homes[leaf].slot: refusal for leaf, refusal in self.refusals.items()}
+        refusals = tuple([(n, checks[it.slot]) for n, it in enumerate(views) if it.slot in checks])
         new: dict[Expr, Expr] = {}
         for node in walk(roots, into_conditions=False):
             if node.op == "load":
@@ -180,8 +202,12 @@ def _is_joined(source: Source, user: Value) -> bool:
     return bool(whole) and source not in anchors((user.expr,))
 
 
-def _shifted(outer: range, inner: range) -> range:
-    return outer[inner.start : inner.stop]
+def _shifted(outer: Interval, inner: Interval) -> Interval:
+    return Interval(outer.start + inner.start, outer.start + inner.stop)
+
+
+def _made(formula: Formula, type: ArrayType) -> Any:
+    return computed(view_of, computed(formula.function, *formula.args), 0, type, 0)
 
 
 def _result_layout(value: Value, target: LayoutLike | None) -> Layout:

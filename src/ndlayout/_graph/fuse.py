@@ -6,18 +6,18 @@ provably pure is recorded, and from then on replayed.
 
 import functools
 import inspect
-import sys
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from traceback import walk_tb
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._core import Replayed, composite_classes, has_signature
+from .._core import Replayed, composite_classes, has_signature, is_foreign
 from .._dtypes import NUMBERS
 from .._program import explain
 from .._program.recording import conclude, constant, recording, spoil, unrecorded
+from .._symbols import computed
 from .calls import Symbolic, check_nothing_is_stored, evaluate
 from .methods import Methods
 from .purity import frozen
@@ -28,6 +28,7 @@ _ARRAYS = (Methods, np.ndarray, np.generic)
 _MOST_RETRACES = 64  # for the values of scalars; beyond that, recording costs more than it saves
 
 # A list, tuple or dict: its class, its keys, and the nesting of each entry. None is a leaf.
+# A composite has its description for a class, and its sizes for keys.
 _Nesting: TypeAlias = tuple[Any, tuple[Any, ...], tuple[Any, ...]] | None
 
 
@@ -74,7 +75,7 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
                 may_be_pure = retraces < _MOST_RETRACES
                 why_impure = "it looks at numbers that keep changing"
             except Exception as error:
-                if _interrupted(error):
+                if is_foreign(error.__traceback__):
                     raise
                 why_impure = str(error)
         if explain.steps.get() is not None:
@@ -98,18 +99,11 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
         arrays = evaluate(run.terms, inputs, _listed(out), _listed(layout))
         if _is_plain(results):
             return _rebuild(results, iter(arrays))
-        return conclude(functools.partial(_rebuilt, results), *arrays)
+        return conclude(operator.call, computed(functools.partial, _rebuilt, results), *arrays)
 
     result: Any = functools.update_wrapper(Replayed(fused, -1, frozenset()), function)
     result._remake = fuse, (function,)
     return result  # type: ignore[no-any-return]
-
-
-def _interrupted(error: Exception) -> bool:
-    """Whether code that a pure body cannot reach has raised it, as a signal handler does."""
-    modules = (frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__))
-    packages = {str(name).partition(".")[0] for name in modules if name}  # a frozen body has none
-    return bool(packages - {"ndlayout", "numpy", "ml_dtypes"} - sys.stdlib_module_names)
 
 
 def _explain_reruns(run: "Run | None", why_impure: str, arguments: Sequence[Any]) -> None:
@@ -184,7 +178,7 @@ class Run:
         try:
             self.results = flatten(function(*self.args, **self.kwargs), results)
             if not results or not all(
-                isinstance(r, _ARRAYS) or type(r) in NUMBERS for r in results
+                isinstance(r, _ARRAYS) or r.__class__ in NUMBERS for r in results
             ):
                 raise TypeError(f"fuse: the function must return one or more arrays, not {results}")
             self.terms = tuple(map(self.trace.term_of, results))
@@ -260,8 +254,8 @@ def flatten(value: Any, leaves: list[Any], whole: Container[int] = ()) -> _Nesti
         entries = [flatten(entry, leaves, whole) for entry in value.values()]
         return kind, tuple(value), tuple(entries)
     if kind in composite_classes:
-        description, arrays = value._parts
-        return description, (), tuple([flatten(array, leaves) for array in arrays])
+        description, arrays, sizes = value._parts
+        return description, sizes, tuple([flatten(array, leaves) for array in arrays])
     leaves.append(value)
     return None
 
@@ -273,7 +267,9 @@ def _rebuild(nesting: _Nesting, leaves: Iterator[Any]) -> Any:
     entries = [next(leaves) if entry is None else _rebuild(entry, leaves) for entry in inner]
     if kind is dict or kind is OrderedDict:
         return kind(zip(keys, entries))
-    return kind(entries) if kind is tuple or kind is list else kind._make(entries)
+    if kind is tuple or kind is list:
+        return kind(entries)
+    return kind._make(entries, *[] if isinstance(kind, type) else [keys])
 
 
 def _rebuilt(nesting: _Nesting, *leaves: Any) -> Any:

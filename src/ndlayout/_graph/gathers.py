@@ -19,6 +19,7 @@ from .._layout.axis import Axis
 from .._layout.errors import Shape, broadcast_shapes, normalize_axes
 from .._program.arrays import NO_AXES
 from .._program.program import Refusal
+from .._symbols import maximum
 from .elementwise import add_all, as_value, call, constant, where
 from .values import (
     Source,
@@ -50,7 +51,7 @@ def take(x: Term, indices: Term, axis: int | None, mode: str = "raise") -> Value
     size = math.prod(value.shape)
     rest, positions = _position(chosen, size, 0, mode), []
     for extent in value.shape[:0:-1]:
-        by = literal(max(extent, 1))
+        by = literal(maximum(extent, 1))
         positions.append(call(np.remainder, rest, by))
         rest = call(np.floor_divide, rest, by)
     result = at(value, dict(enumerate([rest, *positions[::-1]])), 0)
@@ -85,11 +86,11 @@ def reading_of(words: tuple[Any, ...], ndim: int) -> Reading:
     spare = ndim - sum(entry is not None and entry is not ... for entry in key)
     axis, own, axes, places = 0, 0, {}, []
     for number, entry in enumerate(key):
-        if entry == ARRAY or type(entry) is int:
+        if entry == ARRAY or isinstance(entry, int):
             places.append((number, axis))
         if entry == ARRAY:
             axes[axis] = own
-        axis += spare if entry is ... else type(entry) is not int
+        axis += spare if entry is ... else not isinstance(entry, int)
         own += spare if entry is ... else entry is not None
     # As in NumPy, the new axes come first if a slice parts the arrays and integers.
     together = places[-1][0] - places[0][0] < len(places)
@@ -195,8 +196,8 @@ def _checked(result: Value, indices: Value, extent: int, axis: int) -> Value:
     moved = call(np.add, value, literal(extent)).cast(np.dtype(f"u{value.dtype.itemsize}"))
     inside = call(np.less, moved, literal(2 * extent).cast(moved.dtype))
     fault = where(inside, constant(value, 0), value)
-    message = f"index {{}} is out of bounds for axis {axis} with size {extent}"
-    return unless(fault, Refusal(IndexError, message), result)
+    message = "index {} is out of bounds for axis {} with size {}"
+    return unless(fault, Refusal(IndexError, message, (axis, extent)), result)
 
 
 def _gathered(
@@ -220,7 +221,7 @@ def _gathered(
             return None
         leaf, layout = node.value.leaf, node.value.layout.broadcast_to(value.shape)
         axes = layout._form.axes
-        reach = max(leaf.type.layout.span, *(a.start + abs(a.step) * a.extent for a in axes))
+        reach = maximum(leaf.type.layout.span, *(a.start + abs(a.step) * a.extent for a in axes))
         terms = [
             term
             for number, own in positions.items()
@@ -247,7 +248,8 @@ def _displacement(axis: Axis, position: Value) -> Sequence[Value]:
         return []
 
     def number(value: int) -> Term:
-        return literal(int(np.int64(value).astype(position.dtype)))
+        wraps = position.dtype == _INT32
+        return literal((value + 2**31) % 2**32 - 2**31 if wraps else value)
 
     def times(value: Value, factor: int) -> Value:
         return value if factor == 1 else call(np.multiply, value, number(factor))

@@ -1,6 +1,5 @@
 """Reads a key that has arrays or masks in it."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import numpy as np
 from .._dtypes import is_integer
 from .._layout import views
 from .._layout.errors import Shape
+from .._symbols import as_index
 from .calls import Symbolic, take_in
 from .gathers import ARRAY
 from .methods import Methods
@@ -64,13 +64,13 @@ def as_indices(given: Any) -> Any:
 def _entry(entry: Any) -> Any:
     if isinstance(entry, slice):
         parts = entry.start, entry.stop, entry.step
-        return slice(*(None if part is None else operator.index(part) for part in parts))
+        return slice(*(None if part is None else as_index(part) for part in parts))
     if entry is None or entry is ...:
         return entry
     if isinstance(entry, Symbolic):
         entry = entry._concrete() if entry._is_known else entry
     if views.is_basic(entry) and not isinstance(entry, tuple | Symbolic):
-        return operator.index(entry)
+        return as_index(entry)
     try:
         return as_indices(entry)
     except TypeError:

@@ -22,6 +22,7 @@ from .._core import Replayed
 from .._layout import Layout
 from .._program.arrays import Array
 from .._program.recording import derive, observe
+from .elementwise import as_value
 from .tracer import Impure, Trace
 
 # NumPy's, with their namesakes here, and the attributes of arrays, dtypes, numbers and containers.
@@ -126,7 +127,7 @@ class _Freezer:
         whole = derive(operator.getitem, array, ...)
         facts = _NDARRAY_FACTS if kind is np.ndarray else operator.attrgetter("_type", "_flags")
         observe(partial(operator.eq, facts(whole)), derive(facts, whole))
-        self.trace.live.add((stand_in := self.trace.stand_in(whole))._term)
+        self.trace.live.add(as_value((stand_in := self.trace.stand_in(whole))._term).expr)
         return stand_in
 
     def _named(self, read: Callable[[], Any], name: str, attributes: list[str]) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import _expr as expr
 from .._dtypes import NUMBERS, NDArray
+from .._symbols import fixed
 from . import gathers, values
 from .calls import Rule, compute
 from .elementwise import as_value
@@ -70,15 +71,15 @@ class _Closed(Trace):
 
     def terms_of(self, args: Sequence[Any]) -> Sequence[Any]:
         dtypes = [arg.dtype for arg in args if type(arg) is Tracer and arg.dtype != bool]
-        numbers = [arg for arg in args if type(arg) in NUMBERS]
+        numbers: list[Any] = [arg for arg in args if arg.__class__ in NUMBERS]
         dtype = np.result_type(*dtypes, *numbers) if numbers else None
 
         def term(arg: Any) -> Any:
             if type(arg) is Tracer:
                 return arg._term
-            if dtype is None or type(arg) not in NUMBERS:
+            if dtype is None or arg.__class__ not in NUMBERS:
                 return values.table(np.asarray(arg))
-            return Value(expr.constant(arg, dtype), ())
+            return Value(expr.constant(fixed(arg), dtype), ())
 
         return list(map(term, args))
 

@@ -7,13 +7,14 @@ import math
 
 import numpy as np
 
-from .._dtypes import DType, is_floating, limits_of, unpacked
+from .._dtypes import DType, NDArray, is_floating, limits_of, unpacked
 from .._layout.axis import Axis, Digit
 from .._layout.errors import normalize_axes
 from .._layout.form import assemble
 from .._layout.layout import wrap
+from .._symbols import maximum
 from .elementwise import BOOL, add_all, as_value, call, constant, is_inexact, where
-from .values import Term, Value, apply, literal, materialised, reduce, table, through, view
+from .values import Term, Value, apply, literal, materialised, reduce, table_of, through, view
 
 Axes = tuple[int, ...] | None
 
@@ -51,15 +52,15 @@ def variance(
         deviation = call(np.subtract, wide, view(wide, lambda layout: layout[first]))
         # The plain sum is the mean's too. It is exact where the terms are close enough to cancel.
         start = view(wide, lambda it: it[first] if keepdims else it[first].squeeze(reduced))
-        starts = call(np.multiply, start, literal(float(count)))
+        starts = call(np.multiply, start, literal(count * 1.0))
         offset = call(np.subtract, _reduce(np.add, wide, axes, keepdims), starts)
-        excess = call(np.divide, call(np.square, offset), literal(float(count)))
+        excess = call(np.divide, call(np.square, offset), literal(count * 1.0))
         squares = _reduce(np.add, call(np.square, deviation), axes, keepdims)
         squares = call(np.maximum, call(np.subtract, squares, excess), constant(squares, 0))
     else:
         deviation = call(np.subtract, wide, _mean(wide, axes, keepdims=True))
         squares = _reduce(np.add, _squared_size(deviation), axes, keepdims)
-    result = call(np.divide, squares, literal(float(max(count - correction, 0))))
+    result = call(np.divide, squares, literal(maximum(count - correction, 0) * 1.0))
     real = np.zeros((), value.dtype).real.dtype if dtype is None else dtype
     return (call(np.sqrt, result) if root else result).cast(real)
 
@@ -119,7 +120,7 @@ def index_of(value: Value, axes: Axes, dtype: DType, backwards: bool) -> Value:
         extent = value.shape[axis]
         units = [Axis.strided(1, 0, place) for place in range(1, len(value.shape) - axis)]
         for digits, length, step in _counters(extent):
-            ramp = table((start + np.arange(length) * step * weight).astype(dtype))
+            ramp = table_of((length,), dtype, _ramp, start, length, step * weight, dtype)
             layout = wrap(assemble(0, [Axis(extent, extent, digits), *units]))
             ramps.append(through(ramp, layout))
             start = 0
@@ -127,12 +128,18 @@ def index_of(value: Value, axes: Axes, dtype: DType, backwards: bool) -> Value:
     return add_all(*ramps) if ramps else constant(value.cast(dtype), start)
 
 
+def _ramp(start: int, length: int, step: int, dtype: DType) -> NDArray:
+    return (start + np.arange(length) * step).astype(dtype)
+
+
 def _counters(extent: int) -> list[tuple[tuple[Digit, ...], int, int]]:
     """The digits, length and step of each table that counts along an axis."""
     if extent <= _LONGEST_RAMP:
         return [((Digit(1, 1, 0),), extent, 1)]
     # A long axis is counted in two digits. Each has a table, which the other one leaves still.
-    low = max(_LONGEST_RAMP // 4, 1 << extent.bit_length() // 2)
+    low = _LONGEST_RAMP // 4
+    while 2 * low * low <= extent:
+        low *= 2
     return [
         ((Digit(low, 0, -1), Digit(1, 1, 0)), low, 1),
         ((Digit(low, 1, -1), Digit(1, 0, 0)), -(-extent // low), low),
@@ -156,7 +163,7 @@ def _squared_size(value: Value) -> Value:
 
 
 def _mean(value: Value, axes: Axes, keepdims: bool) -> Value:
-    count = literal(float(_count(value, axes)))
+    count = literal(_count(value, axes) * 1.0)
     return call(np.divide, _reduce(np.add, value, axes, keepdims), count)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from .. import _dtypes
 from .._core import DEVICE, READ_ONLY
 from .._dtypes import NUMBERS, DType, DTypeLike
-from .._expr import loads
+from .._expr import Expr, loads
 from .._interop import foreign
 from .._layout import Layout, LayoutLike, views
 from .._layout.errors import check_order
@@ -24,6 +24,7 @@ from .._program.arrays import Array, array_type, storage
 from .._program.conversion import duplicate, without_junk
 from .._program.program import cached
 from .._program.recording import derive, observe, unrecorded
+from .._symbols import is_tracing
 from . import arranging, gathers, keys, values
 from .build import check_out
 from .calls import Options, Questions, Rule, Symbolic, compute, evaluate, step, take_in
@@ -78,10 +79,11 @@ class Trace:
         self.needed: set[int] = set()  # those of them whose values the function has looked at
         self.finished = False
         self.made: list[Array] = []  # the inputs that stand for captured arrays
-        self.live: set[Term] = set()  # captured arrays that have stand-ins, and views of them
+        self.live: set[Expr] = set()  # captured arrays that have stand-ins, and views of them
         self._captured: dict[int, int] = {}  # the latest position for an object's id
         self._boxes: dict[int, Any] = {}  # the number arguments as they came, by position
         self._literals: dict[object, Number] = {}
+        self._keys: list[object] | None = [] if is_tracing() else None
         # What was done to numbers: a position for the result or None for a guard, and the call.
         self._log: list[tuple[int | None, Callable[..., Any], Sequence[int]]] = []
 
@@ -118,8 +120,11 @@ class Trace:
             if arg._trace is not self or self.finished:
                 raise _escaped()
             return arg._term
-        if type(arg) in NUMBERS:
-            key = type(arg), arg if arg and type(arg) is not complex else repr(arg)  # for -0.0
+        if (kind := arg.__class__) in NUMBERS:
+            key: object = kind, arg if arg and kind is not complex else repr(arg)  # for -0.0
+            if self._keys is not None:  # only comparing can tell that a size equals a number
+                self._keys += [] if key in self._keys else [key]
+                key = self._keys.index(key)
             return self._literals.get(key) or self._literals.setdefault(key, self._number(arg))
         return self._capture(arg)
 
@@ -130,9 +135,12 @@ class Trace:
             for arg in args
         ]
 
+    def is_live(self, tracer: Tracer) -> bool:
+        return type(tracer._term) is Value and tracer._term.expr in self.live
+
     def check_not_only_live(self, operands: Sequence[Tracer]) -> None:
         """What a function makes of captured arrays alone is for NumPy to compute, as unfused."""
-        if operands and all(operand._term in self.live for operand in operands):
+        if operands and all(map(self.is_live, operands)):
             raise Impure("it computes on outside arrays alone; do that once, before the call")
 
     def calculate(self, function: Callable[..., Any], args: Sequence[Any]) -> Any:
@@ -180,7 +188,7 @@ class Trace:
 
     def _number(self, value: Any) -> Number:
         self.inputs.append(value)
-        return Number(type(value), len(self.inputs) - 1)
+        return Number(value.__class__, len(self.inputs) - 1)
 
     def _capture(self, arg: Any) -> Value:
         """The function may go on to change it, so the Program gets its values of this moment."""
@@ -397,8 +405,8 @@ class Tracer(Symbolic):
     def _aliased(self, term: Term) -> Tracer:
         self._shared = True
         view = Tracer(self._trace, term, shared=True)
-        if self._trace.live and self._term in self._trace.live:
-            self._trace.live.add(view._term)
+        if self._trace.live and self._trace.is_live(self):
+            self._trace.live.add(as_value(term).expr)
             self._trace.check_not_only_live([] if view.shape else [view])  # NumPy gives a scalar
         return view
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from .. import _caches
-from .._core import ArrayType
+from .._caches import memoised
+from .._core import ArrayType, hashing
 from .._dtypes import DType, NDArray, is_packed, unpacked
 from .._expr import Expr, cast, gathered, loads, rewrite
 from .._layout import Layout
@@ -19,6 +20,7 @@ from .._layout.derived import leading, reduced_layout
 from .._layout.errors import Shape, broadcast_shapes
 from .._program.arrays import NO_AXES, array_type
 from .._program.program import Refusal, Role
+from .._symbols import is_symbolic
 
 
 class Priority(IntEnum):
@@ -30,8 +32,8 @@ class Priority(IntEnum):
 
 
 class Leaf(NamedTuple):
-    """What becomes a slot. `value` is an input's position, a constant's bytes, or the Pieces that
-    fill a temporary.
+    """What becomes a slot. `value` is an input's position, a constant's bytes or Formula, or the
+    Pieces that fill a temporary.
     """
 
     role: Role
@@ -46,6 +48,9 @@ class Source(NamedTuple):
     leaf: Leaf
     layout: Layout
     whole: bool = False  # whether it stands for all the leaf's memory, to gather from
+
+    def __hash__(self) -> int:
+        return hash((self.leaf, self.layout._hash, self.whole))  # the layout may have symbols
 
 
 class Domain(NamedTuple):
@@ -91,15 +96,39 @@ class Number(NamedTuple):
 
     def cast(self, dtype: DType) -> Value:
         if self.position is None:
-            return table(np.array(self.known, dtype))
+            return table_of((), dtype, np.array, self.known, dtype)
         return loaded(Leaf("scalar", array_type(NO_AXES, dtype), self.position))
+
+
+class Interval(NamedTuple):
+    """A `range` whose ends may be symbols."""
+
+    start: int
+    stop: int
+
+    @property
+    def length(self) -> int:
+        return self.stop - self.start
+
+
+class Formula(NamedTuple):
+    """The call that gives a constant which depends on symbols."""
+
+    function: Callable[..., NDArray]
+    args: tuple[Any, ...]
+
+    def __hash__(self) -> int:
+        return hashing(True, hash, self.args)
 
 
 class Piece(NamedTuple):
     """A value that broadcasts to a box of a larger array; or without a box, to all of it."""
 
     value: Value
-    box: tuple[range, ...] | None = None
+    box: tuple[Interval, ...] | None = None
+
+    def __hash__(self) -> int:
+        return hash(self.value.expr)  # the sizes may be symbols
 
 
 Term: TypeAlias = Value | Number
@@ -110,7 +139,16 @@ Term: TypeAlias = Value | Number
 
 def loaded(leaf: Leaf, layout: Layout | None = None) -> Value:
     layout = layout or leaf.type.layout
+    if is_symbolic(leaf.type):  # a hash cannot tell that two of its views are equal
+        layouts = _views_of(leaf)
+        layouts += [] if layout in layouts else [layout]
+        layout = layouts[layouts.index(layout)]
     return Value(Expr("load", leaf.type.dtype, value=Source(leaf, layout)), layout._shape)
+
+
+@memoised(256)
+def _views_of(leaf: Leaf) -> list[Layout]:
+    return [leaf.type.layout]
 
 
 def argument(position: int, type: ArrayType, priority: Priority = Priority.NONE) -> Value:
@@ -124,8 +162,20 @@ def table(values: NDArray) -> Value:
     return loaded(Leaf("constant", type, values.tobytes()))
 
 
+def table_of(shape: Shape, dtype: DType, function: Callable[..., NDArray], *args: Any) -> Value:
+    """A constant that depends on sizes. The function gives it in C order, in any shape."""
+    if not is_symbolic(args):
+        return table(function(*args).reshape(shape))
+    type = array_type(Layout("C", shape) if shape else NO_AXES, dtype)
+    return loaded(Leaf("constant", type, Formula(function, args)))
+
+
+def whole(shape: Shape) -> tuple[Interval, ...]:
+    return tuple([Interval(0, extent) for extent in shape])
+
+
 def literal(number: complex) -> Number:
-    return Number(type(number), None, number)
+    return Number(number.__class__, None, number)
 
 
 def through(array: Value, layout: Layout) -> Value:
@@ -141,9 +191,9 @@ def apply(op: str, dtype: DType, *values: Value, value: object = 0) -> Value:
         # As ml_dtypes does it: in a wider dtype, and then rounded or wrapped.
         return apply(op, unpacked(dtype), *[v.cast(unpacked(v.dtype)) for v in values]).cast(dtype)
     shape = broadcast(op, [own.shape for own in values])
-    pending = {(own.domain, own.shape) for own in values if own.domain}
-    domain, its_shape = pending.pop() if len(pending) == 1 else (None, None)
-    if domain and its_shape == shape:
+    pending = [(own.domain, own.shape) for own in values if own.domain]
+    domain = pending[0][0] if pending else None
+    if domain and all(pair == (domain, shape) for pair in pending):
         args = [_within(domain, own) for own in values]
         return Value(Expr(op, dtype, *args, value=value), shape, domain)
     return Value(Expr(op, dtype, *[materialised(own).expr for own in values], value=value), shape)
@@ -160,10 +210,10 @@ def view(value: Value, change: Callable[[Layout], Layout]) -> Value:
     """The view of a result is the result of its sources' views."""
 
     root = materialised(value).expr
-    whole = gathered((root,))
+    memories = gathered((root,))
 
     def viewed(node: Expr) -> Expr | None:
-        if node.op != "load" or node.value in whole:
+        if node.op != "load" or node.value in memories:
             return None
         leaf, layout, _ = node.value
         return loaded(leaf, change(layout.broadcast_to(value.shape))).expr
@@ -192,11 +242,12 @@ def stored(value: Value) -> Value:
 
 def assembled(pieces: Sequence[Piece], layout: Layout, priority: Priority) -> Value:
     """A temporary, unless `build` finds that its users can go piece by piece."""
-    own = tuple(Piece(materialised(value), box) for value, box in pieces if box and all(box))
+    filled = (piece for piece in pieces if piece.box and all(side.length for side in piece.box))
+    own = tuple(Piece(materialised(value), box) for value, box in filled)
     return loaded(Leaf("temporary", array_type(layout, pieces[0].value.dtype), own, priority))
 
 
-def within(layout: Layout, box: tuple[range, ...] | None) -> Layout:
+def within(layout: Layout, box: tuple[Interval, ...] | None) -> Layout:
     return layout if box is None else layout[tuple(slice(own.start, own.stop) for own in box)]
 
 
@@ -233,10 +284,10 @@ def _layout_to_follow(source: Source) -> Layout:
     layout, own = source.layout, source.leaf.type.layout
     if layout is own or layout._strides is not None:
         return layout
-    weights = {digit.weight for axis in own._form.axes for digit in axis.digits}
+    weights = [digit.weight for axis in own._form.axes for digit in axis.digits]
     for axis in layout._form.axes:
         places = [digit.position for digit in axis.digits]
-        if places != sorted(places) or not weights.issuperset(d.weight for d in axis.digits):
+        if places != sorted(places) or any(d.weight not in weights for d in axis.digits):
             return NO_AXES
     return layout
 

@@ -1,11 +1,12 @@
 """One logical axis of a layout: a function from an index to an offset."""
 
-import math
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+
+from .._symbols import fixed, gcd, maximum, minimum
 
 Offsets = np.ndarray[Any, np.dtype[np.int64]]
 _Index = TypeVar("_Index", int, Offsets)
@@ -51,11 +52,11 @@ class Axis(NamedTuple):
     @property
     def period(self) -> int:
         """Moving by this many indices always moves by the same distance."""
-        return self.block // math.gcd(self.block, self.step)
+        return self.block // gcd(self.block, self.step)
 
     def counts(self) -> list[int]:
         """How many values each digit takes, padding included."""
-        last = max(self.start, self.start + self.step * (self.padded - 1))
+        last = maximum(self.start, self.start + self.step * (self.padded - 1))
         counts = [last // self.digits[0].weight + 1 if self.padded else 0]
         for heavy, light in pairwise(self.digits):
             counts.append(heavy.weight // light.weight)
@@ -77,13 +78,13 @@ class Axis(NamedTuple):
         """The lowest and the highest offset, padding included. The axis must not be empty."""
         if self.is_strided:
             reach = self.digits[0].stride * (self.padded - 1)
-            return (0, reach) if reach > 0 else (reach, 0)
+            return (0, reach) if self.digits[0].stride >= 0 else (reach, 0)
         if self._is_monotonic():
             ends = self.offset(0), self.offset(self.padded - 1)
-            return min(ends), max(ends)
+            return minimum(*ends), maximum(*ends)
         if abs(self.step) == 1:  # a block may be far too long to list
             last = self.start + self.step * (self.padded - 1)
-            return _bounds(self.digits, min(self.start, last), max(self.start, last))
+            return _bounds(*fixed((self.digits, min(self.start, last), max(self.start, last))))
         period = min(self.period, self.padded)
         seen = np.append(self.offsets(0, period), self.offsets(self.padded - period, self.padded))
         return int(seen.min()), int(seen.max())

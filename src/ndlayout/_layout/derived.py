@@ -1,8 +1,8 @@
 """The layouts that new arrays inherit from existing ones."""
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 
+from .._caches import memoised
 from .axis import Axis
 from .errors import Shape
 from .form import Form, Gap, Spacing, assemble, lowest_offset
@@ -16,7 +16,7 @@ def copy_layout(layout: Layout, itemsize: float) -> Layout:
     return _copy_layout(layout._form, itemsize, layout._name)
 
 
-@lru_cache(maxsize=1024)
+@memoised(1024)
 def _copy_layout(form: Form, itemsize: float, name: str | None) -> Layout:
     recipe = recipe_of(form) or dense_recipe(form)
     if form.spacing and form.spacing.itemsize != itemsize:
@@ -43,7 +43,7 @@ def leading(layouts: Iterable[Layout], shape: Shape) -> Layout | None:
     return None
 
 
-@lru_cache(maxsize=1024)
+@memoised(1024)
 def dense_layout(layout: Layout, shape: Shape | None = None) -> Layout:
     """The digit order and blocks of `layout` without gaps, for its shape or another of its rank."""
     shape = layout._shape if shape is None else shape

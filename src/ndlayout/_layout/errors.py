@@ -1,12 +1,13 @@
 """The error that layouts raise, and the checks of arguments that many functions share."""
 
 import math
-import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import SupportsIndex, TypeAlias
 
 from numpy.exceptions import AxisError
+
+from .._symbols import as_index, fixed, minimum
 
 Shape: TypeAlias = tuple[int, ...]
 IntsLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
@@ -37,10 +38,10 @@ def naming(operation: str) -> Iterator[None]:
 def as_ints(values: IntsLike, what: str) -> tuple[int, ...]:
     try:
         if type(values) is tuple:
-            return tuple(map(operator.index, values))
+            return tuple(map(as_index, values))
         if isinstance(values, Iterable) and getattr(values, "ndim", None) != 0:
-            return tuple(map(operator.index, values))
-        return (operator.index(values),)  # type: ignore[arg-type]
+            return tuple(map(as_index, values))
+        return (as_index(values),)
     except TypeError:
         raise TypeError(
             f"{what} must be an integer or a sequence of integers, not {values!r}"
@@ -49,7 +50,7 @@ def as_ints(values: IntsLike, what: str) -> tuple[int, ...]:
 
 def as_shape(shape: IntsLike) -> Shape:
     extents = as_ints(shape, "a shape")
-    if min(extents, default=0) < 0:
+    if minimum(0, *extents) < 0:
         raise LayoutError(f"shape {extents} has a negative extent")
     check_rank(len(extents))
     if math.prod(filter(None, extents)) > MAX_BYTES:
@@ -84,7 +85,7 @@ def check_order(order: str) -> None:
 
 def normalize_axes(axes: IntsLike, ndim: int) -> tuple[int, ...]:
     """Distinct axis numbers in [0, ndim), in the order given."""
-    given = as_ints(axes, "an axis")
+    given = fixed(as_ints(axes, "an axis"))
     for axis in given:
         if not -ndim <= axis < ndim:
             raise AxisError(axis, ndim)

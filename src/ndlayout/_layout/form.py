@@ -6,6 +6,7 @@ from itertools import pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
+from .._symbols import maximum
 from .axis import Axis, Digit
 from .errors import MAX_BYTES, LayoutError, Shape
 
@@ -146,7 +147,7 @@ def from_strides(shape: Shape, strides: Sequence[int], offset: int) -> Form:
         )
     order = _memory_order(shape, strides)
     form = assemble(offset, map(Axis.strided, shape, strides, map(order.index, range(len(shape)))))
-    if max(form.span, *map(abs, strides), 0) > MAX_BYTES:
+    if maximum(form.span, *map(abs, strides)) > MAX_BYTES:
         raise LayoutError(
             f"shape {shape} with strides {tuple(strides)} is too large: offsets must be below 2**63"
         )

@@ -147,6 +147,10 @@ def overlaps_itself(form: Form) -> bool:
 def _same_steps(a: Axis, b: Axis) -> bool:
     """Whether two axes of one extent differ by a constant. One common period decides it."""
     a, b = a.simplified(), b.simplified()
+    if a.is_strided and b.is_strided:
+        return a.extent == 1 or a.digits[0].stride == b.digits[0].stride
+    if a.extent > 1 and a.offset(1) - a.offset(0) != b.offset(1) - b.offset(0):
+        return False
     count = min(a.extent, math.lcm(a.period, b.period) + 1)
     difference = a.offsets(0, count) - b.offsets(0, count)
     return bool((difference == difference[0]).all())

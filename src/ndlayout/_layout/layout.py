@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
-from functools import lru_cache
 from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias, final
 
 from .. import _dtypes
+from .._caches import memoised
+from .._core import hashing
 from .._dtypes import DTypeLike
+from .._symbols import as_index, is_symbolic
 from . import formats, index_maths, state, subarrays, views
 from .axis import Offsets
 from .errors import (
@@ -55,10 +57,21 @@ class Layout:
     ((0, 17, 0, 1), None)
     """
 
-    __slots__ = ("_form", "_hash", "_identity", "_name", "_padded", "_shape", "_size", "_strides")
+    __slots__ = (
+        "_form",
+        "_hash",
+        "_identity",
+        "_is_symbolic",
+        "_name",
+        "_padded",
+        "_shape",
+        "_size",
+        "_strides",
+    )
     _form: Form
     _hash: int
     _identity: object
+    _is_symbolic: bool
     _name: str | None
     _padded: int  # the size with padding
     _shape: Shape
@@ -78,7 +91,7 @@ class Layout:
                [5, 4, 3]])
         """
         with naming("Layout.strided"):
-            return strided(as_shape(shape), as_ints(strides, "strides"), operator.index(offset))
+            return strided(as_shape(shape), as_ints(strides, "strides"), as_index(offset))
 
     # Facts
 
@@ -300,12 +313,11 @@ class Layout:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Layout):
             return NotImplemented
-        return self._hash == other._hash and (
-            self._form == other._form or _identity(self) == _identity(other)
-        )
+        may_be_equal = self._hash == other._hash or self._is_symbolic or other._is_symbolic
+        return may_be_equal and (self._form == other._form or _identity(self) == _identity(other))
 
     def __hash__(self) -> int:
-        return self._hash
+        return hash(self._form) if self._is_symbolic else self._hash
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle_layout, (state.dump(self._form),)
@@ -328,7 +340,7 @@ class Layout:
 LayoutLike: TypeAlias = str | Layout
 
 
-@lru_cache(maxsize=2048)
+@memoised(2048)
 def wrap(form: Form, name: str | None = None) -> Layout:
     """Interned, so that arrays that are alike have one type."""
     layout = object.__new__(Layout)
@@ -338,6 +350,10 @@ def wrap(form: Form, name: str | None = None) -> Layout:
     layout._padded = math.prod(padded) if size else 0
     strides = tuple([digit.stride for own in digits for digit in own])
     layout._strides = strides if len(strides) == len(shape) else None
+    layout._is_symbolic = is_symbolic(form)
+    if layout._is_symbolic:
+        layout._hash = hashing(True, hash, form)
+        return layout
     moves = [s for s, extent in zip(layout._strides or (), shape) if extent > 1 and size]
     layout._hash = hash((shape, form.base, form.span, *moves))
     return layout
@@ -358,7 +374,7 @@ def rebased(view: Layout, grain: int) -> tuple[Layout, int]:
     return wrap(moved) if lowest else view, lowest
 
 
-@lru_cache(maxsize=1024)
+@memoised(1024)
 def _indexed(form: Form, *words: Any) -> Layout:
     return wrap(views.index(form, views.key_of(words)))
 
@@ -379,22 +395,25 @@ def resolve(layout: LayoutLike, shape: Shape, itemsize: float | None) -> Layout:
     return layout
 
 
-@lru_cache(maxsize=1024)
+@memoised(1024)
 def _named(text: str, shape: Shape, itemsize: float | None) -> Layout:
-    with naming(context(text, shape)):
+    try:
         return wrap(build(formats.parse(text, shape, itemsize), shape, itemsize), text)
+    except LayoutError:
+        with naming(context(text, shape)):
+            raise
 
 
 def context(text: str, shape: Shape) -> str:
     return f"format {text[:MAX_LENGTH]!r} with shape {shape}"
 
 
-@lru_cache(maxsize=1024)
+@memoised(1024)
 def strided(shape: Shape, strides: tuple[int, ...], offset: int) -> Layout:
     return wrap(from_strides(shape, strides, offset))
 
 
-@lru_cache(maxsize=1024)
+@memoised(1024)
 def from_recipe(recipe: Recipe, shape: Shape, itemsize: float) -> Layout:
     return wrap(build(recipe, shape, itemsize))
 

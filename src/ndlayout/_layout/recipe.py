@@ -4,6 +4,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from .._symbols import fixed
 from .axis import Axis, Digit
 from .errors import MAX_BYTES, LayoutError, Shape
 from .form import Form, Gap, Spacing
@@ -96,7 +97,7 @@ def needs_dtype() -> LayoutError:
 
 def dense_recipe(form: Form) -> Recipe:
     """The digit order and blocks of `form`, with nothing between them."""
-    return _dense_recipe(*[tuple([digit[::2] for digit in axis.digits]) for axis in form.axes])
+    return _dense_recipe(*fixed([tuple([digit[::2] for digit in a.digits]) for a in form.axes]))
 
 
 @lru_cache(maxsize=256)
@@ -118,7 +119,7 @@ def recipe_of(form: Form) -> Recipe | None:
     pads = tuple(
         axis.padded if axis.padded - axis.extent >= axis.block else None for axis in form.axes
     )
-    recipe = dense_recipe(form)._replace(pads=pads)
+    recipe = dense_recipe(form)._replace(pads=fixed(pads))
     itemsize = None
     if form.spacing:
         itemsize, gaps, tail = form.spacing

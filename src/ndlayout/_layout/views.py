@@ -1,11 +1,11 @@
 """Views: forms derived from forms, each in time proportional to the rank."""
 
 import math
-import operator
 from collections.abc import Sequence
 from itertools import islice, pairwise
 from typing import Any
 
+from .._symbols import as_index, fixed, maximum, minimum
 from .axis import Axis, Digit
 from .errors import (
     IntsLike,
@@ -70,7 +70,7 @@ class _View:
         position = previous.digits[0].position if previous else -1
         if stride is None:
             inner = [
-                (digit.position, other, digit.stride * max(count, 1))
+                (digit.position, other, digit.stride * maximum(count, 1))
                 for other, axis in enumerate(self.axes)
                 if axis
                 for digit, count in zip(axis.digits, axis.counts())
@@ -99,7 +99,7 @@ def words_of(entries: tuple[Any, ...]) -> list[Any] | None:
     words: list[Any] = []
     for entry in entries:
         own = (entry.start, entry.stop, entry.step) if type(entry) is slice else (entry,)
-        if not _PLAIN_WORDS.issuperset(map(type, own)):
+        if not _PLAIN_WORDS.issuperset([part.__class__ for part in own]):
             return None
         words += (slice, *own) if len(own) > 1 else own
     return words
@@ -137,11 +137,11 @@ def index(form: Form, key: Any) -> Form:
         if type(entry) is slice and entry.start is entry.stop is entry.step is None:
             view.keep(number)
         elif isinstance(entry, slice):
-            moved, part = _sliced(axis, range(axis.extent)[entry])
+            moved, part = _sliced(axis, entry)
             view.base += moved
             view.keep(number, part)
         else:
-            view.drop(number, normalize_position(operator.index(entry), axis.extent, number))
+            view.drop(number, normalize_position(as_index(entry), axis.extent, number))
         number += 1
     return view.finish()
 
@@ -157,7 +157,7 @@ def with_axes(form: Form, axes: Sequence[Axis], moved: int) -> Form:
 
 def narrow(form: Form, axis: int, part: slice) -> Form:
     """A slice along one axis."""
-    moved, own = _sliced(form.axes[axis], range(form.axes[axis].extent)[part])
+    moved, own = _sliced(form.axes[axis], part)
     axes = (*form.axes[:axis], own, *form.axes[axis + 1 :])
     if form.spacing or own.padded == form.axes[axis].padded:
         return with_axes(form, axes, moved)
@@ -238,7 +238,7 @@ def broadcast_to(form: Form, shape: Shape) -> Form:
 def resolve_shape(shape: IntsLike, old: Shape) -> Shape:
     """The target of a reshape, with its -1 worked out."""
     given, size = as_ints(shape, "a shape"), math.prod(old)
-    if given.count(-1) > 1 or min(given, default=0) < -1:
+    if given.count(-1) > 1 or minimum(0, *given) < -1:
         raise LayoutError(f"shape {given} can have one unknown extent, -1, and no other negative")
     known = math.prod(extent for extent in given if extent != -1)
     if (not known or size % known) if -1 in given else known != size:
@@ -345,19 +345,43 @@ def _regroup_digits(view: _View, numbers: range, extents: Sequence[int]) -> bool
     return True
 
 
-def _sliced(axis: Axis, chosen: range) -> tuple[int, Axis]:
+def chosen(part: slice, extent: int) -> tuple[int, int, int]:
+    """The first index of a slice, its step and its length: what a `range` cannot say in symbols."""
+    step = 1 if part.step is None else fixed(as_index(part.step))
+    if not step:
+        raise ValueError("slice step cannot be zero")
+    low, high = (0, extent) if step > 0 else (-1, extent - 1)
+
+    def clipped(given: Any, default: int) -> int:
+        if given is None:
+            return default
+        if not hasattr(given, "__index__"):
+            raise TypeError(f"slice indices must be integers or None, not {given!r}")
+        position = as_index(given)
+        if position < 0:
+            return low if position + extent <= low else position + extent
+        return high if position >= high else position
+
+    start, stop = (low, high) if step > 0 else (high, low)
+    start, stop = clipped(part.start, start), clipped(part.stop, stop)
+    return start, step, max(-((start - stop) // step), 0)
+
+
+def _sliced(axis: Axis, part: slice) -> tuple[int, Axis]:
     """How far the base moves, and the axis of the chosen indices."""
-    if chosen == range(axis.extent):
+    first, step, count = chosen(part, axis.extent)
+    if count <= 1:
+        first, step = first if count else 0, 1
+    if step == 1 and count == axis.extent:
         return 0, axis
-    first, step = chosen.start if chosen else 0, chosen.step if len(chosen) > 1 else 1
     if not axis.blocked:
         _, stride, position = axis.digits[0]
-        return first * stride, Axis(len(chosen), len(chosen), (Digit(1, stride * step, position),))
-    start, step = axis.start + axis.step * first, axis.step * step if len(chosen) > 1 else 1
+        return first * stride, Axis(count, count, (Digit(1, stride * step, position),))
+    start, step = axis.start + axis.step * first, axis.step * step if count > 1 else 1
     # Whole blocks below the lowest number go into the base, so that equal views are equal.
-    skipped = min(start, start + step * max(len(chosen) - 1, 0)) // axis.block
-    part = Axis(len(chosen), len(chosen), axis.digits, start - skipped * axis.block, step)
-    return skipped * axis.digits[0].stride, part
+    skipped = (start if step > 0 else start + step * (count - 1)) // axis.block
+    start = fixed(start - skipped * axis.block) if step > 0 else start - skipped * axis.block
+    return skipped * axis.digits[0].stride, Axis(count, count, axis.digits, start, step)
 
 
 def _is_basic_entry(entry: object) -> bool:

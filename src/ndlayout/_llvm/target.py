@@ -1,9 +1,11 @@
 """What the planner and the generator need to know about a CPU, or a GPU."""
 
-import math
 from typing import NamedTuple
 
+from .._symbols import gcd, maximum
+
 CACHE_LINE = 64  # the usual one: the unit of alignment, of a tile's rows and of streaming
+LEAST_STREAM_BYTES = 1 << 19  # a smaller output is cheaper to write badly than to fetch again
 
 
 def whole_lines(nbytes: int) -> int:
@@ -25,7 +27,7 @@ class Memory(NamedTuple):
 
     def rows_held(self, cache: int, pitch: int) -> int:
         """How many lines that lie `pitch` bytes apart fit a cache of that size."""
-        return cache // max(math.gcd(pitch, cache // self.ways), self.line)
+        return cache // maximum(gcd(pitch, cache // self.ways), self.line)
 
 
 class Costs(NamedTuple):

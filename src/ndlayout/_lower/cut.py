@@ -17,6 +17,7 @@ import numpy as np
 
 from .._layout.axis import Axis
 from .._layout.form import Form
+from .._symbols import gcd
 from .nest import Loop, Nest
 
 # Every nest is a pass with its own kernel. Beyond these counts, offset tables are cheaper.
@@ -51,7 +52,8 @@ def _parts(forms: Sequence[Form], pads: bool) -> tuple[list[list[Nest]], list[in
         parts.append(_axis_parts(simple, 0, axes[0].extent))
         reached.append(axes[0].extent + (_absorb_padding(simple, parts[-1]) if pads else 0))
 
-    for number in sorted(range(len(parts)), key=reached.__getitem__):
+    too_many = math.prod(map(len, parts)) > MOST_NESTS
+    for number in sorted(range(len(parts)), key=reached.__getitem__) if too_many else ():
         if math.prod(map(len, parts)) > MOST_NESTS and len(parts[number]) > 1:
             reached[number] = forms[0].axes[number].extent
             parts[number] = [_tabulated([form.axes[number] for form in forms], 0, reached[number])]
@@ -94,10 +96,11 @@ def _axis_parts(axes: Sequence[Axis], first: int, stop: int) -> list[Nest]:
 def _regular(axes: Sequence[Axis], first: int, stop: int) -> Iterator[Nest]:
     """Parts made of strided loops only. There can be very many, so they come lazily."""
     if stop - first <= 1:
-        yield from [Nest(tuple(axis.offset(first) for axis in axes))] * (stop - first)
+        if stop > first:
+            yield Nest(tuple(axis.offset(first) for axis in axes))
         return
     weights = [_heaviest_moving(axis, first, stop) for axis in axes]
-    periods = [weight // math.gcd(weight, axis.step) for axis, weight in zip(axes, weights)]
+    periods = [weight // gcd(weight, axis.step) for axis, weight in zip(axes, weights)]
     period = math.lcm(*periods)
     coarsest = periods.index(max(periods))
     boundary = _next_boundary(axes[coarsest], weights[coarsest], first - 1) if period > 1 else first

@@ -20,7 +20,8 @@ def lower_elementwise(outputs: tuple[Expr, ...], layouts: Sequence[Layout]) -> l
     packed = any(is_packed(node.dtype) for node in walk(outputs))
     if len(outputs) == 1 and not outputs[0].args and not packed:
         outputs, forms = _as_words(outputs[0], forms)
-    nests, reached = cut(forms, pads=len(set(layouts[: len(outputs)])) == 1 and not packed)
+    alike = all(layout == layouts[0] for layout in layouts[1 : len(outputs)])
+    nests, reached = cut(forms, pads=alike and not packed)
     elements = Stage("elements", tuple(range(len(forms))), outputs, itemsizes_of(outputs), nests)
     stages = [elements, *padding_stages(outputs, forms, reached)]
     if packed:

@@ -1,37 +1,91 @@
-"""What a back end asks about one call, and the data that it answers with."""
+"""What a back end is given of a Program, and the plain data that it answers with."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from .._expr import Expr
+from .._layout import Layout
+from .stage import PHASE_BYTES, PHASES, SCRATCH, Stage
 
-class Site(Protocol):
-    """The operands of a call, by number. Each answer becomes a guard of the call's tape."""
+# Homes besides a Program's slots: each thread's own memory, the temporaries, and PHASE_BYTES.
+LOCAL, WORKSPACE, PHASE_TABLE = -1, -2, -3
 
-    @property
-    def count(self) -> int: ...
 
-    def is_on_gpu(self, operand: int) -> bool: ...
+class Place(NamedTuple):
+    """Some bytes of a home."""
 
-    def alignment_offset(self, operand: int, unit: int) -> int:
-        """How far past a multiple of `unit` bytes it starts."""
+    home: int
+    start: int
+    nbytes: int
+    steps: tuple[int, ...] = ()  # by which each loop over slabs moves it, the slowest first
+    # How far into a cache line its home starts. None if that is not known, if other arrays overlap
+    # it, or if it is a number that a GPU gets by value.
+    alignment: int | None = None
+    slot: int | None = None
 
-    def coincide(self, first: int, second: int) -> bool:
-        """Whether they start at one address."""
+    def __str__(self) -> str:
+        names = {LOCAL: "local", WORKSPACE: "workspace", PHASE_TABLE: "phases"}
+        text = f"{names.get(self.home, f's{self.home}')}[{self.start}:{self.start + self.nbytes}]"
+        return f"{text} by {self.steps}" if any(self.steps) else text
 
-    def thread_limit(self) -> int: ...
+
+class Step(NamedTuple):
+    """A pass, with the places of its operands."""
+
+    number: int  # among the Program's passes
+    outputs: tuple[Expr, ...]
+    layouts: tuple[Layout, ...]
+    places: tuple[Place, ...]
+    scratch: Place  # where it may take as many bytes as it needs
+
+    def places_of(self, stage: Stage, scratch_bytes: int = 0) -> tuple[Place, ...]:
+        added = {
+            SCRATCH: self.scratch._replace(nbytes=scratch_bytes),
+            PHASES: Place(PHASE_TABLE, 0, len(PHASE_BYTES)),
+        }
+        return tuple([self.places[n] if n >= 0 else added[n] for n in stage.operands])
+
+
+class Call(Protocol):
+    """A kernel with its parameters, in the back end's own terms."""
+
+    def describe(self) -> list[str]: ...
+
+
+class Dispatch(NamedTuple):
+    """The calls of one stage, which have the same operands."""
+
+    step: int
+    title: str
+    places: tuple[Place, ...]
+    calls: Sequence[Any]  # each a Call
 
 
 class Launch(NamedTuple):
-    """`function(*arguments, ...)`, with an array, a start in bytes and a type for each operand."""
+    """Work that starts when the launch before it has ended."""
 
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    operands: Sequence[int]  # the call's, or SCRATCH or PHASES
+    dispatches: Sequence[Dispatch]  # several take turns on each slab
+    chunks: int = 1  # into which threads may split it
+    most_threads: int = 1
+    slabs: tuple[int, ...] = ()  # the counts of the loops over them, the slowest first
+    local_bytes: int = 0
+    checks: tuple[Place, ...] = ()  # the call fails unless these hold only zeros afterwards
 
 
-class Launches(NamedTuple):
-    """To be run in order."""
+# Called with the thread limit, a function for failed checks, and an array for each home. That
+# function gets the check's number and its bytes.
+Entry = tuple[Callable[..., Any], Any]  # a function, and its first argument
 
-    launches: Sequence[Launch]
-    scratch_bytes: int = 0
-    kernels: object = None  # they are unloaded when nothing holds them
+
+class BackEnd(Protocol):
+    @property
+    def name(self) -> str:
+        """Of the engine."""
+
+    def launches(self, steps: Sequence[Step], slabs: tuple[int, ...]) -> list[Launch]:
+        """For one pass, or for several that take turns on these slabs. It may raise NoKernel."""
+
+    def load(self, launches: Sequence[Launch], homes: Sequence[int]) -> Entry: ...
+
+    def describe(self, launch: Launch, threads: int) -> str:
+        """Where it runs."""

@@ -2,13 +2,9 @@
 
 import math
 import operator
-from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from .._layout.axis import Offsets
-from .._layout.index_maths import outer_sum
 
 
 class Loop(NamedTuple):
@@ -69,12 +65,6 @@ class Nest(NamedTuple):
             else:
                 loops.append(loop)
         return Nest(offsets, tuple(loops), self.tables)
-
-
-def chain_offsets(chain: Sequence[Loop], strides: Sequence[int]) -> Offsets:
-    """Where each step of these loops lies, given a stride for each. The innermost comes first."""
-    terms = [np.arange(loop.extent) * stride for loop, stride in zip(chain, strides)]
-    return outer_sum(0, terms[::-1]).reshape(-1) if len(terms) != 1 else terms[0]
 
 
 def _mergeable(outer: Loop, inner: Loop) -> bool:

@@ -19,6 +19,7 @@ from .._layout.derived import reduced_layout
 from .._layout.errors import MAX_RANK, Shape, broadcast_shapes
 from .._layout.form import Form, assemble
 from .._layout.layout import wrap
+from .._symbols import maximum, minimum
 from . import NoKernel
 from .cut import cut_apart
 from .fields import in_bytes, packed_sources, regular_terms
@@ -50,18 +51,18 @@ class Reduction:
         call = _Call(outputs, operands)
         kept, reduced = call.cut()
         totals_bytes = call.results * sum(node.dtype.itemsize for node in call.totals)
-        shares = min(ENOUGH_TASKS, call.nbytes // TASK_BYTES)
-        room = min(SCRATCH_BYTES, call.nbytes // 8) // totals_bytes  # for this many shares
+        shares = minimum(ENOUGH_TASKS, call.nbytes // TASK_BYTES)
+        room = minimum(SCRATCH_BYTES, call.nbytes // 8) // totals_bytes  # for this many shares
         if len(reduced) == 1:
             stage = call.stage("reduction", kept, reduced)
-            if min(shares // self.tasks_of(stage), room) < 2:
+            if minimum(shares // self.tasks_of(stage), room) < 2:
                 return self.stages.append(stage)
             shares //= self.tasks_of(stage)
         elif len(reduced) * totals_bytes > SCRATCH_BYTES:
             for half in call.halves():
                 self._plan(outputs, half)
             return None
-        return self._through_scratch(call, min(shares, room))
+        return self._through_scratch(call, minimum(shares, room))
 
     def _through_scratch(self, call: "_Call", wanted: int) -> None:
         totals, sources = renumbered(call.totals)
@@ -83,11 +84,9 @@ class Reduction:
         for node in totals:
             starts.append(end // node.dtype.itemsize)
             end += -(-count * call.results * node.dtype.itemsize // 64) * 64  # each on a cache line
-        self.scratch_bytes = max(self.scratch_bytes, end)
+        self.scratch_bytes = maximum(self.scratch_bytes, end)
         origin = Nest((0, *starts, *[0] * len(sources)))
-        self.stages.append(
-            first.stage(f"totals of {count} shares", list(map(origin.times, kept)), boxes)
-        )
+        self.stages.append(first.stage("totals of shares", list(map(origin.times, kept)), boxes))
 
         axes = Axis.strided(count, call.results, -1), *one_share._form.axes
         inputs = [*call.sources, *((SCRATCH, wrap(assemble(start, axes))) for start in starts)]

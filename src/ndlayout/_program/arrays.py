@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, final
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from .. import _core
+from .._caches import memoised
 from .._core import DEVICE, READ_ONLY, ZEROED, ArrayType, Memory
 from .._dtypes import DType, NDArray, bytes_for, is_from_ml_dtypes, is_packed, packing_of, resolve
 from .._layout import Layout, LayoutError
 from .._layout.axis import Offsets
 from .._layout.errors import MAX_BYTES, Shape, check_rank
 from .._layout.form import lowest_offset
-from .._layout.layout import rebased, strided
+from .._layout.layout import rebased, strided, wrap
+from .._layout.skeleton import Skeleton, joined, split
 from .._platform import blank_pages
+from .._symbols import fixed, is_symbolic
 from . import devices
 from .recording import derive, unrecorded
 
@@ -49,27 +52,57 @@ def flat_type(length: int, dtype: DType = BYTE) -> ArrayType:
     return array_type(strided((length,), (1,), 0), dtype)
 
 
-@lru_cache(maxsize=2048)
+@memoised(2048)
 def _placed(identity: int, layout: Layout, dtype: DType) -> tuple[int, ArrayType]:
-    packed, itemsize = is_packed(dtype), dtype.itemsize
-    own, lowest = rebased(layout, packing_of(dtype).items)
+    moved, lowest = rebased(layout, packing_of(dtype).items)
     if lowest:
-        return bytes_for(lowest, dtype), array_type(own, dtype)
-    form = layout._form
+        return bytes_for(lowest, dtype), array_type(moved, dtype)
+    form, itemsize = layout._form, dtype.itemsize
     if (nbytes := bytes_for(form.span, dtype)) > MAX_BYTES:
         raise LayoutError(
             f"{layout!r} is too large: it takes {nbytes} bytes of {dtype}, and the limit is "
             "2**63 - 1"
         )
-    # A view keeps the gap after its last row only where its parent has that.
-    steps, movable = [], 0
-    for number, axis in enumerate(form.axes):
-        steps.append(_in_bytes(axis.digits[0].stride, itemsize))
-        movable |= (len(axis.digits) == 1 and not form.spacing) << number
-    is_strided = layout._strides is not None and not packed
-    facts = layout._size, nbytes, form.base * itemsize if is_strided else 0, movable
-    kind = is_strided, packed, _buffer_format(dtype)
-    return 0, ArrayType(layout, dtype, layout._shape, tuple(steps), *facts, *kind)
+    skeleton, sizes = split(form)
+    kind = _kind(skeleton, layout._name, dtype)
+    first = form.base * itemsize if kind.is_strided else 0
+    steps = [_in_bytes(axis.digits[0].stride, itemsize) for axis in form.axes]
+    words = layout._size, nbytes, first, *form.shape, *steps, *sizes
+    if layout._is_symbolic and not is_symbolic(words):  # guards have fixed it
+        return 0, ArrayType(kind, words)
+    return 0, ArrayType(kind, words, layout)
+
+
+@final
+class Kind:
+    """All of an array's type but its sizes. Those are its *words*: its size, its bytes, its first
+    element's byte, its shape, its strides in bytes, and what else its form needs.
+    """
+
+    def __init__(self, skeleton: Skeleton, name: str | None, dtype: DType) -> None:
+        self.skeleton, self.name, self.dtype = skeleton, name, dtype
+        plain = [len(axis.weights) == 1 for axis in skeleton.axes]
+        self.is_strided = all(plain) and not is_packed(dtype)
+        # A view keeps the gap after its last row only where its parent has that.
+        movable = sum(1 << n for n, one in enumerate(plain) if one and not skeleton.spacing)
+        format = None if is_from_ml_dtypes(dtype) else np.empty(0, dtype).data.format.encode()
+        self.facts = dtype, len(plain), movable, self.is_strided, is_packed(dtype), format
+
+    def layout_of(self, words: tuple[int, ...]) -> Layout:
+        ndim = len(self.skeleton.axes)
+        form = joined(self.skeleton, words[3 : 3 + ndim], words[3 + 2 * ndim :])
+        return wrap(form, self.name) if self.name else wrap(form)
+
+    def type_of(self, words: tuple[int, ...]) -> ArrayType:
+        return array_type(self.layout_of(words), self.dtype)
+
+
+def _kind(*key: Any) -> Kind:
+    """One for as long as any type has it, since types are compared by identity."""
+    return _kinds.get(key) or _kinds.setdefault(key, Kind(*key))
+
+
+_kinds: WeakValueDictionary[tuple[Any, ...], Kind] = WeakValueDictionary()
 
 
 def _in_bytes(stride: int, itemsize: int) -> int:
@@ -77,12 +110,7 @@ def _in_bytes(stride: int, itemsize: int) -> int:
     return stride * itemsize if abs(stride * itemsize) <= MAX_BYTES else 0
 
 
-@cache
-def _buffer_format(dtype: DType) -> bytes | None:
-    return None if is_from_ml_dtypes(dtype) else np.empty(0, dtype).data.format.encode()
-
-
-@lru_cache(maxsize=1024)
+@memoised(1024)
 def type_of(shape: Shape, byte_strides: tuple[int, ...], dtype: DType) -> ArrayType | None:
     if not dtype.isnative or is_packed(dtype):
         return None
@@ -97,7 +125,7 @@ def type_of(shape: Shape, byte_strides: tuple[int, ...], dtype: DType) -> ArrayT
 
 
 # Stands for an argument of any type that is only gathered from, so that one Program serves all.
-ANY_MEMORY = ArrayType(Layout("C", (1,)), BYTE, (1,), (1,), 1, 1, 0, 0, True, False, b"B")
+ANY_MEMORY = ArrayType(Kind(flat_type(1).kind.skeleton, None, BYTE), (1, 1, 0, 1, 1))
 
 
 # Making arrays
@@ -131,7 +159,9 @@ def borrowing(array: NDArray) -> Array | None:
 
 def on_ndarray(array: NDArray, start: int, type: ArrayType) -> Array:
     """`start` counts bytes from the ndarray's lowest address."""
-    unrecorded(lambda array: _core.view(_core.borrow(array), start, type, 0), array)  # it must fit
+    unrecorded(
+        lambda array: _core.view(_core.borrow(array), *fixed((start, type)), 0), array
+    )  # it must fit
     return derive(_core.view, array, lowest_offset(array.shape, array.strides) + start, type, 0)
 
 
@@ -154,7 +184,7 @@ def viewed_like_an_ndarray(array: Array, function: Callable[[NDArray], Array]) -
 
 
 def from_bytes(data: bytes | Memory, type: ArrayType) -> Array:
-    array = _core.new(type, 0)
+    array = _core.new(fixed(type), 0)
     memoryview(array._memory)[:] = data
     return array
 

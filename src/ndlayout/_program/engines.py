@@ -1,4 +1,4 @@
-"""Who runs a pass: NumPy or compiled kernels, and on a GPU always kernels.
+"""Who runs each pass of a Program: NumPy or compiled kernels, and on a GPU always kernels.
 
 Values never depend on timing or history. Where the two could differ in a bit, the signature alone
 decides. Elsewhere NumPy serves until it has cost as much as the next step towards a kernel would.
@@ -6,127 +6,135 @@ decides. Elsewhere NumPy serves until it has cost as much as the next step towar
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, Protocol
+from typing import NamedTuple
 
 from .. import _settings
-from .._core import ArrayType
-from .._expr import Expr, anchors, gathered, has_one_answer, loads, reductions, samples
-from .._layout import Layout
-from .._layout.errors import broadcast_shapes
+from .._expr import Expr, anchors, has_one_answer, loads, samples
 from .._llvm import host
 from .._llvm.guard import guarded
-from .._llvm.target import whole_lines
 from .._lower import NoKernel
+from .._lower.launches import BackEnd
 from .._settings import Settings
+from .._symbols import computed, maximum
 from . import devices
-from .arrays import NO_AXES, Operand
-from .launching import Launcher
+from .aliasing import Distances
+from .executable import Executable, compile_program, layouts_of, shape_of
 from .numpy_backend import Interpreter
-from .program import Pass, Program, cached
+from .program import Program
 from .recording import observe, unrecorded
+from .runner import Runner
 
 # From this many elements a kernel pays at once. An element of 8 bytes counts twice.
 SMALL = 1 << 14
 _INDEXING = 4  # and one that is indexed, this many times
-LARGE_BYTES = 4 << 20  # a destination this large is never left to NumPy for a while
 PLAN_NS, COMPILE_NS = 1_500_000, 60_000_000
 
 
-class Runner(Protocol):
-    def bind(self, operands: Sequence[Operand]) -> Callable[[], Any]:
-        """Makes every check, and gives the function that does the work."""
+class Situation(NamedTuple):
+    """What an Executable depends on besides its Program."""
 
-    def explain(self, operands: Sequence[Operand]) -> tuple[str, Sequence[str]]: ...
+    settings: Settings
+    device: int
+    distances: Distances
+    alignments: tuple[tuple[int, int | None], ...]  # of the slots that the caller gives
+    threads: int  # if the Program samples frames
 
 
-class Engine:
-    def __init__(
-        self, outputs: tuple[Expr, ...], settings: Settings, place: int, *types: ArrayType
-    ) -> None:
-        self.outputs, self.settings, self.types = outputs, settings, types
-        reduces, exact, weight = _traits(outputs)
-        self.layouts = layouts = layouts_of(outputs, types)
-        shapes = [layout._shape for layout in layouts]
-        self.shape = (broadcast_shapes(shapes) or ()) if reduces else shapes[0]
-        for layout in layouts[len(outputs) :]:
-            if (
-                layout._shape != self.shape
-                and broadcast_shapes([layout._shape, self.shape]) != self.shape
-            ):
-                layout.broadcast_to(self.shape)  # raises
-        size = math.prod(self.shape)
-        work = size and weight * max(size, *[layout._padded for layout in layouts])
-
-        if anchors(outputs):  # NumPy would compute an offset for each element
-            work *= _INDEXING
-
-        # `budget` has an entry for each call that NumPy may still serve.
+class Engines:
+    def __init__(self, program: Program, situation: Situation) -> None:
+        self.program, self.situation = program, situation
+        self.on_numpy: dict[int, str] = {}
+        self.waiting: list[int] = []  # those of them that move to kernels if the call repeats
+        # It has an entry for each call that NumPy may still serve.
         self.budget: Iterator[bool] | None = None
-        self.small, self.planned = work < SMALL, False
-        chosen = setting()
-        self.current: Runner
-        if place:
-            self.current = _on_gpu(outputs, layouts, place)
-        elif chosen == "numpy":
-            self.current = self._interpreter("the engine is set to numpy")
-        elif work and samples(outputs):  # its work depends on frames of any size
-            self._compile()
-        elif not work or (chosen == "auto" and self.small):
-            self.current = self._interpreter("the array is small")
-            if exact and work > weight:
-                self._allow(PLAN_NS)
-        elif (
-            chosen == "auto"
-            and exact
-            and types[0].nbytes < LARGE_BYTES
-            and _compiled(outputs, settings)
-        ):
-            self.current = self._interpreter("the shape is new")
+        self.has_planned, self.loss_ns, engine = False, 0.0, setting()
+        for number, step in enumerate(program.passes):
+            shape = shape_of(step)
+            if situation.device:
+                continue
+            is_exact, weight = _traits(step.outputs)
+            if engine == "numpy":
+                self.on_numpy[number] = "the engine is set to numpy"
+            elif not math.prod(shape):
+                self.on_numpy[number] = "the array is small"
+            # The work of sampling depends on frames of any size.
+            elif engine == "auto" and not samples(step.outputs):
+                elements = maximum(math.prod(shape), *[it._padded for it in layouts_of(step)])
+                if weight * elements < SMALL:
+                    self.on_numpy[number] = "the array is small"
+                    if is_exact and elements > 1:
+                        self.waiting.append(number)
+                        self.loss_ns += Interpreter(step, shape).loss_ns()
+        self.current = self._loaded(*self._compiled(self.on_numpy))
+        if self.waiting:
             self._allow(PLAN_NS)
-        else:
-            self._compile()
 
-    def runner(self, explaining: bool) -> Runner:
-        """`explain` shows the kernels of any array that is not small."""
-        while (budget := self.budget) and (
-            (explaining and not self.small) or not observe(next, budget, False)
-        ):
+    def runner(self) -> Runner:
+        while (budget := self.budget) is not None and not observe(next, budget, False):
             unrecorded(self._promote)
         return self.current
 
-    def _interpreter(self, reason: str) -> Interpreter:
-        return Interpreter(self.outputs, self.types, self.shape, reason)
-
     def _allow(self, nanoseconds: int) -> None:
-        assert isinstance(self.current, Interpreter)
-        self.budget = itertools.repeat(True, int(nanoseconds / self.current.loss_ns()))
+        self.budget = computed(itertools.repeat, True, math.floor(nanoseconds / self.loss_ns) + 1)
 
     def _promote(self) -> None:
-        if not self.small:
-            return self._compile()
+        self.budget = None
+        if not (self.has_planned or host.is_known()):
+            self.has_planned = True
+            return self._allow(COMPILE_NS)
+        staying = {n: reason for n, reason in self.on_numpy.items() if n not in self.waiting}
         try:
-            if self.planned or (host.is_known() and guarded(self._plan().is_at_hand)):
-                return self._compile()
-            self.planned = True
-            self._allow(COMPILE_NS)
+            executable, back_end = self._compiled(staying)
+            calls = (
+                c for it in executable.launches() for each in it.dispatches for c in each.calls
+            )
+            if self.has_planned or all(call.kernel.is_at_hand() for call in calls):
+                self.current = self._loaded(executable, back_end)
+            else:
+                self.has_planned = True
+                self._allow(COMPILE_NS)
         except TimeoutError:  # a signal handler's, though it is an OSError
             raise
-        except (NoKernel, ValueError, MemoryError, OSError):  # the first call did without, too
-            self.budget = None
+        except (ValueError, MemoryError, OSError):  # the first call did without, too
+            pass
         return None
 
-    def _plan(self) -> Any:
-        return guarded(cached, _planned, self.outputs, self.settings, *self.layouts)
+    def _compiled(self, on_numpy: dict[int, str]) -> tuple[Executable, BackEnd | None]:
+        if len(on_numpy) == len(self.program.passes) and not self.situation.device:
+            return compile_program(self.program, None, {}, on_numpy), None
+        return guarded(self._with_kernels, on_numpy)
 
-    def _compile(self) -> None:
-        try:
-            self.current = Launcher(self._plan().loaded())
-            _compiled(self.outputs, self.settings)[:] = [None]
-        except NoKernel as refusal:
-            self.current = self._interpreter(str(refusal))
-        self.budget = None
+    def _with_kernels(self, on_numpy: dict[int, str]) -> tuple[Executable, BackEnd]:
+        program, (_, device, distances, given, threads) = self.program, self.situation
+        alignments = dict(given)
+        if device:
+            from .._cuda.back_end import Cuda
+
+            gpu = Cuda(devices.gpu(device))
+            try:
+                return compile_program(program, gpu, alignments), gpu
+            except NoKernel as reason:
+                raise devices.no_kernel(str(reason), device) from None
+        from .._cpu.back_end import Cpu
+
+        cpu = Cpu(host.target(), threads)
+        if len(program.passes) > 1 and any(slot.role == "temporary" for slot in program.slots):
+            from . import rows
+
+            if rows.may_pay(program):
+                cut = rows.in_rows(program, distances, cpu.target.memory)
+                small = {id(program.passes[number]): why for number, why in on_numpy.items()}
+                kept = {n: small[id(it)] for n, it in enumerate(cut.passes) if id(it) in small}
+                try:
+                    return compile_program(cut, cpu, alignments, kept), cpu
+                except NoKernel:
+                    pass
+        return compile_program(program, cpu, alignments, on_numpy), cpu
+
+    def _loaded(self, executable: Executable, back_end: BackEnd | None) -> Runner:
+        return Runner(executable, back_end, self.situation.device)
 
 
 def setting() -> str:
@@ -136,52 +144,9 @@ def setting() -> str:
     return name
 
 
-def layouts_of(outputs: tuple[Expr, ...], types: Sequence[ArrayType]) -> list[Layout]:
-    """As the loops see them: what is gathered from stands still."""
-    layouts = [type.layout for type in types]
-    for number in gathered(outputs):
-        layouts[len(outputs) + number] = NO_AXES
-    return layouts
-
-
-def _planned(outputs: tuple[Expr, ...], settings: Settings, *layouts: Layout) -> Any:
-    from .._cpu.launch import Compiled
-
-    return Compiled(outputs, layouts)
-
-
-def rows_runner(program: Program, passes: Sequence[Pass]) -> Any:
-    """For passes that share their rows. Its operands are the slots that are not local."""
-    from .._cpu.rows import LOCAL, CompiledRows, Place, SlabPass
-
-    homes, arrays, end = [], itertools.count(), 0
-    for role, type, _ in program.slots:
-        homes.append((LOCAL, end) if role == "local" else (next(arrays), 0))
-        end += whole_lines(type.nbytes) if role == "local" else 0
-    slabs = []
-    for outputs, views, _, _, _ in passes:
-        places = [
-            Place(homes[slot][0], homes[slot][1] + start, type.nbytes, steps)
-            for slot, start, type, steps in views
-        ]
-        slabs.append(SlabPass(outputs, layouts_of(outputs, [view.type for view in views]), places))
-    assert passes[0].rows
-    return Launcher(guarded(CompiledRows, slabs, passes[0].rows.counts))
-
-
-def _on_gpu(outputs: tuple[Expr, ...], layouts: Sequence[Layout], place: int) -> Runner:
-    from .._cuda.launch import Compiled
-
-    return Launcher(Compiled(outputs, layouts, devices.gpu(place)))
-
-
 @lru_cache(maxsize=512)
-def _compiled(outputs: tuple[Expr, ...], settings: Settings) -> list[None]:
-    """Not empty once these have had a kernel. The first large call compiles at once."""
-    return []
-
-
-@lru_cache(maxsize=512)
-def _traits(outputs: tuple[Expr, ...]) -> tuple[bool, bool, int]:
+def _traits(outputs: tuple[Expr, ...]) -> tuple[bool, int]:
+    """Whether it is exact, and how many times an element counts."""
     widest = max(node.dtype.itemsize for node in (*outputs, *loads(outputs)))
-    return bool(reductions(outputs)), has_one_answer(outputs), max(widest // 4, 1)
+    # NumPy would compute an offset for each element that is indexed.
+    return has_one_answer(outputs), max(widest // 4, 1) * (_INDEXING if anchors(outputs) else 1)

@@ -11,6 +11,7 @@ from .._expr import Expr, assignments, cast, load
 from .._layout import Layout
 from .._layout.derived import padding_of
 from .._layout.layout import describe
+from .._symbols import peek
 from .arrays import NO_AXES, array_type, from_bytes, placed
 from .recording import unrecorded
 from .replay import static
@@ -41,10 +42,17 @@ class View(NamedTuple):
 
 
 class Refusal(NamedTuple):
-    """What is raised if a check finds a value that is not 0. The message may have {} for it."""
+    """What is raised if a check finds a value that is not 0."""
 
     error: type[Exception]
-    message: str
+    message: str  # to be formatted with that value, and then the details
+    details: tuple[int, ...] = ()
+
+    def __hash__(self) -> int:
+        return hash(self.message)  # the details may be symbols
+
+    def text(self, value: object) -> str:
+        return self.message.format(value, *self.details)
 
 
 class Rows(NamedTuple):
@@ -80,7 +88,7 @@ class Program:
     def __init__(self, slots: Sequence[Slot], passes: Sequence[Pass], results: Sequence[int]):
         self.slots, self.passes, self.results = tuple(slots), tuple(passes), tuple(results)
         constants = sum([slot.type.nbytes for slot in slots if slot.role == "constant"])
-        _caches.charge(constants + _PASS_BYTES * len(passes))
+        _caches.charge(peek(constants) + _PASS_BYTES * len(passes))
 
     def __repr__(self) -> str:
         def named(view: View) -> str:
@@ -159,7 +167,7 @@ class Builder:
             if slot.role in ("out", "argument"):
                 return out if slot.role == "out" else inputs[slot.value]
             if slot.role == "temporary" and reused is not None:
-                key = number, slot
+                key = number, slot  # a type counts by its identity
                 return reused.get(key) or reused.setdefault(key, self.slot(*slot))
             return self.slot(*slot)
 

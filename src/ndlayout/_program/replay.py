@@ -13,21 +13,35 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from .._core import Replayed, composite_classes, static_classes
+from .._core import (
+    ArrayType,
+    Replayed,
+    borrow,
+    composite_classes,
+    static_classes,
+    trusted_packages,
+    view,
+)
 from .._dtypes import NDArray
 from .._layout import Layout
+from .._symbols import computed
 from .arrays import Array
-from .recording import commit, conclude, constant, derive, observe, spoil, unrecorded
+from .recording import commit, conclude, derive, observe, spoil, unrecorded
 
 _T = TypeVar("_T")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+# An error from any other package, in a call that cannot reach one, is a signal handler's.
+trusted_packages.update(["ndlayout", "numpy", "ml_dtypes", *sys.stdlib_module_names])
 static_classes.update([Layout, np.ufunc, type(np.sum), MethodDescriptorType])
 
 
-def replayed(function: _F, numbers: int = 0, names: frozenset[str] = frozenset()) -> _F:
+def replayed(
+    function: _F, numbers: int = 0, names: frozenset[str] = frozenset(), has_classes: bool = True
+) -> _F:
     """Numbers are part of the signature, as an axis must be."""
-    return cast(_F, functools.update_wrapper(Replayed(function, numbers, names), function))
+    wrapper = Replayed(function, numbers, names, has_classes)
+    return cast(_F, functools.update_wrapper(wrapper, function))
 
 
 def replayed_with_numbers(*arguments: int | str) -> Callable[[_F], _F]:
@@ -46,16 +60,16 @@ def static(kind: type[_T]) -> type[_T]:
 
 
 def composite(kind: type[_T]) -> type[_T]:
-    """For a class whose slot `_parts` has a static description and a tuple of Arrays, and decides
-    all that a replayed body reads of it. `description._make(arrays)` puts one together.
+    """For a class whose slot `_parts` has a static description, a tuple of Arrays and one of sizes.
+    They decide all that a replayed body reads. `description._make(arrays, sizes)` makes one.
     """
     composite_classes.add(kind)
     return kind
 
 
-def answer(question: Callable[[Any], _T], number: Any) -> _T:
-    """What a function says of a number that may be in a box. A replay must get the same answer."""
-    return observe(question, number)
+def answer(question: Callable[..., _T], *args: Any) -> _T:
+    """What a function says of numbers that may be in boxes. A replay must get the same answer."""
+    return observe(question, *args)
 
 
 def contents(array: NDArray) -> tuple[Any, ...]:
@@ -63,16 +77,21 @@ def contents(array: NDArray) -> tuple[Any, ...]:
     return array.shape, array.dtype, derive(np.ndarray.tobytes, array)
 
 
-def fixed(values: NDArray) -> NDArray:
+def guarded_copy(values: NDArray) -> NDArray:
     """A copy of a small ndarray that may be in a box. A replay must find the same values."""
     copy: NDArray = unrecorded(np.array, values)
     observe(copy.tobytes().__eq__, derive(np.ndarray.tobytes, values))
     return copy
 
 
-def held(table: Array) -> Array:
-    """An operand that the signature decides, and that nothing writes to."""
-    return constant(table)
+def held(table: bytes, type: ArrayType) -> Array:
+    """An operand that the signature decides."""
+    return derive(view, computed(borrow, table), 0, type, 0)
+
+
+def made_in_each_call(type: ArrayType, function: Callable[..., bytes], *args: Any) -> Array:
+    """An operand that depends on the values of what may be in boxes."""
+    return derive(view, derive(borrow, derive(function, *args)), 0, type, 0)
 
 
 def tail_call(

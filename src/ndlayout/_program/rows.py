@@ -12,9 +12,20 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from .._cpu.rows import MOST_LOOPS
+from .._cpu.linking import SLAB_LOOPS
 from .._dtypes import is_packed, packing_of, size_of
-from .._expr import DEAR, Expr, gathered, loads, reductions, renumbered, rewrite, samples, walk
+from .._expr import (
+    EXPENSIVE,
+    Expr,
+    gathered,
+    load,
+    loads,
+    reductions,
+    renumbered,
+    rewrite,
+    samples,
+    walk,
+)
 from .._layout.axis import Axis
 from .._layout.derived import dense_layout, leading
 from .._layout.errors import Shape, broadcast_shapes
@@ -22,6 +33,7 @@ from .._layout.form import Form, assemble
 from .._layout.layout import wrap
 from .._layout.views import narrow
 from .._llvm.target import CACHE_LINE, Memory
+from .._symbols import computed, gcd, maximum, minimum
 from .aliasing import Distances
 from .arrays import array_type, flat_type, placed
 from .program import Builder, Pass, Program, Rows, Slot, View, part
@@ -76,7 +88,10 @@ def in_rows(
     while rest:
         own, least, best = memory, LEAST_BYTES, None
         if in_parts and samples(rest[0].outputs):
-            own, least = memory._replace(second_cache=min(memory.second_cache, _bytes(rest[0]))), 0
+            own, least = (
+                memory._replace(second_cache=minimum(memory.second_cache, _bytes(rest[0]))),
+                0,
+            )
         groups = (_Group(program.slots, homes, uncut, rest, loops) for loops in _slabs(rest, own))
         for group in groups if _is_seed(rest[0], program.slots, least) else ():
             best = group if not best or group.saved > best.saved else best
@@ -109,42 +124,43 @@ def _slabs(passes: Sequence[Pass], memory: Memory) -> Iterator[tuple[_Loop, ...]
     if sampled := samples(seed.outputs):
         kept = [axis for axis in kept if axis in (-4, -2)]
     every = [a for step in passes for v in _moving(step) for a in v.type.layout._form.axes]
-    seen = set()
+    seen = []
     for spared in [None] if sampled else [None, *kept]:
-        loops, nbytes = list[_Loop](), float(_bytes(seed))
+        loops, nbytes = list[_Loop](), _bytes(seed) * 1.0
         for axis in (axis for axis in kept if axis != spared):
             extent, own = shape[axis], form.axes[axis]
-            unit = math.lcm(*(other.period for other in every if other.extent == extent))
+            unit = math.lcm(*(it.period for it in every if it.period > 1 and it.extent == extent))
             if sampled and axis == -2:
                 unit = math.lcm(unit, SAMPLED_ROWS)
             pitch = abs(_advance(own, unit)) * size_of(largest.type.dtype) / unit
-            wanted = max(extent * memory.second_cache / 8 / nbytes, LEAST_RUN / max(pitch, 1))
+            wanted = extent * memory.second_cache / 8 / nbytes
+            wanted = maximum(wanted, LEAST_RUN / maximum(pitch, 1.0))
             if (length := _length(extent, wanted, unit, pitch)) < extent:
                 loops.append(_Loop(axis, length, extent))
                 nbytes *= length / extent
             if length > unit:
                 break
-        fits = (sampled or nbytes <= memory.cached_bytes / 2) and 0 < len(loops) <= MOST_LOOPS
+        fits = (sampled or nbytes <= memory.cached_bytes / 2) and 0 < len(loops) <= SLAB_LOOPS
         count = math.prod(loop.count for loop in loops)
         if fits and tuple(loops) not in seen and count >= (2 if sampled else 4):
-            seen.add(tuple(loops))
+            seen.append(tuple(loops))
             yield tuple(loops)
 
 
 def _length(extent: int, wanted: float, unit: int, pitch: float) -> int:
     """Near what is wanted. If it can be, slabs start on cache lines and leave no remainder."""
-    middle = max(round(wanted / unit), 1)
+    middle = maximum(round(wanted / unit), 1)
     if middle * unit >= extent:
         return extent
-    counts = range(max(-(-2 * middle // 3), middle - 64), min(3 * middle // 2, middle + 64) + 1)
-    return unit * min(
-        counts,
-        key=lambda n: (
-            bool(n * unit * pitch % CACHE_LINE),
-            extent % (n * unit) > 0,
-            abs(n - middle),
-        ),
-    )
+    grain = CACHE_LINE * 8 // gcd(math.floor(unit * pitch * 8), CACHE_LINE * 8)
+    return unit * computed(_near, middle, grain, extent, unit)
+
+
+def _near(middle: int, grain: int, extent: int, unit: int) -> int:
+    least, most = max(-(-2 * middle // 3), middle - 64), min(3 * middle // 2, middle + 64)
+    counts = range(-(-least // grain) * grain, most + 1, grain) or range(least, most + 1)
+    even = [count for count in counts if not extent % (count * unit)]
+    return min([(abs(count - middle), count) for count in even or counts])[1]
 
 
 class _Group:
@@ -183,7 +199,7 @@ class _Group:
     def saved(self) -> int:
         """The bytes that need not come from memory again."""
         sizes = [_bytes(step) for step, _ in self.cuts]
-        return sum(own for own in sizes[1:] if 4 * own >= min(LEAST_BYTES, sizes[0]))
+        return sum(own for own in sizes[1:] if 4 * own >= minimum(LEAST_BYTES, sizes[0]))
 
     def _following(self, step: Pass) -> _Cut | None:
         """The cut in which a view moves as what it reads has moved."""
@@ -244,7 +260,11 @@ def _windows(view: View, loops: Sequence[_Loop]) -> tuple[_Window, ...] | None:
         own = view.type.layout._form.axes[axis]
         whole = -(-own.padded // own.period) * own.period
         windows.append(_Window(_advance(own, length) * size, _advance(own, whole) * size))
-    return tuple(windows) if min(windows).step > 0 and not is_packed(view.type.dtype) else None
+    return (
+        tuple(windows)
+        if all(window.step > 0 for window in windows) and not is_packed(view.type.dtype)
+        else None
+    )
 
 
 def _stays_within(view: View, cut: _Cut, windows: Sequence[_Window] | None) -> bool:
@@ -310,7 +330,7 @@ def _emit(builder: Builder, group: _Group, memory: Memory) -> None:
             for view in step.views:
                 own = _slab(view, loops, lasts, local.get(view.slot)) if view in moving else view
                 if view.slot in local:
-                    ends[view.slot] = max(ends[view.slot], own.start + own.type.nbytes)
+                    ends[view.slot] = maximum(ends[view.slot], own.start + own.type.nbytes)
                 views.append(own)
             builder.passes.append(step._replace(views=tuple(views), rows=rows))
     for slot, end in ends.items():
@@ -328,10 +348,10 @@ def _slab(
     form, size, steps = view.type.layout._form._replace(spacing=None), size_of(view.type.dtype), []
     for loop, last in zip(loops, lasts):
         own = _axis(view, loop.axis)
-        steps.append(int(_advance(own, loop.length) * size) if own else 0)
+        steps.append(math.floor(_advance(own, loop.length) * size) if own else 0)
         if own:
             first = (loop.count - 1) * loop.length * last
-            length = min(loop.length, loop.extent - first)
+            length = minimum(loop.length, loop.extent - first)
             first *= not local
             form = narrow(form, loop.axis % len(form.axes), slice(first, first + length))
     if not local:
@@ -346,36 +366,44 @@ def _computed_once(
     builder: Builder, cuts: list[_Cut], windows: dict[int, tuple[_Window, ...] | None]
 ) -> list[_Cut]:
     """A dear function that several passes need, as softmax does its exp, gets a pass of its own."""
-    roots = [_on_views(step) for step, _ in cuts]
-    users: dict[tuple[Expr, Shape, tuple[_Loop, ...]], list[int]] = {}
-    for number, ((step, loops), own) in enumerate(zip(cuts, roots)):
-        for node in walk(own) if not gathered(step.outputs) else ():
-            if node.op in DEAR and not reductions([node]):
-                users.setdefault((node, _shape(step), loops), []).append(number)
-    for (node, shape, loops), numbers in reversed(users.items()):
-        layouts = [load.value.type.layout for load in loads([node])]
+    views = list[View]()  # a load's value is its place here, since a view's start may be a symbol
+    roots = [_on_views(step, views) for step, _ in cuts]
+    users: dict[tuple[Expr, int], list[int]] = {}
+    domains = [(_shape(step), loops) for step, loops in cuts]
+    for number, ((step, _), outputs) in enumerate(zip(cuts, roots)):
+        for node in walk(outputs) if not gathered(step.outputs) else ():
+            if node.op in EXPENSIVE and not reductions([node]):
+                users.setdefault((node, domains.index(domains[number])), []).append(number)
+    for (node, first), numbers in reversed(users.items()):
+        layouts, (shape, loops) = (
+            [views[n.value].type.layout for n in loads([node])],
+            domains[first],
+        )
         if len(numbers) > 1 and (model := leading(layouts, shape)):
             home = builder.slot("temporary", array_type(dense_layout(model), node.dtype))
             windows[home.slot], new = _windows(home, loops), list(cuts)
-            stand_in = {node: Expr("load", node.dtype, value=home)}
+            stand_in = {node: load(len(views), node.dtype)}
+            views.append(home)
             for n in numbers:
-                step = _numbered(rewrite(roots[n], stand_in.get), _writes(cuts[n].step))
+                step = _numbered(rewrite(roots[n], stand_in.get), _writes(cuts[n].step), views)
                 new[n] = _Cut(step, loops)
-            new.insert(numbers[0], _Cut(_numbered([node], [home]), loops))
+            new.insert(numbers[0], _Cut(_numbered([node], [home], views), loops))
             return _computed_once(builder, new, windows)
     return cuts
 
 
-def _on_views(step: Pass) -> tuple[Expr, ...]:
-    """Its outputs with views for sources, so that those of two passes can be compared."""
+def _on_views(step: Pass, views: list[View]) -> tuple[Expr, ...]:
+    """Its outputs with sources that count among `views`, so that two passes can be compared."""
     sources = step.views[len(step.outputs) :]
-    new = {n: Expr("load", n.dtype, value=sources[n.value]) for n in loads(step.outputs)}
+    for source in sources:
+        views += [] if source in views else [source]
+    new = {n: load(views.index(sources[n.value]), n.dtype) for n in loads(step.outputs)}
     return rewrite(step.outputs, new.get)
 
 
-def _numbered(roots: Sequence[Expr], destinations: Sequence[View]) -> Pass:
+def _numbered(roots: Sequence[Expr], destinations: Sequence[View], views: Sequence[View]) -> Pass:
     outputs, sources = renumbered(roots)
-    return Pass(outputs, (*destinations, *sources))
+    return Pass(outputs, (*destinations, *[views[number] for number in sources]))
 
 
 # Facts of passes and views
@@ -402,7 +430,7 @@ def _kept(step: Pass) -> list[int]:
 def _bytes(step: Pass) -> int:
     """Of its largest operand."""
     types = [view.type for view in _moving(step)]
-    return max(min(type.size * type.dtype.itemsize, type.nbytes) for type in types)
+    return maximum(*[minimum(type.size * type.dtype.itemsize, type.nbytes) for type in types])
 
 
 def _axis(view: View, axis: int) -> Axis | None:

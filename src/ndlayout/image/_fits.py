@@ -3,15 +3,18 @@
 The arithmetic is array code, so that it serves one box, many, and those of a trace.
 """
 
+import math
 from collections.abc import Sequence
-from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._caches import memoised
 from .._dtypes import NDArray
 from .._graph.calls import Symbolic
 from .._layout.errors import as_ints
+from .._symbols import fixed, maximum, minimum
 from ._formats import Size
 
 FITS = "stretch", "letterbox", "crop"
@@ -65,22 +68,31 @@ class Geometry(NamedTuple):
         return [*rows[1], *rows[0]]
 
     def _resized(self, height: Any, width: Any) -> Sequence[Any]:
+        xp = _maths_for(height, width)
         if edge := self.shortest_edge:
-            return [np.floor(edge * own / np.minimum(height, width)) for own in (height, width)]
+            return [xp.floor(edge * own / xp.minimum(height, width)) for own in (height, width)]
         if self.resized or self.fit == "stretch" or not self.size:
             return self.resized or self.size or (height, width)
         ratios = self.size[0] / height, self.size[1] / width
-        ratio = (np.minimum if self.fit == "letterbox" else np.maximum)(*ratios)
-        return [np.maximum(np.rint(own * ratio), 1) for own in (height, width)]
+        ratio = (xp.minimum if self.fit == "letterbox" else xp.maximum)(*ratios)
+        return [xp.maximum(xp.rint(own * ratio), 1) for own in (height, width)]
 
     def _offset(self, spare: Any) -> Any:
-        if type(spare) is int and not spare:
-            return 0
+        xp = _maths_for(spare)
+        above, below = xp.maximum(spare, 0) / 2, xp.maximum(-spare, 0) / 2
         if not (self.shortest_edge or self.resized):
-            return np.trunc(spare / 2)
+            return xp.floor(above) - xp.floor(below)
         if self.crop_rounding == "down":
-            return np.ceil(spare / 2)
-        return np.where(spare < 0, np.rint(spare / 2), np.floor(spare / 2))
+            return -xp.floor(-spare / 2)
+        return xp.floor(above) - xp.rint(below)
+
+
+_OF_NUMBERS = SimpleNamespace(floor=math.floor, rint=round, minimum=minimum, maximum=maximum)
+
+
+def _maths_for(*values: Any) -> Any:
+    """NumPy's functions would fix a symbol."""
+    return _OF_NUMBERS if all(isinstance(value, int | float) for value in values) else np
 
 
 def whole_numbers(numbers: Any, name: str) -> tuple[int, ...]:
@@ -95,11 +107,13 @@ def whole_numbers(numbers: Any, name: str) -> tuple[int, ...]:
 def as_size(size: Any, name: str) -> Size:
     """One number is both."""
     extents = size
-    if type(size) is int:
+    if size.__class__ is int:
         extents = size, size
-    elif type(size) is not tuple or {*map(type, size)} != {int}:  # which is quicker to tell
+    elif type(size) is not tuple or {n.__class__ for n in size} != {
+        int
+    }:  # which is quicker to tell
         extents = whole_numbers(size, name) * (1 if np.ndim(size) else 2)
-    if len(extents) != 2 or min(extents) < 1:
+    if len(extents) != 2 or minimum(*extents) < 1:
         raise ValueError(f"{name} must be a positive (height, width), not {size!r}")
     return extents[0], extents[1]
 
@@ -108,10 +122,10 @@ def geometry_of(size: Any, fit: str, shortest_edge: Any, resized: Any, *others: 
     """The others are `crop_rounding`, `rotate` and `mirror`."""
     size = None if size is None else as_size(size, "size")
     resized = None if resized is None else as_size(resized, "resized")
-    return _checked(size, fit, shortest_edge, resized, *others)
+    return _checked(size, fit, shortest_edge, resized, *fixed(others))
 
 
-@lru_cache(maxsize=256)
+@memoised(256)
 def _checked(
     size: Size | None,
     fit: str,

@@ -73,7 +73,7 @@ class Frame:
             self._arrays = tuple([_strided(asarray(plane)) for plane in planes])
             visible = None if size is None else as_size(size, "size")
             self._planes = of_planes(colours, tuple(map(_view_of, self._arrays)), visible)
-            self._parts = _described(colours, self.size), self._arrays
+            self._parts = _described(colours), self._arrays, self.size
             for plane, array, group in zip(planes, self._arrays, format.groups):
                 items_per_column = array.shape[2] if array.ndim > 2 else 1
                 if format.is_yuv and items_per_column < len(group.items):
@@ -162,14 +162,13 @@ class Frame:
 @static
 @dataclass(frozen=True)
 class _Description:
-    """A Frame without its memory."""
+    """A Frame without its memory and size."""
 
     colours: Colours
-    size: Size
 
-    def _make(self, planes: Sequence[Any]) -> Frame:
+    def _make(self, planes: Sequence[Any], size: Size) -> Frame:
         pixel, matrix, range = self.colours
-        return Frame(pixel, planes, size=self.size, matrix=matrix, range=range)
+        return Frame(pixel, planes, size=size, matrix=matrix, range=range)
 
 
 _described = lru_cache(maxsize=256)(_Description)  # so that a video's frames share their tapes
@@ -179,7 +178,7 @@ def take_frame(image: Any, pixel: str) -> tuple[Sequence[Any], Planes]:
     """The arrays that hold it, and where it lies in them."""
     if is_video_frame(image):
         colours, planes = video_planes(image)
-        image = _Description(colours, (image.height, image.width))._make(planes)
+        image = _Description(colours)._make(planes, (image.height, image.width))
     if type(image) is Frame:
         if pixel != "rgb" and colours_of(pixel).pixel != image.pixel:
             raise ValueError(f"pixel={pixel!r} contradicts {image!r}; leave it out")

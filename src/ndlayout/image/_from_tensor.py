@@ -1,12 +1,12 @@
 """`from_tensor`: from a model's values back to interleaved pixels."""
 
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from .._array.array import Array
 from .._array.assignment import asarray
+from .._caches import memoised
 from .._functions.creation import empty
 from .._graph.calls import Out, Symbolic, compute, destination
 from .._graph.values import Value, table, view
@@ -88,7 +88,7 @@ def _pixels(tensor: Value, levels: Levels, way: int, alpha: bool) -> tuple[Value
     return colours, view(pixels, lambda layout: layout[..., 3:, :, :])
 
 
-@lru_cache(maxsize=256)
+@memoised(256)
 def _frame_shape(shape: tuple[int, ...], pixel: str, order: str, levels: Levels) -> tuple[int, ...]:
     channels, per_pixel = channels_of("order", order), channels_of("pixel", pixel)
     if len(shape) not in (3, 4) or shape[-3] != channels:
@@ -103,7 +103,7 @@ def _frame_shape(shape: tuple[int, ...], pixel: str, order: str, levels: Levels)
     return *shape[:-3], *shape[-2:], *[per_pixel] * (pixel != "gray")
 
 
-@lru_cache(maxsize=256)
+@memoised(256)
 def _as_planes(frames: Layout, ndim: int, pixel: str) -> Layout:
     layout = frames.expand_dims(-1) if pixel == "gray" else frames
     return (layout if ndim == 4 else layout.expand_dims(0)).transpose((0, 3, 1, 2))

@@ -11,7 +11,8 @@ from .._functions.quantization import QUANTISED, spread
 from .._graph.elementwise import call
 from .._graph.quantization import quantize, rounded
 from .._graph.values import Value, table
-from .._program.replay import fixed
+from .._program.replay import guarded_copy
+from .._symbols import fixed
 from ._colours import per_channel
 from ._formats import BYTE, ORDERS, Depth
 
@@ -131,9 +132,9 @@ def check_output(output: Output) -> None:
 
 def numbers(name: str, given: Any) -> Numbers:
     try:
+        given = guarded_copy(given) if given.__class__ is np.ndarray else fixed(given)
         if type(given) in (int, float):
             return (given,)
-        given = fixed(given) if given.__class__ is np.ndarray else given
         entries = given if type(given) in (tuple, list) else np.ravel(given)
         if any(isinstance(entry, np.complexfloating) for entry in entries):
             raise TypeError  # as float() does for Python's, where for these it only warns

@@ -1,7 +1,6 @@
 """Where a frame's components lie: in separate planes, in one allocation, or in one array."""
 
-from functools import lru_cache
-
+from .._caches import memoised
 from .._core import ArrayType
 from .._dtypes import DType
 from .._layout import Layout
@@ -28,7 +27,7 @@ def _with_axis(held: Held, axis: int) -> Held:
 # Separate planes
 
 
-@lru_cache(maxsize=256)
+@memoised(256)
 def of_planes(colours: Colours, views: tuple[View, ...], size: Size | None) -> Planes:
     pixel, groups, planes = colours.pixel, colours.format.groups, []
     if len(views) != len(groups):
@@ -63,7 +62,7 @@ def of_planes(colours: Colours, views: tuple[View, ...], size: Size | None) -> P
     return Planes(colours, views[0][1], 1, size, grids_of(pixel, planes))
 
 
-@lru_cache(maxsize=256)
+@memoised(256)
 def in_buffer(
     pixel: str, dtype: DType, size: Size, nbytes: int, pitch: int | None, rows: int | None
 ) -> list[Layout]:
@@ -101,7 +100,7 @@ def in_buffer(
 # One array
 
 
-@lru_cache(maxsize=256)
+@memoised(256)
 def of_type(type: ArrayType, colours: Colours) -> Planes:
     return of_array((type.layout, type.dtype, type.nbytes), colours)
 

@@ -12,6 +12,7 @@ from .._expr import Expr
 from .._graph.build import build
 from .._graph.elementwise import where
 from .._graph.values import (
+    Interval,
     Piece,
     Priority,
     Source,
@@ -20,8 +21,10 @@ from .._graph.values import (
     assembled,
     stored,
     table,
+    table_of,
     through,
     view,
+    whole,
 )
 from .._layout import Layout, LayoutLike
 from .._layout.axis import Axis, Digit
@@ -38,7 +41,7 @@ from ._formats import ORDERS, Depth, Size
 from ._levels import Output
 from ._pixels import Grid, Planes
 
-_INT64 = np.dtype(np.int64)
+_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
 
 class Sampled(NamedTuple):
@@ -53,7 +56,7 @@ class Sampled(NamedTuple):
         """It can only be written to contiguous rows, and has no views."""
         shape, real = (self.count, len(self.sampler.finish), *size), self.sampler.real
         coordinates = (
-            table(np.arange(extent, dtype=np.int32).reshape(-1, *[1] * (3 - axis)))
+            table_of((extent, *[1] * (3 - axis)), _INT32, np.arange, 0, extent, 1, _INT32)
             for axis, extent in enumerate(shape)
         )
         args = _whole(records), *coordinates, per_channel(output.fill, real), *map(_whole, memories)
@@ -75,18 +78,19 @@ class Converted(NamedTuple):
 
     def value(self, memories: Sequence[Value], output: Output, size: Size) -> Value:
         boxes = [
-            range(max(s.offset, 0), min(s.offset + s.extent, n)) for s, n in zip(self.sides, size)
+            Interval(max(s.offset, 0), min(s.offset + s.extent, n))
+            for s, n in zip(self.sides, size)
         ]
         pixels = view(_pixels(memories, self.planes, output), lambda own: self._shown(own, boxes))
         shape = self.count, ORDERS[output.order], *size
-        if tuple(map(len, boxes)) != size:
+        if tuple(box.length for box in boxes) != size:
             fill, real = per_channel(output.fill, output.real), output.real
             pieces = [(pixels.cast(real), boxes), *((fill, own) for own in _borders(boxes, size))]
-            own = [Piece(value, (*map(range, shape[:2]), *box)) for value, box in pieces]
+            own = [Piece(value, (*whole(shape[:2]), *box)) for value, box in pieces]
             pixels = assembled(own, Layout("C", shape), Priority.NONE)
         return output.of(pixels, self.planes.depth)._replace(shape=shape)
 
-    def _shown(self, layout: Layout, boxes: Sequence[range]) -> Layout:
+    def _shown(self, layout: Layout, boxes: Sequence[Interval]) -> Layout:
         layout = layout.transpose((0, 1, 3, 2)) if self.turned else layout
         for axis, (side, box) in enumerate(zip(self.sides, boxes), 2):
             before = [slice(None)] * axis
@@ -110,11 +114,9 @@ def program_of(
     types = [
         [ANY_MEMORY] * own.memories if isinstance(own, Sampled) else own.types for own in parts
     ]
-    words = sum(own.count * own.sampler.record_words for own in parts if isinstance(own, Sampled))
+    whole_type = records_type(parts)
     records = (
-        builder.slot("argument", flat_type(words, _INT64), sum(map(len, types)))
-        if words
-        else tensor
+        builder.slot("argument", whole_type, sum(map(len, types))) if whole_type.size else tensor
     )
     # Small images take turns in one temporary. Large ones become rows, with one for each thread.
     small = all(own.count == 1 for own in parts) and tensor.type.nbytes < LEAST_BYTES * len(parts)
@@ -123,7 +125,7 @@ def program_of(
     for own, its_types in zip(parts, types):
         inputs = [builder.slot("argument", type, position + n) for n, type in enumerate(its_types)]
         if isinstance(own, Sampled):
-            type = flat_type(own.count * own.sampler.record_words, _INT64)
+            type = records_type([own])
             inputs.append(records._replace(type=type))
             records = records._replace(start=records.start + type.nbytes)
         if own.count:
@@ -138,6 +140,11 @@ def program_of(
     if len(parts) > 1:
         builder.zero_padding(tensor, 0)
     return builder.finish(tensor)
+
+
+def records_type(parts: Sequence[Sampled | Converted]) -> ArrayType:
+    words = [part.count * part.sampler.record_words for part in parts if isinstance(part, Sampled)]
+    return flat_type(sum(words), _INT64)
 
 
 def layout_of(shape: Shape, dtype: DType, layout: LayoutLike | None, out: Layout | None) -> Layout:
@@ -171,7 +178,7 @@ def _program(images: Sampled | Converted, output: Output, region: ArrayType) -> 
             region,
         )
     memories = [argument(n, ANY_MEMORY) for n in range(images.memories)]
-    records = argument(len(memories), flat_type(images.count * images.sampler.record_words, _INT64))
+    records = argument(len(memories), records_type([images]))
     return build([writable(images.value(memories, records, output, size), region.layout)], region)
 
 
@@ -223,9 +230,9 @@ def _pixels(memories: Sequence[Value], planes: Planes, output: Output) -> Value:
     return pixels
 
 
-def _borders(covered: Sequence[range], size: Size) -> Iterator[tuple[range, range]]:
+def _borders(covered: Sequence[Interval], size: Size) -> Iterator[tuple[Interval, Interval]]:
     (rows, columns), (height, width) = covered, size
-    yield range(rows.start), range(width)
-    yield range(rows.stop, height), range(width)
-    yield rows, range(columns.start)
-    yield rows, range(columns.stop, width)
+    yield Interval(0, rows.start), Interval(0, width)
+    yield Interval(rows.stop, height), Interval(0, width)
+    yield rows, Interval(0, columns.start)
+    yield rows, Interval(columns.stop, width)

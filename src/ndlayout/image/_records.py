@@ -1,17 +1,20 @@
 """The Sampler for a frame, and the record of each image: see `_lower/sampler.py`."""
 
+import math
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._dtypes import DType, NDArray
+from .._caches import memoised
+from .._core import words as packed_words
+from .._dtypes import DType
 from .._graph.recipes import recipe
 from .._graph.tracer import Tracer
 from .._graph.values import Value, stored, unless
-from .._lower.sampler import WIDEST_WORD, Plane, Sampler, Warp, Windows
+from .._lower.sampler import MATRIX, WIDEST_WORD, Plane, Sampler, Warp, Windows
 from .._program.program import Refusal
+from .._symbols import computed, fixed, maximum, minimum
 from . import _filters as filters
 from ._colours import channels
 from ._fits import LONGEST_SIDE, Box, Geometry, box_faults, inverse
@@ -41,7 +44,7 @@ class Late(NamedTuple):
     size: Sequence[Value] = ()
 
 
-@lru_cache(maxsize=256)
+@memoised(256)
 def sampled(
     planes: Planes, filtering: Filtering, turned: bool, warps: bool
 ) -> tuple[Sampler, Planes]:
@@ -56,21 +59,23 @@ def sampled(
     own = tuple(
         Plane(
             g.memory,
-            g.fields,
-            g.step if max(g.fields) < g.step <= _MOST_ITEMS * size else None,
+            fixed(g.fields),
+            fixed(g.step) if max(g.fields) < g.step <= _MOST_ITEMS * size else None,
             g.shifts,
         )
         for g in grids
     )
     planes = planes._replace(grids=tuple(grids))
-    narrow = min(_row(grid, planes)[1] for grid in grids) < WIDEST_WORD
-    longest = max(1 << (max(planes.size) - 1).bit_length(), USUAL_SIDE)
+    narrow = minimum(*[_row(grid, planes)[1] for grid in grids]) < WIDEST_WORD
+    longest = USUAL_SIDE
+    while longest < maximum(*planes.size):
+        longest *= 2
     return _sampler(
         own, planes.dtype, planes.colours, filtering, turned, warps, narrow, longest
     ), planes
 
 
-@lru_cache(maxsize=256)
+@memoised(256)
 def _sampler(
     planes: tuple[Plane, ...],
     dtype: DType,
@@ -111,8 +116,18 @@ def _sampler(
 
 def records(
     planes: Planes, count: int, geometry: Geometry, box: Box, matrix: Sequence[Any] | None
-) -> NDArray:
-    """Flat. The box's entries, and those of a warp's inverse, are numbers or one for each image."""
+) -> bytes:
+    """The box's entries, and those of a warp's inverse, are numbers or one for each image."""
+    if count != 1 or matrix or not isinstance(box[0], int | float):
+        return computed(_several_records, planes, count, geometry, box, matrix)
+    words = list(map(math.floor, _words(planes, geometry, box, None, 0)))
+    _check_length(maximum(*words[:MATRIX]))
+    return computed(packed_words, *words)
+
+
+def _several_records(
+    planes: Planes, count: int, geometry: Geometry, box: Box, matrix: Sequence[Any] | None
+) -> bytes:
     image = np.arange(count) if planes.count > 1 else 0
     words = _words(planes, geometry, box, matrix and [own.view(np.int64) for own in matrix], image)
     table = np.empty((count, len(words)), np.int64)
@@ -120,11 +135,15 @@ def records(
     for number, own in enumerate(words):
         if type(own) is np.ndarray:
             table[:, number] = own
-    if count and (longest := table[:, :10].max()) > LONGEST_SIDE:
+    _check_length(table[:, :MATRIX].max(initial=0))
+    return table.tobytes()
+
+
+def _check_length(longest: int) -> None:
+    if longest > LONGEST_SIDE:
         raise ValueError(
             f"a side of {longest} pixels is too long to resize; the most is {LONGEST_SIDE}"
         )
-    return table.reshape(-1)
 
 
 def traced_records(
@@ -194,7 +213,7 @@ def _words(
     words = [*y, *x, *(matrix or [0] * 6)]
     for grid in planes.grids:
         width, room = _row(grid, planes)
-        bias = max(-grid.step, 0) * (width - 1)
+        bias = maximum(-grid.step, 0) * (width - 1)
         start = grid.first - bias + grid.image_step * image
         words += [start, grid.pitch, bias, grid.step, width, room, grid.end]
     return words

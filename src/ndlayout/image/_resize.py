@@ -1,6 +1,7 @@
 """`resize`: tensors in any layout, as PyTorch's `interpolate` does it."""
 
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -13,9 +14,19 @@ from .._dtypes import DType, NDArray, is_floating, size_of
 from .._graph import gathers
 from .._graph.build import build, check_out
 from .._graph.calls import Out, Symbolic, compute, destinations
-from .._graph.elementwise import add_all, call, constant, where
+from .._graph.elementwise import BOOL, add_all, call, constant, where
 from .._graph.purity import pure
-from .._graph.values import Piece, Priority, Value, argument, assembled, leader, reduce, table
+from .._graph.values import (
+    Piece,
+    Priority,
+    Value,
+    argument,
+    assembled,
+    leader,
+    reduce,
+    table_of,
+    whole,
+)
 from .._layout import LayoutLike
 from .._layout.derived import dense_layout
 from .._layout.errors import IntsLike
@@ -24,6 +35,7 @@ from .._program.arrays import array_type
 from .._program.program import Builder, Program, View, cached, cached_for_layouts, part
 from .._program.replay import replayed
 from .._program.run import run
+from .._symbols import computed, fixed, minimum
 from ._filters import ANTIALIASED, FIXED, check_resample
 from ._fits import as_size
 from ._formats import Size
@@ -31,6 +43,7 @@ from ._levels import working_dtype
 
 _MIDDLE_BYTES = 4 << 20  # of planes that are resized along one axis only
 _MOST_UNROLLED = 8  # taps
+_INT32 = np.dtype(np.int32)
 
 
 class _Method(NamedTuple):
@@ -97,7 +110,7 @@ def _program(type: ArrayType, method: _Method, target: Any) -> Program:
             else resolve(target, shape, size_of(type.dtype))
         )
         result = builder.slot("result", array_type(own, type.dtype))
-    middle = min(a * b for a, b in zip(type.shape[-2:], method.size[::-1]))
+    middle = minimum(*[a * b for a, b in zip(type.shape[-2:], method.size[::-1])])
     keys, reused = (
         list(_chunks(type, middle * working_dtype(type.dtype).itemsize)),
         dict[object, View](),
@@ -138,32 +151,40 @@ def _resized(x: Value, method: _Method) -> Value:
     value = x.cast(real) if axes and method.resample != "nearest" else x
     for number, (axis, resized) in enumerate(axes):
         if number:
-            whole, layout = (
-                tuple(map(range, value.shape)),
-                dense_layout(leader(x, x.shape), value.shape),
+            layout = dense_layout(leader(x, x.shape), value.shape)
+            value = assembled([Piece(value, whole(value.shape))], layout, Priority.ARRAY)
+        count, is_masked, *arrays = computed(_tables, value.shape[axis], resized, method, real)
+        count, shape = fixed(count), (resized, *[1] * (rank - 1 - axis))
+        terms = []
+        for key in [...] if count > _MOST_UNROLLED else range(count):
+            taps = (count,) if count > _MOST_UNROLLED else ()
+            indices, weights, counts = (
+                table_of((*taps, *its_shape), dtype, operator.getitem, array, key)
+                for array, its_shape, dtype in zip(
+                    arrays, ((resized,), shape, shape), (_INT32, real, BOOL)
+                )
             )
-            value = assembled([Piece(value, whole)], layout, Priority.ARRAY)
-        indices, weights, counts = _taps(value.shape[axis], resized, method, real)
-        shape = *weights.shape, *[1] * (rank - 1 - axis)
-        weights = weights.reshape(shape)
-        masks: Any = None if counts.all() else counts.reshape(shape)
-        if len(indices) > _MOST_UNROLLED:
-            terms = _weighted(gathers.at(value, {axis: table(indices)}, axis), weights, masks)
-            value = reduce("add", terms, (axis,), False)
-            continue
-        taps = [gathers.at(value, {axis: table(own)}, axis) for own in indices]
-        masks = [None] * len(taps) if masks is None else masks
-        value = add_all(*map(_weighted, taps, weights, masks)) if taps[1:] else taps[0]
+            term = gathers.at(value, {axis: indices}, axis)
+            terms.append(
+                _weighted(term, weights, counts if is_masked else None) if count > 1 else term
+            )
+        value = reduce("add", terms[0], (axis,), False) if taps else add_all(*terms)
     return value.cast(x.dtype)
 
 
-def _weighted(taps: Value, weights: NDArray, counts: NDArray | None) -> Value:
+def _weighted(taps: Value, weights: Value, counts: Value | None) -> Value:
     """An infinity or NaN is left out where its tap does not count. None means that all do."""
-    terms = call(np.multiply, taps, table(weights))
+    terms = call(np.multiply, taps, weights)
     if counts is None:
         return terms
-    is_kept = call(np.logical_or, table(counts), call(np.isfinite, taps))
+    is_kept = call(np.logical_or, counts, call(np.isfinite, taps))
     return where(is_kept, terms, constant(terms, 0))
+
+
+def _tables(*args: Any) -> tuple[Any, ...]:
+    """How many taps there are, whether some do not count, and the tables."""
+    indices, weights, counts = map(np.ascontiguousarray, _taps(*args))
+    return len(indices), not counts.all(), indices, weights, counts
 
 
 def _taps(

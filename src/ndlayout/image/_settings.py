@@ -1,8 +1,8 @@
 """The keywords of `to_tensor` that do not depend on a frame, checked and hashable."""
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
+from .._caches import memoised
 from .._dtypes import DType
 from ._colours import check_background
 from ._filters import check_resample
@@ -47,7 +47,7 @@ def settings_of(
     )
 
 
-@lru_cache(maxsize=256)
+@memoised(256)
 def _settings(
     geometry: Geometry,
     order: str,

@@ -1,14 +1,15 @@
 """`to_tensor`."""
 
 import inspect
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Never
 
 import numpy as np
 
 from .._array.array import Array
-from .._array.assignment import asarray
 from .._core import DEVICE, ArrayType
+from .._core import words as packed_words
 from .._dtypes import DType, DTypeLike, NDArray
 from .._functions.joining import concat
 from .._functions.quantization import quantised_dtype
@@ -22,20 +23,21 @@ from .._graph.calls import (
 )
 from .._graph.purity import pure
 from .._graph.tracer import Tracer
-from .._graph.values import Value, table
+from .._graph.values import Value, table_of
 from .._layout import Layout, LayoutLike
 from .._layout.errors import IntsLike
 from .._program.arrays import ANY_MEMORY, array_type, flat_type, new
 from .._program.program import Program, cached_for_layouts
-from .._program.replay import held, replayed_with_numbers, without_replay
+from .._program.replay import answer, held, made_in_each_call, replayed_with_numbers, without_replay
 from .._program.run import run, run_once
+from .._symbols import computed
 from ._colours import check_order
-from ._fits import Side, boxes_of, check_boxes, checked_inverse, geometry_of, matrices_of
+from ._fits import Geometry, Side, boxes_of, check_boxes, checked_inverse, geometry_of, matrices_of
 from ._formats import ORDERS, Size
 from ._frames import check_are_frames, take_frame
 from ._levels import Output
 from ._pixels import Planes
-from ._programs import Converted, Sampled, program_of, writable
+from ._programs import Converted, Sampled, program_of, records_type, writable
 from ._records import Late, records, sampled, traced_records
 from ._settings import Settings, settings_of
 
@@ -107,8 +109,6 @@ def to_tensor(
            [ 0.,  6.],
            [-2.,  1.]], dtype=float32)
     """
-    if roi is not None or affine is not None:  # NumPy makes their records
-        without_replay()
     wanted = _dtype_of(dtype, out, quantize)
     try:
         if unknown:
@@ -127,21 +127,15 @@ def to_tensor(
             quantize,
             wanted,
         )
-        given = None
-        if affine is not None:
-            given = matrices_of(affine, geometry, roi)
-        elif roi is not None:
-            given = boxes_of(roi)
         if type(image) in (list, tuple):
             check_are_frames(image, pixel)
         taken = [
             take_frame(one, pixel) for one in (image if type(image) in (list, tuple) else [image])
         ]
         arrays = [array for own, _ in taken for array in own]
-        if isinstance(given, Symbolic) or Tracer in map(type, arrays):
+        if Tracer in map(type, (*arrays, roi, affine)):
             check_nothing_is_stored(out, layout)
-            return _traced(taken, settings, given)
-
+            return _traced(taken, settings, _regions(roi, affine, geometry))
         frames = tuple(
             [
                 _Frame(planes, tuple([a._type for a in own]), bool(own[0]._flags & DEVICE))
@@ -150,16 +144,21 @@ def to_tensor(
         )
         outs = [] if out is None else [destination(out)]
         key = frames, settings, layout, outs[0]._type if outs else None
+        has_regions = roi is not None or affine is not None
         # A mix of sizes seldom comes again, and would only fill the caches.
-        mixed = len(frames) > 1 and len(set(frames)) > 1
-        if mixed:
+        mixed = any(frame != frames[0] for frame in frames)
+        if mixed or not frames or (has_regions and (frames[0].on_gpu or not geometry.size)):
             without_replay()
-        program, words = (
-            _prepared(*key, given)
-            if mixed or given is not None
-            else cached_for_layouts(_prepared, *key, None)
-        )
-        (tensor,) = (run_once if mixed else run)(program, [*arrays, *map(held, words)], outs)
+            program, words, type_ = _prepared(*key, _regions(roi, affine, geometry))
+            (tensor,) = run_once(program, [*arrays, held(words, type_)], outs)
+        elif has_regions:  # which change only the records
+            shape = answer(_shape_of_regions, roi, affine, geometry)
+            program, _, type_ = cached_for_layouts(_prepared_for_regions, *key, shape)
+            table = made_in_each_call(type_, _records_of, frames, settings, roi, affine)
+            (tensor,) = run(program, [*arrays, table], outs)
+        else:
+            program, words, type_ = cached_for_layouts(_prepared, *key, None)
+            (tensor,) = run(program, [*arrays, held(words, type_)], outs)
     except (ValueError, TypeError) as error:
         raise type(error)(f"to_tensor: {error}") from None
     return tensor if out is None else out  # type: ignore[return-value]
@@ -194,28 +193,48 @@ def _dtype_of(dtype: DTypeLike | None, out: Out, quantize: Any) -> DType:
     return result_dtype("to_tensor", dtype, out, "float32")
 
 
+def _regions(roi: Any, affine: Any, geometry: Geometry) -> Any:
+    """The boxes or the matrices, if there are any."""
+    if affine is not None:
+        return matrices_of(affine, geometry, roi)
+    return None if roi is None else boxes_of(roi)
+
+
+def _shape_of_regions(roi: Any, affine: Any, geometry: Geometry) -> int:
+    """As one number: their entries, and below that their rank and how many each has."""
+    regions = _regions(roi, affine, geometry)
+    return int(regions.size * 16 + (regions.ndim - 1) * 8 + regions.shape[-1])
+
+
+def _prepared_for_regions(*key: Any) -> tuple[Program, bytes, ArrayType]:
+    *others, shape = key
+    one = (0.0, 0, 1, 1) if shape % 8 == 4 else (1.0, 0, 0, 0, 1, 0)
+    regions = np.tile(one, (shape // 16 // len(one), 1)) if shape & 8 else np.array(one)
+    return _prepared(*others, regions)  # type: ignore[call-arg]
+
+
+def _records_of(frames: Sequence[_Frame], settings: Settings, roi: Any, affine: Any) -> bytes:
+    shares = _shared_out([f.planes for f in frames], _regions(roi, affine, settings.geometry))
+    return b"".join([_images(frame, settings, share)[1] for frame, share in zip(frames, shares)])
+
+
 def _prepared(
     frames: Sequence[_Frame],
     settings: Settings,
     layout: LayoutLike | None,
     out: ArrayType | None,
     given: NDArray | None,
-) -> tuple[Program, list[Array]]:
-    """With the records, if it needs any. `given` has the boxes or the matrices."""
-    parts, tables, sizes = [], [], set[Size]()
+) -> tuple[Program, bytes, ArrayType]:
+    """With the records, and their type. `given` has the boxes or the matrices."""
     shares = _shared_out([frame.planes for frame in frames], given)
     if (size := settings.geometry.size) and size[0] * size[1] > _SMALL_IMAGE and not out:
         _check_room(
             sum(_count(f.planes, own) for f, own in zip(frames, shares)), size, settings.output
         )
-    for frame, own in zip(frames, shares):
-        images, words, its_sizes = _images(frame, settings, own)
-        parts.append(images)
-        tables += [] if words is None else [words]
-        sizes |= its_sizes
-    size = _one_size(sizes, settings)
-    program = cached_for_layouts(program_of, tuple(parts), settings.output, size, layout, out)
-    return program, [asarray(np.concatenate(tables) if tables[1:] else tables[0])] if tables else []
+    parts, tables, sizes = zip(*[_images(f, settings, own) for f, own in zip(frames, shares)])
+    size = _one_size([size for some in sizes for size in some], settings)
+    program = cached_for_layouts(program_of, parts, settings.output, size, layout, out)
+    return program, computed(packed_words, *tables), records_type(parts)
 
 
 def _shared_out(frames: Sequence[Planes], given: Any) -> list[Any]:
@@ -235,7 +254,7 @@ def _shared_out(frames: Sequence[Planes], given: Any) -> list[Any]:
 
 def _images(
     frame: _Frame, settings: Settings, given: NDArray | None
-) -> tuple[Sampled | Converted, NDArray | None, set[Size]]:
+) -> tuple[Sampled | Converted, bytes, list[Size]]:
     """With their records, and without a `size` the sizes that they have."""
     planes, geometry = frame.planes, settings.geometry
     check_order(planes.colours, settings.output.order)
@@ -248,23 +267,24 @@ def _images(
         box = given.tolist() if given.ndim == 1 else given.T
     # Views are quicker, but each box and border takes a new plan.
     if given is None or (frame.on_gpu and given.shape == (4,)):
-        y, x = sides = [Side(*map(int, side)) for side in geometry.sides(box)]  # type: ignore[arg-type]
+        y, x = sides = [Side(*map(math.floor, side)) for side in geometry.sides(box)]  # type: ignore[arg-type]
         size = geometry.size or (y.resized, x.resized)
         if all(own.extent == own.resized for own in sides) and (
             frame.on_gpu or size == (y.extent, x.extent)
         ):
-            return Converted(planes, frame.types, (y, x), geometry.is_turned), None, {size}
+            return Converted(planes, frame.types, (y, x), geometry.is_turned), b"", [size]
     if frame.on_gpu:
         raise TypeError(
             "resampling an image has no GPU kernel; move the frame with .to_device('cpu')"
         )
     sampler, planes = sampled(planes, settings.filtering, geometry.is_turned, matrix is not None)
     words = records(planes, count, geometry, box, matrix)
-    sizes = (
-        set[Size]()
-        if geometry.size
-        else set(map(tuple, words.reshape(count, sampler.record_words)[:, 3:9:5].tolist()))
-    )
+    sizes: list[Any] = []
+    if not geometry.size and count:
+        sizes = [[side.resized for side in geometry.sides(box)]]
+        if isinstance(box, np.ndarray):
+            sizes = np.column_stack(np.broadcast_arrays(*sizes[0])).tolist()
+        sizes = [(math.floor(height), math.floor(width)) for height, width in sizes]
     return Sampled(sampler, planes.depth, len(frame.types), count), words, sizes
 
 
@@ -272,10 +292,10 @@ def _count(planes: Planes, given: Any) -> int:
     return planes.count if given is None or given.ndim == 1 else len(given)
 
 
-def _one_size(sizes: set[Size], settings: Settings) -> Size:
-    if not settings.geometry.size and len(sizes) != 1:
-        raise ValueError(f"the images have the sizes {sorted(sizes)}; pass one size= for all")
-    return settings.geometry.size or sizes.pop()
+def _one_size(sizes: Sequence[Size], settings: Settings) -> Size:
+    if not settings.geometry.size and (not sizes or sizes.count(sizes[0]) < len(sizes)):
+        raise ValueError(f"the images have the sizes {sorted(set(sizes))}; pass one size= for all")
+    return settings.geometry.size or sizes[0]
 
 
 def _traced(taken: Sequence[tuple[Sequence[Any], Planes]], settings: Settings, given: Any) -> Array:
@@ -288,7 +308,7 @@ def _traced(taken: Sequence[tuple[Sequence[Any], Planes]], settings: Settings, g
             images, words, sizes = _images(
                 _Frame(planes, (ANY_MEMORY,) * len(arrays), False), settings, own
             )
-            options: Any = {"images": images, "words": None if words is None else words.tobytes()}
+            options: Any = {"images": images, "words": words}
             tensors.append(
                 compute(
                     _value,
@@ -306,9 +326,9 @@ def _value(
 ) -> Value:
     if isinstance(images, Converted):
         return images.value(memories, output, size)
-    return writable(
-        images.value(memories, table(np.frombuffer(words, np.int64)), output, size), None
-    )
+    type = records_type([images])
+    table = table_of(type.shape, type.dtype, np.frombuffer, words, type.dtype)
+    return writable(images.value(memories, table, output, size), None)
 
 
 def at_run_time(given: Value, *memories: Value, planes: Planes, settings: Settings) -> Value:

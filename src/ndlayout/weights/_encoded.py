@@ -36,7 +36,7 @@ class Encoded:
     __slots__ = ("_codec", "_fields", "_parts", "_scheme", "_shape", "_tensors")
     _codec: Codec
     _fields: Fields
-    _parts: tuple["_Description", tuple[Any, ...]]
+    _parts: tuple["_Description", tuple[Any, ...], tuple[int, ...]]
     _scheme: str
     _shape: Shape
     _tensors: Tensors | None  # None in the copy that a fused function gets
@@ -77,7 +77,7 @@ class Encoded:
     @property
     def nbytes(self) -> int:
         """The bytes of all its tensors: codes, scales and zero points."""
-        return self._parts[0].nbytes
+        return self._parts[2][0]
 
     @property
     def bits_per_value(self) -> float:
@@ -183,15 +183,13 @@ class Encoded:
 @static
 @dataclass(frozen=True)
 class _Description:
-    """An Encoded without its memory."""
+    """An Encoded without its memory and sizes."""
 
     scheme: str
-    shape: Shape
     names: tuple[str, ...]
-    nbytes: int
 
-    def _make(self, fields: Sequence[Any]) -> Encoded:
-        return _made(self.scheme, self.shape, None, dict(zip(self.names, fields)), self.nbytes)
+    def _make(self, fields: Sequence[Any], sizes: tuple[int, ...]) -> Encoded:
+        return _made(self.scheme, sizes[1:], None, dict(zip(self.names, fields)), sizes[0])
 
 
 _described = lru_cache(maxsize=256)(_Description)  # so that like weights share their tapes
@@ -286,7 +284,7 @@ def _made(
     self = object.__new__(Encoded)
     (self._scheme, self._codec), self._shape = parse(scheme), shape
     self._tensors, self._fields = tensors, fields
-    self._parts = _described(self._scheme, shape, tuple(fields), nbytes), tuple(fields.values())
+    self._parts = _described(self._scheme, tuple(fields)), tuple(fields.values()), (nbytes, *shape)
     return self
 
 

@@ -6,7 +6,7 @@ LLVM's time grows with the square of a function's length. Equal parts also share
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..._expr import DEAR, Expr
+from ..._expr import EXPENSIVE, Expr
 from ..._llvm.ir import Builder, Vector
 from ..._llvm.operations import compute
 from ..._llvm.target import Target
@@ -73,7 +73,7 @@ def outlined(
 
 
 def _cost(node: Expr) -> int:
-    return FUNCTION if node.op in DEAR else 1
+    return FUNCTION if node.op in EXPENSIVE else 1
 
 
 def _parts(nodes: Sequence[Expr]) -> Iterator[list[Expr]]:

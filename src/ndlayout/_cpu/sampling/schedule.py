@@ -1,17 +1,15 @@
 """Plans a pass that samples frames. A task is some rows of one image."""
 
-import math
+import itertools
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-import numpy as np
-
 from ..._expr import Expr, rewrite, samples
 from ..._layout import Layout
-from ..._layout.axis import Offsets
 from ..._llvm.target import Target, whole_lines
 from ..._lower.sampler import Points, Sampler, Windows
+from ..._symbols import maximum, minimum
 
 BAND_BYTES = 256 << 10  # of resized rows that wait to be written
 MIDDLE_BYTES = 768 << 10  # of pixels that are filtered along one axis only
@@ -68,17 +66,15 @@ class Lanes(NamedTuple):
 
 class Sampling(NamedTuple):
     spec: SamplingSpec
+    words: list[int]
     tasks: int
     nbytes: int  # as if it moved them
-    words: Offsets
-    workspace_bytes: int
+    buffer_bytes: int
 
     def describe(self) -> list[str]:
-        sampler = self.spec.sampler
         taps = "windows of any length"
-        if not isinstance(sampler.filter, Windows):
-            own = sampler.filter
-            count = len(own.indices) if isinstance(own, Points) else own.taps
+        if not isinstance(filter := self.spec.sampler.filter, Windows):
+            count = len(filter.indices) if isinstance(filter, Points) else filter.taps
             taps = f"{count}x{count} pixels"
         return [f"samples {taps}, in {self.tasks} tasks of {TASK_ROWS} rows"]
 
@@ -92,7 +88,7 @@ def schedule(output: Expr, layouts: Sequence[Layout], target: Target) -> Samplin
     assert strides and (strides[-1] == 1 or width == 1)
     words = [height, width, tasks, *(n * size for n in (layouts[0]._form.base, *strides[:3]))]
     facts, sizes = _buffers(sampler, Lanes.of(sampler, target), height, width)
-    *starts, end = np.cumsum([0, *map(whole_lines, sizes)]).tolist()
+    *starts, end = itertools.accumulate(map(whole_lines, sizes), initial=0)
     steps = [layout.shape[-3:] > (1, 1, 1) for layout in layouts[1:]]
     spec = SamplingSpec(
         sampler._replace(longest=0),
@@ -100,7 +96,7 @@ def schedule(output: Expr, layouts: Sequence[Layout], target: Target) -> Samplin
         rewrite([output], {node: Expr("load", node.dtype, value="pixel")}.get)[0],
     )
     nbytes = count * height * width * PIXEL_BYTES
-    return Sampling(spec, count * tasks, nbytes, np.array([*words, *facts, *starts, *steps]), end)
+    return Sampling(spec, [*words, *facts, *starts, *steps], count * tasks, nbytes, end)
 
 
 def _buffers(
@@ -121,13 +117,13 @@ def _buffers(
         ]
     if not isinstance(own, Windows):
         return [0] * 4, [0] * 6
-    rows = max(BAND_BYTES // (channels * pitch) // lanes.count, 1) * lanes.count
-    rows = min(rows, math.ceil(height / lanes.count) * lanes.count)
+    rows = maximum(BAND_BYTES // (channels * pitch) // lanes.count, 1) * lanes.count
+    rows = minimum(rows, -(-height // lanes.count) * lanes.count)
     longest = sampler.longest + 2 * lanes.run
     # The places of a block all get as many weights as the one with the most.
-    spare = (max(rows, width) + lanes.count) * (2 * own.reach + 2 * lanes.group + 5)
+    spare = (maximum(rows, width) + lanes.count) * (2 * own.reach + 2 * lanes.group + 5)
     table = ((2 * own.reach + lanes.count) * longest + spare) * lanes.word_bytes
     strip = longest // lanes.group * channels * lanes.nbytes
-    middle = max(min(MIDDLE_BYTES, strip * -(-max(rows, width) // lanes.count)), strip)
+    middle = maximum(minimum(MIDDLE_BYTES, strip * -(-maximum(rows, width) // lanes.count)), strip)
     sizes = [(rows + lanes.count) * channels * pitch, table, table, 8 * lanes.count * longest]
     return [rows, pitch, strip, middle], [*sizes, (lanes.group + 1) * strip, middle + strip]

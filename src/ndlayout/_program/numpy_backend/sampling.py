@@ -5,10 +5,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._dtypes import NDArray, is_floating
-from .._expr import MEMORIES, Expr
-from .._lower import sampler as word
-from .._lower.sampler import FRACTION_BITS, LEAST_WEIGHT, Points, Sampler, Warp, Windows
+from ..._dtypes import NDArray, is_floating
+from ..._expr import MEMORIES, Expr
+from ..._lower import sampler as word
+from ..._lower.sampler import FRACTION_BITS, LEAST_WEIGHT, Points, Sampler, Warp, Windows
 
 Evaluate: TypeAlias = Callable[[Sequence[Expr], Mapping[Any, Any]], list[Any]]
 _Y, _X = range(2)

@@ -1,36 +1,30 @@
-"""The NumPy back end: it defines the right answer, and serves where a kernel cannot pay.
-
-It shares nothing with the planner. Blocked operands are read and written through their offsets.
-Each call of NumPy is one step of a tape, so a small pass is replayed without entering Python.
-"""
+"""Runs a pass on NumPy. Each call of NumPy is one step of a tape."""
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import Context
 from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .. import _caches, _core
-from .._core import ArrayType, alignment_offset
-from .._dtypes import (
-    DType,
-    NDArray,
-    is_floating,
-    is_integer,
+from ... import _caches, _core
+from ..._core import ArrayType, alignment_offset
+from ..._dtypes import (
     is_packed,
-    limits_of,
 )
-from .._expr import Expr, gathered, identity, loads, reductions, walk
-from .._layout import Layout, index_maths
-from .._layout.axis import Offsets
-from .._layout.derived import paddings
-from .._layout.errors import Shape
-from .._layout.slabs import SLAB, Box, slabs
-from .arrays import ANY_MEMORY, Operand, placed, put, span_type, take
-from .recording import constant, derive, observe
+from ..._expr import Expr, gathered, identity, loads, reductions, walk
+from ..._layout import Layout, index_maths
+from ..._layout.axis import Offsets
+from ..._layout.derived import paddings
+from ..._layout.errors import Shape
+from ..._layout.slabs import SLAB, Box, slabs
+from ..._symbols import computed
+from ..arrays import ANY_MEMORY, Operand, placed, put, span_type, take
+from ..program import Pass
+from ..recording import constant, derive, observe
+from .operations import displaced, function_of, is_plain_cast
 
 _Call: TypeAlias = Callable[..., Any]  # calls its first argument with the others
 
@@ -52,10 +46,9 @@ class _Code(NamedTuple):
 
 
 class Interpreter:
-    def __init__(
-        self, outputs: tuple[Expr, ...], types: Sequence[ArrayType], shape: Shape, reason: str
-    ) -> None:
-        self.outputs, self.types, self.shape, self.reason = outputs, types, shape, reason
+    def __init__(self, step: Pass, shape: Shape) -> None:
+        self.step, self.shape, self.outputs = step, shape, (outputs := step.outputs)
+        self.types = types = [view.type for view in step.views]
         self.code, first = _code(outputs), types[0]
         self.axes = tuple([n for n, extent in enumerate(shape) if extent != first.shape[n]])
         self.padded = [t.layout._padded > t.size for t in types[: len(outputs)]]
@@ -66,19 +59,16 @@ class Interpreter:
         if self.steps and self.code.loop:
             (ufunc, number), (out, *args) = self.code.loop, zip(operands, self.steps)
             unit = min(max([type.dtype.itemsize for type in self.types]), 8)
-            moves = self.outputs[0].op == "load" and set(self.steps) == {
-                self.types[0].dtype.itemsize
-            }
+            itemsize = self.types[0].dtype.itemsize
+            moves = self.outputs[0].op == "load" and all(step == itemsize for step in self.steps)
             if moves or not observe(alignment_offset, unit, *[array for array, _, _ in operands]):
                 flat = [entry for operand, step in (*args, out) for entry in (*operand, step)]
                 loop = None if moves else ufunc, number, self.types[0].size
                 return partial(derive, _core.inner_loop, *loop, *flat)
         if self.direct or math.prod(self.shape) <= SLAB:
             return partial(self._at_once, operands)
-        return partial(derive, self._by_slabs, operands)
-
-    def explain(self, operands: Sequence[Operand]) -> tuple[str, Sequence[str]]:
-        return "numpy", [f"because {self.reason}"]
+        interpreter = computed(Interpreter, self.step, self.shape)
+        return partial(derive, Interpreter._by_slabs, interpreter, operands)
 
     def loss_ns(self) -> float:
         """Roughly how much longer a call takes than a kernel would."""
@@ -148,7 +138,7 @@ class Interpreter:
         totals: dict[Expr, Any],
     ) -> None:
         nodes, outputs = self.code.rest, self.outputs
-        if len(outputs) == 1 and _is_plain_cast(outputs[0]):  # assigning does it
+        if len(outputs) == 1 and is_plain_cast(outputs[0]):  # assigning does it
             nodes, outputs = nodes[:-1], outputs[0].args
         values = self._evaluate(call, nodes, sources, totals)
         results = [values[output] for output in outputs]
@@ -176,7 +166,7 @@ class Interpreter:
                 (_, origin, _), (_, start, type) = sources[memory.value], sources[anchor.value]
                 first = (start - origin) // node.dtype.itemsize
                 places = _offsets(type), values[displacement]
-                values[node] = call(partial(_displaced, first), values[memory], *places)
+                values[node] = call(displaced, first, values[memory], *places)
             else:
                 values[node] = call(function, *[values[arg] for arg in node.args])
         return values
@@ -286,14 +276,14 @@ def _code(outputs: tuple[Expr, ...]) -> _Code:
     root, *others = outputs
     terms = walk(node.args[0] for node in totals)
     rest = [node for node in walk(outputs, into_reductions=False) if not node.combiner]
-    function = _function(root) if not root.combiner else None
+    function = function_of(root) if not root.combiner else None
     direct = (
         not others
         and not any(is_packed(node.dtype) for node in rest)
         and all(arg.op == "load" and arg.value == n for n, arg in enumerate(root.args))
-        and (root.op == "load" or _is_plain_cast(root) or isinstance(function, np.ufunc))
+        and (root.op == "load" or is_plain_cast(root) or isinstance(function, np.ufunc))
     )
-    steps = ([(node, _function(node)) for node in nodes] for nodes in (terms, rest))
+    steps = ([(node, function_of(node)) for node in nodes] for nodes in (terms, rest))
     loop = _inner_loop(root, function) if direct else None
     return _Code(next(steps), totals, next(steps), gathered(outputs), direct, loop)
 
@@ -308,69 +298,3 @@ def _inner_loop(node: Expr, function: Any) -> tuple[np.ufunc, int] | None:
         if list(map(np.dtype, codes.replace("->", ""))) == dtypes:
             return function, number
     return None
-
-
-def _function(node: Expr) -> Any:
-    match node.op:
-        case "load" | "index":
-            return None
-        case "multiply_add":
-            return lambda x, y, z: x * y + z
-        case "const":
-            bits = node.value.to_bytes(node.dtype.itemsize, "little")
-            return np.frombuffer(bits, node.dtype)[0, ...]
-        case "cast" if not _is_plain_cast(node):
-            roomy = node.dtype.char in "ilq" and node.args[0].dtype.char in "fd"
-            return partial(_usually_in_range if roomy else _saturated, node.dtype)
-        case "cast" | "view":
-            return operator.methodcaller("astype" if node.op == "cast" else "view", node.dtype)
-        case "lookup":
-            return partial(np.frombuffer(node.value, node.dtype).take, mode="wrap")
-        case "sample":
-            from .sampling import sample
-
-            return partial(sample, node.value, _evaluated)
-        case "round":
-            return partial(_rounded, node.dtype, *map(np.float32, node.value))
-        case "join":
-            return lambda high, low: high.astype(np.int64) << 32 | low.astype(np.uint32)
-    return np.asarray if node.op == "shared" else getattr(np, node.op)
-
-
-def _rounded(dtype: DType, low: Any, high: Any, x: Any, offset: Any = None) -> Any:
-    x = np.rint(x) if offset is None else np.rint(x) + offset
-    return np.fmin(np.fmax(x, low), high).astype(dtype)
-
-
-def _evaluated(roots: Sequence[Expr], inputs: Mapping[Any, Any]) -> list[Any]:
-    values: dict[Expr, Any] = {}
-    for node in walk(roots):
-        function, args = _function(node), [values[arg] for arg in node.args]
-        values[node] = (
-            inputs[node.value] if node.op == "load" else function(*args) if args else function
-        )
-    return [values[root] for root in roots]
-
-
-def _displaced(first: int, memory: NDArray, anchors: Offsets, displacement: NDArray) -> Any:
-    return memory[anchors + first + displacement]
-
-
-def _is_plain_cast(node: Expr) -> bool:
-    if node.op != "cast":
-        return False
-    source = node.args[0].dtype
-    return not (is_integer(node.dtype) and (is_floating(source) or source.kind == "c"))
-
-
-def _usually_in_range(dtype: DType, values: NDArray) -> NDArray:
-    flat = values.ravel()
-    return values.astype(dtype) if flat.dot(flat) < 2.0**60 else _saturated(dtype, values)
-
-
-def _saturated(dtype: DType, values: NDArray) -> NDArray:
-    """`astype` from float to integer, but it saturates, and NaN gives 0."""
-    (low, high), wide = limits_of(dtype), values.astype(np.float64)
-    too_high = wide >= float(high + 1)
-    inside = np.where(too_high | np.isnan(wide), 0, np.maximum(wide, low))
-    return np.where(too_high, dtype.type(high), inside.astype(dtype))

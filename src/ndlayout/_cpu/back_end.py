@@ -1,0 +1,58 @@
+"""The CPU back end: from passes to launches of kernels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._llvm.target import CACHE_LINE, Target
+from .._lower.launches import Dispatch, Entry, Launch, Step
+from .._symbols import fixed, maximum, minimum
+from . import linking, rows
+from .plan import chunks_of, plan_of, sampling_threads
+
+_COARSE = 4  # usual chunks in one that samples frames
+
+
+class Cpu(NamedTuple):
+    target: Target
+    threads: int = 0  # the limit, if the Program samples frames and is to run here
+
+    @property
+    def name(self) -> str:
+        return "jit"
+
+    def launches(self, steps: Sequence[Step], slabs: tuple[int, ...]) -> list[Launch]:
+        return [rows.launch(steps, slabs, self.target)] if slabs else self._alone(*steps)
+
+    def load(self, launches: Sequence[Launch], homes: Sequence[int]) -> Entry:
+        return linking.link(launches, homes)
+
+    def describe(self, launch: Launch, threads: int) -> str:
+        slabs = f"in {launch.chunks} slabs, " if launch.slabs else ""
+        return f"{slabs}threads: {min(threads, launch.most_threads)}"
+
+    def _alone(self, step: Step) -> list[Launch]:
+        plan, launches = plan_of(step.outputs, step.layouts, self.target), []
+        offset = _alignment_offset(step) if plan.may_stream() else None
+        for number, stage in enumerate(plan.stages):
+            calls = plan.calls(number, offset)
+            chunks = chunks_of(calls)
+            most = maximum(chunks // 2, 1)
+            if plan.samples and self.threads:  # each chunk makes its tables, and rereads some rows
+                threads = minimum(self.threads, sampling_threads(calls))
+                rounds = maximum(chunks // (_COARSE * threads), 1)
+                chunks = 1 if threads == 1 else minimum(chunks, threads * rounds)
+                most = minimum(chunks, threads)
+            places = step.places_of(stage, plan.scratch_bytes)
+            launches.append(
+                Launch([Dispatch(step.number, stage.title, places, calls)], chunks, most)
+            )
+        return launches
+
+
+def _alignment_offset(step: Step) -> int | None:
+    """How far into a cache line all destinations start; None if they are not to be streamed."""
+    offsets = {
+        None if place.alignment is None else fixed((place.alignment + place.start) % CACHE_LINE)
+        for place in step.places[: len(step.outputs)]
+    }
+    return offsets.pop() if len(offsets) == 1 else None
