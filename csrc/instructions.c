@@ -26,6 +26,22 @@ static PyObject *new_tuple(const Instruction *at, const Word *words) {
     return named;
 }
 
+static PyObject *new_words(const Instruction *at, const Word *words) {
+    Py_ssize_t nbytes = 0;
+    for (const Instruction *entry = at - at->b; entry < at; entry++) {
+        if (entry->b && !PyBytes_Check(words[entry->a].object)) return NULL;
+        nbytes += entry->b ? PyBytes_Size(words[entry->a].object) : (Py_ssize_t)sizeof(int64_t);
+    }
+    PyObject *result = PyBytes_FromStringAndSize(NULL, nbytes);
+    char *to = result ? PyBytes_AsString(result) : NULL;
+    for (const Instruction *entry = at - at->b; to && entry < at; entry++, to += nbytes) {
+        Word word = words[entry->a];
+        nbytes = entry->b ? PyBytes_Size(word.object) : (Py_ssize_t)sizeof word.integer;
+        memcpy(to, entry->b ? (void *)PyBytes_AsString(word.object) : &word.integer, (size_t)nbytes);
+    }
+    return result;
+}
+
 static inline bool execute(const Instruction *at, const Word *words, Word *out, PyObject *made) {
 #define A words[at->a]
 #define B words[at->b]
@@ -95,6 +111,7 @@ static inline bool execute(const Instruction *at, const Word *words, Word *out, 
     case FROM_REAL: return keep(made, PyFloat_FromDouble(A.real), out);
     case ENTRY: return true;
     case NEW_TUPLE: return keep(made, new_tuple(at, words), out);
+    case NEW_WORDS: return keep(made, new_words(at, words), out);
     case APPLY: return keep(made, PyObject_Call(A.object, B.object, NULL), out);
     }
     return false;

@@ -14,8 +14,9 @@ typedef enum {
     LESS, AT_MOST, EQUAL, UNEQUAL, REAL_LESS, REAL_AT_MOST, REAL_EQUAL, REAL_UNEQUAL,
     /* Taking objects apart. ITEM and HAS_LENGTH have a plain number in `b`. */
     ARGUMENT, INTEGER_OF, REAL_OF, ITEM, KIND_OF, WORDS_OF, SLICE_PARTS, IS_SAME, HAS_CLASS, HAS_LENGTH,
-    /* Making them. A tuple's `b` entries come right before it, and `a` is its class. */
-    FROM_INTEGER, FROM_REAL, ENTRY, NEW_TUPLE, APPLY,
+    /* Making them. The `b` entries of a tuple, or of packed words, come right before it. A tuple's
+       `a` is its class. Among words, an entry's `b` says whether it is bytes, and not an integer. */
+    FROM_INTEGER, FROM_REAL, ENTRY, NEW_TUPLE, NEW_WORDS, APPLY,
 } Operation;
 
 typedef struct {

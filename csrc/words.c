@@ -1,5 +1,5 @@
 /* Writes the int64 words that kernels read, so that a path needs no Python for them. */
-#include "core.h"
+#include "trace.h"
 
 #include <string.h>
 
@@ -27,10 +27,44 @@ static Py_ssize_t pack(PyObject *part, char *to) {
     return total;
 }
 
-static PyObject *words(PyObject *Py_UNUSED(module), PyObject *parts) {
-    Py_ssize_t nbytes = pack(parts, NULL);
+static bool flatten(PyObject *part, PyObject *entries) {
+    bool sound = PyTuple_Check(part) || !PyList_Append(entries, part);
+    for (Py_ssize_t n = 0; sound && PyTuple_Check(part) && n < PyTuple_Size(part); n++)
+        sound = flatten(PyTuple_GetItem(part, n), entries);
+    return sound;
+}
+
+/* As `computed` would, but the integers never become objects. A node, or -1. */
+static int traced(Trace *trace, PyObject *parts) {
+    PyObject *entries = PyList_New(0);
+    int count = entries && flatten(parts, entries) ? (int)PyList_Size(entries) : -1, node = count < 0 ? -1 : 0;
+    Instruction *made = PyMem_New(Instruction, count + 2);
+    for (int n = 0; made && n < count && node >= 0; n++) {
+        PyObject *entry = PyList_GetItem(entries, n);
+        Symbol *symbol = Py_IS_TYPE(entry, symbol_class) ? (Symbol *)entry : NULL;
+        if (symbol && (symbol->trace != trace || symbol->kind == REAL)) node = -1;
+        else if (symbol) node = symbol->node;
+        else if (PyLong_Check(entry)) node = trace_constant(trace, (Word){.integer = PyLong_AsLongLong(entry)}, INTEGER);
+        else node = trace_build(trace, entry);
+        made[n] = (Instruction){ENTRY, PyErr_Occurred() ? node = -1 : node, symbol ? symbol->kind == OPAQUE : !PyLong_Check(entry)};
+    }
+    for (int n = 0; made && n < count && node >= 0; n++) node = trace_add(trace, ENTRY, made[n].a, made[n].b);
+    node = made && node >= 0 ? trace_add(trace, NEW_WORDS, 0, count) : -1;
+    if (node < 0) PyErr_Clear(), trace_spoil(trace, "words could not be packed");
+    PyMem_Free(made);
+    Py_XDECREF(entries);
+    return node;
+}
+
+static PyObject *words(PyObject *Py_UNUSED(module), PyObject *given) {
+    Trace *trace = trace_within(given);
+    int is_open = trace ? trace_is_open(trace) : 0, node = is_open > 0 ? traced(trace, given) : -1;
+    if (is_open < 0 || node >= 0) return node < 0 ? NULL : symbol_at(trace, node, OPAQUE);
+    PyObject *parts = trace ? concrete(given, false) : Py_NewRef(given);
+    Py_ssize_t nbytes = parts ? pack(parts, NULL) : -1;
     PyObject *result = nbytes < 0 ? NULL : PyBytes_FromStringAndSize(NULL, nbytes);
     if (result && pack(parts, PyBytes_AsString(result)) < 0) Py_CLEAR(result);
+    Py_XDECREF(parts);
     return result;
 }
 
@@ -63,6 +97,6 @@ static PyObject *offsets(PyObject *Py_UNUSED(module), PyObject *args) {
     return result;
 }
 
-static PyMethodDef functions[] = {{"words", words, METH_VARARGS, NULL}, {"offsets", offsets, METH_VARARGS, NULL}, {0}};
+static PyMethodDef functions[] = {{"packed_words", words, METH_VARARGS, NULL}, {"offsets", offsets, METH_VARARGS, NULL}, {0}};
 
 int words_register(PyObject *module) { return PyModule_AddFunctions(module, functions); }

@@ -238,8 +238,8 @@ def watch_traces(at_once: bool, listener: Callable[[str, Any], None] | None, /) 
 
 # Running code
 
-def words(*parts: Any) -> bytes:
-    """Integers as int64, and bytes as they are, also within tuples."""
+def packed_words(*parts: Any) -> bytes:
+    """Integers as int64, and bytes as they are, also within tuples. It takes symbols."""
 
 def offsets(count: int, last: int, columns: int, loops: tuple[tuple[int, ...], ...], /) -> bytes:
     """A table of int64: where each step of these loops lies, up to step `last`, which then repeats.

@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, final
 
 import numpy as np
@@ -14,17 +14,16 @@ from .._graph import elementwise, gathers, keys
 from .._graph.calls import Symbolic, compute
 from .._interop import importing
 from .._layout import Layout
-from .._layout.errors import broadcast_shapes
 from .._program import devices, explain
 from .._program.aliasing import check_writable
-from .._program.arrays import NO_AXES, Array, Kind, array_type, placed, put
+from .._program.arrays import NO_AXES, Array, Kind, array_type, placed, put, take
 from .._program.conversion import values
-from .._program.engines import SMALL, setting
 from .._program.replay import replayed, tail_call, without_replay
 from .._symbols import Family
 from . import masks
 from .assignment import as_source, asarray
-from .selection import selection_of
+from .equivalents import picked_by_numpy, suits_numpy
+from .selection import Selection
 
 
 def is_element(view: Layout, key: Any) -> bool:
@@ -64,24 +63,11 @@ def gather(array: Array, key: Any) -> Array:
         explain.record("numpy", "indexing with arrays")
         return picked_by_numpy(operator.getitem, values(array), _for_numpy(key))
     words, arrays = parsed
-    # Finding offsets costs more for each element than a kernel does, but a new shape costs nothing.
-    if is_packed(array.dtype) or not array._type.strided:
-        selection = selection_of(array.layout, words)
-        few = setting() == "auto" and selection.row < SMALL and _size(arrays) < masks.SLAB_BYTES
-        if few or is_packed(array.dtype):
-            return tail_call(partial(_by_offsets, words), array, *map(_values, arrays))  # type: ignore[no-any-return]
-    return _by_kernels(array, words, "C", *keys.unmasked(arrays, masks.nonzero))
-
-
-def suits_numpy(array: Array, size: int) -> bool:
-    """Whether NumPy makes a result of this size from that array sooner than a kernel starts."""
-    return (array._type.strided or array.size < SMALL) and size < SMALL and setting() == "auto"
-
-
-def picked_by_numpy(function: Callable[..., Any], *args: Any) -> Array:
-    """In C order, as a kernel's result is."""
-    result: Array = tail_call(function, *args, then=[(np.asarray, None, "C"), (asarray,)])
-    return result
+    if is_packed(array.dtype):
+        return tail_call(_by_offsets, array, words, *map(_values, arrays))  # type: ignore[no-any-return]
+    if any(entry.dtype == bool for entry in arrays):  # whose values decide the shape
+        return tail_call(_by_masks, array, words, *arrays)  # type: ignore[no-any-return]
+    return _by_kernels(array, words, "C", *arrays)
 
 
 @replayed
@@ -89,18 +75,15 @@ def _by_kernels(array: Array, words: tuple[Any, ...], layout: str | None, *indic
     return compute(gathers.index, (array, *indices), None, layout, words=words)
 
 
-def _by_offsets(words: tuple[Any, ...], array: Array, *arrays: Any) -> Array:
-    selection, indices = selection_of(array.layout, words), keys.unmasked(arrays, masks.indices_of)
-    if selection.row * _size(indices) >= SMALL and not is_packed(array.dtype):
-        return _by_kernels(array, words, "C", *indices)
+def _by_masks(array: Array, words: tuple[Any, ...], *arrays: Any) -> Array:
+    return _by_kernels(array, words, "C", *keys.unmasked(arrays, masks.nonzero))
+
+
+def _by_offsets(array: Array, words: tuple[Any, ...], *arrays: Any) -> Array:
+    """A kernel would unpack the whole array first."""
     explain.record("numpy", "indexing with arrays")
-    return asarray(np.asarray(selection.read(array, indices), order="C"))
-
-
-def _size(arrays: Sequence[Any]) -> int:
-    """Of the shape to which they broadcast, if they do."""
-    shapes = {array.shape for array in arrays}
-    return math.prod(shapes.pop() if len(shapes) == 1 else broadcast_shapes(list(shapes)) or ())
+    offsets = Selection(array.layout, words).offsets(keys.unmasked(arrays, masks.indices_of))
+    return asarray(np.asarray(take(array, offsets), order="C"))
 
 
 def _values(indices: Any) -> Any:
@@ -143,7 +126,7 @@ def scatter(array: Array, key: Any, value: Any) -> None:
         return
     if parsed := keys.parse(key, array.shape):
         indices = keys.unmasked(list(map(_values, parsed.arrays)), masks.indices_of)
-        selection_of(array.layout, parsed.words).write(array, indices, values(value))
+        Selection(array.layout, parsed.words).write(array, indices, values(value))
     else:
         put(array, array.layout.offsets()[_for_numpy(key)], values(value))
 

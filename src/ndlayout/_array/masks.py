@@ -1,7 +1,5 @@
 """What a mask selects. The result's size depends on values, so NumPy packs it, slab by slab."""
 
-import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +9,7 @@ from .._graph.calls import Symbolic
 from .._graph.methods import dispatch
 from .._graph.tracer import untraceable
 from .._layout import Layout
-from .._layout.slabs import SLAB, Box, boxes
+from .._layout.slabs import SLAB, in_c_order
 from .._program import explain
 from .._program.arrays import Array, array_type, new
 from .._program.conversion import values
@@ -34,7 +32,7 @@ def nonzero(given: Any) -> tuple[Array, ...]:
         return tail_call(indices_of, values(array.to("C", bool)), then=[(_as_arrays,)])  # type: ignore[no-any-return]
 
     found, done, seen = np.empty((array.ndim, _count(array)), np.intp), 0, 0
-    for box in _slabs(array, 1):
+    for box in in_c_order(array.shape, SLAB_BYTES):
         truths = np.asarray(array[box].to("C", bool)).reshape(-1)
         for start in range(0, truths.size, SLAB):
             flat = truths[start : start + SLAB].nonzero()[0] + (seen + start)
@@ -54,7 +52,7 @@ def crowded(array: Array, given: Any) -> Array | None:
         return None
     explain.record("numpy", "a mask, slab by slab")
     result, done = new(array_type(Layout("C", (count,)), array.dtype)), 0
-    for box in _slabs(array, array.dtype.itemsize):
+    for box in in_c_order(array.shape, SLAB_BYTES // array.itemsize):
         chosen = np.asarray(array[box])[np.asarray(mask[box])]
         result._ndarray()[done : done + chosen.size] = chosen
         done += chosen.size
@@ -68,7 +66,7 @@ def assigned(array: Array, given: Any, value: Array) -> bool:
         return False
     mask, value = (x.copy() if np.may_share_memory(x, array) else x for x in (mask, value))
     done, source = 0, values(value)
-    for box in _slabs(array, array.dtype.itemsize):
+    for box in in_c_order(array.shape, SLAB_BYTES // array.itemsize):
         truths = np.asarray(mask[box])
         if count := int(np.count_nonzero(truths)):
             slab = np.array(array[box])
@@ -90,10 +88,3 @@ def _as_arrays(indices: tuple[NDArray, ...]) -> tuple[Array, ...]:
 
 def _count(array: Array) -> int:
     return int(np.count_nonzero(array))
-
-
-def _slabs(array: Array, itemsize: int) -> Iterator[Box]:
-    """One after another in C order."""
-    shape, room = array.shape, SLAB_BYTES // itemsize
-    extents = [max(room // math.prod(shape[axis + 1 :]), 1) for axis in range(len(shape))]
-    return boxes(Layout("C", shape), extents)

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from .._caches import budgeted
-from .._core import words as packed_words
+from .._core import packed_words
 from .._expr import Expr
 from .._layout import Layout
 from .._llvm.target import Target
@@ -78,7 +78,7 @@ def sampling_call(output: Expr, layouts: Sequence[Layout], target: Target) -> Ca
     from .sampling import schedule as sampling
 
     spec, words, tasks, nbytes, room = plan = sampling.schedule(output, layouts, target)
-    code = computed(packed_words, *words)
+    code = packed_words(*words)
     return Call(
         kernel_for(spec, target), code, len(words), tasks, nbytes, room, describe=plan.describe
     )

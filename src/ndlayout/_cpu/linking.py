@@ -15,7 +15,7 @@ _LOADED = attrgetter("loaded")
 def link(launches: Sequence[Launch], homes: Sequence[int]) -> Entry:
     """Loads the kernels. Whoever keeps the words has to keep those too."""
     positions = {LOCAL: LOCAL} | {home: number for number, home in enumerate(homes)}
-    code = computed(_core.words, *[_words(launch, positions) for launch in launches])
+    code = _core.packed_words(*[_words(launch, positions) for launch in launches])
     _caches.charge(2 * len(peek(code)))  # the calls have its tables of offsets too
     return _core.execute, code
 

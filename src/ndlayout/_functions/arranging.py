@@ -8,7 +8,7 @@ import numpy as np
 
 from .._array.array import Array
 from .._array.assignment import asarray
-from .._array.indexing import suits_numpy
+from .._array.equivalents import compute_or_ask_numpy, suits_numpy
 from .._graph import arranging
 from .._graph.calls import Out, Rule, Symbolic, compute
 from .._graph.methods import Methods
@@ -110,11 +110,7 @@ def repeat(
     uneven = (
         counts.size != 1 or counts.ndim > 1 or counts.dtype.kind not in "iu" or counts.min() < 0
     )
-    if (
-        isinstance(x, Array)
-        and x.device == "cpu"
-        and suits_numpy(x, 0 if uneven else x.size * counts.item())
-    ):
+    if uneven and isinstance(x, Array) and x.device == "cpu" and suits_numpy(x, 0):
         return by_numpy(np.repeat, out, layout, x, repeats, axis)
     if uneven:
         indices = np.repeat(np.arange(x.size if along is None else x.shape[along]), repeats)
@@ -137,7 +133,7 @@ def tile(A: Any, reps: IntsLike, *, out: Out = None, layout: LayoutLike | None =
 def _in_c_order(rule: Rule, x: Array, out: Out, layout: LayoutLike | None, **options: Any) -> Array:
     if out is None and layout is None and not isinstance(x, Symbolic):
         layout = "C"
-    return compute(rule, (x,), out, layout, **options)
+    return compute_or_ask_numpy(rule, (x,), out, layout, **options)
 
 
 def _widths(given: Any, ndim: int) -> arranging.Widths:

@@ -8,16 +8,14 @@ import numpy as np
 from .._array import masks
 from .._array.array import Array
 from .._array.assignment import asarray
-from .._array.indexing import check_on_host, suits_numpy
+from .._array.equivalents import compute_or_ask_numpy
+from .._array.indexing import check_on_host
 from .._dtypes import is_packed
 from .._graph import gathers
-from .._graph.calls import Out, Symbolic, compute
+from .._graph.calls import Out, Symbolic
 from .._graph.keys import as_indices
 from .._layout import LayoutLike
-from .._program import explain
-from .._program.conversion import values
-from .._program.engines import SMALL, setting
-from .._program.replay import replayed, replayed_with_numbers, tail_call
+from .._program.replay import replayed, replayed_with_numbers
 from .delegation import by_numpy, deliver
 
 _MODES = {None: "raise", "raise": "raise", "wrap": "wrap", "clip": "clip"}
@@ -44,32 +42,18 @@ def take(
     array, chosen = asarray(a), as_indices(indices)
     if not _traced(array, chosen):
         check_on_host(array)
-        row = 1 if axis is None else array.size // max(_extent(array, axis), 1)
-        # NumPy begins by making its source contiguous.
-        size = row * chosen.size + (0 if array.layout.is_contiguous() else array.size)
         if mode not in _MODES or chosen.dtype.kind not in "biu":  # NumPy is lenient, or says why
             return by_numpy(np.take, out, layout, array, indices, axis, mode=mode)
-        if suits_numpy(array, size):
-            if (
-                out is None
-                and layout is None
-                and (chosen.ndim or (axis is not None and array.ndim > 1))
-            ):
-                explain.record("numpy", "take")
-                arrays = values(array), values(asarray(chosen))
-                return tail_call(np.ndarray.take, *arrays, axis, None, mode, then=[(asarray,)])  # type: ignore[no-any-return]
-            return by_numpy(np.take, out, layout, array, chosen, axis, mode=mode)
-        few = row * chosen.size < SMALL and setting() == "auto" and chosen.ndim
-        if (few or is_packed(array.dtype)) and array.ndim and axis is not None and mode == "raise":
-            key = (
-                *[slice(None)] * (operator.index(axis) % array.ndim),
-                chosen.astype(np.intp) if chosen.dtype == bool else chosen,
-            )
+        if is_packed(array.dtype) and array.ndim and axis is not None and mode == "raise":
+            before = [slice(None)] * array.layout.normalize_axes(axis)[0]
+            key = *before, chosen.astype(np.intp) if chosen.dtype == bool else chosen
             return deliver(array[key], out, layout)  # type: ignore[no-any-return]
         layout = "C" if out is None and layout is None else layout
     if mode not in _MODES:
         raise ValueError(f"take: mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
-    return compute(gathers.take, (array, chosen), out, layout, axis=_axis(axis), mode=_MODES[mode])
+    return compute_or_ask_numpy(
+        gathers.take, (array, chosen), out, layout, axis=_axis(axis), mode=_MODES[mode]
+    )
 
 
 @replayed
@@ -92,9 +76,9 @@ def take_along_axis(
     if not _traced(array, chosen):
         check_on_host(array)
         layout = "C" if out is None and layout is None else layout
-        if suits_numpy(array, max(chosen.size, array.size)) and chosen.dtype.kind in "iu":
-            return by_numpy(np.take_along_axis, out, layout, array, chosen, axis)
-    return compute(gathers.take_along_axis, (array, chosen), out, layout, axis=_axis(axis))
+    return compute_or_ask_numpy(
+        gathers.take_along_axis, (array, chosen), out, layout, axis=_axis(axis)
+    )
 
 
 def nonzero(a: Any, *, out: Out = None, layout: LayoutLike | None = None) -> tuple[Array, ...]:
@@ -111,7 +95,3 @@ def _traced(*args: Any) -> bool:
 
 def _axis(axis: SupportsIndex | None) -> int | None:
     return None if axis is None else operator.index(axis)
-
-
-def _extent(array: Array, axis: SupportsIndex) -> int:
-    return array.shape[array.layout.normalize_axes(axis)[0]] if array.ndim else 1

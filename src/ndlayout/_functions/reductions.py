@@ -1,35 +1,21 @@
 """Reductions over any axes. Each takes `out=` or `layout=`, and can be used in `fuse`."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from .. import _dtypes
 from .._array.array import Array
-from .._array.assignment import asarray
-from .._core import SCALAR, scalar
+from .._array.equivalents import compute_or_ask_numpy
 from .._dtypes import DType, DTypeLike
 from .._graph import reductions as rules
-from .._graph.calls import Out, Rule, compute
+from .._graph.calls import Out, Rule
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike, as_ints
-from .._program import explain
-from .._program.arrays import NO_AXES, array_type
-from .._program.conversion import values
-from .._program.engines import setting
-from .._program.replay import replayed, tail_call
+from .._program.replay import replayed
 
 Axis = IntsLike | None
 Target = LayoutLike | None
-
-_THREADS_PAY = 16 << 20  # bytes
-_NUMPYS_OWN: dict[tuple[Rule, Any], Any] = {
-    (rules.position, np.minimum): np.ndarray.argmin,
-    (rules.position, np.maximum): np.ndarray.argmax,
-    (rules.truth, np.minimum): np.ndarray.all,
-    (rules.truth, np.maximum): np.ndarray.any,
-}
 
 
 @replayed
@@ -191,33 +177,8 @@ def _reduce(
     rule: Rule, x: Any, axis: Axis, keepdims: bool, out: Out, layout: Target, **options: Any
 ) -> Array:
     axes = None if axis is None else as_ints(axis, "an axis")
-    own = _NUMPYS_OWN.get((rule, options.get("ufunc")))
-    if own and out is None and layout is None and _suits_numpy(own, x, axes):
-        return _by_numpy(own, x, axes and axes[0], bool(keepdims))
-    return compute(rule, (x,), out, layout, axes=axes, keepdims=bool(keepdims), **options)
-
-
-def _suits_numpy(function: Any, x: Any, axes: tuple[int, ...] | None) -> bool:
-    """Along contiguous memory, NumPy searches as fast as one core can read, or stops early."""
-    if not isinstance(x, Array) or not x._type.strided or not 0 < x._type.nbytes < _THREADS_PAY:
-        return False
-    if function in (np.ndarray.any, np.ndarray.all):
-        fits = x.dtype == bool and axes is None
-    else:
-        fits = x.dtype.char in "bBhHiIlLqQfd" and (
-            axes is None or (x.ndim > 0 and axes in [(-1,), (x.ndim - 1,)])
-        )
-    return fits and x.device == "cpu" and x.layout.is_contiguous() and setting() == "auto"
-
-
-def _by_numpy(function: Any, x: Array, axis: Any, keepdims: bool) -> Array:
-    explain.record("numpy", f"{function.__name__}, along contiguous memory")
-    dtype = np.dtype(bool if function in (np.ndarray.any, np.ndarray.all) else np.intp)
-    reduced = x.ndim if axis is None else 1
-    result_ndim = x.ndim if keepdims else x.ndim - reduced
-    as_array = (asarray,) if result_ndim else (scalar, array_type(NO_AXES, dtype), SCALAR)
-    function = partial(function, keepdims=True) if keepdims else function
-    return tail_call(function, values(x), axis, then=[as_array])  # type: ignore[no-any-return]
+    options |= {"axes": axes, "keepdims": bool(keepdims)}
+    return compute_or_ask_numpy(rule, (x,), out, layout, **options)
 
 
 def _dtype(x: Any, dtype: DTypeLike | None, out: Out, kinds: str = "f") -> DType | None:

@@ -8,7 +8,6 @@ import numpy as np
 
 from .. import _expr as expr
 from .._dtypes import NUMBERS, NDArray
-from .._symbols import fixed
 from . import gathers, values
 from .calls import Rule, compute
 from .elementwise import as_value
@@ -77,9 +76,9 @@ class _Closed(Trace):
         def term(arg: Any) -> Any:
             if type(arg) is Tracer:
                 return arg._term
-            if dtype is None or arg.__class__ not in NUMBERS:
+            if dtype is None or not any(arg is number for number in numbers):
                 return values.table(np.asarray(arg))
-            return Value(expr.constant(fixed(arg), dtype), ())
+            return Value(expr.constant(arg, dtype), ())
 
         return list(map(term, args))
 

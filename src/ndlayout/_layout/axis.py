@@ -82,6 +82,9 @@ class Axis(NamedTuple):
         if self._is_monotonic():
             ends = self.offset(0), self.offset(self.padded - 1)
             return minimum(*ends), maximum(*ends)
+        if self.step == 1 and not self.start and not self.padded % self.block:
+            reaches = [digit.stride * (n - 1) for digit, n in zip(self.digits, self.counts())]
+            return sum([minimum(it, 0) for it in reaches]), sum([maximum(it, 0) for it in reaches])
         if abs(self.step) == 1:  # a block may be far too long to list
             last = self.start + self.step * (self.padded - 1)
             return _bounds(*fixed((self.digits, min(self.start, last), max(self.start, last))))

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
+from .errors import Shape
 from .layout import Layout
 
 Box: TypeAlias = tuple[slice, ...]
@@ -20,6 +21,12 @@ def slabs(layouts: Sequence[Layout], least: Sequence[int] = ()) -> Iterator[Box]
             break
         extents[axis] = max(extents[axis], extent)
     return boxes(layouts[0], extents)
+
+
+def in_c_order(shape: Shape, most: int) -> Iterator[Box]:
+    """Covers the shape with boxes of about so many elements, each right after the one before."""
+    extents = [max(most // max(math.prod(shape[axis + 1 :]), 1), 1) for axis in range(len(shape))]
+    return boxes(Layout("C", shape), extents)
 
 
 def boxes(layout: Layout, extents: Sequence[int]) -> Iterator[Box]:

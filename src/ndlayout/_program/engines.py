@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from .. import _settings
 from .._expr import Expr, anchors, has_one_answer, loads, samples
+from .._layout.errors import Shape
 from .._llvm import host
 from .._llvm.guard import guarded
 from .._lower import NoKernel
@@ -22,7 +23,7 @@ from . import devices
 from .aliasing import Distances
 from .executable import Executable, compile_program, layouts_of, shape_of
 from .numpy_backend import Interpreter
-from .program import Program
+from .program import Pass, Program
 from .recording import observe, unrecorded
 from .runner import Runner
 
@@ -45,29 +46,24 @@ class Situation(NamedTuple):
 class Engines:
     def __init__(self, program: Program, situation: Situation) -> None:
         self.program, self.situation = program, situation
-        self.on_numpy: dict[int, str] = {}
-        self.waiting: list[int] = []  # those of them that move to kernels if the call repeats
         # It has an entry for each call that NumPy may still serve.
         self.budget: Iterator[bool] | None = None
-        self.has_planned, self.loss_ns, engine = False, 0.0, setting()
-        for number, step in enumerate(program.passes):
-            shape = shape_of(step)
-            if situation.device:
-                continue
-            is_exact, weight = _traits(step.outputs)
-            if engine == "numpy":
-                self.on_numpy[number] = "the engine is set to numpy"
-            elif not math.prod(shape):
-                self.on_numpy[number] = "the array is small"
-            # The work of sampling depends on frames of any size.
-            elif engine == "auto" and not samples(step.outputs):
-                elements = maximum(math.prod(shape), *[it._padded for it in layouts_of(step)])
-                if weight * elements < SMALL:
-                    self.on_numpy[number] = "the array is small"
-                    if is_exact and elements > 1:
-                        self.waiting.append(number)
-                        self.loss_ns += Interpreter(step, shape).loss_ns()
+        self.has_planned, engine = False, setting()
+        passes = dict(enumerate(program.passes))
+        shapes = [shape_of(step) for step in program.passes]
+        if situation.device:
+            self.on_numpy = {}
+        elif engine == "numpy":
+            self.on_numpy = dict.fromkeys(passes, "the engine is set to numpy")
+        elif engine == "auto" and all(map(_is_small, program.passes, shapes)):
+            self.on_numpy = dict.fromkeys(passes, "the array is small")
+        else:
+            self.on_numpy = {n: "the array is empty" for n in passes if not math.prod(shapes[n])}
         self.current = self._loaded(*self._compiled(self.on_numpy))
+        # Those that move to kernels if the call repeats.
+        exact = [n for n in self.on_numpy if engine == "auto" and _traits(passes[n].outputs)[0]]
+        self.waiting = [n for n in exact if math.prod(shapes[n]) > 1]
+        self.loss_ns = sum([Interpreter(passes[n], shapes[n]).loss_ns() for n in self.waiting])
         if self.waiting:
             self._allow(PLAN_NS)
 
@@ -142,6 +138,17 @@ def setting() -> str:
     if name not in _settings.ENGINES:
         raise ValueError(f"NDLAYOUT_ENGINE must be auto, jit or numpy, not {name!r}")
     return name
+
+
+def _is_small(step: Pass, shape: Shape) -> bool:
+    if not math.prod(shape):
+        return True
+    # Sampling depends on frames of any size. NumPy needs a table to gather from a blocked array.
+    anchored = (step.views[len(step.outputs) + number] for number in anchors(step.outputs))
+    if samples(step.outputs) or not all(view.type.strided for view in anchored):
+        return False
+    elements = maximum(math.prod(shape), *[layout._padded for layout in layouts_of(step)])
+    return _traits(step.outputs)[1] * elements < SMALL
 
 
 @lru_cache(maxsize=512)

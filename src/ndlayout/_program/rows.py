@@ -7,6 +7,7 @@ cut so that each slab reads just what that slab has written. That is judged by a
 and reshapes in between do no harm. Slabs depend on types and the machine, and never on threads.
 """
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -33,7 +34,7 @@ from .._layout.form import Form, assemble
 from .._layout.layout import wrap
 from .._layout.views import narrow
 from .._llvm.target import CACHE_LINE, Memory
-from .._symbols import computed, gcd, maximum, minimum
+from .._symbols import computed, either, exceeds, gcd, maximum, minimum
 from .aliasing import Distances
 from .arrays import array_type, flat_type, placed
 from .program import Builder, Pass, Program, Rows, Slot, View, part
@@ -153,14 +154,18 @@ def _length(extent: int, wanted: float, unit: int, pitch: float) -> int:
     if middle * unit >= extent:
         return extent
     grain = CACHE_LINE * 8 // gcd(math.floor(unit * pitch * 8), CACHE_LINE * 8)
-    return unit * computed(_near, middle, grain, extent, unit)
+    units = either(exceeds(extent % unit, 0), 0, extent // unit)  # with 0, all counts are alike
+    return unit * computed(_near, middle, grain, units)
 
 
-def _near(middle: int, grain: int, extent: int, unit: int) -> int:
+def _near(middle: int, grain: int, units: int) -> int:
+    """A multiple of the grain that divides the units, as far as there is one."""
     least, most = max(-(-2 * middle // 3), middle - 64), min(3 * middle // 2, middle + 64)
     counts = range(-(-least // grain) * grain, most + 1, grain) or range(least, most + 1)
-    even = [count for count in counts if not extent % (count * unit)]
-    return min([(abs(count - middle), count) for count in even or counts])[1]
+    even = list(itertools.filterfalse(units.__mod__, counts)) or counts
+    above = bisect.bisect(even, middle)
+    lower, upper = even[max(above - 1, 0)], even[min(above, len(even) - 1)]
+    return lower if middle - lower <= upper - middle else upper
 
 
 class _Group:

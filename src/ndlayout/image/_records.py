@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._caches import memoised
-from .._core import words as packed_words
+from .._core import packed_words
 from .._dtypes import DType
 from .._graph.recipes import recipe
 from .._graph.tracer import Tracer
@@ -122,7 +122,7 @@ def records(
         return computed(_several_records, planes, count, geometry, box, matrix)
     words = list(map(math.floor, _words(planes, geometry, box, None, 0)))
     _check_length(maximum(*words[:MATRIX]))
-    return computed(packed_words, *words)
+    return packed_words(*words)
 
 
 def _several_records(

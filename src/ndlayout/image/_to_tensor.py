@@ -8,8 +8,7 @@ from typing import Any, NamedTuple, Never
 import numpy as np
 
 from .._array.array import Array
-from .._core import DEVICE, ArrayType
-from .._core import words as packed_words
+from .._core import DEVICE, ArrayType, packed_words
 from .._dtypes import DType, DTypeLike, NDArray
 from .._functions.joining import concat
 from .._functions.quantization import quantised_dtype
@@ -30,7 +29,6 @@ from .._program.arrays import ANY_MEMORY, array_type, flat_type, new
 from .._program.program import Program, cached_for_layouts
 from .._program.replay import answer, held, made_in_each_call, replayed_with_numbers, without_replay
 from .._program.run import run, run_once
-from .._symbols import computed
 from ._colours import check_order
 from ._fits import Geometry, Side, boxes_of, check_boxes, checked_inverse, geometry_of, matrices_of
 from ._formats import ORDERS, Size
@@ -234,7 +232,7 @@ def _prepared(
     parts, tables, sizes = zip(*[_images(f, settings, own) for f, own in zip(frames, shares)])
     size = _one_size([size for some in sizes for size in some], settings)
     program = cached_for_layouts(program_of, parts, settings.output, size, layout, out)
-    return program, computed(packed_words, *tables), records_type(parts)
+    return program, packed_words(*tables), records_type(parts)
 
 
 def _shared_out(frames: Sequence[Planes], given: Any) -> list[Any]:

@@ -17,8 +17,7 @@ import itertools
 import math
 from typing import Any, NamedTuple
 
-from ..._core import offsets
-from ..._core import words as packed_words
+from ..._core import offsets, packed_words
 from ..._llvm.target import whole_lines
 from ..._symbols import computed, is_symbolic
 from ..blocks import Schedule
@@ -87,7 +86,7 @@ def encode(plan: Schedule) -> tuple[bytes, int]:
         words += [extent, *steps, *(step - back for step, back in zip(steps, reached))]
         reached = [back + step * (extent - 1) for step, back in zip(steps, reached)]
     words += [2**63 - 1, *[0] * (2 * len(sizes))]
-    return computed(packed_words, *words, *tables), end
+    return packed_words(*words, *tables), end
 
 
 def buffer_bytes(plan: Schedule) -> int:
