@@ -28,6 +28,7 @@ struct Family {
     size_t nbytes;
     int credit;
     unsigned misses;
+    bool is_for_export; /* it traces every miss, and keeps its paths whatever the budget */
 };
 
 PyTypeObject *family_class;
@@ -75,18 +76,15 @@ PyObject *family_find(Family *self, PyObject *argument, PathUser use, void *cont
 /* A program whose shapes never change pays nothing. */
 bool family_should_trace(Family *self) {
     unsigned misses = self->misses++;
-    return traces_at_once || (misses && (self->credit > 0 || misses % RETRY_EVERY == 0));
+    return traces_at_once || self->is_for_export || (misses && (self->credit > 0 || misses % RETRY_EVERY == 0));
 }
 
 void family_learn(Family *self, const Exit *exit, Trace *trace, PyObject *outcome, PyObject *payload, size_t nbytes) {
     int node = outcome && !trace->is_spoiled ? trace_build(trace, outcome) : -1;
     if (self->credit > 0) self->credit -= node < 0 ? FAILURE_COSTS : 1;
     if (node < 0) return;
-#ifdef DEV
-    { char m[99]; int sh=0; while (exit->path && sh<exit->at && !memcmp(trace->code+sh, exit->path->code+sh, 12)) sh++; sprintf(m,"exit %p %d %d %d %s",(void*)trace,exit->path?sh:-1,exit->at,trace->length,payload==Py_None?"inner":"outer"); trace_tell(m);}
-#endif
     size_t code_bytes = (size_t)trace->length * sizeof(Instruction);
-    nbytes += code_bytes;
+    nbytes = self->is_for_export ? 0 : nbytes + code_bytes;
     if (path_bytes + nbytes > BUDGET && nbytes < BUDGET / 4) families_forget();
     PyObject *bytes = PyByteArray_FromStringAndSize(NULL, (Py_ssize_t)(sizeof(Path) + code_bytes));
     PyObject *entry = bytes ? PyTuple_Pack(3, bytes, trace->kept, payload) : NULL;
@@ -100,8 +98,8 @@ void family_learn(Family *self, const Exit *exit, Trace *trace, PyObject *outcom
                !memcmp(path->code + path->shared, parent->code + path->shared, sizeof(Instruction)))
             path->shared++;
         if (parent) parent->first_child = path;
-        else {
-            self->root = path, self->kept = Py_NewRef(kept);
+        else self->root = path, self->kept = Py_NewRef(kept);
+        if (!parent && !self->is_for_export) {
             if ((self->next = families)) families->link = &self->next;
             *(self->link = &families) = self;
         }
@@ -123,27 +121,29 @@ static PyObject *as_it_is(PyObject *Py_UNUSED(payload), PyObject *outcome, void 
 static PyObject *traced_call(Family *self, PyObject *args, const Exit *exit) {
     uint64_t version = table_version;
     PyObject *opened, *result = NULL;
+    bool keeps_error = false;
     Trace *trace = trace_new(args, &opened);
     if (trace) {
         PyObject *outcome = PyObject_Call(self->function, opened, NULL);
         if (!outcome) trace_tell("raised");
         PyObject *class, *value, *traceback;
         PyErr_Fetch(&class, &value, &traceback);
-        if (version == table_version) family_learn(self, exit, trace, outcome, Py_None, 0);
+        if (version == table_version || self->is_for_export) family_learn(self, exit, trace, outcome, Py_None, 0);
         if (outcome && !trace->is_spoiled) result = concrete(outcome, false);
         if (class) PyErr_Restore(class, value, traceback);
+        keeps_error = self->is_for_export && !trace->is_spoiled;
         Py_XDECREF(outcome);
         Py_DECREF(opened);
         trace_end(trace);
     }
-    if (!result && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception) && !is_foreign_error()) PyErr_Clear();
+    if (!keeps_error && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception) && !is_foreign_error()) PyErr_Clear();
     return result;
 }
 
 static PyObject *family_call(PyObject *object, PyObject *args, PyObject *kwargs) {
     Family *self = (Family *)object;
     if (kwargs) return wrong_arguments();
-    if (replay_pauses) return PyObject_Call(self->function, args, NULL);
+    if (replay_pauses && !self->is_for_export) return PyObject_Call(self->function, args, NULL);
     Exit exit;
     PyObject *result = family_find(self, args, as_it_is, NULL, &exit);
     if (!result && !PyErr_Occurred() && family_should_trace(self)) result = traced_call(self, args, &exit);
@@ -159,7 +159,19 @@ PyObject *family_new(PyObject *function) {
 
 static PyObject *family_construct(PyTypeObject *Py_UNUSED(class), PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     PyObject *function;
-    return PyArg_ParseTuple(args, "O", &function) ? family_new(function) : NULL;
+    int is_for_export = false;
+    Family *self = PyArg_ParseTuple(args, "O|p", &function, &is_for_export) ? (Family *)family_new(function) : NULL;
+    if (self) self->is_for_export = is_for_export;
+    return (PyObject *)self;
+}
+
+static Py_ssize_t path_count(PyObject *self) { return ((Family *)self)->kept ? PyList_Size(((Family *)self)->kept) : 0; }
+
+static PyObject *path_at(PyObject *self, Py_ssize_t number) {
+    if (number >= path_count(self)) return PyErr_Format(PyExc_IndexError, "there is no path %zd", number);
+    PyObject *entry = PyList_GetItem(((Family *)self)->kept, number);
+    const Path *path = entry ? (const Path *)PyByteArray_AsString(PyTuple_GetItem(entry, 0)) : NULL;
+    return path ? Py_BuildValue("y#O", path->code, path->length * (Py_ssize_t)sizeof(Instruction), PyTuple_GetItem(entry, 1)) : NULL;
 }
 
 static int family_traverse(PyObject *object, visitproc visit, void *arg) {
@@ -178,7 +190,8 @@ static void family_dealloc(PyObject *object) {
 
 static PyType_Slot slots[] = {
     {Py_tp_new, family_construct}, {Py_tp_call, family_call},       {Py_tp_traverse, family_traverse},
-    {Py_tp_clear, drop_paths},     {Py_tp_dealloc, family_dealloc}, {0},
+    {Py_tp_clear, drop_paths},     {Py_tp_dealloc, family_dealloc}, {Py_sq_length, path_count},
+    {Py_sq_item, path_at},         {0},
 };
 
 static PyType_Spec spec = {"ndlayout._core.Family", sizeof(Family), 0, SEALED | Py_TPFLAGS_HAVE_GC, slots};
@@ -197,6 +210,10 @@ static PyObject *bytes_of_paths(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED
 
 static PyMethodDef functions[] = {FAST("watch_traces", watch_traces), {"path_bytes", bytes_of_paths, METH_NOARGS, NULL}, {0}};
 
+#define QUOTED(...) #__VA_ARGS__
+#define EXPANDED(...) QUOTED(__VA_ARGS__)
+
 int family_register(PyObject *module) {
-    return !(family_class = add_type(module, &spec)) || PyModule_AddFunctions(module, functions);
+    return PyModule_AddStringConstant(module, "OPERATIONS", EXPANDED(OPERATIONS)) ||
+           !(family_class = add_type(module, &spec)) || PyModule_AddFunctions(module, functions);
 }

@@ -223,6 +223,10 @@ static PyObject *is_symbolic(PyObject *Py_UNUSED(module), PyObject *value) {
 
 static PyObject *is_tracing(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) { return PyBool_FromLong(live_traces); }
 
+static PyObject *node_of(PyObject *Py_UNUSED(module), PyObject *symbol) {
+    return Py_IS_TYPE(symbol, symbol_class) ? PyLong_FromLong(((Symbol *)symbol)->node) : wrong_arguments();
+}
+
 static PyObject *as_index(PyObject *Py_UNUSED(module), PyObject *value) {
     bool is_size = Py_IS_TYPE(value, symbol_class) && ((Symbol *)value)->kind == INTEGER;
     return is_size ? Py_NewRef(value) : PyNumber_Index(value);
@@ -234,6 +238,7 @@ static PyMethodDef functions[] = {
     {"peek", peek, METH_O, NULL},
     {"is_symbolic", is_symbolic, METH_O, NULL},
     {"is_tracing", is_tracing, METH_NOARGS, NULL},
+    {"node_of", node_of, METH_O, NULL},
     {"as_index", as_index, METH_O, NULL},
     {0},
 };

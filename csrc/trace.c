@@ -105,9 +105,6 @@ int trace_add(Trace *self, Operation operation, int a, int b) {
     if (ADD <= operation && operation <= MULTIPLY && fingerprint == (uint64_t)self->words[node].integer)
         return trace_constant(self, self->words[node], INTEGER);
     if (operation == EQUAL && self->nodes[b].is_fixed) self->nodes[a].is_fixed = true;
-#ifdef DEV
-    if (operation >= LESS && operation<=REAL_UNEQUAL || operation==IS_SAME|| operation==HAS_LENGTH) { char m[99]; sprintf(m,"guard %p %d",(void*)self,node); trace_tell(m);}
-#endif
     return settle(self, fingerprint, false);
 }
 

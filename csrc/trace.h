@@ -6,18 +6,19 @@
 #include "core.h"
 
 /* Instruction n fills word n from the words `a` and `b`. Guards fill nothing. */
-typedef enum {
-    CONSTANT, /* `a` and `b` are its bits: an integer's, a real's or an object's address */
-    ADD, SUBTRACT, MULTIPLY, FLOOR_DIVIDE, REMAINDER, MINIMUM, MAXIMUM, GCD,
-    TO_REAL, REAL_ADD, REAL_SUBTRACT, REAL_MULTIPLY, REAL_DIVIDE, REAL_MINIMUM, REAL_MAXIMUM,
-    FLOOR, RINT, /* from a real to an integer */
-    LESS, AT_MOST, EQUAL, UNEQUAL, REAL_LESS, REAL_AT_MOST, REAL_EQUAL, REAL_UNEQUAL,
-    /* Taking objects apart. ITEM and HAS_LENGTH have a plain number in `b`. */
-    ARGUMENT, INTEGER_OF, REAL_OF, ITEM, KIND_OF, WORDS_OF, SLICE_PARTS, IS_SAME, HAS_CLASS, HAS_LENGTH,
-    /* Making them. The `b` entries of a tuple, or of packed words, come right before it. A tuple's
-       `a` is its class. Among words, an entry's `b` says whether it is bytes, and not an integer. */
-    FROM_INTEGER, FROM_REAL, ENTRY, NEW_TUPLE, NEW_WORDS, APPLY,
-} Operation;
+#define OPERATIONS                                                                                        \
+    CONSTANT, /* `a` and `b` are its bits: an integer's, a real's or an object's address */               \
+    ADD, SUBTRACT, MULTIPLY, FLOOR_DIVIDE, REMAINDER, MINIMUM, MAXIMUM, GCD,                              \
+    TO_REAL, REAL_ADD, REAL_SUBTRACT, REAL_MULTIPLY, REAL_DIVIDE, REAL_MINIMUM, REAL_MAXIMUM,             \
+    FLOOR, RINT, /* from a real to an integer */                                                          \
+    LESS, AT_MOST, EQUAL, UNEQUAL, REAL_LESS, REAL_AT_MOST, REAL_EQUAL, REAL_UNEQUAL,                     \
+    /* Taking objects apart. ITEM and HAS_LENGTH have a plain number in `b`. */                           \
+    ARGUMENT, INTEGER_OF, REAL_OF, ITEM, KIND_OF, WORDS_OF, SLICE_PARTS, IS_SAME, HAS_CLASS, HAS_LENGTH,  \
+    /* Making them. The `b` entries of a tuple, or of packed words, come right before it. A tuple's       \
+       `a` is its class. Among words, an entry's `b` says whether it is bytes, and not an integer. */     \
+    FROM_INTEGER, FROM_REAL, ENTRY, NEW_TUPLE, NEW_WORDS, APPLY
+
+typedef enum { OPERATIONS } Operation;
 
 typedef struct {
     int32_t operation, a, b;

@@ -201,8 +201,17 @@ class Family:
     It is traced for each class of arguments. Other objects in its results are constants.
     """
 
-    def __new__(cls, function: Callable[..., Any], /) -> Family: ...
+    def __new__(cls, function: Callable[..., Any], is_for_export: bool = ..., /) -> Family: ...
+    def __len__(self) -> int: ...
+    def __getitem__(self, number: int, /) -> tuple[bytes, list[object]]:
+        """A path: its instructions, as in csrc/trace.h, and the objects that they name."""
+
     def __call__(self, *args: Any) -> Any: ...
+
+OPERATIONS: str  # the names of the instructions, with commas between
+
+def node_of(symbol: object, /) -> int:
+    """The instruction that gives it."""
 
 def computed(function: Callable[..., _T], /, *args: Any) -> _T:
     """A call that a path makes for each new shape, on plain numbers. The numbers in its result are

@@ -145,10 +145,9 @@ def test_positions_along_a_long_axis(engine, dtype):
 
 
 def test_many_results_of_a_ragged_axis_need_little_scratch_memory():
-    from ndlayout._cpu.plan import Plan
+    from ndlayout._cpu.plan import SCRATCH_BYTES, Plan
     from ndlayout._expr import Expr, load
     from ndlayout._llvm import host
-    from ndlayout._lower.reduction import SCRATCH_BYTES
 
     a = np.random.default_rng(0).integers(0, 100, (3, 9, 500, 333)).astype(np.int8)
     x = dirty(a, "aBcd4b")

@@ -1,5 +1,6 @@
 """`ndlayout export`."""
 
+import re
 import runpy
 import sys
 from collections.abc import Callable
@@ -50,6 +51,17 @@ def _numbers(_: object, __: object, text: str | None) -> tuple[float, ...] | Non
         return None if text is None else tuple(float(Fraction(own)) for own in text.split(","))
     except (ValueError, ZeroDivisionError):
         raise click.BadParameter(f"write {text!r} as 0.5, 1/255 or 0.485,0.456,0.406") from None
+
+
+def _extents(_context: Any, _option: Any, texts: tuple[str, ...]) -> list[dict[int, str]] | None:
+    extents: list[dict[int, str]] = []
+    for text in texts:
+        if not (match := re.fullmatch(r"(?:(\d\d?):)?(-?\d+)=(.+)", text)):
+            raise click.BadParameter(f"write {text!r} as AXIS=NAME, or as INPUT:AXIS=NAME")
+        position = int(match[1] or 0)
+        extents += [{} for _ in range(len(extents), position + 1)]
+        extents[position][int(match[2])] = match[3]
+    return extents or None
 
 
 @click.command(
@@ -105,6 +117,14 @@ def _numbers(_: object, __: object, text: str | None) -> tuple[float, ...] | Non
 @scale_options
 @click.option("--batch", is_flag=True, help="Take any number of items, or of a frame's regions.")
 @click.option("--any-size", is_flag=True, help="Take the size of the frames at run time too.")
+@click.option(
+    "--extent",
+    "extents",
+    multiple=True,
+    callback=_extents,
+    metavar="[INPUT:]AXIS=NAME",
+    help="Take that extent at run time, as in 2=height. Inputs count from 0.",
+)
 @click.option("--to", "layout", metavar="FORMAT", help="The result's format.")
 @click.option("--dtype", callback=dtype_option, metavar="DTYPE", help="The result's dtype.")
 @click.option("--name", help="The C function's name; by default OUT's.")

@@ -15,6 +15,7 @@ _COARSE = 4  # usual chunks in one that samples frames
 class Cpu(NamedTuple):
     target: Target
     threads: int = 0  # the limit, if the Program samples frames and is to run here
+    is_open: bool = False  # whether it is for an export with open extents
 
     @property
     def name(self) -> str:
@@ -31,7 +32,7 @@ class Cpu(NamedTuple):
         return f"{slabs}threads: {min(threads, launch.most_threads)}"
 
     def _alone(self, step: Step) -> list[Launch]:
-        plan, launches = plan_of(step.outputs, step.layouts, self.target), []
+        plan, launches = plan_of(step.outputs, step.layouts, self.target, self.is_open), []
         offset = _alignment_offset(step) if plan.may_stream() else None
         for number, stage in enumerate(plan.stages):
             calls = plan.calls(number, offset)

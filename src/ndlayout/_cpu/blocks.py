@@ -52,6 +52,7 @@ class Schedule(NamedTuple):
     outer: tuple[Loop, ...]  # the sweeps' loops over blocks, then the loops outside the tile
     ranks: tuple[tuple[int, ...], ...]  # of `outer`: the lowest is the fastest
     tasks: int  # a reduction's task has all blocks that add to the same results
+    choice: tuple[Tiling, Blocking]
     buffer: Buffer | None = None
     slab_steps: tuple[int, ...] = ()  # for each operand, the bytes to the slab that is prefetched
 
@@ -150,7 +151,7 @@ def blocked(spec: KernelSpec, nest: Nest, tiling: Tiling, blocking: Blocking) ->
         accumulates=any(spread) or not all(kept[len(dims) :]),
         ragged=minimum(sum(cut), 1),
     )
-    return Schedule(spec, nest, tuple(sweeps), outer, ranks, tasks)
+    return Schedule(spec, nest, tuple(sweeps), outer, ranks, tasks, (tiling, blocking))
 
 
 def _lengths(

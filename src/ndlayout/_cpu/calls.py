@@ -22,7 +22,7 @@ from .._symbols import Family, computed, fixed
 from .blocks import Schedule, large_operands
 from .codegen.parameters import buffer_bytes, encode, kept_tiles
 from .kernels import Kernel, kernel_for
-from .schedule import row_collisions, schedule
+from .schedule import pinned, row_collisions, schedule
 from .spec import KernelSpec
 
 
@@ -72,6 +72,13 @@ def call_for(
     family = _family(problem)
     facts = computed(partial(_facts, problem) if nest.tables else family, nest, slab_steps)
     return Call(*facts, lambda: _schedule(problem, nest, slab_steps).describe())  # type: ignore[call-arg]
+
+
+def pinned_call(nest: Nest, stage: Stage, target: Target) -> Call:
+    """For open extents. It is one kernel, whose parameters are part of the caller's trace."""
+    plan = pinned(nest, stage.outputs, stage.itemsizes, target)
+    work = plan.tasks, plan.nbytes, 0, kept_tiles(plan)
+    return Call(kernel_for(fixed(plan.spec), target), *encode(plan), *work)
 
 
 def sampling_call(output: Expr, layouts: Sequence[Layout], target: Target) -> Call:

@@ -12,26 +12,33 @@ from .._lower import NoKernel
 from .._lower.elementwise import lower_elementwise
 from .._lower.stage import Stage
 from .._symbols import maximum, minimum
-from .calls import Call, Prefetch, call_for, sampling_call
+from .calls import Call, Prefetch, call_for, pinned_call, sampling_call
 from .schedule import from_line_starts
 
 CHUNK_BYTES = 1 << 17  # read and written at a go; less is not worth waking a thread for
 STREAM_BYTES = 8 << 20  # an output this large would only push its own input out of the cache
+ENOUGH_TASKS = 64
+SCRATCH_BYTES = 4 << 20  # for the totals of a reduction's shares
 _SAMPLING_BYTES = 8 << 20  # for the workspaces of all threads that sample frames
 
 
 class Plan:
     """No layout is empty. Raises NoKernel if NumPy has to do the pass.
+    With `is_open`, it is for an export whose sizes are symbols.
 
     Lowerings that most passes do without are imported on first need, to keep a first call short.
     """
 
     def __init__(
-        self, outputs: tuple[Expr, ...], layouts: Sequence[Layout], target: Target
+        self,
+        outputs: tuple[Expr, ...],
+        layouts: Sequence[Layout],
+        target: Target,
+        is_open: bool = False,
     ) -> None:
         if reason := why_no_kernel(outputs):
             raise NoKernel(reason)
-        self.target, self.scratch_bytes = target, 0
+        self.target, self.scratch_bytes, self.is_open = target, 0, is_open
         self.samples, self.reduces = bool(samples(outputs)), bool(reductions(outputs))
         self.written_bytes = bytes_for(layouts[0]._padded, outputs[0].dtype)
         self._cached: dict[int, tuple[Stage, list[Call]]] = {}  # by the stage's identity
@@ -39,11 +46,17 @@ class Plan:
             self.stages = [stage := Stage("pixels", tuple(range(len(layouts))), outputs, (), ())]
             self._cached[id(stage)] = stage, [sampling_call(outputs[0], layouts, target)]
         elif self.reduces:
-            from .._lower.reduction import Reduction
+            from .._lower.reduction import Parallelism, Reduction
 
-            lowered = Reduction(
-                outputs, layouts, lambda stage: tasks_of(self._through_cache(stage))
+            parallelism = Parallelism(
+                lambda stage: tasks_of(self._through_cache(stage)),
+                ENOUGH_TASKS,
+                CHUNK_BYTES,
+                SCRATCH_BYTES,
             )
+            if is_open:  # how terms are shared out would make many classes
+                parallelism = parallelism._replace(tasks=1, scratch_bytes=1 << 62)
+            lowered = Reduction(outputs, layouts, parallelism)
             self.stages, self.scratch_bytes = lowered.stages, lowered.scratch_bytes
         else:
             self.stages = lower_elementwise(outputs, layouts)
@@ -74,7 +87,7 @@ class Plan:
     def may_stream(self) -> bool:
         """Whether it does better past the cache."""
         nbytes, large = self.written_bytes, self.large_bytes
-        if self.samples or self.reduces or nbytes < min(large, LEAST_STREAM_BYTES):
+        if self.samples or self.reduces or self.is_open or nbytes < min(large, LEAST_STREAM_BYTES):
             return False
         if nbytes >= large or not self.target.memory.streams_well:
             return nbytes >= large
@@ -87,7 +100,8 @@ class Plan:
 
     def _through_cache(self, stage: Stage) -> list[Call]:
         if id(stage) not in self._cached:
-            self._cached[id(stage)] = stage, [call_for(n, stage, self.target) for n in stage.nests]
+            make = pinned_call if self.is_open else call_for
+            self._cached[id(stage)] = stage, [make(n, stage, self.target) for n in stage.nests]
         return self._cached[id(stage)][1]
 
 

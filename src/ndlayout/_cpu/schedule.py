@@ -12,12 +12,12 @@ from .._expr import Expr, reductions
 from .._llvm.target import CACHE_LINE, Memory, Target
 from .._lower import NoKernel
 from .._lower.nest import Nest
-from .._symbols import exceeds, gcd, maximum, minimum
+from .._symbols import exceeds, gcd, maximum, minimum, peek
 from .blocks import SHORT_RUN, Blocking, Schedule, blocked, large_operands, touched_bytes
 from .buffering import Buffer
 from .cost import blocking_cost, tiling_cost
 from .spec import KernelSpec
-from .tile import LONG_RUN, Tiling, tilings
+from .tile import LONG_RUN, Tiling, refitted, tilings
 
 T = TypeVar("T")
 
@@ -50,6 +50,18 @@ def schedule(
     if alignment_offset is not None and (memory.buffers_well or row_collisions(plan, memory)):
         return _buffered(spec, nest, target) or plan
     return plan
+
+
+def pinned(
+    nest: Nest, outputs: tuple[Expr, ...], itemsizes: tuple[int, ...], target: Target
+) -> Schedule:
+    """For open extents: what is best for their present values serves all for which it is valid."""
+    model = schedule(peek(nest), outputs, itemsizes, target)
+    tiling, blocking = model.choice
+    plan = blocked(
+        model.spec, nest, refitted(tiling, model.spec, model.nest, nest, target), blocking
+    )
+    return plan._replace(spec=plan.spec._replace(ragged=1, swapped=peek(plan.spec.swapped)))
 
 
 def from_line_starts(nest: Nest, itemsize: int, alignment_offset: int) -> list[Nest]:

@@ -19,8 +19,9 @@ from typing import NamedTuple
 
 from .._expr import loads, reductions, shared_nodes
 from .._llvm.target import CACHE_LINE, Target
+from .._lower import NoKernel
 from .._lower.nest import Loop, Nest
-from .._symbols import fixed, gcd, minimum
+from .._symbols import fixed, gcd, minimum, peek
 from .spec import Dim, KernelSpec
 
 SHORT = 4  # extents and strides up to this become constants of the kernel
@@ -72,6 +73,21 @@ def tilings(spec: KernelSpec, nest: Nest, target: Target) -> Iterator[Tiling]:
     wholes = [chain for chain in tiler.chains if chain.whole]
     if tiler.sides and wholes and wholes[-1].extent > SHORT:
         yield from _Tiler(spec, nest, target, wholes[-1].loops[0]).tilings()
+
+
+def refitted(tiling: Tiling, spec: KernelSpec, model: Nest, nest: Nest, target: Target) -> Tiling:
+    """The same tile on a nest whose loops have other extents and strides than the model's."""
+    tiler, loops = _Tiler(spec, model, target), dict(zip(model.loops, nest.loops))
+    tiler.chains, tiler.overlaps = [], tiling.overlaps
+    for chain, dim in zip(tiling.chains, tiling.dims):
+        tiler.chains.append(
+            new := Chain([loops[it] for it in chain.loops], dim.size, chain.whole, chain.runs_in)
+        )
+        # Each comparison is a guard. A chain's inner loops go into a table, which must stay short.
+        inner = math.prod([loop.extent for loop in new.loops[:-1]])
+        if (new.whole and new.extent != new.size) or inner > max(LONG_RUN, peek(inner)):
+            raise NoKernel("the tile does not fit")
+    return Tiling(tiler.chains, tiler._dims(), [loops[it] for it in tiling.rest], tiling.overlaps)
 
 
 class _Tiler:

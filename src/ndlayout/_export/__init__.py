@@ -2,11 +2,15 @@
 
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._array.assignment import asarray
+from .._cpu.back_end import Cpu
+from .._cpu.object_body import Body, Home, Module, Temporary
+from .._cpu.object_file import BAD_ARGUMENT, ObjectFile, Parameter
 from .._dtypes import DTypeLike
 from .._files.transaction import Transaction
 from .._layout.c_header import check_identifier
@@ -15,9 +19,11 @@ from .._llvm.target import Target
 from .._lower import NoKernel
 from .._lower.launches import WORKSPACE
 from .._program.executable import compile_program, is_home
+from .._program.program import Program
 from .._program.runner import is_passed_by_value
 from . import functions
-from .header import RESERVED, gpu_header, header, with_c_names
+from .extents import OpenExtents
+from .header import RESERVED, gpu_header, header, with_c_names, with_extents
 from .interface import Interface
 
 
@@ -38,6 +44,7 @@ def export(
     cpu: str | None = None,
     batch: bool | Sequence[int] = False,
     any_size: bool = False,
+    extents: Mapping[int, str] | Sequence[Mapping[int, str] | None] | None = None,
 ) -> Exported:
     """Writes `path`.o and `path`.h, which need nothing but the C library to run.
 
@@ -50,6 +57,9 @@ def export(
     a list names the examples that have that axis. A `nl.image.Preprocessor` as the function has a
     frame for its example, and takes its planes, pitches and regions at run time. With
     `any_size=True` it takes the frame's size then too, and tells where it has put the frame.
+
+    `extents` leaves any axes open, and names the parameters that give them at run time:
+    `{2: "height", 3: "width"}`, or a list with such a dict for each example.
 
     With `target="nvptx64-nvidia-cuda"`, it writes `path`.ptx, and a header that launches that
     through CUDA's driver API. `cpu` is then the oldest GPU to run on, such as "sm_87".
@@ -64,12 +74,22 @@ def export(
     if function is None and (len(examples) != 1 or callable(examples[0])):
         raise TypeError("export: a conversion takes one example array; for more, pass function=")
 
-    interface = _interface(function or asarray, examples, layout, dtype, batch, any_size)
-    interface = with_c_names(interface, name)
-    if not all(view.type.size for step in interface.program.passes for view in step.views):
-        raise ValueError("export: an array is empty, so there is nothing to compile")
+    interface_for = partial(
+        _interface, function or asarray, examples, dtype, batch, any_size, name, layout=layout
+    )
     try:
-        code, text = (_for_gpu if machine.is_gpu else _for_cpu)(interface, name, machine)
+        if extents is None:
+            code, text = (_for_gpu if machine.is_gpu else _for_cpu)(
+                _not_empty(interface_for()), name, machine
+            )
+        elif machine.is_gpu or batch is not False or any_size:
+            raise TypeError(
+                "export: extents= is for a CPU, and takes the place of batch= and any_size="
+            )
+        else:
+            code, text = _with_open_extents(
+                interface_for, OpenExtents(examples, extents), name, machine
+            )
     except NoKernel as refusal:
         raise TypeError(f"export: {refusal}, and exported code has no NumPy to do it") from None
 
@@ -98,10 +118,12 @@ def _target(triple: str | None, cpu: str | None) -> Target:
 def _interface(
     function: Callable[..., Any],
     examples: Sequence[Any],
-    layout: Any,
     dtype: DTypeLike | None,
     batch: Any,
     any_size: bool,
+    name: str,
+    layout: Any,
+    open_types: Any = None,
 ) -> Interface:
     from ..image import Preprocessor
     from . import preprocessors
@@ -109,39 +131,99 @@ def _interface(
     if not isinstance(function, Preprocessor):
         if any_size:
             raise TypeError("export: any_size= is for the frames of a Preprocessor; see batch=")
-        return functions.interface_of(function, examples, layout, dtype, batch)
+        interface = functions.interface_of(function, examples, layout, dtype, batch, open_types)
+        return with_c_names(interface, name)
     if len(examples) != 1:
         raise TypeError(f"export: a Preprocessor takes one example frame, not {len(examples)}")
+    if open_types:
+        raise TypeError("export: a Preprocessor takes any_size=True, and not extents=")
     return preprocessors.interface_of(
         function, examples[0], layout, dtype, batch is not False, any_size
     )
 
 
 def _for_cpu(interface: Interface, name: str, target: Target) -> tuple[bytes, str]:
-    from .._cpu.back_end import Cpu
-    from .._cpu.object_file import BAD_ARGUMENT, Home, ObjectFile, Parameter, Temporary
     from .._program.rows import in_rows
 
-    results = interface.program.results
-    parameters = [
-        Parameter(n < len(results), not own.type, own.item_bytes, own.default)
-        for n, own in enumerate(interface.parameters)
-    ]
-    program = in_rows(interface.program, (), target.memory, in_parts=True)
-    anywhere, aligned = (
-        compile_program(program, Cpu(target), dict.fromkeys(results, alignment))
-        for alignment in (None, 0)
-    )
+    module = Module(target)
+    body = _body(module, interface, in_rows(interface.program, (), target.memory, in_parts=True))
+    code = _object_file(module, interface).compile(name, body)
+    return code, header(name, interface, body.workspace_bytes, body.is_shared, target)
+
+
+def _with_open_extents(
+    interface_for: Callable[..., Interface], extents: OpenExtents, name: str, target: Target
+) -> tuple[bytes, str]:
+    module, usual = Module(target), with_extents(interface_for(), extents.names, name)
+    usual = usual._replace(program=_without_details(usual.program))
+
+    # The header names these, so they must not follow another operand where an extent is 1.
+    results = usual.parameters[: len(usual.program.results)]
+    formats = tuple([own.type and (own.type.layout.format or "C") for own in results])
+
+    def planned(*sizes: int) -> Body:
+        interface = _not_empty(interface_for(layout=formats, open_types=extents.types(sizes)))
+        types = [own.type for own in interface.parameters if own.type]
+        if [len(type.shape) for type in types] != [
+            len(it.type.shape) for it in usual.parameters if it.type
+        ]:
+            raise ValueError("export: the number of results or of their axes depends on an extent")
+        told = [size for type in types for size in (type.nbytes, *type.shape)]
+        return _body(
+            module, usual._replace(homes=interface.homes), _without_details(interface.program), told
+        )
+
+    classes: list[Any] = extents.classes(planned)
+    code = _object_file(module, usual).compile_classes(name, classes)
+    return code, header(name, usual, 0, all(body.is_shared for body, _, _ in classes), target)
+
+
+def _body(module: Module, interface: Interface, program: Program, told: Sequence[int] = ()) -> Body:
+    back_end, results = Cpu(module.target, is_open=bool(told)), program.results
+    anywhere = aligned = compile_program(program, back_end, dict.fromkeys(results))
+    if not told:
+        aligned = compile_program(program, back_end, {})
     homes: dict[int, Home] = {WORKSPACE: Temporary(anywhere.workspace_bytes)}
     for number, (slot, home) in enumerate(itertools.zip_longest(program.slots, interface.homes)):
-        home = bytes(slot.value._memory) if slot.role == "constant" else home  # rows may add some
-        homes[number] = Temporary(slot.type.nbytes) if home is None else home
-    numbers = {own: n for n, (_, own) in enumerate(interface.all_errors(), BAD_ARGUMENT + 1)}
-    codes = [numbers[refusal] for refusal, _ in anywhere.refusals(anywhere.launches())]
-    launches = list(zip(anywhere.launches(), aligned.launches()))
-    file = ObjectFile(target, parameters, interface.is_open, homes, launches, codes)
-    code = file.compile(name)
-    return code, header(name, interface, file.workspace_bytes, file.is_shared, target)
+        if home is None:  # rows may add slots
+            home = (
+                bytes(slot.value._memory)
+                if slot.role == "constant"
+                else Temporary(slot.type.nbytes)
+            )
+        homes[number] = home
+    known = [refusal for _, refusal in interface.all_errors()]
+    codes = [
+        BAD_ARGUMENT + 1 + known.index(refusal)
+        for refusal, _ in anywhere.refusals(anywhere.launches())
+    ]
+    return Body(
+        module, len(results), homes, list(zip(anywhere.launches(), aligned.launches())), codes, told
+    )
+
+
+def _without_details(program: Program) -> Program:
+    """With messages that name no size, so that all classes have the same."""
+    passes = [
+        step._replace(
+            refusals=tuple(
+                [(n, it._replace(details=("...",) * len(it.details))) for n, it in step.refusals]
+            )
+        )
+        for step in program.passes
+    ]
+    return Program(program.slots, passes, program.results)
+
+
+def _object_file(module: Module, interface: Interface) -> ObjectFile:
+    parameters = [Parameter(not p.type, p.item_bytes, p.default) for p in interface.parameters]
+    return ObjectFile(module, parameters, interface.is_open, interface.extents)
+
+
+def _not_empty(interface: Interface) -> Interface:
+    if not all(view.type.size for step in interface.program.passes for view in step.views):
+        raise ValueError("export: an array is empty, so there is nothing to compile")
+    return interface
 
 
 def _for_gpu(interface: Interface, name: str, target: Target) -> tuple[bytes, str]:

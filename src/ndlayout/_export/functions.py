@@ -1,6 +1,7 @@
 """Traces a function for export."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,14 +9,17 @@ import numpy as np
 from .._array.array import Array
 from .._array.assignment import asarray
 from .._core import ArrayType
+from .._cpu.object_body import Size
 from .._dtypes import DTypeLike
 from .._functions.quantization import exporting
 from .._graph.fuse import Run, flatten
 from .._graph.tracer import Trace
+from .._lower import NoKernel
 from .._program.arrays import array_type
 from .._program.devices import transferred
-from .._program.program import Program
+from .._program.program import Formula, Program
 from .._program.runner import bound
+from .._symbols import is_symbolic
 from . import batches
 from .checks import checked_program
 from .interface import Interface, Parameter
@@ -31,6 +35,10 @@ class _Traced(NamedTuple):
     def results(self) -> list[ArrayType]:
         return [self.program.slots[slot].type for slot in self.program.results]
 
+    def type_of(self, position: int) -> ArrayType:
+        array = self.trace.inputs[position]
+        return self.trace.open_types.get(id(array), array._type)
+
     def built_in(self) -> list[bytes]:
         own = (x for n, x in enumerate(self.trace.inputs) if n not in self.given)
         return [_bytes_of(x) if isinstance(x, Array) else repr(x).encode() for x in own]
@@ -42,10 +50,12 @@ def interface_of(
     layout: Any,
     dtype: DTypeLike | None,
     batch: Any,
+    open_types: Mapping[int, ArrayType] | None = None,
 ) -> Interface:
+    """`open_types` has, by position, those of the examples that have open extents."""
     steps: dict[int, int] = {}  # of an open batch, for the results and the inputs
     if batch is False:
-        traced, result_steps = _traced(function, examples, layout, dtype), []
+        traced, result_steps = _traced(function, examples, layout, dtype, open_types or {}), []
     else:
         chosen = batches.chosen(examples, batch)
         many = _traced(function, own := batches.resized(examples, chosen, None), layout, dtype)
@@ -71,7 +81,7 @@ def interface_of(
         for n, (name, type) in enumerate(zip(names, traced.results))
     ]
     parameters += [
-        Parameter(f"in{n}", trace.inputs[at]._type, label=f"in{n}", item_bytes=steps.get(at, 0))
+        Parameter(f"in{n}", traced.type_of(at), label=f"in{n}", item_bytes=steps.get(at, 0))
         for n, at in enumerate(given)
     ]
     return Interface(program, parameters, list(homes_of(program, trace.inputs, given)), bool(steps))
@@ -79,22 +89,40 @@ def interface_of(
 
 def homes_of(
     program: Program, inputs: Sequence[Any], given: Sequence[int]
-) -> Iterator[int | bytes | None]:
+) -> Iterator[int | bytes | Size | None]:
     for number, slot in enumerate(program.slots):
         if number in program.results:
             yield program.results.index(number)
         elif slot.role == "argument" and slot.value in given:
             yield len(program.results) + given.index(slot.value)
+        elif slot.role == "scalar" and is_symbolic(inputs[slot.value]):
+            yield Size(inputs[slot.value], slot.type.dtype)
+        elif slot.role == "constant" and isinstance(slot.value, Formula):
+            if slot.value.function is not np.array:
+                raise NoKernel("the function needs a table as long as an open extent")
+            yield Size(slot.value.args[0], slot.type.dtype)
         else:
             yield None if slot.role == "temporary" else _bytes_of(bound(slot, inputs, ()))
 
 
 def _traced(
-    function: Callable[..., Any], examples: Sequence[Any], layout: Any, dtype: DTypeLike | None
+    function: Callable[..., Any],
+    examples: Sequence[Any],
+    layout: Any,
+    dtype: DTypeLike | None,
+    open_types: Mapping[int, ArrayType] = MappingProxyType({}),
 ) -> _Traced:
+    # Each is an object of its own, even if one array was given twice.
+    examples = [
+        (it if isinstance(it, np.ndarray) else asarray(it))[...] if n in open_types else it
+        for n, it in enumerate(examples)
+    ]
+    (trace := Trace(for_export=True)).open_types = {
+        id(examples[n]): it for n, it in open_types.items()
+    }
     leaves: list[Any] = []
     nesting = flatten((tuple(examples), {}), leaves)
-    run = Run(nesting, leaves, Trace(for_export=True), for_scalars=True)
+    run = Run(nesting, leaves, trace, for_scalars=True)
     given = [n for n, own in enumerate(run.trace.inputs) if isinstance(own, Array)]
     names: list[str] = []
 

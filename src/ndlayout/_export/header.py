@@ -38,6 +38,24 @@ def with_c_names(interface: Interface, function: str) -> Interface:
     return interface._replace(parameters=parameters)
 
 
+def with_extents(interface: Interface, names: Sequence[str], function: str) -> Interface:
+    taken = {function, "sizes", *RESERVED, *(own.name for own in interface.parameters)}
+    for name in names:
+        if (
+            name in taken
+            or not is_identifier(name)
+            or re.fullmatch(_TAKEN.replace("batch|", ""), name)
+        ):
+            raise ValueError(f"export: {name!r} cannot name an extent in C; choose another name")
+    added = [Parameter(name, None, "an open extent, from 1 on") for name in names]
+    arrays = [
+        own._replace(note=f"{name_of(own.type.dtype)}, {describe(wrap(own.type.layout._form))}")
+        for own in interface.parameters
+        if own.type
+    ]
+    return interface._replace(parameters=[*arrays, *added], extents=len(names))
+
+
 def header(
     name: str, interface: Interface, workspace_bytes: int, is_shared: bool, target: Target
 ) -> str:
@@ -48,22 +66,23 @@ def header(
         else f"int64_t {own.name}"
         for n, own in enumerate(interface.parameters)
     ]
-    numbers = [*interface.constants, *_sizes(interface.parameters)]
+    numbers = [] if interface.extents else [*interface.constants, *_sizes(interface.parameters)]
     if interface.is_open:
         declared.append("int64_t batch")
         moving = (
             f"{own.name} ({own.item_bytes} bytes)" for own in interface.parameters if own.item_bytes
         )
         notes.append(f"   batch: how many of these follow each other: {', '.join(moving)}")
-    last = ["void *workspace"] * bool(workspace_bytes)
-    if workspace_bytes:
-        numbers.append(("WORKSPACE_BYTES", workspace_bytes))
+    has_workspace = bool(workspace_bytes or interface.extents)
+    last = ["void *workspace"] if has_workspace else []
+    numbers += [("WORKSPACE_BYTES", workspace_bytes)] if workspace_bytes else []
+    if has_workspace:
         notes.append("   workspace: any bytes, which no other call is using")
 
     errors = [(code, own.text("...")) for code, own in interface.all_errors()]
-    can_fail = bool(errors) or interface.is_open
+    can_fail = bool(errors) or interface.is_open or interface.extents
     errors.insert(0, ("BAD_ARGUMENT", "a pointer is null, or a count is out of range"))
-    sharing = "Each part works out all temporary arrays for itself." * bool(workspace_bytes)
+    sharing = "Each part works out all temporary arrays for itself." if has_workspace else ""
     if not is_shared:
         sharing = "The work on one item cannot be shared, so some parts may do nothing."
     body = [
@@ -79,13 +98,14 @@ def header(
         'extern "C" {',
         "#endif",
         "",
+        *_sizes_function(name, interface),
         "/* Runs on the calling thread. Each pointer is the lowest address of its array.",
         *notes,
         "*/",
         f"{'int' if can_fail else 'void'} {name}({', '.join(declared + last)});",
         "",
         "/* Does one of `parts` shares of that, counted from 0. Call it for each, on any thread,",
-        f"   with the same arguments{' but its own workspace' * bool(workspace_bytes)}.",
+        f"   with the same arguments{' but its own workspace' if has_workspace else ''}.",
         *[f"   {sharing}"] * bool(sharing),
         "*/",
         f"int {name}_part({', '.join([*declared, 'int64_t part', 'int64_t parts', *last])});",
@@ -122,6 +142,20 @@ def gpu_header(name: str, interface: Interface, statements: Sequence[str], targe
     return _file(
         name, title, ["cuda.h", "stddef.h", "stdint.h"], _sizes(interface.parameters), body
     )
+
+
+def _sizes_function(name: str, interface: Interface) -> Iterator[str]:
+    if not interface.extents:
+        return
+    yield "typedef struct {"
+    for own in interface.parameters:
+        if own.type:
+            shape = f", {own.name}_shape[{len(own.type.shape)}]" if own.type.shape else ""
+            yield f"    int64_t {own.name}_bytes{shape};"
+    yield from ("    int64_t workspace_bytes;", f"}} {name}_sizes_t;", "")
+    extents = "".join(f"int64_t {own.name}, " for own in interface.parameters if not own.type)
+    yield "/* Tells the sizes. It fails if the functions below do not take these extents. */"
+    yield from (f"int {name}_sizes({extents}{name}_sizes_t *sizes);", "")
 
 
 def _sizes(parameters: Sequence[Parameter]) -> Iterator[tuple[str, int]]:

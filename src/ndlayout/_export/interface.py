@@ -1,7 +1,7 @@
 """A Program as a C function: what its parameters are, and what is built in."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._core import ArrayType
 from .._program.program import Program, Refusal
@@ -17,14 +17,17 @@ class Parameter(NamedTuple):
 
 
 class Interface(NamedTuple):
-    """`homes` has for each slot the number of its parameter, its bytes, or None for a temporary."""
+    """`homes` has for each slot the number of its parameter, its bytes, a Size, or None for a
+    temporary.
+    """
 
     program: Program
     parameters: Sequence[Parameter]  # first the results
-    homes: Sequence[int | bytes | None]
+    homes: Sequence[Any]
     is_open: bool = False
     errors: Sequence[tuple[str, Refusal]] = ()  # with a name for each one's code
     constants: Sequence[tuple[str, int]] = ()
+    extents: int = 0  # how many of the last parameters are open extents
 
     def all_errors(self) -> list[tuple[str, Refusal]]:
         found = [refusal for step in self.program.passes for _, refusal in step.refusals]

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from .._core import SCALAR, ArrayType
-from .._core import view as view_of
 from .._dtypes import DType, is_packed, size_of
 from .._expr import Expr, anchors, cast, load, loads, rewrite, samples, walk
 from .._layout import Layout, LayoutLike
@@ -16,10 +15,9 @@ from .._layout.errors import Shape
 from .._layout.layout import resolve
 from .._program.arrays import array_type, from_bytes, span_type
 from .._program.program import Builder, Pass, Program, Refusal, View, check_distinct, part
-from .._symbols import computed, is_tracing
+from .._symbols import is_tracing
 from .elementwise import as_value
 from .values import (
-    Formula,
     Interval,
     Leaf,
     Piece,
@@ -103,8 +101,8 @@ class _Passes(Builder):
     def home(self, leaf: Leaf) -> View:
         if (found := self.homes.get(leaf)) is None:
             role, type, value, _ = leaf
-            if role == "constant":
-                value = from_bytes(value, type) if isinstance(value, bytes) else _made(value, type)
+            if role == "constant" and isinstance(value, bytes):
+                value = from_bytes(value, type)
             found = self.homes[leaf] = self.slot(role, type, 0 if role == "temporary" else value)
         return found
 
@@ -204,10 +202,6 @@ def _is_joined(source: Source, user: Value) -> bool:
 
 def _shifted(outer: Interval, inner: Interval) -> Interval:
     return Interval(outer.start + inner.start, outer.start + inner.stop)
-
-
-def _made(formula: Formula, type: ArrayType) -> Any:
-    return computed(view_of, computed(formula.function, *formula.args), 0, type, 0)
 
 
 def _result_layout(value: Value, target: LayoutLike | None) -> Layout:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, final
 import numpy as np
 
 from .. import _dtypes
-from .._core import DEVICE, READ_ONLY
+from .._core import DEVICE, READ_ONLY, ArrayType
 from .._dtypes import NUMBERS, DType, DTypeLike
 from .._expr import Expr, loads
 from .._interop import foreign
@@ -75,6 +75,7 @@ class Trace:
     def __init__(self, for_export: bool = False) -> None:
         self.for_export = for_export  # an array that is given twice is then two arguments
         self.inputs: list[Any] = []
+        self.open_types: dict[int, ArrayType] = {}  # by an array's id, if an export leaves it open
         self.origins: dict[int, frozenset[int]] = {}  # the scalar arguments behind an input
         self.needed: set[int] = set()  # those of them whose values the function has looked at
         self.finished = False
@@ -112,7 +113,7 @@ class Trace:
             return Tracer(self, self._number(unrecorded(lambda number: number, arg)))
         array, priority = take_in(arg)
         self.inputs.append(array)
-        term = cached(argument, position, array._type, priority)
+        term = cached(argument, position, self.open_types.get(id(arg), array._type), priority)
         return Tracer(self, term, shared=not (position in self.origins or array._is_scalar))
 
     def term_of(self, arg: Any) -> Term:

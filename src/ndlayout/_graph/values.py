@@ -12,14 +12,14 @@ import numpy as np
 
 from .. import _caches
 from .._caches import memoised
-from .._core import ArrayType, hashing
+from .._core import ArrayType
 from .._dtypes import DType, NDArray, is_packed, unpacked
 from .._expr import Expr, cast, gathered, loads, rewrite
 from .._layout import Layout
 from .._layout.derived import leading, reduced_layout
 from .._layout.errors import Shape, broadcast_shapes
 from .._program.arrays import NO_AXES, array_type
-from .._program.program import Refusal, Role
+from .._program.program import Formula, Refusal, Role
 from .._symbols import is_symbolic
 
 
@@ -109,16 +109,6 @@ class Interval(NamedTuple):
     @property
     def length(self) -> int:
         return self.stop - self.start
-
-
-class Formula(NamedTuple):
-    """The call that gives a constant which depends on symbols."""
-
-    function: Callable[..., NDArray]
-    args: tuple[Any, ...]
-
-    def __hash__(self) -> int:
-        return hashing(True, hash, self.args)
 
 
 class Piece(NamedTuple):

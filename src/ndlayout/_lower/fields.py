@@ -14,7 +14,6 @@ one byte.
 """
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import TypeAlias, TypeVar
@@ -24,6 +23,7 @@ import numpy as np
 from .._dtypes import DType, Packing, is_floating, is_packed, limits_of, packing_of
 from .._expr import Expr, cast, constant, load, loads, rewrite, walk
 from .._layout.axis import Offsets
+from .._symbols import fixed, gcd, minimum
 from . import NoKernel
 from .nest import Loop, Nest
 from .stage import PHASES, Stage, itemsizes_of
@@ -50,7 +50,7 @@ def packed_sources(outputs: Sequence[Expr], first_source: int) -> Packings:
 
 def regular_terms(kept: Sequence[Nest], reduced: Sequence[Nest], packed: Packings) -> list[Nest]:
     """A reduction's boxes of terms, cut so that `in_bytes` need not part one result's terms."""
-    phases = {tuple(box.offsets[n] % own.items for n, own in packed.items()) for box in kept}
+    phases = {tuple(fixed(box.offsets[n] % own.items) for n, own in packed.items()) for box in kept}
     alike = len(phases) == 1 and all(_keeps_phase(box, packed) for box in kept)
     walks = alike or all(own.items == 2 for own in packed.values())
     there, back = (Nest(tuple(sign * offset for offset in kept[0].offsets)) for sign in (1, -1))
@@ -72,7 +72,7 @@ def _writing(stage: Stage) -> Iterator[Stage]:
     for part, step in _limited(
         p for nest in stage.nests for p in _split(nest, {0: own}, fills=True)
     ):
-        phase = None if step else part.offsets[0] % own.items
+        phase = None if step else fixed(part.offsets[0] % own.items)
         bytes_ = range(own.nbytes) if phase is None else own.bytes_of(phase)
         columns = [_byte(part, 0, own, byte) for byte in bytes_]
         moves = step.strides if step else (0,) * (1 + count)
@@ -114,7 +114,7 @@ def _reading(stage: Stage) -> Stage:
         part = part._replace(loops=(*part.loops, step)) if step else part
         columns = [_column(part, number) for number in range(len(stage.operands))]
         for number, own in packed.items():
-            phase = part.offsets[number] % own.items
+            phase = fixed(part.offsets[number] % own.items)
             walks = step and step.strides[number] % own.items
             # A last group may be cut short, so a byte that the field lacks is not read.
             needed = range(own.nbytes) if walks else own.bytes_of(phase)
@@ -167,7 +167,7 @@ def _split(
             continue
         groups, tail = divmod(unit.extent - head, count)
         yield part.times(_stepped(unit, head, count, groups)), unit._replace(extent=count)
-        for lone in *range(head), *range(unit.extent - tail, unit.extent):
+        for lone in *range(head), *(unit.extent - 1 - n for n in reversed(range(tail))):
             yield part.times(_stepped(unit, lone, count, 1)), None
 
 
@@ -188,11 +188,11 @@ def _is_walk(offsets: Sequence[int], loop: Loop, head: int, packed: Packings, fi
 def _by_phase(nest: Nest, packed: Packings, count: int) -> Iterator[Nest]:
     choices = []
     for loop in nest.loops:
-        step = count // math.gcd(
-            count, *(loop.strides[n] * count // p.items for n, p in packed.items())
+        step = fixed(
+            count // gcd(count, *(loop.strides[n] * count // p.items for n, p in packed.items()))
         )
-        firsts = range(min(step, loop.extent))
-        choices.append([_stepped(loop, n, step, len(range(n, loop.extent, step))) for n in firsts])
+        firsts = range(minimum(step, loop.extent))
+        choices.append([_stepped(loop, n, step, -((n - loop.extent) // step)) for n in firsts])
     for table in nest.tables:
         kinds = sum((table[n] % p.items * count**n for n, p in packed.items()), table[0] * 0)
         alike = (table[:, kinds == kind] for kind in np.unique(kinds))

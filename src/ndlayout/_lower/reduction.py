@@ -11,6 +11,7 @@ The shares depend on shapes and layouts alone, so the bits do not depend on the 
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from .._expr import Expr, load, loads, reductions, renumbered, rewrite
 from .._layout import Layout
@@ -26,21 +27,25 @@ from .fields import in_bytes, packed_sources, regular_terms
 from .nest import Loop, Nest
 from .stage import SCRATCH, Stage, itemsizes_of, padding_stages
 
-ENOUGH_TASKS = 64
-TASK_BYTES = 1 << 17  # a share smaller than this is not worth a total of its own
-SCRATCH_BYTES = 4 << 20
 SHARE_GRAIN = 256  # elements of an innermost loop: whole tiles, whatever the tile
 
 _Operand = tuple[int, Layout]  # its number in the call
 
 
-class Reduction:
-    """`tasks_of` says into how many parts the back end can split a stage."""
+class Parallelism(NamedTuple):
+    """What a back end can make use of."""
 
+    tasks_of: Callable[[Stage], int]  # into how many it can split a stage
+    tasks: int  # that keep it busy
+    task_bytes: int  # a share smaller than this is not worth a total of its own
+    scratch_bytes: int  # for all those totals
+
+
+class Reduction:
     def __init__(
-        self, outputs: tuple[Expr, ...], layouts: Sequence[Layout], tasks_of: Callable[[Stage], int]
+        self, outputs: tuple[Expr, ...], layouts: Sequence[Layout], parallelism: Parallelism
     ) -> None:
-        self.tasks_of = tasks_of
+        self.parallelism = parallelism
         self.stages: list[Stage] = []
         self.scratch_bytes = 0
         self._plan(outputs, list(enumerate(_below_the_rank_limit(layouts))))
@@ -49,16 +54,17 @@ class Reduction:
 
     def _plan(self, outputs: tuple[Expr, ...], operands: list[_Operand]) -> None:
         call = _Call(outputs, operands)
+        tasks_of, tasks, task_bytes, scratch_bytes = self.parallelism
         kept, reduced = call.cut()
         totals_bytes = call.results * sum(node.dtype.itemsize for node in call.totals)
-        shares = minimum(ENOUGH_TASKS, call.nbytes // TASK_BYTES)
-        room = minimum(SCRATCH_BYTES, call.nbytes // 8) // totals_bytes  # for this many shares
+        shares = minimum(tasks, call.nbytes // task_bytes)
+        room = minimum(scratch_bytes, call.nbytes // 8) // totals_bytes  # for this many shares
         if len(reduced) == 1:
             stage = call.stage("reduction", kept, reduced)
-            if minimum(shares // self.tasks_of(stage), room) < 2:
+            if minimum(shares // tasks_of(stage), room) < 2:
                 return self.stages.append(stage)
-            shares //= self.tasks_of(stage)
-        elif len(reduced) * totals_bytes > SCRATCH_BYTES:
+            shares //= tasks_of(stage)
+        elif len(reduced) * totals_bytes > scratch_bytes:
             for half in call.halves():
                 self._plan(outputs, half)
             return None

@@ -5,8 +5,8 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, final
 
 from .. import _caches
-from .._core import ArrayType
-from .._dtypes import DType
+from .._core import ArrayType, hashing
+from .._dtypes import DType, NDArray
 from .._expr import Expr, assignments, cast, load
 from .._layout import Layout
 from .._layout.derived import padding_of
@@ -25,13 +25,23 @@ class Slot(NamedTuple):
     """Memory that a call is given or makes.
 
     `value` is the position among the inputs of an "argument" or a "scalar", the position among the
-    destinations of an "out", the array of a "constant", and the flags of what the call makes. A
-    "local" is a temporary of one slab, of which each thread has its own.
+    destinations of an "out", the array or Formula of a "constant", and the flags of what the call
+    makes. A "local" is a temporary of one slab, of which each thread has its own.
     """
 
     role: Role
     type: ArrayType
     value: Any = 0
+
+
+class Formula(NamedTuple):
+    """The call that gives a constant which depends on symbols."""
+
+    function: Callable[..., NDArray]
+    args: tuple[Any, ...]
+
+    def __hash__(self) -> int:
+        return hashing(True, hash, self.args)
 
 
 class View(NamedTuple):
@@ -46,7 +56,7 @@ class Refusal(NamedTuple):
 
     error: type[Exception]
     message: str  # to be formatted with that value, and then the details
-    details: tuple[int, ...] = ()
+    details: tuple[object, ...] = ()
 
     def __hash__(self) -> int:
         return hash(self.message)  # the details may be symbols

@@ -20,7 +20,7 @@ from . import devices, explain
 from .arrays import Array, flat_type, new
 from .executable import Executable, OnNumPy, is_home, shape_of
 from .numpy_backend import Interpreter
-from .program import Refusal, Slot
+from .program import Formula, Refusal, Slot
 from .recording import commit, constant, derive, observe
 
 
@@ -126,6 +126,8 @@ def bound(slot: Slot, inputs: Sequence[Any], outs: Sequence[Any], device: int = 
         return (inputs if role == "argument" else outs)[value]  # type: ignore[no-any-return]
     if role == "scalar":
         return derive(_core.scalar, inputs[value], type, 0)
+    if isinstance(value, Formula):
+        value = computed(_core.view, computed(value.function, *value.args), 0, type, 0)
     return constant(value) if role == "constant" else new(type, value | device)
 
 
