@@ -43,6 +43,21 @@ def _default_settings():
     nl.set_num_threads(None)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _every_program_is_verified():
+    from ndlayout._program import engines
+    from tests.support.programs import verify
+
+    def verified(program, *args, compile_program=engines.compile_program):
+        if not _core.is_tracing():  # its comparisons would narrow the class
+            verify(program)
+        return compile_program(program, *args)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(engines, "compile_program", verified)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _traced_at_once(request):
     """A call is traced from its second shape on. Half the tests, or with NDLAYOUT_TEST_TRACING=all

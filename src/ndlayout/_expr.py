@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Sequence
+from enum import StrEnum, auto
 from typing import Any, final
 from weakref import WeakValueDictionary
 
@@ -12,28 +13,46 @@ from ._caches import budgeted
 from ._dtypes import DType, NDArray, is_floating, name_of
 
 
+class Op(StrEnum):
+    """The operations that are no ufunc of NumPy's. A node's `value` is 0 unless it is named."""
+
+    LOAD = auto()  # `value` is the source: in a pass, its number
+    CONST = auto()  # `value` has the bits
+    CAST = auto()
+    WHERE = auto()
+    VIEW = auto()  # the same bits as another dtype
+    JOIN = auto()  # the high and the low half of an int64
+    # A float32 rounded to even, plus a whole one if there is a second, within the limits in
+    # `value`, which have at most 16 bits. NaN gives the lower.
+    ROUND = auto()
+    SAMPLE = auto()  # a frame's resampled pixel; `value` is a Sampler of `_lower/sampler.py`
+    # In the memory of its first load's source, the element that lies a *displacement* away from
+    # that of its second load, the *anchor*. It always exists.
+    INDEX = auto()
+    LOOKUP = auto()  # the entry that an int32's low bits name; `value` has the bytes of all 16
+    MULTIPLY_ADD = auto()  # `x * y + z`, rounded once or twice
+    SHARED = auto()  # its argument, computed once for all elements to which that is broadcast
+    # Its first argument, but the call fails with the Refusal in `value` if the second is not 0.
+    # It is only in a trace.
+    UNLESS = auto()
+    SUM = auto()
+    # The float64 sum of float32 terms, which a back end may add in any way within the bound
+    # that the manual gives.
+    WIDE_SUM = auto()
+    PRODUCT = auto()
+    LARGEST = auto()
+    SMALLEST = auto()
+
+
+REDUCTIONS = {"add": Op.SUM, "multiply": Op.PRODUCT, "maximum": Op.LARGEST, "minimum": Op.SMALLEST}
+_COMBINERS: dict[str, str] = {op: ufunc for ufunc, op in REDUCTIONS.items()} | {Op.WIDE_SUM: "add"}
+
+
 @final
 class Expr:
     """A node of an expression. Nodes are interned, so equal ones are identical and hash fast.
 
-    `op` is the name of a NumPy ufunc whose arguments already have the dtypes of its loop, or a
-    reduction such as "add.reduce", or one of "load", "const", "cast", "where", and:
-
-        "view"    the same bits as another dtype
-        "join"    the high and the low half of an int64
-        "round"   a float32 rounded to even, plus a whole one if there is a second, within limits
-                  that have at most 16 bits; NaN gives the lower
-        "sample"  a frame's resampled pixel: see `_lower/sampler.py`
-        "index"   in the memory of its first load's source, the element that lies a *displacement*
-                  away from that of its second load, the *anchor*; it always exists
-        "lookup"  the entry of a table of 16 that the low bits of an int32 name
-        "multiply_add"  `x * y + z`, rounded once or twice
-        "shared"  its argument, computed once for all elements to which that is broadcast
-        "unless"  its first argument, but the call fails if the second is not 0; only in a trace
-
-    `value` is the source of a "load", the bits of a "const", the bytes of a "lookup"'s table,
-    the limits of a "round", the Sampler of a "sample", and the Refusal of an "unless". In a pass,
-    sources are numbers.
+    `op` is an Op, or the name of a NumPy ufunc whose arguments already have the dtypes of its loop.
     """
 
     __slots__ = ("__weakref__", "args", "combiner", "dtype", "op", "value")
@@ -49,7 +68,7 @@ class Expr:
         if node is None:
             node = object.__new__(cls)
             node.op, node.dtype, node.args, node.value = key
-            node.combiner = op[:-7] if op[-7:] == ".reduce" else None
+            node.combiner = _COMBINERS.get(op)
             node = _interned.setdefault(key, node)
         return node
 
@@ -60,26 +79,26 @@ class Expr:
 _FUNCTIONS = {"exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "power"}
 EXPENSIVE = _FUNCTIONS | {"floor_divide", "remainder", "fmod"}  # these take tens of instructions
 # The last four can give either zero for two zeros.
-_APPROXIMATE = _FUNCTIONS | {"multiply_add", "maximum", "minimum", "fmax", "fmin"}
+_APPROXIMATE = _FUNCTIONS | {Op.MULTIPLY_ADD, "maximum", "minimum", "fmax", "fmin"}
 # The arguments of a "sample". Its coordinates are int32 that count up along their own axis.
 RECORDS, IMAGE, CHANNEL, ROW, COLUMN, FILL, MEMORIES = range(7)
 _interned: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
 
 
 def load(source: int, dtype: DType) -> Expr:
-    return Expr("load", dtype, value=source)
+    return Expr(Op.LOAD, dtype, value=source)
 
 
 def zero(dtype: DType) -> Expr:
-    return Expr("const", dtype)
+    return Expr(Op.CONST, dtype)
 
 
 def constant(number: float, dtype: DType) -> Expr:
-    return Expr("const", dtype, value=int.from_bytes(np.array(number, dtype).tobytes(), "little"))
+    return Expr(Op.CONST, dtype, value=int.from_bytes(np.array(number, dtype).tobytes(), "little"))
 
 
 def cast(value: Expr, dtype: DType) -> Expr:
-    return value if value.dtype == dtype else Expr("cast", dtype, value)
+    return value if value.dtype == dtype else Expr(Op.CAST, dtype, value)
 
 
 def identity(reduction: Expr) -> NDArray:
@@ -108,7 +127,7 @@ def walk(
         args = node.args
         if (not into_reductions and node.combiner) or node.op in leaves:
             args = ()
-        elif not into_conditions and node.op == "unless":
+        elif not into_conditions and node.op == Op.UNLESS:
             args = args[:1]
         if args and (waiting := [arg for arg in args[::-1] if arg not in done]):
             stack += waiting
@@ -142,7 +161,7 @@ def has_one_answer(roots: Iterable[Expr]) -> bool:
 @budgeted(256)
 def gathered(roots: tuple[Expr, ...]) -> frozenset[Any]:
     """The sources that are read at computed places."""
-    wholes = [node.args[0] for node in walk(roots) if node.op in ("index", "sample")]
+    wholes = [node.args[0] for node in walk(roots) if node.op in (Op.INDEX, Op.SAMPLE)]
     wholes += [memory for node in samples(roots) for memory in node.args[MEMORIES:]]
     return frozenset(whole.value for whole in wholes)
 
@@ -150,7 +169,7 @@ def gathered(roots: tuple[Expr, ...]) -> frozenset[Any]:
 @budgeted(256)
 def anchors(roots: tuple[Expr, ...]) -> dict[Any, Any]:
     """For each source that is an anchor, the one that stands for all of its memory."""
-    return {n.args[1].value: n.args[0].value for n in walk(roots) if n.op == "index"}
+    return {n.args[1].value: n.args[0].value for n in walk(roots) if n.op == Op.INDEX}
 
 
 def reductions(roots: Iterable[Expr]) -> list[Expr]:
@@ -158,15 +177,15 @@ def reductions(roots: Iterable[Expr]) -> list[Expr]:
 
 
 def samples(roots: Iterable[Expr]) -> list[Expr]:
-    return [node for node in _nodes(*roots) if node.op == "sample"]
+    return [node for node in _nodes(*roots) if node.op == Op.SAMPLE]
 
 
 def shared_nodes(roots: Iterable[Expr]) -> list[Expr]:
-    return [node for node in _nodes(*roots) if node.op == "shared"]
+    return [node for node in _nodes(*roots) if node.op == Op.SHARED]
 
 
 def loads(roots: Iterable[Expr]) -> list[Expr]:
-    return [node for node in _nodes(*roots) if node.op == "load"]
+    return [node for node in _nodes(*roots) if node.op == Op.LOAD]
 
 
 @budgeted(128)
@@ -181,6 +200,17 @@ def rewrite(roots: Sequence[Expr], replace: Callable[[Expr], Expr | None]) -> tu
         args = (new[arg] for arg in node.args)
         new[node] = replace(node) or Expr(node.op, node.dtype, *args, value=node.value)
     return tuple(new[root] for root in roots)
+
+
+@budgeted(256)
+def with_float64_sums(roots: tuple[Expr, ...]) -> tuple[Expr, ...]:
+    """For a back end that widens each term of a wide sum."""
+
+    def widened(node: Expr) -> Expr | None:
+        is_wide = node.op == Op.WIDE_SUM
+        return Expr(Op.SUM, node.dtype, cast(node.args[0], node.dtype)) if is_wide else None
+
+    return rewrite(roots, widened)
 
 
 def renumbered(roots: Sequence[Expr]) -> tuple[tuple[Expr, ...], list[Any]]:

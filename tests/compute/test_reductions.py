@@ -146,13 +146,13 @@ def test_positions_along_a_long_axis(engine, dtype):
 
 def test_many_results_of_a_ragged_axis_need_little_scratch_memory():
     from ndlayout._cpu.plan import SCRATCH_BYTES, Plan
-    from ndlayout._expr import Expr, load
+    from ndlayout._expr import Expr, Op, load
     from ndlayout._llvm import host
 
     a = np.random.default_rng(0).integers(0, 100, (3, 9, 500, 333)).astype(np.int8)
     x = dirty(a, "aBcd4b")
     assert_holds(x.sum(1, keepdims=True), a.sum(1, keepdims=True))
-    total = Expr("add.reduce", np.dtype("i8"), load(0, np.dtype("i8")))
+    total = Expr(Op.SUM, np.dtype("i8"), load(0, np.dtype("i8")))
     plan = Plan((total,), [nl.Layout("C", (3, 1, 500, 333)), x.layout], host.target())
     assert 0 < plan.scratch_bytes <= SCRATCH_BYTES
 

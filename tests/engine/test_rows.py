@@ -8,7 +8,7 @@ import pytest
 import ndlayout as nl
 from ndlayout._cpu import plan
 from ndlayout._llvm.target import Memory
-from ndlayout._program import rows
+from ndlayout._program.rows import sizing
 from tests.support import generate, oracle
 from tests.support.arrays import assert_holds, dirty, disguised, holding
 from tests.support.generate import SEEDS, choice
@@ -17,8 +17,8 @@ from tests.support.kernels import forget_calls, python_calls
 
 @pytest.fixture
 def tiny(monkeypatch, jit):
-    monkeypatch.setattr(rows, "LEAST_BYTES", 1024)
-    monkeypatch.setattr(rows, "LEAST_RUN", 16)
+    monkeypatch.setattr(sizing, "LEAST_BYTES", 1024)
+    monkeypatch.setattr(sizing, "LEAST_RUN", 16)
     monkeypatch.setattr(plan, "STREAM_BYTES", 1)
     monkeypatch.setattr("ndlayout._program.run.LEAST_STREAM_BYTES", 1)
     monkeypatch.setattr(Memory, "second_cache", 16384)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from .._dtypes import is_floating
-from .._expr import EXPENSIVE, Expr, walk
+from .._expr import EXPENSIVE, Expr, Op, walk
 from .._llvm.target import Target
 from .._lower.nest import Nest
 from .._symbols import either, exceeds, gcd, maximum, minimum
@@ -111,4 +111,4 @@ def operations(roots: Iterable[Expr]) -> int:
 
 def _operations(node: Expr) -> int:
     rounds = is_floating(node.dtype) and node.dtype.itemsize < 4 and node.dtype.kind != "f"
-    return 20 if node.op in EXPENSIVE else 7 if rounds or node.op == "round" else 1
+    return 20 if node.op in EXPENSIVE else 7 if rounds or node.op == Op.ROUND else 1

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .._caches import budgeted
 from .._dtypes import bytes_for
-from .._expr import Expr, reductions, samples
+from .._expr import Expr, reductions, samples, with_float64_sums
 from .._layout import Layout
 from .._llvm.support import why_no_kernel
 from .._llvm.target import LEAST_STREAM_BYTES, Target
@@ -36,6 +36,7 @@ class Plan:
         target: Target,
         is_open: bool = False,
     ) -> None:
+        outputs = with_float64_sums(outputs)
         if reason := why_no_kernel(outputs):
             raise NoKernel(reason)
         self.target, self.scratch_bytes, self.is_open = target, 0, is_open

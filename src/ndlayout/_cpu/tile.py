@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._expr import loads, reductions, shared_nodes
+from .._expr import Op, loads, reductions, shared_nodes
 from .._llvm.target import CACHE_LINE, Target
 from .._lower import NoKernel
 from .._lower.nest import Loop, Nest
@@ -429,7 +429,7 @@ class _Tiler:
 
 def _repeatable(spec: KernelSpec, nest: Nest) -> bool:
     """Whether an element may be done twice: not in a sum, or if it could be done in place."""
-    if len(spec.outputs) == 1 and spec.outputs[0].op == "load":
+    if len(spec.outputs) == 1 and spec.outputs[0].op == Op.LOAD:
         return True
     if spec.reduces:
         return False

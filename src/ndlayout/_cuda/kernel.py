@@ -6,7 +6,7 @@ never stored. So loads need no branch, and all of a thread's are in flight at on
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from .._expr import EXPENSIVE, Expr, walk
+from .._expr import EXPENSIVE, Expr, Op, walk
 from .._llvm.casts import as_stored, element_of
 from .._llvm.ir import Builder, Vector, constant
 from .._llvm.operations import compute
@@ -287,9 +287,9 @@ class _Kernel:
     def _outputs(self, vector: Index, lane: int, sources: Sequence[Vector]) -> list[Vector]:
         b, spec, values = self.b, self.spec, dict[Expr, Vector]()
         for node in self.nodes:
-            if node.op == "load":
+            if node.op == Op.LOAD:
                 values[node] = b.convert("bitcast", sources[node.value], element_of(node.dtype))
-            elif node.op == "shared":
+            elif node.op == Op.SHARED:
                 values[node] = values[node.args[0]]
             else:
                 values[node] = compute(b, node, [values[arg] for arg in node.args], 1, self.target)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from .._expr import Expr, gathered, reductions, zero
+from .._expr import Expr, Op, gathered, reductions, with_float64_sums, zero
 from .._layout import Layout
 from .._layout.errors import broadcast_shapes
 from .._llvm.support import why_no_kernel
@@ -20,10 +20,10 @@ ARCHITECTURES = (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 10
 PHASES_WORD = int.from_bytes(PHASE_BYTES, "little")
 
 _USERS = {
-    "add.reduce": "sum, mean, var, std, count_nonzero",
-    "multiply.reduce": "prod",
-    "maximum.reduce": "max, argmax, any",
-    "minimum.reduce": "min, argmin, all",
+    "add": "sum, mean, var, std, count_nonzero",
+    "multiply": "prod",
+    "maximum": "max, argmax, any",
+    "minimum": "min, argmin, all",
 }
 
 
@@ -42,14 +42,14 @@ def named_target(cpu: str | None) -> Target:
 def launches_of(step: Step) -> list[Launch]:
     """Raises NoKernel if a GPU cannot do the pass."""
     outputs, layouts = step.outputs, step.layouts
-    if reason := why_no_kernel(outputs):
+    if reason := why_no_kernel(with_float64_sums(outputs)):
         raise NoKernel(reason)
     if gathered(outputs):
         raise NoKernel("resampling an image and indexing with arrays have no GPU kernel")
     if not (totals := reductions(outputs)):
         return _launches(step, lower_elementwise(outputs, layouts)) if layouts[0].size else []
     if not all(map(_is_flag, outputs)) or layouts[0].size > 1:
-        raise NoKernel(f"reductions ({_USERS[totals[0].op]}) have no GPU kernel")
+        raise NoKernel(f"reductions ({_USERS[str(totals[0].combiner)]}) have no GPU kernel")
     # Whether a condition holds anywhere, as a check asks: any thread may store the same 1.
     flags, sources = layouts[: len(outputs)], layouts[len(outputs) :]
     cleared = lower_elementwise(tuple(zero(output.dtype) for output in outputs), flags)
@@ -73,6 +73,6 @@ def _launches(step: Step, stages: Sequence[Stage], flags: bool = False) -> list[
 
 
 def _is_flag(output: Expr) -> bool:
-    if output.op != "maximum.reduce" or output.dtype != "u1":
+    if output.op != Op.LARGEST or output.dtype != "u1":
         return False
-    return output.args[0].op == "cast" and output.args[0].args[0].dtype == bool
+    return output.args[0].op == Op.CAST and output.args[0].args[0].dtype == bool

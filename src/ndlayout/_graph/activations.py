@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._dtypes import DType, is_floating, unpacked
+from .._expr import Op
 from .elementwise import as_value, call, constant, where
 from .reductions import Axes, extreme, total
 from .values import Term, Value, apply, materialised
@@ -69,7 +70,7 @@ def erf(x: Term) -> Value:
     real, one = value.dtype, constant(value, 1)
     size, most = call(np.absolute, value), constant(value, _SATURATED[real])
     size = where(call(np.greater, size, most), most, size)
-    near = apply("multiply_add", real, size, _polynomial(call(np.square, size), _NEAR[real]), size)
+    near = apply(Op.MULTIPLY_ADD, real, size, _polynomial(call(np.square, size), _NEAR[real]), size)
     far = call(
         np.subtract, one, call(np.exp, _polynomial(call(np.subtract, size, one), _FAR[real]))
     )
@@ -89,5 +90,5 @@ def _real(operation: str, x: Term) -> tuple[Value, DType]:
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     result = constant(x, coefficients[-1])
     for coefficient in coefficients[-2::-1]:
-        result = apply("multiply_add", x.dtype, result, x, constant(x, coefficient))
+        result = apply(Op.MULTIPLY_ADD, x.dtype, result, x, constant(x, coefficient))
     return result

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from .._dtypes import DType, NDArray, is_packed, size_of
+from .._expr import Op
 from .._layout import Layout, LayoutError, views
 from .._layout.derived import dense_layout
 from .._layout.errors import Shape
@@ -80,25 +81,25 @@ def bit_cast(x: Term, dtype: DType) -> Value:
         return value
     if is_packed(dtype) or is_packed(value.dtype) or max(old, new) > 8:
         if size_of(dtype) == size_of(value.dtype):
-            return apply("view", dtype, value)
+            return apply(Op.VIEW, dtype, value)
         raise TypeError(f"fuse: {value.dtype} cannot be viewed as {dtype}; do that outside")
     if old == new:
-        return apply("view", dtype, value)
+        return apply(Op.VIEW, dtype, value)
     if not value.shape or value.shape[-1] * old % new:
         raise ValueError(
             f"view: the last axis of shape {value.shape} must hold whole items of {dtype}"
         )
-    bits, wanted = apply("view", np.dtype(f"u{old}"), value), np.dtype(f"u{new}")
+    bits, wanted = apply(Op.VIEW, np.dtype(f"u{old}"), value), np.dtype(f"u{new}")
     shape = (*value.shape[:-1], value.shape[-1] * old // new)
     if new < old:
         shifts = table(np.arange(0, 8 * old, 8 * new, dtype=bits.dtype))
         fields = call(np.right_shift, view(bits, lambda layout: layout[..., None]), shifts)
-        return apply("view", dtype, reshape(fields.cast(wanted), shape))
+        return apply(Op.VIEW, dtype, reshape(fields.cast(wanted), shape))
     count, words = new // old, []
     for number in range(count):
         field = view(bits, partial(_sliced, (..., slice(number, None, count)))).cast(wanted)
         words.append(call(np.left_shift, field, constant(field, 8 * old * number)))
-    return apply("view", dtype, add_all(*words))
+    return apply(Op.VIEW, dtype, add_all(*words))
 
 
 def joined(parts: Sequence[_Typed], axis: int, dtype: DType | None) -> tuple[Shape, DType]:

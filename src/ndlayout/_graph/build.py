@@ -8,7 +8,7 @@ import numpy as np
 
 from .._core import SCALAR, ArrayType
 from .._dtypes import DType, is_packed, size_of
-from .._expr import Expr, anchors, cast, load, loads, rewrite, samples, walk
+from .._expr import Expr, Op, anchors, cast, load, loads, rewrite, samples, walk
 from .._layout import Layout, LayoutLike
 from .._layout.derived import dense_layout
 from .._layout.errors import Shape
@@ -95,7 +95,7 @@ class _Passes(Builder):
         self.in_pieces: list[tuple[View, Sequence[Piece]]] = []
 
     def find_refusals(self, values: Sequence[Value]) -> None:
-        nodes = (node for node in walk([value.expr for value in values]) if node.op == "unless")
+        nodes = (node for node in walk([value.expr for value in values]) if node.op == Op.UNLESS)
         self.refusals = {node.args[1].value.leaf: node.value for node in nodes}
 
     def home(self, leaf: Leaf) -> View:
@@ -144,7 +144,7 @@ class _Passes(Builder):
         refusals = tuple([(n, checks[it.slot]) for n, it in enumerate(views) if it.slot in checks])
         new: dict[Expr, Expr] = {}
         for node in walk(roots, into_conditions=False):
-            if node.op == "load":
+            if node.op == Op.LOAD:
                 leaf, layout, whole = node.value
                 new[node] = load(len(views) - len(roots), node.dtype)
                 home = self.home(leaf)
@@ -152,7 +152,7 @@ class _Passes(Builder):
                     views.append(home._replace(type=span_type(home.type)))
                 else:
                     views.append(home if layout is leaf.type.layout else part(home, layout))
-            elif node.op == "unless":
+            elif node.op == Op.UNLESS:
                 new[node] = new[node.args[0]]
             else:
                 args = [new[arg] for arg in node.args]
@@ -183,7 +183,7 @@ def _in_pieces(value: Value) -> Sequence[Piece]:
     pieces = []
     for own, box in node.value.leaf.value:
         # The piece takes the place of the load once all other sources are cut to its box.
-        marker = Expr("const", node.dtype, value="piece")
+        marker = Expr(Op.CONST, node.dtype, value="piece")
         marked = value._replace(expr=rewrite([value.expr], {node: marker}.get)[0])
         rest = view(marked, partial(within, box=box))
         own = view(own, partial(Layout.broadcast_to, shape=rest.shape)) if own.shape else own

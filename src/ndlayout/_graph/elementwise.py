@@ -11,6 +11,7 @@ import numpy as np
 from .. import _dtypes
 from .. import _expr as expr
 from .._dtypes import DType, is_floating
+from .._expr import Op
 from .._program.program import Refusal
 from .values import Number, Term, Value, apply, literal, unless
 
@@ -71,7 +72,7 @@ def power(x: Term, y: Term, dtype: DType | None = None) -> Value:
 
 def where(condition: Term, x: Term, y: Term) -> Value:
     dtype = result_type([x, y])
-    return apply("where", dtype, condition.cast(BOOL), x.cast(dtype), y.cast(dtype))
+    return apply(Op.WHERE, dtype, condition.cast(BOOL), x.cast(dtype), y.cast(dtype))
 
 
 def clip(x: Term, *bounds: Term, ufuncs: tuple[np.ufunc, ...]) -> Value:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._dtypes import is_integer, is_packed, limits_of, unpacked
-from .._expr import Expr, gathered, loads, rewrite
+from .._expr import Expr, Op, gathered, loads, rewrite
 from .._layout import Layout, views
 from .._layout.axis import Axis
 from .._layout.errors import Shape, broadcast_shapes, normalize_axes
@@ -217,7 +217,7 @@ def _gathered(
         value = stored(value)
 
     def chosen(node: Expr) -> Expr | None:
-        if node.op != "load":
+        if node.op != Op.LOAD:
             return None
         leaf, layout = node.value.leaf, node.value.layout.broadcast_to(value.shape)
         axes = layout._form.axes
@@ -235,8 +235,8 @@ def _gathered(
             moved = stored(moved)
         if broadcast_shapes([anchor.shape, moved.shape]) != shape:
             anchor = anchor.broadcast_to(shape)
-        memory = Expr("load", node.dtype, value=Source(leaf, NO_AXES, whole=True))
-        return Expr("index", node.dtype, memory, loaded(leaf, anchor).expr, moved.expr)
+        memory = Expr(Op.LOAD, node.dtype, value=Source(leaf, NO_AXES, whole=True))
+        return Expr(Op.INDEX, node.dtype, memory, loaded(leaf, anchor).expr, moved.expr)
 
     return Value(rewrite([value.expr], chosen)[0], shape)
 

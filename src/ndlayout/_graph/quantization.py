@@ -9,6 +9,7 @@ import operator
 import numpy as np
 
 from .._dtypes import DType, is_floating, limits_of, unpacked
+from .._expr import Op
 from .._layout.errors import Shape
 from .._program.program import Refusal
 from .arranging import concat, reshape
@@ -72,7 +73,7 @@ def rounded(value: Value, dtype: DType, offset: Value | None = None) -> Value:
     limits = limits_of(dtype)
     if value.dtype == np.float32 and dtype.itemsize <= 2:
         offsets = [] if offset is None else [offset]
-        return apply("round", unpacked(dtype), value, *offsets, value=limits).cast(dtype)
+        return apply(Op.ROUND, unpacked(dtype), value, *offsets, value=limits).cast(dtype)
     value = call(np.rint, value)
     value = value if offset is None else call(np.add, value, offset)
     return where(call(np.isnan, value), constant(value, limits[0]), value).cast(dtype)

@@ -8,6 +8,7 @@ import numpy as np
 
 from .. import _expr as expr
 from .._dtypes import NUMBERS, NDArray
+from .._expr import Op
 from . import gathers, values
 from .calls import Rule, compute
 from .elementwise import as_value
@@ -54,7 +55,7 @@ def joined(high: Any, low: Any) -> Any:
 
 def _lookup(index: Value, dtype: Any, entries: bytes) -> Value:
     index = values.materialised(index)
-    return index._replace(expr=expr.Expr("lookup", dtype, index.expr, value=entries))
+    return index._replace(expr=expr.Expr(Op.LOOKUP, dtype, index.expr, value=entries))
 
 
 def _narrow_sum(x: Value, axis: int, keepdims: bool) -> Value:
@@ -62,7 +63,7 @@ def _narrow_sum(x: Value, axis: int, keepdims: bool) -> Value:
 
 
 def _joined(high: Value, low: Value) -> Value:
-    return values.apply("join", np.dtype(np.int64), high, low)
+    return values.apply(Op.JOIN, np.dtype(np.int64), high, low)
 
 
 class _Closed(Trace):

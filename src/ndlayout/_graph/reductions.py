@@ -8,6 +8,7 @@ import math
 import numpy as np
 
 from .._dtypes import DType, NDArray, is_floating, limits_of, unpacked
+from .._expr import Expr, Op
 from .._layout.axis import Axis, Digit
 from .._layout.errors import normalize_axes
 from .._layout.form import assemble
@@ -31,7 +32,7 @@ def total(x: Term, ufunc: np.ufunc, axes: Axes, keepdims: bool, dtype: DType | N
         dtype = {"b": _INT64, "i": _INT64, "u": _UINT64}.get(value.dtype.kind, value.dtype)
     if dtype == BOOL:
         return truth(value, np.maximum if ufunc is np.add else np.minimum, axes, keepdims)
-    return _reduce(ufunc, _widened(value.cast(dtype)), axes, keepdims).cast(dtype)
+    return _wide(_reduce(ufunc, _widened(value.cast(dtype)), axes, keepdims)).cast(dtype)
 
 
 def mean(x: Term, axes: Axes, keepdims: bool, dtype: DType | None) -> Value:
@@ -92,7 +93,7 @@ def position(x: Term, ufunc: np.ufunc, axes: Axes, keepdims: bool) -> Value:
 
     # One pass does it if an integer has room for the value, and below that for the index.
     backwards = ufunc is np.maximum
-    keys = apply("join", _INT64, rank_of(value, ufunc), index_of(value, axes, _INT32, backwards))
+    keys = apply(Op.JOIN, _INT64, rank_of(value, ufunc), index_of(value, axes, _INT32, backwards))
     index = _reduce(ufunc, keys, axes, keepdims).cast(_INT32)
     return (call(np.invert, index) if backwards else index).cast(_INT64)
 
@@ -105,7 +106,7 @@ def rank_of(value: Value, ufunc: np.ufunc) -> Value:
         rank = value.cast(dtype)
         wraps = value.dtype.kind == "u" and value.dtype.itemsize == dtype.itemsize
         return call(np.bitwise_xor, rank, constant(rank, least)) if wraps else rank
-    bits = apply("view", dtype, call(np.add, value, constant(value, 0)))  # no -0.0
+    bits = apply(Op.VIEW, dtype, call(np.add, value, constant(value, 0)))  # no -0.0
     sign = call(np.right_shift, bits, constant(bits, 8 * dtype.itemsize - 1))
     rank = call(np.bitwise_xor, bits, call(np.bitwise_and, sign, constant(bits, most)))
     far = most if ufunc is np.maximum else least
@@ -156,6 +157,18 @@ def _reduce(ufunc: np.ufunc, value: Value, axes: Axes, keepdims: bool) -> Value:
     return reduce(ufunc.__name__, value, _axes(value, axes), keepdims)
 
 
+def _wide(total: Value) -> Value:
+    """Leaves it to the back end how a sum of float32 is widened."""
+    (terms,), is_sum = total.expr.args, total.expr.op == Op.SUM
+    if not (
+        is_sum
+        and terms.op == Op.CAST
+        and (terms.args[0].dtype, terms.dtype) == (_FLOAT32, _FLOAT64)
+    ):
+        return total
+    return total._replace(expr=Expr(Op.WIDE_SUM, _FLOAT64, *terms.args))
+
+
 def _squared_size(value: Value) -> Value:
     if value.dtype.kind != "c":
         return call(np.square, value)
@@ -164,7 +177,7 @@ def _squared_size(value: Value) -> Value:
 
 def _mean(value: Value, axes: Axes, keepdims: bool) -> Value:
     count = literal(_count(value, axes) * 1.0)
-    return call(np.divide, _reduce(np.add, value, axes, keepdims), count)
+    return call(np.divide, _wide(_reduce(np.add, value, axes, keepdims)), count)
 
 
 def _for_statistics(x: Term, dtype: DType | None) -> Value:

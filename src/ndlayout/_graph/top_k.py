@@ -6,6 +6,7 @@ from itertools import islice
 import numpy as np
 
 from .._dtypes import limits_of
+from .._expr import Op
 from . import gathers
 from .arranging import concat
 from .elementwise import as_value, call, constant, where
@@ -33,7 +34,7 @@ def top_k(x: Term, k: int, axis: int) -> tuple[Value, Value]:
 
 def _by_keys(rank: Value, axis: int) -> Iterator[Value]:
     """A key has the rank, and below that the index, so no two are equal."""
-    left = keys = apply("join", _INT64, rank, index_of(rank, (axis,), _INT32, backwards=True))
+    left = keys = apply(Op.JOIN, _INT64, rank, index_of(rank, (axis,), _INT32, backwards=True))
     while True:
         best = materialised(reduce("maximum", left, (axis,), True))
         yield call(np.invert, best.cast(_INT32)).cast(_INT64)

@@ -14,7 +14,7 @@ from .. import _caches
 from .._caches import memoised
 from .._core import ArrayType
 from .._dtypes import DType, NDArray, is_packed, unpacked
-from .._expr import Expr, cast, gathered, loads, rewrite
+from .._expr import REDUCTIONS, Expr, Op, cast, gathered, loads, rewrite
 from .._layout import Layout
 from .._layout.derived import leading, reduced_layout
 from .._layout.errors import Shape, broadcast_shapes
@@ -133,7 +133,7 @@ def loaded(leaf: Leaf, layout: Layout | None = None) -> Value:
         layouts = _views_of(leaf)
         layouts += [] if layout in layouts else [layout]
         layout = layouts[layouts.index(layout)]
-    return Value(Expr("load", leaf.type.dtype, value=Source(leaf, layout)), layout._shape)
+    return Value(Expr(Op.LOAD, leaf.type.dtype, value=Source(leaf, layout)), layout._shape)
 
 
 @memoised(256)
@@ -177,7 +177,7 @@ def through(array: Value, layout: Layout) -> Value:
 
 
 def apply(op: str, dtype: DType, *values: Value, value: object = 0) -> Value:
-    if op not in ("where", "view") and any(is_packed(own.dtype) for own in values):
+    if op not in (Op.WHERE, Op.VIEW) and any(is_packed(own.dtype) for own in values):
         # As ml_dtypes does it: in a wider dtype, and then rounded or wrapped.
         return apply(op, unpacked(dtype), *[v.cast(unpacked(v.dtype)) for v in values]).cast(dtype)
     shape = broadcast(op, [own.shape for own in values])
@@ -192,7 +192,7 @@ def apply(op: str, dtype: DType, *values: Value, value: object = 0) -> Value:
 def reduce(combiner: str, value: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
     value = value.cast(unpacked(value.dtype))
     domain = Domain(value.shape, tuple(sorted(axes)), keepdims)
-    expr = Expr(f"{combiner}.reduce", value.dtype, materialised(value).expr)
+    expr = Expr(REDUCTIONS[combiner], value.dtype, materialised(value).expr)
     return Value(expr, domain.result_shape, domain)
 
 
@@ -203,7 +203,7 @@ def view(value: Value, change: Callable[[Layout], Layout]) -> Value:
     memories = gathered((root,))
 
     def viewed(node: Expr) -> Expr | None:
-        if node.op != "load" or node.value in memories:
+        if node.op != Op.LOAD or node.value in memories:
             return None
         leaf, layout, _ = node.value
         return loaded(leaf, change(layout.broadcast_to(value.shape))).expr
@@ -218,10 +218,10 @@ def unless(fault: Value, refusal: Refusal, value: Value) -> Value:
     if fault.dtype == bool:
         found = materialised(reduce("maximum", fault.cast(bits), axes, False))
     else:
-        worst = reduce("maximum", apply("view", bits, fault), axes, False)
-        found = materialised(apply("view", fault.dtype, worst))
+        worst = reduce("maximum", apply(Op.VIEW, bits, fault), axes, False)
+        found = materialised(apply(Op.VIEW, fault.dtype, worst))
     value = materialised(value)
-    return value._replace(expr=Expr("unless", value.dtype, value.expr, found.expr, value=refusal))
+    return value._replace(expr=Expr(Op.UNLESS, value.dtype, value.expr, found.expr, value=refusal))
 
 
 def stored(value: Value) -> Value:

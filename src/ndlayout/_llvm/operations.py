@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from .._dtypes import DType, NDArray, is_floating, is_from_ml_dtypes
-from .._expr import Expr
+from .._expr import Expr, Op
 from . import elementary, power
 from .casts import as_stored, cast, element_of, rounded, rounded_like_bfloat
 from .division import Division, divide_floats, divide_integers
@@ -22,17 +22,17 @@ Emitter: TypeAlias = Callable[..., Vector]  # takes the Builder, then the argume
 
 _FLOAT32, _INT64 = np.dtype(np.float32), np.dtype(np.int64)
 _STRUCTURAL = (
-    "load",
-    "const",
-    "cast",
-    "view",
-    "join",
-    "round",
-    "where",
-    "sample",
-    "index",
-    "shared",
-    "lookup",
+    Op.LOAD,
+    Op.CONST,
+    Op.CAST,
+    Op.VIEW,
+    Op.JOIN,
+    Op.ROUND,
+    Op.WHERE,
+    Op.SAMPLE,
+    Op.INDEX,
+    Op.SHARED,
+    Op.LOOKUP,
 )
 _EXACT = ("absolute", "negative", "maximum", "minimum", "floor", "ceil", "trunc", "rint")
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "square", "reciprocal", "sqrt")
@@ -46,22 +46,22 @@ def has_kernel(node: Expr) -> bool:
 
 
 def compute(b: Builder, node: Expr, args: Sequence[Vector], lanes: int, target: Target) -> Vector:
-    if node.op == "const":
+    if node.op == Op.CONST:
         return bits_as(b, node.value, node.dtype, lanes)
     dtypes = [arg.dtype for arg in node.args]
     args = [b.truth(x) if dtype.kind == "b" else x for x, dtype in zip(args, dtypes)]
-    if node.op == "cast":
+    if node.op == Op.CAST:
         return cast(b, args[0], dtypes[0], node.dtype, target)
-    if node.op == "view":
+    if node.op == Op.VIEW:
         return b.convert("bitcast", as_stored(b, args[0], dtypes[0]), element_of(node.dtype))
-    if node.op == "join":
+    if node.op == Op.JOIN:
         pairs = b.shuffle(args[1], args[0], [n // 2 + n % 2 * lanes for n in range(2 * lanes)])
         return b.reinterpret(pairs, "i64")
-    if node.op == "round":
+    if node.op == Op.ROUND:
         return rounded(b, node, args[0], args[1] if args[1:] else None, target)
-    if node.op == "lookup":
+    if node.op == Op.LOOKUP:
         return _lookup(b, args[0], np.frombuffer(node.value, node.dtype), target)
-    if node.op == "where":
+    if node.op == Op.WHERE:
         if args[1].element != args[2].element:
             args[1:] = (cast(b, x, node.dtype, _FLOAT32, target) for x in args[1:])
         return b.select(*args)
@@ -250,7 +250,7 @@ _FLOAT: dict[str, Emitter] = {
     "isinf": lambda b, x: b.compare("oeq", b.intrinsic("fabs", x), math.inf),
     "isfinite": lambda b, x: b.compare("olt", b.intrinsic("fabs", x), math.inf),
     "signbit": lambda b, x: b.compare("slt", b.bits_of(x), 0),
-    "multiply_add": elementary.multiply_add,
+    Op.MULTIPLY_ADD: elementary.multiply_add,
     "power": power.float_power,
     "exp": elementary.exp,
     "expm1": elementary.expm1,

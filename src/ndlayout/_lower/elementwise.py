@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._dtypes import is_packed
-from .._expr import Expr, load, walk
+from .._expr import Expr, Op, load, walk
 from .._layout import Layout
 from .._layout.axis import Axis, Digit
 from .._layout.form import Form
@@ -42,4 +42,6 @@ def _as_words(move: Expr, forms: list[Form]) -> tuple[tuple[Expr, ...], list[For
     if words > 1:
         item = Axis.strided(words, 1, 0)
         forms = [Form(f.base * words, (*map(widened, f.axes), item), f.span * words) for f in forms]
-    return (load(0, dtype) if move.op == "load" else Expr(move.op, dtype, value=move.value),), forms
+    return (
+        load(0, dtype) if move.op == Op.LOAD else Expr(move.op, dtype, value=move.value),
+    ), forms

@@ -21,7 +21,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from .._dtypes import DType, Packing, is_floating, is_packed, limits_of, packing_of
-from .._expr import Expr, cast, constant, load, loads, rewrite, walk
+from .._expr import Expr, Op, cast, constant, load, loads, rewrite, walk
 from .._layout.axis import Offsets
 from .._symbols import fixed, gcd, minimum
 from . import NoKernel
@@ -83,7 +83,7 @@ def _writing(stage: Stage) -> Iterator[Stage]:
 
     def code(copy: int) -> Expr:
         moved = {node: load(node.value + copy * count, node.dtype) for node in loads([output])}
-        return Expr("view", _UINT8, *rewrite([output], moved.get))
+        return Expr(Op.VIEW, _UINT8, *rewrite([output], moved.get))
 
     for phase, parts in nests.items():
         if phase is None:
@@ -247,7 +247,7 @@ def _field(bytes_: Sequence[Expr], phase: Expr, own: Packing) -> Expr:
         parts = [_shifted(bytes_[n], 8 * (n + 1) - end) for n in own.bytes_of(number)]
         top = reduce(_or, parts)
         is_this = Expr("equal", np.dtype(bool), phase, constant(number, _UINT8))
-        result = Expr("where", _UINT8, is_this, top, result) if result else top
+        result = Expr(Op.WHERE, _UINT8, is_this, top, result) if result else top
     assert result
     return result
 
@@ -267,19 +267,19 @@ def _without_packed_integers(roots: Sequence[Expr], fields: Mapping[int, Expr]) 
     new: dict[Expr, Expr] = {}
     for node in walk(roots):
         args, dtype = [new[arg] for arg in node.args], _held_as(node.dtype)
-        if node.op == "load" and node.value in fields:
+        if node.op == Op.LOAD and node.value in fields:
             new[node] = _from_top(fields[node.value], node.dtype)
-        elif node.op == "cast" and dtype != node.dtype:
+        elif node.op == Op.CAST and dtype != node.dtype:
             new[node] = _narrowed(args[0], node.dtype)
-        elif node.op == "cast":
+        elif node.op == Op.CAST:
             new[node] = cast(args[0], dtype)
-        elif node.op == "view" and is_packed(node.dtype):
+        elif node.op == Op.VIEW and is_packed(node.dtype):
             new[node] = _wrapped(args[0], node.dtype)
-        elif node.op == "view" and is_packed(node.args[0].dtype):
+        elif node.op == Op.VIEW and is_packed(node.args[0].dtype):
             mask = (1 << packing_of(node.args[0].dtype).bits) - 1
             new[node] = _with("bitwise_and", _viewed(args[0], dtype), mask)
-        elif node.op == "const" and dtype != node.dtype:
-            new[node] = _wrapped(Expr("const", _UINT8, value=node.value), node.dtype)
+        elif node.op == Op.CONST and dtype != node.dtype:
+            new[node] = _wrapped(Expr(Op.CONST, _UINT8, value=node.value), node.dtype)
         else:
             new[node] = Expr(node.op, dtype, *args, value=node.value)
     return tuple(new[root] for root in roots)
@@ -310,7 +310,7 @@ def _narrowed(value: Expr, dtype: DType) -> Expr:
 
 
 def _viewed(value: Expr, dtype: DType) -> Expr:
-    return value if value.dtype == dtype else Expr("view", dtype, value)
+    return value if value.dtype == dtype else Expr(Op.VIEW, dtype, value)
 
 
 def _shifted(value: Expr, left: int) -> Expr:

@@ -9,7 +9,7 @@ from typing import Any
 
 from .._core import READ_ONLY, ArrayType, distance
 from .._dtypes import size_of
-from .._expr import anchors, gathered
+from .._expr import Op, anchors, gathered
 from .._layout.derived import dense_layout
 from .arrays import ANY_MEMORY, Array, array_type, flat_type
 from .program import Builder, Pass, Program, View
@@ -83,7 +83,7 @@ def protected(
     def is_idle(step: Pass) -> bool:
         """`x[key] += y` ends by assigning the view to itself."""
         write, read = step.views[0], step.views[-1]
-        moves = len(program.passes) == len(step.outputs) == 1 and step.outputs[0].op == "load"
+        moves = len(program.passes) == len(step.outputs) == 1 and step.outputs[0].op == Op.LOAD
         unpadded = write.type.layout._padded == write.type.size
         return (
             moves and unpadded and clobbers(write, read, False) and not clobbers(write, read, True)

@@ -3,7 +3,7 @@
 from .. import _core
 from .._core import DEVICE, SCALAR, ArrayType
 from .._dtypes import DType, NDArray, is_packed, resolve, size_of
-from .._expr import Expr, load
+from .._expr import Expr, Op, load
 from .._layout import Layout
 from .._layout.derived import copy_layout, dense_layout
 from . import devices, explain
@@ -93,7 +93,7 @@ def _recoded(source: Array, layout: Layout, dtype: DType) -> Array:
 def _bit_cast(to: ArrayType, source: ArrayType) -> Program:
     builder = Builder()
     views = builder.slot("result", to), builder.slot("argument", source)
-    builder.passes.append(Pass((Expr("view", to.dtype, load(0, source.dtype)),), views))
+    builder.passes.append(Pass((Expr(Op.VIEW, to.dtype, load(0, source.dtype)),), views))
     return builder.finish(views[0])
 
 

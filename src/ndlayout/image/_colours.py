@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from .._dtypes import DType, DTypeLike, NDArray, is_floating
+from .._expr import Op
 from .._graph.elementwise import add_all, call, constant
 from .._graph.values import Value, apply, table
 from ._formats import BYTE, MATRICES, Colours, Format
@@ -100,7 +101,7 @@ def from_yuv(components: Sequence[Value], colours: Colours, order: str, real: DT
     per_y, per_uv = _factors(colours)
 
     def shared(value: Value) -> Value:
-        return apply("shared", value.dtype, value) if order[1:] else value
+        return apply(Op.SHARED, value.dtype, value) if order[1:] else value
 
     if colours.range == "limited":
         y = _with(np.subtract, y, 16 * _unit(format))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._dtypes import DType
-from .._expr import Expr
+from .._expr import Expr, Op
 from .._graph.recipes import recipe
 from .._graph.values import Value
 from .._lower.sampler import FACTS, Points, Windows
@@ -24,7 +24,7 @@ def check_resample(resample: str) -> None:
 
 def named(name: object, dtype: DType = _FLOAT64) -> Value:
     """An input of a Sampler's expressions."""
-    return Value(Expr("load", dtype, value=name), ())
+    return Value(Expr(Op.LOAD, dtype, value=name), ())
 
 
 @cache

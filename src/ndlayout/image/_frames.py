@@ -10,6 +10,7 @@ from typing import Any, SupportsIndex, final
 import numpy as np
 
 from .._array.assignment import asarray
+from .._expr import Op
 from .._graph.calls import Symbolic, compute
 from .._graph.values import Value, materialised, stored
 from .._layout.errors import IntsLike
@@ -222,7 +223,7 @@ def _strided(array: Any) -> Any:
 def _in_memory(value: Value) -> Value:
     expr = (value := materialised(value)).expr
     is_held = (
-        expr.op == "load" and expr.value.layout.strides and expr.value.layout.shape == value.shape
+        expr.op == Op.LOAD and expr.value.layout.strides and expr.value.layout.shape == value.shape
     )
     return value if is_held else stored(value)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._core import ArrayType
 from .._dtypes import DType, is_packed, size_of
-from .._expr import Expr
+from .._expr import Expr, Op
 from .._graph.build import build
 from .._graph.elementwise import where
 from .._graph.values import (
@@ -34,7 +34,7 @@ from .._layout.layout import resolve, wrap
 from .._lower.sampler import Sampler
 from .._program.arrays import ANY_MEMORY, NO_AXES, array_type, flat_type
 from .._program.program import Builder, Program, View, cached, part
-from .._program.rows import LEAST_BYTES
+from .._program.rows.sizing import LEAST_BYTES
 from ._colours import channels, from_yuv, per_channel
 from ._fits import Side
 from ._formats import ORDERS, Depth, Size
@@ -60,7 +60,7 @@ class Sampled(NamedTuple):
             for axis, extent in enumerate(shape)
         )
         args = _whole(records), *coordinates, per_channel(output.fill, real), *map(_whole, memories)
-        node = Expr("sample", real, *(arg.expr for arg in args), value=self.sampler)
+        node = Expr(Op.SAMPLE, real, *(arg.expr for arg in args), value=self.sampler)
         return output.of(Value(node, shape), self.depth)
 
 
@@ -185,10 +185,10 @@ def _program(images: Sampled | Converted, output: Output, region: ArrayType) -> 
 def _whole(array: Value) -> Value:
     """The memory of a leaf, which may come with conditions."""
     node = array.expr
-    if node.op == "unless":
+    if node.op == Op.UNLESS:
         first = _whole(array._replace(expr=node.args[0])).expr
-        return Value(Expr("unless", node.dtype, first, node.args[1], value=node.value), ())
-    return Value(Expr("load", node.dtype, value=Source(node.value.leaf, NO_AXES, whole=True)), ())
+        return Value(Expr(Op.UNLESS, node.dtype, first, node.args[1], value=node.value), ())
+    return Value(Expr(Op.LOAD, node.dtype, value=Source(node.value.leaf, NO_AXES, whole=True)), ())
 
 
 def _pixels(memories: Sequence[Value], planes: Planes, output: Output) -> Value:

@@ -5,7 +5,7 @@ from itertools import chain
 
 import numpy as np
 
-from ..._expr import Expr, anchors, loads, walk
+from ..._expr import Expr, Op, anchors, loads, walk
 from ..._llvm import casts
 from ..._llvm.casts import as_stored, element_of
 from ..._llvm.ir import Vector
@@ -55,17 +55,17 @@ class TileBody:
         for number in range(spec.first_destination, spec.first_source):
             yield self.access(number, stores=True)
         for node in walk(spec.outputs, into_reductions=not kept_only):
-            if node.op == "load":
+            if node.op == Op.LOAD:
                 yield self.access(spec.first_source + node.value, False, node)
 
     def evaluate(
         self, roots: Sequence[Expr], order: Arrangement, known: dict[Expr, list[Vector]]
     ) -> list[list[Vector]]:
         """For each root, its values in the registers of `order`."""
-        nodes = walk(roots, into_reductions=False, leaves=("shared", "index"))
+        nodes = walk(roots, into_reductions=False, leaves=(Op.SHARED, Op.INDEX))
         inputs = (node for node in nodes if node.op in INPUTS)
         known |= (self._input(node, nodes, roots, order) for node in inputs)
-        known |= self._shared([node for node in nodes if node.op == "shared"], order)
+        known |= self._shared([node for node in nodes if node.op == Op.SHARED], order)
         if is_long(nodes, len(order)) and len(set(map(len, order))) == 1:
             return outlined(self.b, roots, nodes, known, (len(order), len(order[0])), self.target)
         results = []
@@ -96,7 +96,7 @@ class TileBody:
         self, load: Expr, nodes: list[Expr], roots: Sequence[Expr], order: Arrangement
     ) -> tuple[Expr, list[Vector]]:
         """A source's values for each register of `order`, and the node that they stand for."""
-        if load.op == "load":
+        if load.op == Op.LOAD:
             access = self.access(self.spec.first_source + load.value, stores=False, node=load)
             registers = access.load()
         else:
@@ -108,7 +108,9 @@ class TileBody:
         node, wanted = load, [tuple(map(access.own, ids)) for ids in order]
         goal = _distinct(wanted)
         users = [user for user in nodes if load in user.args]
-        cast = users[0] if len(users) == 1 and load not in roots and users[0].op == "cast" else None
+        cast = (
+            users[0] if len(users) == 1 and load not in roots and users[0].op == Op.CAST else None
+        )
         if cast and load.dtype.kind in "iu" and load.dtype.itemsize == 1 < cast.dtype.itemsize // 2:
             words = registers.widened(wanted, signed=load.dtype.kind == "i")
             if words:

@@ -6,12 +6,12 @@ LLVM's time grows with the square of a function's length. Equal parts also share
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..._expr import EXPENSIVE, Expr
+from ..._expr import EXPENSIVE, Expr, Op
 from ..._llvm.ir import Builder, Vector
 from ..._llvm.operations import compute
 from ..._llvm.target import Target
 
-INPUTS = "load", "index"  # the tile reads them, perhaps together with a cast
+INPUTS = Op.LOAD, Op.INDEX  # the tile reads them, perhaps together with a cast
 
 # In instructions, roughly.
 MOST_UNROLLED, PART, FUNCTION = 1500, 200, 25

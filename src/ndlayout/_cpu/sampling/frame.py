@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..._dtypes import is_floating
-from ..._expr import Expr, walk
+from ..._expr import Expr, Op, walk
 from ..._llvm.casts import element_of
 from ..._llvm.ir import Builder, Vector
 from ..._llvm.operations import compute
@@ -61,7 +61,7 @@ class Frame:
         inputs, values = {**self._facts(axis, lanes), **given}, dict[Expr, Vector]()
         for node in walk(roots):
             args = [values[arg] for arg in node.args]
-            is_input = node.op == "load"
+            is_input = node.op == Op.LOAD
             values[node] = (
                 inputs[node.value] if is_input else compute(self.b, node, args, lanes, self.target)
             )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from ..._expr import Expr, rewrite, samples
+from ..._expr import Expr, Op, rewrite, samples
 from ..._layout import Layout
 from ..._llvm.target import Target, whole_lines
 from ..._lower.sampler import Points, Sampler, Windows
@@ -93,7 +93,7 @@ def schedule(output: Expr, layouts: Sequence[Layout], target: Target) -> Samplin
     spec = SamplingSpec(
         sampler._replace(longest=0),
         tuple(arg.value for arg in node.args),
-        rewrite([output], {node: Expr("load", node.dtype, value="pixel")}.get)[0],
+        rewrite([output], {node: Expr(Op.LOAD, node.dtype, value="pixel")}.get)[0],
     )
     nbytes = count * height * width * PIXEL_BYTES
     return Sampling(spec, [*words, *facts, *starts, *steps], count * tasks, nbytes, end)

@@ -14,7 +14,7 @@ from ..._core import ArrayType, alignment_offset
 from ..._dtypes import (
     is_packed,
 )
-from ..._expr import Expr, gathered, identity, loads, reductions, walk
+from ..._expr import Expr, Op, gathered, identity, loads, reductions, walk, with_float64_sums
 from ..._layout import Layout, index_maths
 from ..._layout.axis import Offsets
 from ..._layout.derived import paddings
@@ -47,11 +47,11 @@ class _Code(NamedTuple):
 
 class Interpreter:
     def __init__(self, step: Pass, shape: Shape) -> None:
-        self.step, self.shape, self.outputs = step, shape, (outputs := step.outputs)
+        self.step, self.shape, self.outputs = step, shape, with_float64_sums(step.outputs)
         self.types = types = [view.type for view in step.views]
-        self.code, first = _code(outputs), types[0]
+        self.code, first = _code(self.outputs), types[0]
         self.axes = tuple([n for n, extent in enumerate(shape) if extent != first.shape[n]])
-        self.padded = [t.layout._padded > t.size for t in types[: len(outputs)]]
+        self.padded = [t.layout._padded > t.size for t in types[: len(step.outputs)]]
         self.direct = self.code.direct and all(type.strided for type in types)
         self.steps = _steps(types) if self.code.loop else None
 
@@ -60,7 +60,7 @@ class Interpreter:
             (ufunc, number), (out, *args) = self.code.loop, zip(operands, self.steps)
             unit = min(max([type.dtype.itemsize for type in self.types]), 8)
             itemsize = self.types[0].dtype.itemsize
-            moves = self.outputs[0].op == "load" and all(step == itemsize for step in self.steps)
+            moves = self.outputs[0].op == Op.LOAD and all(step == itemsize for step in self.steps)
             if moves or not observe(alignment_offset, unit, *[array for array, _, _ in operands]):
                 flat = [entry for operand, step in (*args, out) for entry in (*operand, step)]
                 loop = None if moves else ufunc, number, self.types[0].size
@@ -87,7 +87,7 @@ class Interpreter:
     def _at_once(self, operands: Sequence[Operand]) -> None:
         call, count = partial(derive, Context.run, derive(quiet)), len(self.outputs)
         sources = operands[count:]
-        if self.direct and self.outputs[0].args and self.outputs[0].op != "cast":
+        if self.direct and self.outputs[0].args and self.outputs[0].op != Op.CAST:
             out, *args = [derive(_core.ndarray, *operand) for operand in operands]
             call(_core.apply, self.code.rest[-1][1], tuple(args), {"out": out})
         else:
@@ -155,13 +155,13 @@ class Interpreter:
         values: dict[Expr, Any],
     ) -> dict[Expr, Any]:
         for node, function in nodes:
-            if node.op == "load":
+            if node.op == Op.LOAD:
                 array, start, type = sources[node.value]
                 whole = span_type(array._type) if type is ANY_MEMORY else type
                 values[node] = _read(call, (array, start, whole))
-            elif node.op == "const":
+            elif node.op == Op.CONST:
                 values[node] = constant(function)
-            elif node.op == "index":
+            elif node.op == Op.INDEX:
                 memory, anchor, displacement = node.args
                 (_, origin, _), (_, start, type) = sources[memory.value], sources[anchor.value]
                 first = (start - origin) // node.dtype.itemsize
@@ -280,8 +280,8 @@ def _code(outputs: tuple[Expr, ...]) -> _Code:
     direct = (
         not others
         and not any(is_packed(node.dtype) for node in rest)
-        and all(arg.op == "load" and arg.value == n for n, arg in enumerate(root.args))
-        and (root.op == "load" or is_plain_cast(root) or isinstance(function, np.ufunc))
+        and all(arg.op == Op.LOAD and arg.value == n for n, arg in enumerate(root.args))
+        and (root.op == Op.LOAD or is_plain_cast(root) or isinstance(function, np.ufunc))
     )
     steps = ([(node, function_of(node)) for node in nodes] for nodes in (terms, rest))
     loop = _inner_loop(root, function) if direct else None
@@ -290,9 +290,9 @@ def _code(outputs: tuple[Expr, ...]) -> _Code:
 
 def _inner_loop(node: Expr, function: Any) -> tuple[np.ufunc, int] | None:
     dtypes = [each.dtype for each in (*node.args, node)]
-    if node.op == "cast" or node.dtype.itemsize > 8:
+    if node.op == Op.CAST or node.dtype.itemsize > 8:
         return None
-    if node.op == "load":  # which copies an integer's bits
+    if node.op == Op.LOAD:  # which copies an integer's bits
         function, dtypes = np.positive, [np.dtype(f"u{node.dtype.itemsize}")] * 2
     for number, codes in enumerate(function.types):
         if list(map(np.dtype, codes.replace("->", ""))) == dtypes:

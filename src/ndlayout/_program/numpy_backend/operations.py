@@ -8,35 +8,35 @@ from typing import Any
 import numpy as np
 
 from ..._dtypes import DType, NDArray, is_floating, is_integer, limits_of
-from ..._expr import Expr, walk
+from ..._expr import Expr, Op, walk
 from ..._layout.axis import Offsets
 
 
 def function_of(node: Expr) -> Any:
     match node.op:
-        case "load" | "index":
+        case Op.LOAD | Op.INDEX:
             return None
-        case "multiply_add":
+        case Op.MULTIPLY_ADD:
             return lambda x, y, z: x * y + z
-        case "const":
+        case Op.CONST:
             bits = node.value.to_bytes(node.dtype.itemsize, "little")
             return np.frombuffer(bits, node.dtype)[0, ...]
-        case "cast" if not is_plain_cast(node):
+        case Op.CAST if not is_plain_cast(node):
             roomy = node.dtype.char in "ilq" and node.args[0].dtype.char in "fd"
             return partial(_usually_in_range if roomy else _saturated, node.dtype)
-        case "cast" | "view":
-            return operator.methodcaller("astype" if node.op == "cast" else "view", node.dtype)
-        case "lookup":
+        case Op.CAST | Op.VIEW:
+            return operator.methodcaller("astype" if node.op == Op.CAST else Op.VIEW, node.dtype)
+        case Op.LOOKUP:
             return partial(np.frombuffer(node.value, node.dtype).take, mode="wrap")
-        case "sample":
+        case Op.SAMPLE:
             from .sampling import sample
 
             return partial(sample, node.value, _evaluated)
-        case "round":
+        case Op.ROUND:
             return partial(_rounded, node.dtype, *map(np.float32, node.value))
-        case "join":
+        case Op.JOIN:
             return lambda high, low: high.astype(np.int64) << 32 | low.astype(np.uint32)
-    return np.asarray if node.op == "shared" else getattr(np, node.op)
+    return np.asarray if node.op == Op.SHARED else getattr(np, node.op)
 
 
 def _rounded(dtype: DType, low: Any, high: Any, x: Any, offset: Any = None) -> Any:
@@ -49,7 +49,7 @@ def _evaluated(roots: Sequence[Expr], inputs: Mapping[Any, Any]) -> list[Any]:
     for node in walk(roots):
         function, args = function_of(node), [values[arg] for arg in node.args]
         values[node] = (
-            inputs[node.value] if node.op == "load" else function(*args) if args else function
+            inputs[node.value] if node.op == Op.LOAD else function(*args) if args else function
         )
     return [values[root] for root in roots]
 
@@ -59,7 +59,7 @@ def displaced(first: int, memory: NDArray, anchors: Offsets, displacement: NDArr
 
 
 def is_plain_cast(node: Expr) -> bool:
-    if node.op != "cast":
+    if node.op != Op.CAST:
         return False
     source = node.args[0].dtype
     return not (is_integer(node.dtype) and (is_floating(source) or source.kind == "c"))
