@@ -25,6 +25,7 @@ SUITES = [
     "quantization",
     "idioms",
     "new_shapes",
+    "first_calls",
     "exchange",
     "native",
     "fixed_costs",

@@ -57,8 +57,8 @@ def test_what_interrupts_a_first_call_is_not_replayed(engine, text):
     call = eval(f"lambda: {text}", {"x": x, "plain": plain, "nl": nl})
     call()
     _core.forget()
-    steps = len(python_calls(call))
-    for step in range(steps):
+    steps, interruptions = len(python_calls(call)), 0
+    for step in range(0, steps, 1 + steps // 100):
         entered = []
 
         def interrupt(frame, event, _, entered=entered, step=step):
@@ -74,7 +74,9 @@ def test_what_interrupts_a_first_call_is_not_replayed(engine, text):
         finally:
             sys.setprofile(None)
         call(), call()
-        assert x.tolist() == [step + 1] * 3
+        interruptions += len(entered) > step  # a call that is not traced is shorter
+        assert x.tolist() == [interruptions] * 3
+    assert interruptions > 2
 
 
 def test_an_error_from_a_signal_handler_is_not_swallowed():

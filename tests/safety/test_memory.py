@@ -17,11 +17,18 @@ from tests.support.systems import needs_real_cpu
 @measures_memory
 @pytest.mark.parametrize("engine", ["jit", "numpy"])
 def test_new_shapes_leave_nothing_behind_once_the_caches_are_full(engine):
-    shapes = 168  # at both reports, the caches hold the entries of the same calls
-    command = [sys.executable, Path(__file__).with_name("many_shapes.py"), str(shapes), "2", "4"]
+    shapes = 168  # between reports, at which the caches hold the entries of the same calls
+    command = [
+        sys.executable,
+        Path(__file__).with_name("many_shapes.py"),
+        str(4 * shapes),
+        "4",
+        "4",
+    ]
     output = subprocess.check_output(command, env={**os.environ, "NDLAYOUT_ENGINE": engine})
-    halfway, end = (int(line.split()[1]) for line in output.splitlines())
-    assert end - halfway < shapes // 2  # a layout alone is over twenty blocks
+    # By the third report, the calls have met their classes of shapes.
+    *_, earlier, end = (int(line.split()[1]) for line in output.splitlines())
+    assert end - earlier < shapes // 2  # a layout alone is over twenty blocks
 
 
 @measures_memory

@@ -21,6 +21,8 @@ from .._symbols import Family
 
 _MOST_CLASSES = 400
 _MOST_FAILURES = 2000  # sizes for which the function raises, before the search ends
+_LONGEST_STREAK = 7  # of long extents that each have a class of their own
+_LONG = 128
 _LARGEST = 1 << 40  # the product of the extents that are tried
 # Powers of two and their neighbours, since rules have their thresholds there.
 _USUAL = [*range(1, 70), *((1 << n) + by for n in range(7, 31) for by in (0, 1))]
@@ -70,13 +72,13 @@ class OpenExtents:
 
         Sizes near the examples' come first, since a class gets the tiles of its first member.
         """
-        results, queue, failures = list[object](), [self.usual], 0
+        results, queue, failures, streak = list[object](), [self.usual], 0, 0
 
         def traced(*sizes: int) -> None:
             results.append(planned(*sizes))
 
         family = Family(traced, True)
-        for sizes in itertools.chain([self.usual], self._trials(queue)):
+        for sizes, is_long in itertools.chain([(self.usual, False)], self._trials(queue)):
             known = len(results)
             try:
                 family(*sizes)
@@ -84,7 +86,10 @@ class OpenExtents:
                 failures += 1
                 if sizes == self.usual:
                     raise
-            if len(results) > min(len(family), _MOST_CLASSES) or failures > _MOST_FAILURES:
+            if is_long:
+                streak = streak + 1 if len(results) > known else 0
+            is_endless = streak > _LONGEST_STREAK or failures > _MOST_FAILURES
+            if is_endless or len(results) > min(len(family), _MOST_CLASSES):
                 raise ValueError(
                     f"export: the extents {', '.join(self.names)} cannot be left open, for the "
                     "function uses one as a fixed number, or raises for most sizes; if it needs "
@@ -93,20 +98,23 @@ class OpenExtents:
             queue += [sizes] * (len(results) - known)
         return [(result, *family[number]) for number, result in enumerate(results)]
 
-    def _trials(self, queue: list[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:
-        """From each class's first member, one extent changes at a time; and then all do."""
+    def _trials(self, queue: list[tuple[int, ...]]) -> Iterator[tuple[tuple[int, ...], bool]]:
+        """From each class's first member, one extent changes at a time; and then all do.
+
+        Each comes with whether it is just one that has changed, to a long one.
+        """
         choose, seen = random.Random(0).choice, {self.usual}
         for member in queue:
             trials = [
-                (*member[:number], value, *member[number + 1 :])
+                ((*member[:number], value, *member[number + 1 :]), value >= _LONG)
                 for number, usual in enumerate(self.usual)
                 for value in (*member, *sorted(_USUAL, key=lambda n: abs(math.log(n / usual))))
             ]
-            trials += [tuple([choose(_USUAL[:80]) for _ in member]) for _ in range(30)]
-            for sizes in trials:
+            trials += [(tuple([choose(_USUAL[:80]) for _ in member]), False) for _ in range(30)]
+            for sizes, is_long in trials:
                 if sizes not in seen and math.prod(sizes) <= _LARGEST:
                     seen.add(sizes)
-                    yield sizes
+                    yield sizes, is_long
 
 
 def _opened(type: ArrayType, axis: int, name: Any, values: dict[str, int]) -> _Open:
