@@ -129,7 +129,7 @@ static PyObject *traced_call(Family *self, PyObject *args, const Exit *exit) {
         PyObject *class, *value, *traceback;
         PyErr_Fetch(&class, &value, &traceback);
         if (version == table_version || self->is_for_export) family_learn(self, exit, trace, outcome, Py_None, 0);
-        if (outcome && !trace->is_spoiled) result = concrete(outcome, false);
+        if (outcome && !trace->is_spoiled) result = concrete_for(trace, outcome);
         if (class) PyErr_Restore(class, value, traceback);
         keeps_error = self->is_for_export && !trace->is_spoiled;
         Py_XDECREF(outcome);

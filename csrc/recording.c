@@ -100,7 +100,8 @@ int is_recording(void) {
     Recording *self = innermost();
     if (!self) return 0;
     bool may_restart = self->attempt->has_boxes && !self->attempt->has_acted;
-    self->spoiled |= self->attempt->is_abandoned || (self->tracing && self->tracing->trace->is_spoiled);
+    /* Whatever follows the last step may depend on its result, which can be anything. */
+    self->spoiled |= self->concluded || self->attempt->is_abandoned || (self->tracing && self->tracing->trace->is_spoiled);
     if (self->spoiled && !may_restart) return 0;
     if (is_interrupted(self)) return self->spoiled = self->by_accident = true, 0;
     /* That walk can start the collector, whose finalisers may have spoiled the recording. */
@@ -128,7 +129,9 @@ static intptr_t keep(Recording *self, PyObject *constant) {
 
 /* A constant, or if it depends on sizes a hole. */
 static intptr_t keep_or_leave_open(Recording *self, PyObject *value) {
-    if (!self->tracing || !trace_within(value)) return keep(self, value);
+    Trace *trace = trace_within(value);
+    if (!trace) return keep(self, value);
+    if (!self->tracing || trace != self->tracing->trace) return spoiled(self);
     Py_ssize_t number = position_in(self->holes, value);
     if (number < 0) number = PyList_Size(self->holes);
     return number == PyList_Size(self->holes) && PyList_Append(self->holes, value) ? spoiled(self) : 4 * number + 2;
@@ -233,10 +236,10 @@ static void release_all(PyObject **objects, Py_ssize_t count) {
 /* What becomes of symbols among the arguments: a tape has holes for them, and without one they are fixed. */
 typedef enum { SYMBOLS_STAY, SYMBOLS_ARE_HOLES, SYMBOLS_ARE_FIXED } SymbolUse;
 
-static PyObject *without_wrappers(PyObject *arg, bool has_boxes, SymbolUse use) {
+static PyObject *without_wrappers(PyObject *arg, bool has_boxes, SymbolUse use, const Trace *with_holes) {
     PyObject *value = has_boxes ? unboxed(arg, use == SYMBOLS_STAY) : Py_NewRef(arg);
     if (!value || !live_traces || use == SYMBOLS_STAY) return value;
-    PyObject *plain = concrete(value, use == SYMBOLS_ARE_FIXED);
+    PyObject *plain = concrete_for(with_holes, value);
     Py_DECREF(value);
     return plain;
 }
@@ -248,7 +251,7 @@ static PyObject *call_unrecorded(PyObject *const *args, Py_ssize_t count, Symbol
     Recording *self = recording_pause();
     Trace *trace = self && self->tracing && use == SYMBOLS_ARE_HOLES ? self->tracing->trace : NULL;
     Py_ssize_t ready = 0;
-    while (ready < count && (plain[ready] = without_wrappers(args[ready], self, use))) ready++;
+    while (ready < count && (plain[ready] = without_wrappers(args[ready], self, use, trace))) ready++;
     if (trace) trace->pauses++;
     if (ready == count) result = call_with(plain[0], plain + 1, count - 1);
     if (trace) trace->pauses--;
@@ -461,7 +464,7 @@ static PyObject *attempt_call(Recording *self, const Call *call) {
     attempt->has_acted = true;
     if (restarts && trace) trace_tell("started again");
     if (restarts) PyErr_Clear();
-    else if (boxed) result = without_wrappers(boxed, !self->concluded || !keeps, trace ? SYMBOLS_ARE_HOLES : SYMBOLS_STAY);
+    else if (boxed) result = without_wrappers(boxed, !self->concluded || !keeps, trace ? SYMBOLS_ARE_HOLES : SYMBOLS_STAY, trace);
     Py_XDECREF(boxed);
     if (restarts && !trace) {
         PyList_SetSlice(self->values, self->signature.leaf_count, PY_SSIZE_T_MAX, NULL);

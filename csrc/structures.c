@@ -28,6 +28,7 @@ static int object_constant(Trace *trace, PyObject *object) {
 
 typedef struct {
     bool guards, only_looks;
+    const Trace *spared; /* it gets no guards */
     int levels;
     Trace *trace; /* of the last symbol met */
 } Search;
@@ -46,7 +47,7 @@ static PyObject *concrete_leaf(PyObject *value, void *context) {
     Search *search = context;
     if (Py_IS_TYPE(value, symbol_class)) {
         search->trace = ((Symbol *)value)->trace;
-        return search->only_looks ? Py_NewRef(value) : symbol_value(value, search->guards);
+        return search->only_looks ? Py_NewRef(value) : symbol_value(value, search->guards && search->trace != search->spared);
     }
     bool is_array = Py_IS_TYPE(value, array_class);
     ArrayType *type = is_array ? ((Array *)value)->symbolic_type : Py_IS_TYPE(value, array_type_class) ? (ArrayType *)value : NULL;
@@ -70,6 +71,10 @@ static PyObject *concrete_leaf(PyObject *value, void *context) {
 }
 
 PyObject *concrete(PyObject *value, bool guards) { return concrete_in(value, &(Search){.guards = guards}); }
+
+PyObject *concrete_for(const Trace *trace, PyObject *value) {
+    return concrete_in(value, &(Search){.guards = true, .spared = trace});
+}
 
 Trace *trace_within(PyObject *value) {
     Search search = {.only_looks = true};
@@ -198,7 +203,7 @@ FUNCTION(computed) {
     if (node >= 0) node = trace_add(trace, APPLY, object_constant(trace, args[0]), node);
     if (node >= 0) result = trace_open(trace, node, false);
     else if (!PyErr_Occurred()) {
-        PyObject *values = trace ? concrete(arguments, false) : Py_NewRef(arguments);
+        PyObject *values = trace ? concrete_for(trace, arguments) : Py_NewRef(arguments);
         result = values ? PyObject_Call(args[0], values, NULL) : NULL;
         Py_XDECREF(values);
     }

@@ -6,7 +6,7 @@
 
 PyTypeObject *symbol_class;
 static Py_tss_t *hashes_identities;
-static PyObject *plain_gcd;
+static PyObject *plain_gcd, *power_ufunc;
 
 static bool is_symbol(PyObject *object) { return Py_IS_TYPE(object, symbol_class); }
 
@@ -41,6 +41,7 @@ PyObject *symbol_value(PyObject *object, bool guards) {
         if (is_open) trace_spoil(trace, "a computed object was looked at");
         return Py_NewRef(self->word.object);
     }
+    if (is_open && self->kind == REAL && self->word.real == 0) trace_spoil(trace, "a guard cannot tell a zero's sign");
     if (is_open && !trace->nodes[self->node].is_fixed) {
         int value = trace_constant(trace, self->word, self->kind);
         if (trace_add(trace, self->kind == REAL ? REAL_EQUAL : EQUAL, self->node, value) >= 0)
@@ -235,6 +236,7 @@ static PyObject *is_unequal(PyObject *a, PyObject *b) { return compare(a, b, Py_
 
 static int is_true(PyObject *self) {
     if (kind_of(self) == OPAQUE) return refuse((Symbol *)self, "a computed object was looked at"), -1;
+    if (((Symbol *)self)->trace->is_over) return trace_is_open(((Symbol *)self)->trace);
     PyObject *answer = with_integer(is_unequal, self, 0);
     Py_XDECREF(answer);
     return answer ? answer == Py_True : -1;
@@ -267,7 +269,8 @@ static PyObject *rounded(PyObject *self, PyObject *args) {
 
 /* NumPy gets plain numbers, which it promotes as it would have. */
 
-static PyObject *as_ndarray(PyObject *self, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+static PyObject *as_ndarray(PyObject *self, PyObject *args, PyObject *kwargs) {
+    if (kwargs && PyDict_GetItemString(kwargs, "copy") == Py_False) return refuse((Symbol *)self, "a number has no memory");
     PyArray_Descr *dtype = NULL;
     PyObject *value = symbol_value(self, true), *result = NULL;
     if (value && (!PyTuple_Size(args) || PyArray_DescrConverter2(PyTuple_GetItem(args, 0), &dtype)))
@@ -284,8 +287,12 @@ static PyObject *call_on_values(PyObject *function, PyObject *args, PyObject *kw
     return result;
 }
 
-static PyObject *array_ufunc(PyObject *Py_UNUSED(self), PyObject *args, PyObject *kwargs) {
-    if (PyTuple_Size(args) < 2) return wrong_arguments();
+static PyObject *array_ufunc(PyObject *self, PyObject *args, PyObject *kwargs) {
+    if (PyTuple_Size(args) < 3) return wrong_arguments();
+    /* NumPy's `**` has its own rules for plain numbers, and only for others calls this ufunc. */
+    PyObject *first = PyTuple_GetItem(args, 2);
+    if (PyTuple_GetItem(args, 0) == power_ufunc && !is_symbol(first) && is_numeric(first))
+        return refuse((Symbol *)self, "a size is NumPy's exponent");
     PyObject *method = PyObject_GetAttr(PyTuple_GetItem(args, 0), PyTuple_GetItem(args, 1));
     PyObject *inputs = method ? PyTuple_GetSlice(args, 2, PY_SSIZE_T_MAX) : NULL;
     PyObject *result = inputs ? call_on_values(method, inputs, kwargs) : NULL;
@@ -371,10 +378,14 @@ static PyMethodDef functions[] = {
     FAST("minimum", minimum), FAST("maximum", maximum), FAST("gcd", gcd), FAST("hashing", hashing), {0},
 };
 
+static PyObject *imported(const char *from, const char *name) {
+    PyObject *module = PyImport_ImportModule(from), *member = module ? PyObject_GetAttrString(module, name) : NULL;
+    Py_XDECREF(module);
+    return member;
+}
+
 int symbol_register(PyObject *module) {
     if (!(hashes_identities = PyThread_tss_alloc()) || PyThread_tss_create(hashes_identities)) return PyErr_NoMemory(), -1;
-    PyObject *math = PyImport_ImportModule("math");
-    plain_gcd = math ? PyObject_GetAttrString(math, "gcd") : NULL;
-    Py_XDECREF(math);
-    return !plain_gcd || !(symbol_class = add_type(module, &spec)) || PyModule_AddFunctions(module, functions);
+    return !(plain_gcd = imported("math", "gcd")) || !(power_ufunc = imported("numpy", "power")) ||
+           !(symbol_class = add_type(module, &spec)) || PyModule_AddFunctions(module, functions);
 }

@@ -85,6 +85,8 @@ PyObject *symbol_value(PyObject *symbol, bool guards);
 /* structures.c: symbols within tuples, lists, dicts, slices, array types and arrays. */
 PyObject *trace_open(Trace *trace, int node, bool is_argument);
 PyObject *concrete(PyObject *value, bool guards); /* with `guards`, a path holds only for these values */
+/* For a trace that rebuilds the value in each call. One that it is nested in cannot, so gets guards. */
+PyObject *concrete_for(const Trace *trace, PyObject *value);
 Trace *trace_within(PyObject *value);
 
 /* family.c: the paths that one function has taken, as a tree. */

@@ -1,5 +1,6 @@
 """A call that a class of shapes serves gives just what Python would have given."""
 
+import contextlib
 import hashlib
 import math
 import operator
@@ -173,6 +174,42 @@ def test_errors_stay_the_same():
             IndexError, match=f"index 70 is out of bounds for axis 0 with size {rows}$"
         ):
             nl.take(x, np.full(rows, 70), 0)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: x.mean() * nl.ones(x.shape),
+        lambda x: x / nl.ones(len(x)).sum(),
+        lambda x: x + nl.softmax(nl.ones(len(x)))[0],
+        lambda x: x + nl.tile(nl.asarray([1.0, 2.0]), len(x)).sum(),
+        lambda x: x * sum([len(x) * 0.1, 1e16, 1.0, -1e16]),
+        lambda x: x * np.float32(1.1) ** len(x),
+        lambda x: x * (np.ones(1, bool) ** (len(x) // len(x) + 1)).itemsize,
+        lambda x: x + (len(x) in range(12, 10**12)),
+        lambda x: x + (x.shape[0] is x.shape[0] + 1 - 1),
+        lambda x: x * math.copysign(1, (len(x) - 13) * 0.0),
+    ],
+)
+def test_a_fused_body_sees_sizes_as_plain_numbers(body):
+    fused = nl.fuse(body)
+    for x in (nl.ones(n) for n in (11, 12, 13, 50, 300, 12, 301, 9, 77)):
+        with replay_off():
+            expected = fused(x)
+        result = fused(x)
+        assert (result.shape, result.tolist()) == (expected.shape, expected.tolist())
+    assert not python_calls(lambda: fused(x))
+
+
+def test_a_result_of_numpy_is_checked_against_the_layout_for_every_shape():
+    layout = nl.Layout("C", (14,))
+    for call in (
+        lambda n: nl.pad(nl.ones(n), 1, "mean", layout=layout),
+        lambda n: nl.round(nl.ones(n + 2, dtype="c8"), 1, layout=layout),
+    ):
+        for n in 30, 12, 20, 12, 21:
+            with contextlib.nullcontext() if n == 12 else pytest.raises(nl.LayoutError):
+                call(n)
 
 
 def test_no_symbol_is_left_in_a_result():

@@ -127,10 +127,25 @@ def test_sizes_that_it_cannot_take_are_refused_at_run_time(tmp_path):
         assert function.sizes(*sizes) is None
 
 
+def test_a_size_that_divides_by_zero_is_refused_at_run_time(tmp_path):
+    def scaled(x):
+        return x * (1 / (x.shape[0] - 5))
+
+    files = nl.export(tmp_path / "f", nl.empty(8, dtype="f4"), function=scaled, extents={0: "n"})
+    function = Exported(files, (1, 1))
+    assert function.sizes(4) and function.sizes(7) and function.sizes(5) is None
+
+
 @pytest.mark.parametrize(
     ("function", "extents", "message"),
     [
         (lambda x: x * np.arange(len(x))[:, None], {0: "n"}, "uses one as a fixed number"),
+        (lambda x: x / nl.ones(len(x)).sum(), {0: "n"}, "uses one as a fixed number"),
+        (
+            lambda x: x * (2 if type(len(x[0])) is type(x.shape[0]) else 3),
+            {0: "n"},
+            "something else",
+        ),
         (lambda x: x.argmax(0), {0: "n"}, "a table as long as an open extent"),
         (nl.negative, {0: "n", 1: "n"}, r"axis 1 of an example of shape \(6, 8\) is not 'n'"),
         (nl.negative, {0: "4*n"}, r"is not '4\*n'"),

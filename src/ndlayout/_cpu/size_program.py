@@ -1,5 +1,6 @@
 """A path of the core as IR, so that exported code works out its own sizes. See csrc/trace.h."""
 
+import math
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -61,10 +62,10 @@ class SizeProgram:
         if name == "CONSTANT":
             return f"0x{_bits(x, y) % 2**64:016X}"
         if name == "TO_REAL":
-            return b.pure(f"sitofp i64 {self.integer(x)} to double")
+            return self._below(b.pure(f"sitofp i64 {self.integer(x)} to double"), 2.0**53)
         first, second, name = self.real(x), self.real(y), name.removeprefix("REAL_")
         if name in _REALS:
-            return b.pure(f"{_REALS[name]} double {first}, {second}")
+            return self._below(b.pure(f"{_REALS[name]} double {first}, {second}"), math.inf)
         is_less = b.pure(f"fcmp olt double {first}, {second}")
         pair = (first, second) if name == "MINIMUM" else (second, first)
         return b.choose(is_less, *pair, "double")
@@ -96,15 +97,13 @@ class SizeProgram:
         if name in ("FLOOR", "RINT"):
             function = f"llvm.{'floor' if name == 'FLOOR' else 'roundeven'}.f64"
             whole_real = b.pure(b.call_text("double", function, ("double", self.real(x))))
-            return b.pure(f"fptosi double {whole_real} to i64")
+            return b.pure(f"fptosi double {self._below(whole_real, 2.0**53)} to i64")
         if name not in (*_INTEGERS, "GCD", "FLOOR_DIVIDE", "REMAINDER"):
             raise NoKernel("a size is worked out by Python from an open extent")
         first, second = self.integer(x), self.integer(y)
         if name == "MULTIPLY":
             factors = (b.pure(f"sitofp i64 {factor} to double") for factor in (first, second))
-            product = b.pure(f"fmul double {', '.join(factors)}")
-            size = b.pure(b.call_text("double", "llvm.fabs.f64", ("double", product)))
-            self._require(b.pure(f"fcmp olt double {size}, {_LARGEST_PRODUCT:.1f}"))
+            self._below(b.pure(f"fmul double {', '.join(factors)}"), _LARGEST_PRODUCT)
         if name in _INTEGERS:
             return b.scalar(_INTEGERS[name], first, second)
         if name == "GCD":
@@ -155,6 +154,12 @@ class SizeProgram:
 
     def _object(self, node: int) -> Any:
         return self.objects[_bits(*self.code[node][1:])]
+
+    def _below(self, real: str, limit: float) -> str:
+        """Beyond it, Python would raise or give another number."""
+        size = self.b.pure(self.b.call_text("double", "llvm.fabs.f64", ("double", real)))
+        self._require(self.b.pure(f"fcmp olt double {size}, 0x{struct.pack('>d', limit).hex()}"))
+        return real
 
     def _require(self, condition: str) -> None:
         with self.b.unless(condition):

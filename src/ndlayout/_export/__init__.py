@@ -161,8 +161,10 @@ def _with_open_extents(
     results = usual.parameters[: len(usual.program.results)]
     formats = tuple([own.type and (own.type.layout.format or "C") for own in results])
 
-    def planned(*sizes: int) -> Body:
-        interface = _not_empty(interface_for(layout=formats, open_types=extents.types(sizes)))
+    def interface_at(*sizes: int) -> Interface:
+        return _not_empty(interface_for(layout=formats, open_types=extents.types(sizes)))
+
+    def planned(interface: Interface) -> Body:
         types = [own.type for own in interface.parameters if own.type]
         if [len(type.shape) for type in types] != [
             len(it.type.shape) for it in usual.parameters if it.type
@@ -173,7 +175,7 @@ def _with_open_extents(
             module, usual._replace(homes=interface.homes), _without_details(interface.program), told
         )
 
-    classes: list[Any] = extents.classes(planned)
+    classes: list[Any] = extents.classes(interface_at, planned)
     code = _object_file(module, usual).compile_classes(name, classes)
     return code, header(name, usual, 0, all(body.is_shared for body, _, _ in classes), target)
 

@@ -11,13 +11,19 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from .._array.assignment import asarray
 from .._core import ArrayType
+from .._cpu.object_body import Size
 from .._dtypes import size_of
+from .._expr import Expr, loads, rewrite
 from .._layout.layout import describe, from_recipe
 from .._layout.recipe import recipe_of
 from .._program.arrays import array_type
-from .._symbols import Family
+from .._program.program import spelt
+from .._symbols import Family, peek
+from .interface import Interface
 
 _MOST_CLASSES = 400
 _MOST_FAILURES = 2000  # sizes for which the function raises, before the search ends
@@ -67,22 +73,27 @@ class OpenExtents:
             types[position] = array_type(layout, type.dtype)
         return types
 
-    def classes(self, planned: Callable[..., object]) -> list[tuple[object, bytes, list[object]]]:
+    def classes(
+        self, interface_at: Callable[..., Interface], planned: Callable[[Interface], object]
+    ) -> list[tuple[object, bytes, list[object]]]:
         """For each, what `planned` gave, and the path's instructions and objects.
 
         Sizes near the examples' come first, since a class gets the tiles of its first member.
         """
         results, queue, failures, streak = list[object](), [self.usual], 0, 0
 
+        meaning: list[tuple[Expr, ...]] = []
+
         def traced(*sizes: int) -> None:
-            results.append(planned(*sizes))
+            results.append(planned(interface := interface_at(*sizes)))
+            meaning[:] = _meaning(interface)
 
         family = Family(traced, True)
         for sizes, is_long in itertools.chain([(self.usual, False)], self._trials(queue)):
             known = len(results)
             try:
                 family(*sizes)
-            except (ValueError, IndexError):
+            except (ValueError, IndexError, ArithmeticError):
                 failures += 1
                 if sizes == self.usual:
                     raise
@@ -94,6 +105,12 @@ class OpenExtents:
                     f"export: the extents {', '.join(self.names)} cannot be left open, for the "
                     "function uses one as a fixed number, or raises for most sizes; if it needs "
                     "multiples, say so as in {2: '14*rows'}"
+                )
+            if len(results) > known and meaning != list(_meaning(interface_at(*sizes))):
+                raise ValueError(
+                    f"export: with the extents {sizes} left open, the function computes something "
+                    "else than with them fixed; it must give the same in every call, and use "
+                    "isinstance(n, int) in place of type(n) or `is`"
                 )
             queue += [sizes] * (len(results) - known)
         return [(result, *family[number]) for number, result in enumerate(results)]
@@ -115,6 +132,21 @@ class OpenExtents:
                 if sizes not in seen and math.prod(sizes) <= _LARGEST:
                     seen.add(sizes)
                     yield sizes, is_long
+
+
+def _meaning(interface: Interface) -> Iterator[tuple[Expr, ...]]:
+    """Each pass, with what it reads in place of its operands' numbers."""
+    homes = [
+        np.array(peek(it.value), it.dtype).tobytes() if isinstance(it, Size) else it
+        for it in interface.homes
+    ]
+    for step in interface.program.passes:
+        sources = [(homes[slot], start, spelt(type)) for slot, start, type, _ in peek(step.views)]
+        named = {
+            it: Expr(it.op, it.dtype, value=sources[len(step.outputs) + it.value])
+            for it in loads(step.outputs)
+        }
+        yield rewrite(step.outputs, named.get)
 
 
 def _opened(type: ArrayType, axis: int, name: Any, values: dict[str, int]) -> _Open:

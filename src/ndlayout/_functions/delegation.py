@@ -130,9 +130,7 @@ def served(function: Callable[..., Any]) -> Callable[..., Any]:
         if devices.place_of(kwargs.get("device")):
             device = kwargs.pop("device")
             return deliver(delegate(function, *args, **kwargs).to_device(device), out, layout)
-        if out is None:
-            return delegate(function, *args, layout=layout, **kwargs)
-        return deliver(delegate(function, *args, **kwargs), out, layout)
+        return by_numpy(function, out, layout, *args, **kwargs)
 
     ours.__name__ = ours.__qualname__ = function.__name__.lstrip("_")
     ours.__module__ = "ndlayout"
@@ -143,18 +141,18 @@ def served(function: Callable[..., Any]) -> Callable[..., Any]:
 def by_numpy(
     function: Callable[..., Any], out: Out, layout: LayoutLike | None, *args: Any, **kwargs: Any
 ) -> Array:
-    result: Array = deliver(delegate(function, *args, **kwargs), out, layout)
-    return result
+    result: Array = delegate(function, *args, layout=layout if out is None else None, **kwargs)
+    return result if out is None else deliver(result, out, layout)
 
 
-def deliver(result: Array, out: Out, layout: LayoutLike | None) -> Any:
+def deliver(result: Array, out: Out, layout: LayoutLike | None) -> Array:
     """A finished result, put where `out=` or `layout=` says."""
     if out is None:
         return result.to(layout)
     _, (given,) = destinations(out, layout)
     check_out(result.shape, result.dtype, given)
     copyto(out, result)
-    return out
+    return out  # type: ignore[return-value]
 
 
 def _for_numpy(value: Array | NDArray, written: bool) -> NDArray:

@@ -14,7 +14,7 @@ from .._layout import LayoutLike
 from .._program.arrays import viewed_like_an_ndarray
 from .._program.replay import replayed, replayed_with_numbers
 from .creation import zeros_like
-from .delegation import delegate, deliver
+from .delegation import by_numpy, delegate
 
 _MOST_TERMS = 32  # in one kernel: more streams than this defeat the prefetchers
 
@@ -148,7 +148,7 @@ def round(
 ) -> Array:
     """`x` rounded to `decimals` places. Ties go to the even digit."""
     if decimals and isinstance(x, Array) and x.dtype.kind == "c":  # each part on its own
-        return deliver(delegate(np.round, x, decimals), out, layout)  # type: ignore[no-any-return]
+        return by_numpy(np.round, out, layout, x, decimals)
     return compute(rules.round_, (x,), out, layout, decimals=operator.index(decimals))
 
 

@@ -47,7 +47,7 @@ def take(
         if is_packed(array.dtype) and array.ndim and axis is not None and mode == "raise":
             before = [slice(None)] * array.layout.normalize_axes(axis)[0]
             key = *before, chosen.astype(np.intp) if chosen.dtype == bool else chosen
-            return deliver(array[key], out, layout)  # type: ignore[no-any-return]
+            return deliver(array[key], out, layout)
         layout = "C" if out is None and layout is None else layout
     if mode not in _MODES:
         raise ValueError(f"take: mode must be 'raise', 'wrap' or 'clip', not {mode!r}")

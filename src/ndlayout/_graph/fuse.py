@@ -93,6 +93,7 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
                 run.pass_changes_on(originals)
             may_be_pure = may_be_pure and not failed
         else:
+            has_failed = False
             run.pass_changes_on(originals)
         trace, results = run.trace, run.results
         inputs = _recorded_inputs(trace) if recording() else trace.inputs

@@ -9,6 +9,7 @@ Whatever is not listed here only costs speed.
 
 import builtins
 import dis
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -21,7 +22,8 @@ import numpy as np
 from .._core import Replayed
 from .._layout import Layout
 from .._program.arrays import Array
-from .._program.recording import derive, observe
+from .._program.recording import derive, observe, spoil
+from .._symbols import fixed, is_symbolic
 from .elementwise import as_value
 from .tracer import Impure, Trace
 
@@ -68,7 +70,7 @@ def pure(function: _F) -> _F:
 
 def frozen(function: Any, arguments: Iterable[Any], fuse: Callable[..., Any], trace: Trace) -> Any:
     """The function to trace. The recording gets the guards."""
-    freezer = _Freezer(fuse, trace)
+    freezer = _Freezer(fuse, trace, is_symbolic((arguments, trace.inputs)))
     for argument in arguments:
         if isinstance(argument, type | np.ufunc | np.dtype | type(np.sum) | type(list.pop)):
             # A signature lets nothing else in that could be called.
@@ -77,14 +79,14 @@ def frozen(function: Any, arguments: Iterable[Any], fuse: Callable[..., Any], tr
 
 
 class _Freezer:
-    def __init__(self, fuse: Callable[..., Any], trace: Trace) -> None:
-        self.fuse, self.trace = fuse, trace
+    def __init__(self, fuse: Callable[..., Any], trace: Trace, has_symbols: bool) -> None:
+        self.fuse, self.trace, self.has_symbols = fuse, trace, has_symbols
         self.copies: dict[FunctionType, FunctionType] = {}
 
     def freeze(self, value: Any, name: str) -> Any:
         kind = type(value)
         if kind in _IMMUTABLE or _is_library(value):
-            return value
+            return _sum if value is sum else value
         if kind is tuple:
             return tuple([self.freeze(entry, f"an entry of {name}") for entry in value])
         if kind is Replayed and hasattr(value, "_remake") and not _ATTRIBUTES & vars(value).keys():
@@ -96,6 +98,8 @@ class _Freezer:
     def _copy(self, function: Any) -> FunctionType:
         code = observe(partial(getattr, function, "__code__"))
         paths = _paths(code)
+        if self.has_symbols and _needs_plain_sizes(code):
+            spoil()
         cells = dict(zip(code.co_freevars, function.__closure__ or ()))
         own = {name: CellType() for name in cells}
         space: dict[str, Any] = {"__builtins__": builtins}
@@ -147,6 +151,22 @@ class _Freezer:
         return value
 
 
+def _sum(terms: Iterable[Any], /, start: Any = 0) -> Any:
+    """Python compensates the rounding of plain floats only."""
+    terms = [start, *terms]
+    first, *rest = fixed(terms) if any(isinstance(term, float) for term in terms) else terms
+    return sum(rest, first)
+
+
+def _needs_plain_sizes(code: CodeType) -> bool:
+    """`is` tells a symbol from a number, and a range is searched for one entry by entry."""
+    return any(
+        op.opname in ("IS_OP", "CONTAINS_OP")
+        and (op.is_jump_target or before.opname != "LOAD_CONST" or type(before.argval) is int)
+        for before, op in itertools.pairwise(dis.get_instructions(code))
+    ) or any(_needs_plain_sizes(inner) for inner in code.co_consts if isinstance(inner, CodeType))
+
+
 def _check_attribute(name: str) -> None:
     if name not in _ATTRIBUTES:
         raise Impure(f"it reads the attribute .{name}, which may change or have an effect")
@@ -178,7 +198,11 @@ def _listed() -> dict[int, Any]:
         value for name, value in vars(np).items() if name in _ATTRIBUTES or type(value) is np.ufunc
     ]
     found += [getattr(builtins, name) for name in _BUILTINS.split()]
-    found += [value for value in vars(math).values() if type(value) is type(math.sqrt)]
+    found += [
+        it
+        for name, it in vars(math).items()
+        if callable(it) and name[0] != "_" and name != "sumprod"
+    ]
     found += [ValueError, TypeError, AssertionError, NotImplementedError]
     return {id(value): value for value in found}
 

@@ -119,7 +119,7 @@ class Primitive:
         if result is None or not self._can_write(result, source):
             result = new(array_type(self.dst_layout, self._dtype))
             self._execute(source, result)
-            return deliver(result, out, None)  # type: ignore[no-any-return]
+            return deliver(result, out, None)
         check_writable(result)
         self._execute(source, result)
         return out  # type: ignore[return-value]
