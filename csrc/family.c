@@ -121,7 +121,7 @@ static PyObject *as_it_is(PyObject *Py_UNUSED(payload), PyObject *outcome, void 
 static PyObject *traced_call(Family *self, PyObject *args, const Exit *exit) {
     uint64_t version = table_version;
     PyObject *opened, *result = NULL;
-    bool keeps_error = false;
+    bool keeps_error = false, is_spoiled = false;
     Trace *trace = trace_new(args, &opened);
     if (trace) {
         PyObject *outcome = PyObject_Call(self->function, opened, NULL);
@@ -131,12 +131,13 @@ static PyObject *traced_call(Family *self, PyObject *args, const Exit *exit) {
         if (version == table_version || self->is_for_export) family_learn(self, exit, trace, outcome, Py_None, 0);
         if (outcome && !trace->is_spoiled) result = concrete_for(trace, outcome);
         if (class) PyErr_Restore(class, value, traceback);
-        keeps_error = self->is_for_export && !trace->is_spoiled;
+        is_spoiled = trace->is_spoiled, keeps_error = self->is_for_export && !is_spoiled;
         Py_XDECREF(outcome);
         Py_DECREF(opened);
         trace_end(trace);
     }
-    if (!keeps_error && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception) && !is_foreign_error()) PyErr_Clear();
+    if (!keeps_error && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception) && (is_spoiled || !is_foreign_error()))
+        PyErr_Clear();
     return result;
 }
 

@@ -127,6 +127,18 @@ def test_sizes_that_it_cannot_take_are_refused_at_run_time(tmp_path):
         assert function.sizes(*sizes) is None
 
 
+def test_a_slice_of_a_table_up_to_its_end_and_a_constant_scale(tmp_path):
+    def embedded(x, table):
+        return nl.quantize(x + table[: x.shape[0]], 0.5, 3)
+
+    table = np.arange(77 * 4, dtype="f4").reshape(77, 4) % 50
+    files = nl.export(tmp_path / "f", table[:16], table, function=embedded, extents={0: "n"})
+    function = Exported(files, (2, 2, 2))
+    assert [n for n in range(1, 100) if function.sizes(n)] == list(range(1, 78))
+    status, (result,) = function([table, table], 77)
+    assert (status, result.tobytes()) == (0, embedded(table, table).tobytes())
+
+
 def test_a_size_that_divides_by_zero_is_refused_at_run_time(tmp_path):
     def scaled(x):
         return x * (1 / (x.shape[0] - 5))
@@ -139,13 +151,18 @@ def test_a_size_that_divides_by_zero_is_refused_at_run_time(tmp_path):
 @pytest.mark.parametrize(
     ("function", "extents", "message"),
     [
-        (lambda x: x * np.arange(len(x))[:, None], {0: "n"}, "uses one as a fixed number"),
-        (lambda x: x / nl.ones(len(x)).sum(), {0: "n"}, "uses one as a fixed number"),
+        (lambda x: x * np.arange(len(x))[:, None], {0: "n"}, "uses it as a fixed number"),
+        (lambda x: x / nl.ones(len(x)).sum(), {0: "n"}, "uses it as a fixed number"),
         (
             lambda x: x * (2 if type(len(x[0])) is type(x.shape[0]) else 3),
             {0: "n"},
             "something else",
         ),
+        (lambda x: x + np.zeros((512, 8), "f4")[: x.shape[0]], {0: "n"}, "pass a table"),
+        (lambda x: x + (x.shape[0] in {1, 2}), {0: "n"}, "uses it as a fixed number"),
+        (lambda x: x + np.zeros((6, 8), "f4"), {0: "n"}, "also that of another example"),
+        (nl.negative, {1: "n", -1: "m"}, "names one axis twice"),
+        (nl.negative, ["n"], "must have a dict"),
         (lambda x: x.argmax(0), {0: "n"}, "a table as long as an open extent"),
         (nl.negative, {0: "n", 1: "n"}, r"axis 1 of an example of shape \(6, 8\) is not 'n'"),
         (nl.negative, {0: "4*n"}, r"is not '4\*n'"),

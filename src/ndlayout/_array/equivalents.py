@@ -3,8 +3,8 @@
 The result is the rule's, in C order as the rule gives it.
 """
 
+import functools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -69,10 +69,11 @@ def _search(x: Array, name: str, fits: bool, axes: Any, keepdims: bool, dtype: A
     """Along contiguous memory, NumPy searches as fast as one core can read, or stops early."""
     is_quick = fits and x._type.strided and 0 < x._type.nbytes < _THREADS_PAY
     work = 0 if is_quick and x.layout.is_contiguous() else math.inf
-    function = operator.methodcaller(name, axes and axes[0], keepdims=keepdims)
+    method = getattr(np.ndarray, name)
+    function = functools.partial(method, keepdims=True) if keepdims else method
     reduced = x.ndim if axes is None else 1
     has_axes = x.ndim if keepdims else x.ndim - reduced
-    return _Call(work, function, (), None if has_axes else np.dtype(dtype))
+    return _Call(work, function, (axes and axes[0],), None if has_axes else np.dtype(dtype))
 
 
 _EQUIVALENTS: dict[Rule, Callable[..., _Call]] = {

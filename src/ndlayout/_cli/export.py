@@ -60,7 +60,8 @@ def _extents(_context: Any, _option: Any, texts: tuple[str, ...]) -> list[dict[i
             raise click.BadParameter(f"write {text!r} as AXIS=NAME, or as INPUT:AXIS=NAME")
         position = int(match[1] or 0)
         extents += [{} for _ in range(len(extents), position + 1)]
-        extents[position][int(match[2])] = match[3]
+        if extents[position].setdefault(int(match[2]), match[3]) != match[3]:
+            raise click.BadParameter(f"axis {match[2]} has two names")
     return extents or None
 
 
@@ -169,6 +170,8 @@ def export(
             raise click.UsageError(
                 "--frame describes the source; drop --shape, --from, --input and --function"
             )
+        if options["extents"]:
+            raise click.UsageError("--frame takes --any-size, and not --extent")
         examples: list[Any] = [_frame(frame, pixel, from_dtype, matrix, span)]
         found = _preprocessor(settings, scale, options["dtype"])
     else:

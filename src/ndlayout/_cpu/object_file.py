@@ -58,7 +58,7 @@ class ObjectFile:
             b.leave(b.fresh(f"call {function}({', '.join([arguments, *sizes.values()])})"))
             functions[f"internal {function}({', '.join([arguments, *sizes])})"] = body.b
             function = f"i32 @ndlayout.class{number}({arguments}, ptr %sizes)"
-            functions[f"internal {function}"] = b
+            functions[f"internal {function} noinline optnone"] = b  # long, and run once
             status = choice.fresh(f"call {function}")
             with choice.when(choice.pure(f"icmp ne i32 {status}, {OUTSIDE}")):
                 choice.leave(status)

@@ -108,7 +108,8 @@ class SizeProgram:
             return b.scalar(_INTEGERS[name], first, second)
         if name == "GCD":
             return self._gcd(first, second)
-        self._require(b.scalar("icmp ne", second, 0))
+        if self.code[y][0] != "CONSTANT":
+            self._require(b.scalar("icmp ne", second, 0))
         rest = b.scalar("srem", first, second)
         differ = b.scalar("icmp slt", b.scalar("xor", rest, second), 0)
         is_above = b.every([b.scalar("icmp ne", rest, 0), differ])  # where C rounds towards 0

@@ -4,6 +4,7 @@ Exported code checks each class's guards in turn, so sizes of a class that was m
 and never a wrong result.
 """
 
+import bisect
 import itertools
 import math
 import random
@@ -22,16 +23,17 @@ from .._layout.layout import describe, from_recipe
 from .._layout.recipe import recipe_of
 from .._program.arrays import array_type
 from .._program.program import spelt
-from .._symbols import Family, peek
+from .._symbols import Family, is_symbolic, peek
 from .interface import Interface
 
-_MOST_CLASSES = 400
+_MOST_PATH_BYTES = 3 << 20  # of all classes together; compiling more takes minutes
 _MOST_FAILURES = 2000  # sizes for which the function raises, before the search ends
-_LONGEST_STREAK = 7  # of long extents that each have a class of their own
-_LONG = 128
+_LONG = 70  # a shorter extent may well have a class of its own
+_MOST_SINGLES = 4  # long values of one extent that have a class of their own
 _LARGEST = 1 << 40  # the product of the extents that are tried
 # Powers of two and their neighbours, since rules have their thresholds there.
-_USUAL = [*range(1, 70), *((1 << n) + by for n in range(7, 31) for by in (0, 1))]
+_USUAL = [*range(1, _LONG), 71, 75, 83, 90, 99, 113]
+_USUAL += [(1 << n) + by for n in range(7, 31) for by in (0, 1)]
 
 
 class _Open(NamedTuple):
@@ -45,7 +47,8 @@ class OpenExtents:
 
     def __init__(self, examples: Sequence[Any], extents: Any) -> None:
         given = [extents] if isinstance(extents, Mapping) else list(extents)
-        if len(given) > len(examples) or not any(given):
+        are_dicts = all(axes is None or isinstance(axes, Mapping) for axes in given)
+        if len(given) > len(examples) or not any(given) or not are_dicts:
             raise ValueError(
                 f"export: extents={extents!r} must have a dict from axes to names, as in "
                 f"{{2: 'height'}}, or a list with one or None for each example"
@@ -55,10 +58,10 @@ class OpenExtents:
         for position, axes in enumerate(given):
             if axes:
                 type = asarray(examples[position])._type
-                self.axes[position] = (
-                    type,
-                    [_opened(type, at, name, values) for at, name in axes.items()],
-                )
+                opened = [_opened(type, axis, name, values) for axis, name in axes.items()]
+                if len({it.axis for it in opened}) < len(opened):
+                    raise ValueError(f"export: extents={axes!r} names one axis twice")
+                self.axes[position] = type, opened
         self.names, self.usual = list(values), tuple(values.values())
 
     def types(self, sizes: Sequence[int]) -> dict[int, ArrayType]:
@@ -80,58 +83,109 @@ class OpenExtents:
 
         Sizes near the examples' come first, since a class gets the tiles of its first member.
         """
-        results, queue, failures, streak = list[object](), [self.usual], 0, 0
+        search = _Search(self.names, interface_at, planned)
+        search.visit(self.usual, may_fail=False)
+        choose = random.Random(0).choice
+        for member in search.members:  # which grow meanwhile
+            for number, usual in enumerate(self.usual):
+                near_first = sorted(_USUAL, key=lambda n: abs(math.log(n / usual)))
+                search.along(member, number, [*member, *near_first])
+            for _ in range(30):
+                search.visit(tuple([choose(_USUAL[:86]) for _ in member]))
+        if closed := [name for name in self.names if name not in search.open_names]:
+            raise _fixed(closed[0], "; is it also that of another example, and not named there?")
+        return [(result, *search.family[number]) for number, result in enumerate(search.results)]
 
-        meaning: list[tuple[Expr, ...]] = []
 
-        def traced(*sizes: int) -> None:
-            results.append(planned(interface := interface_at(*sizes)))
-            meaning[:] = _meaning(interface)
+class _Search:
+    """Tries sizes, and traces the function for those that no class has yet."""
 
-        family = Family(traced, True)
-        for sizes, is_long in itertools.chain([(self.usual, False)], self._trials(queue)):
-            known = len(results)
-            try:
-                family(*sizes)
-            except (ValueError, IndexError, ArithmeticError):
-                failures += 1
-                if sizes == self.usual:
-                    raise
-            if is_long:
-                streak = streak + 1 if len(results) > known else 0
-            is_endless = streak > _LONGEST_STREAK or failures > _MOST_FAILURES
-            if is_endless or len(results) > min(len(family), _MOST_CLASSES):
+    def __init__(
+        self,
+        names: Sequence[str],
+        interface_at: Callable[..., Interface],
+        planned: Callable[[Interface], object],
+    ) -> None:
+        self.names, self.interface_at, self.planned = names, interface_at, planned
+        self.family = Family(self._traced, True)
+        self.members: list[tuple[int, ...]] = []  # the first of each class
+        self.results: list[object] = []
+        self.is_taken: dict[tuple[int, ...], bool] = {}
+        self.open_names: set[str] = set()
+        self.singles: dict[str, set[int]] = {name: set() for name in names}
+        self.meaning: list[tuple[Expr, ...]] = []
+        self.path_bytes = self.failures = 0
+
+    def along(self, member: tuple[int, ...], number: int, values: Sequence[int]) -> None:
+        """One extent changes. Where the function starts to raise, the exact limit is found."""
+
+        def is_taken(value: int) -> bool:
+            return self.visit((*member[:number], value, *member[number + 1 :]))
+
+        answers = {value: is_taken(value) for value in values}
+        for low, high in itertools.pairwise(sorted(answers)):
+            if answers[low] != answers[high] and high < _LARGEST // math.prod(member):
+                bisect.bisect(range(low, high), False, key=lambda n: is_taken(n) != answers[low])
+
+    def visit(self, sizes: tuple[int, ...], may_fail: bool = True) -> bool:
+        """Whether the function takes these sizes."""
+        if sizes in self.is_taken or math.prod(sizes) > _LARGEST:
+            return self.is_taken.get(sizes, False)
+        try:
+            self.family(*sizes)
+            self.is_taken[sizes] = True
+        except (ValueError, IndexError, ArithmeticError) as error:
+            self.is_taken[sizes], self.failures = False, self.failures + 1
+            if not may_fail:
+                raise
+            if self.failures > _MOST_FAILURES:
                 raise ValueError(
-                    f"export: the extents {', '.join(self.names)} cannot be left open, for the "
-                    "function uses one as a fixed number, or raises for most sizes; if it needs "
-                    "multiples, say so as in {2: '14*rows'}"
-                )
-            if len(results) > known and meaning != list(_meaning(interface_at(*sizes))):
-                raise ValueError(
-                    f"export: with the extents {sizes} left open, the function computes something "
-                    "else than with them fixed; it must give the same in every call, and use "
-                    "isinstance(n, int) in place of type(n) or `is`"
-                )
-            queue += [sizes] * (len(results) - known)
-        return [(result, *family[number]) for number, result in enumerate(results)]
+                    f"export: the function raises for most sizes, as for {sizes}: {error}. If it "
+                    "needs multiples, say so as in {2: '14*rows'}"
+                ) from None
+        if len(self.results) > len(self.members):
+            self.members.append(sizes)
+            self._check_new_class(sizes)
+        return self.is_taken[sizes]
 
-    def _trials(self, queue: list[tuple[int, ...]]) -> Iterator[tuple[tuple[int, ...], bool]]:
-        """From each class's first member, one extent changes at a time; and then all do.
+    def _traced(self, *sizes: int) -> None:
+        self.results.append(self.planned(interface := self.interface_at(*sizes)))
+        self.meaning = list(_meaning(interface))
+        for name, size in zip(self.names, sizes):
+            if is_symbolic(size + 0):
+                self.open_names.add(name)
+            elif peek(size) >= _LONG:
+                self.singles[name].add(peek(size))
 
-        Each comes with whether it is just one that has changed, to a long one.
-        """
-        choose, seen = random.Random(0).choice, {self.usual}
-        for member in queue:
-            trials = [
-                ((*member[:number], value, *member[number + 1 :]), value >= _LONG)
-                for number, usual in enumerate(self.usual)
-                for value in (*member, *sorted(_USUAL, key=lambda n: abs(math.log(n / usual))))
-            ]
-            trials += [(tuple([choose(_USUAL[:80]) for _ in member]), False) for _ in range(30)]
-            for sizes, is_long in trials:
-                if sizes not in seen and math.prod(sizes) <= _LARGEST:
-                    seen.add(sizes)
-                    yield sizes, is_long
+    def _check_new_class(self, sizes: tuple[int, ...]) -> None:
+        if len(self.results) > len(self.family):
+            raise _fixed(" or ".join(self.names))
+        for name, values in self.singles.items():
+            if len(values) > _MOST_SINGLES:
+                raise _fixed(name)
+        self.path_bytes += len(self.family[len(self.results) - 1][0])
+        if self.path_bytes > _MOST_PATH_BYTES:
+            raise ValueError(
+                f"export: the extents {', '.join(self.names)} need other code for too many sizes; "
+                "leave fewer open, or make them multiples as in {1: '16*blocks'}"
+            )
+        if self.meaning != list(_meaning(self.interface_at(*sizes))):
+            raise ValueError(
+                f"export: with the extents {sizes} left open, the function computes something "
+                "else than with them fixed; it must give the same in every call, and use "
+                "isinstance(n, int) in place of type(n) or `is`"
+            )
+
+
+def _fixed(name: str, hint: str = "") -> ValueError:
+    return ValueError(
+        f"export: {name} cannot be left open, for the function uses it as a fixed number"
+        + (
+            hint
+            or ". Write x.shape[0] for len(x), and pass a table that it slices as an example; "
+            "math.sqrt, **, sets and new arrays need the number itself"
+        )
+    )
 
 
 def _meaning(interface: Interface) -> Iterator[tuple[Expr, ...]]:

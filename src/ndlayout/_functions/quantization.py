@@ -25,6 +25,7 @@ from .._program import devices
 from .._program.conversion import moved
 from .._program.conversion import values as ndarray_of
 from .._program.replay import answer, contents, replayed, replayed_with_numbers, tail_call
+from .._symbols import is_symbolic
 
 QUANTISED = (
     *("int8", "uint8", "int16", "uint16", "int32", "int4", "uint4", "int2", "uint2"),
@@ -173,8 +174,11 @@ def _scaled(
     result: Array
     keys = _key_of(scale), _key_of(zero_point)
     args = parts.operation, x, out, layout, options
+    has_no_key = any(key is None for key in keys) or (
+        isinstance(x, Symbolic) and is_symbolic(parts)
+    )
     # A cache would take a scale of -0.0 for 0.0.
-    if any(key is None for key in keys) or (keys[0] is scale and not answer(bool, scale)):
+    if has_no_key or (keys[0] is scale and not answer(bool, scale)):
         result = _computed(parts.spread(scale, zero_point, *dtypes), *args)
     else:
         then = [(_computed, *args)]

@@ -113,6 +113,8 @@ class Trace:
             return Tracer(self, self._number(unrecorded(lambda number: number, arg)))
         array, priority = take_in(arg)
         self.inputs.append(array)
+        if id(arg) in self.open_types:
+            self.open_types[id(array)] = self.open_types[id(arg)]
         term = cached(argument, position, self.open_types.get(id(arg), array._type), priority)
         return Tracer(self, term, shared=not (position in self.origins or array._is_scalar))
 
