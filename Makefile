@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test test-runtimes test-vendors test-arm test-windows lint lint-workflows docs bench bench-weights test-gpu bench-gpu sanitize fuzz portability clean
+.PHONY: demo test test-runtimes test-processors test-vendors test-arm test-windows lint lint-workflows docs bench bench-weights bench-processors test-gpu bench-gpu sanitize fuzz portability clean
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
@@ -20,8 +20,15 @@ test-runtimes bench-weights: $(RUNTIMES)/.installed | $(RUNTIMES)/llama
 test-runtimes:
 	$(RUNTIMES)/bin/pytest -q tests/runtimes $(ARGS)
 
+test-processors: $(RUNTIMES)/.installed
+	$(RUNTIMES)/bin/pytest -q tests/processors $(ARGS)
+
 bench-weights:
 	$(RUNTIMES)/bin/python -m benchmarks weights $(ARGS)
+
+bench-processors: $(RUNTIMES)/.installed
+	$(RUNTIMES)/bin/pip install -q hf-processors-rs
+	$(RUNTIMES)/bin/python -m benchmarks processors processors_avx2 $(ARGS)
 
 VENDORS := $(VENV)/vendors
 test-vendors: $(VENDORS)/.installed

@@ -20,6 +20,7 @@ SUITES = [
     "detection",
     "images",
     "antialiasing",
+    "antialiasing_avx2",
     "crops",
     "new_sizes",
     "quantization",

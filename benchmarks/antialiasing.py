@@ -22,7 +22,14 @@ class Case(NamedTuple):
         return f"{self.frame[0]}x{self.frame[1]} to {self.size}x{self.size}, {self.resample}"
 
 
-SIZES = [((375, 500), 224), ((480, 640), 224), ((1280, 720), 384), (HD, 224), (HD, 640)]
+SIZES = [
+    ((375, 500), 224),
+    ((480, 640), 224),
+    ((1280, 720), 384),
+    ((1200, 1600), 224),
+    (HD, 224),
+    (HD, 640),
+]
 CASES = [
     Case(*sizes, resample)
     for sizes in (*SIZES, ((3024, 4032), 224))

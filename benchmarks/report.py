@@ -21,6 +21,7 @@ PACKAGES = {
     "safetensors": "safetensors",
     **{name: name for name in ("compressed-tensors", "bitsandbytes", "torchao")},
     "TVM FFI": "apache-tvm-ffi",
+    **{name: name for name in ("transformers", "hf-processors-rs")},
 }
 # The suites that share the table of means in performance.md, and the name of each one's row.
 TITLES = {
@@ -30,7 +31,8 @@ TITLES = {
     "computing": "Computing",
     "norms": "Softmax and norms",
     "images": "Frames to tensors",
-    "antialiasing": "Antialiased resizing",
+    "antialiasing": "Antialiased resizing, AVX-512",
+    "antialiasing_avx2": "Antialiased resizing, AVX2",
     "crops": "Batches of crops",
     "quantization": "Quantising",
 }

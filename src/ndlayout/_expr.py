@@ -81,7 +81,7 @@ EXPENSIVE = _FUNCTIONS | {"floor_divide", "remainder", "fmod"}  # these take ten
 # The last four can give either zero for two zeros.
 _APPROXIMATE = _FUNCTIONS | {Op.MULTIPLY_ADD, "maximum", "minimum", "fmax", "fmin"}
 # The arguments of a "sample". Its coordinates are int32 that count up along their own axis.
-RECORDS, IMAGE, CHANNEL, ROW, COLUMN, FILL, MEMORIES = range(7)
+RECORDS, IMAGE, CHANNEL, ROW, COLUMN, MEMORIES = range(6)
 _interned: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
 
 

@@ -1,6 +1,7 @@
 """What steers a call. The environment is read at first need, and again in a forked child."""
 
 import os
+import sys
 from typing import NamedTuple
 
 from ._core import forget
@@ -51,6 +52,10 @@ def _read() -> Settings:
     global _earlier
     names = "NDLAYOUT_ENGINE", "NDLAYOUT_CPU", "NDLAYOUT_NUM_THREADS", "OMP_NUM_THREADS"
     settings = Settings(*(os.environ.get(name, "").strip() for name in names))._replace(**_chosen)
+    loading = sys.modules.get("torch.utils.data")
+    if hasattr(loading, "get_worker_info") and loading.get_worker_info():  # type: ignore[union-attr]
+        # A DataLoader's workers share the cores, so each keeps to PyTorch's count.
+        settings = settings._replace(openmp_threads=str(sys.modules["torch"].get_num_threads()))
     earlier = _earlier
     latest[0] = _earlier = settings = earlier if earlier == settings else settings
     if earlier not in (None, settings):

@@ -5,7 +5,13 @@ import numpy as np
 from ndlayout._expr import Op, anchors, gathered, loads, reductions, walk
 from ndlayout._program.arrays import ANY_MEMORY
 
-ARITIES = {Op.LOAD: [0], Op.CONST: [0], Op.ROUND: [1, 2], Op.JOIN: [2], Op.SAMPLE: range(7, 12)}
+ARITIES = {
+    Op.LOAD: [0],
+    Op.CONST: [0],
+    Op.ROUND: [1, 2],
+    Op.JOIN: [2],
+    Op.SAMPLE: range(6, 1 << 16),
+}
 ARITIES |= dict.fromkeys([Op.WHERE, Op.INDEX, Op.MULTIPLY_ADD], (3,))
 
 

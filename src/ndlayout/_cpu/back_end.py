@@ -7,7 +7,7 @@ from .._llvm.target import CACHE_LINE, Target
 from .._lower.launches import Dispatch, Entry, Launch, Step
 from .._symbols import fixed, maximum, minimum
 from . import linking, rows
-from .plan import chunks_of, plan_of, sampling_threads
+from .plan import chunks_of, plan_of
 
 _COARSE = 4  # usual chunks in one that samples frames
 
@@ -39,10 +39,9 @@ class Cpu(NamedTuple):
             chunks = chunks_of(calls)
             most = maximum(chunks // 2, 1)
             if plan.samples and self.threads:  # each chunk makes its tables, and rereads some rows
-                threads = minimum(self.threads, sampling_threads(calls))
-                rounds = maximum(chunks // (_COARSE * threads), 1)
-                chunks = 1 if threads == 1 else minimum(chunks, threads * rounds)
-                most = minimum(chunks, threads)
+                rounds = maximum(chunks // (_COARSE * self.threads), 1)
+                chunks = 1 if self.threads == 1 else minimum(chunks, self.threads * rounds)
+                most = minimum(chunks, self.threads)
             places = step.places_of(stage, plan.scratch_bytes)
             launches.append(
                 Launch([Dispatch(step.number, stage.title, places, calls)], chunks, most)

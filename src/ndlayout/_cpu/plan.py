@@ -19,7 +19,6 @@ CHUNK_BYTES = 1 << 17  # read and written at a go; less is not worth waking a th
 STREAM_BYTES = 8 << 20  # an output this large would only push its own input out of the cache
 ENOUGH_TASKS = 64
 SCRATCH_BYTES = 4 << 20  # for the totals of a reduction's shares
-_SAMPLING_BYTES = 8 << 20  # for the workspaces of all threads that sample frames
 
 
 class Plan:
@@ -116,9 +115,3 @@ def tasks_of(calls: Sequence[Call]) -> int:
 def chunks_of(calls: Sequence[Call]) -> int:
     moved = sum([call.nbytes for call in calls])
     return minimum(maximum(moved // CHUNK_BYTES, 1), tasks_of(calls), 1 << 20)
-
-
-def sampling_threads(calls: Sequence[Call], local_bytes: int = 0) -> int:
-    """How many can each have a workspace for these."""
-    nbytes = local_bytes + maximum(1, *[call.buffer_bytes for call in calls])
-    return maximum(_SAMPLING_BYTES // nbytes, 1)

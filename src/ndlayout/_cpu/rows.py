@@ -7,10 +7,10 @@ from .._expr import reductions
 from .._llvm.target import CACHE_LINE, Memory, Target, whole_lines
 from .._lower.launches import LOCAL, Dispatch, Launch, Step
 from .._lower.stage import Stage
-from .._symbols import fixed, gcd, maximum, minimum
+from .._symbols import fixed, gcd, maximum
 from .calls import Prefetch
 from .cost import operations
-from .plan import Plan, plan_of, sampling_threads
+from .plan import Plan, plan_of
 
 _IRREGULAR = 1  # as an alignment offset, it rules out all streaming but that from a buffer
 
@@ -31,11 +31,8 @@ def launch(steps: Sequence[Step], counts: tuple[int, ...], target: Target) -> La
             calls = plan.calls(number, offset, prefetches, slab_steps)
             dispatches.append(Dispatch(step.number, stage.title, places, calls))
     scratch_bytes = maximum(*[plan.scratch_bytes for plan in plans])
-    local_bytes, most = whole_lines(steps[0].scratch.start + scratch_bytes), slabs
-    if any(plan.samples for plan in plans):
-        calls = [call for dispatch in dispatches for call in dispatch.calls]
-        most = minimum(most, sampling_threads(calls, local_bytes))
-    return Launch(dispatches, slabs, most, counts, local_bytes)
+    local_bytes = whole_lines(steps[0].scratch.start + scratch_bytes)
+    return Launch(dispatches, slabs, slabs, counts, local_bytes)
 
 
 def _alignment_offset(step: Step, plan: Plan, steps: Sequence[Step], slabs: int) -> int | None:

@@ -50,6 +50,11 @@ def interface_of(
     is_open: bool,
     any_size: bool,
 ) -> Interface:
+    if step._is_arranged:
+        raise TypeError(
+            f"export: {step!r} sizes or cuts each picture by a rule of its model's, which has no "
+            "exported form; export a Preprocessor with a size= instead"
+        )
     given: dict[str, Any] = step.settings | {
         k: v for k, v in (("layout", layout), ("dtype", dtype)) if v is not None
     }

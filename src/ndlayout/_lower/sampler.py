@@ -9,6 +9,10 @@ each image, so new ones need no new plan. The maths is given as expressions, who
     place, index                  a pixel of the resized axis, and one of the region
 
 The named ones are float64. Where no axis is meant, the first two are those of the width.
+
+The node's shape is (images, channels, height, width), and each image has its record. With a Tiling
+it is (tiles, copies, channels, height, width). A record then fills a grid of tiles, which may be
+of any size, so pictures that all differ share one pass. The records must cover every tile once.
 """
 
 from typing import NamedTuple
@@ -17,17 +21,23 @@ from .._dtypes import DType
 from .._expr import Expr
 
 FRACTION_BITS = 22  # of a weight in fixed point
+SHORT_WEIGHT = 2**15  # short weights are below this
 # A smaller weight is 0 but for rounding. Its tap does not count, even if it is infinite or NaN.
 LEAST_WEIGHT = 2.0**-32
 WIDEST_WORD = 8  # bytes that a kernel may read for one pixel, unless the Sampler is narrow
 
 # A record has these words for the tensor's y, and again for its x...
 ORIGIN, EXTENT, FLIPPED, RESIZED, OFFSET, AXIS_WORDS = range(6)
-# ...then the float64 matrix that takes a warp's pixels to the frame's...
-MATRIX, PLANES = 2 * AXIS_WORDS, 2 * AXIS_WORDS + 6
-# ...and these for each plane. Pixel (y, x) is at byte START + y * PITCH + BIAS + x * STEP. A row
-# has WIDTH pixels within the ROOM bytes from its start, and the memory has END bytes.
+# ...in float64, the matrix that takes a warp's pixels to the frame's, and each channel's fill...
+MATRIX, FILL = 2 * AXIS_WORDS, 2 * AXIS_WORDS + 6
+# ...the number of the frame's first memory, among the node's...
+MEMORY, PLANES = FILL + 4, FILL + 5
+# ...these for each plane. Pixel (y, x) is at byte START + y * PITCH + BIAS + x * STEP. A row has
+# WIDTH pixels within the ROOM bytes from its start, and the memory has END bytes...
 START, PITCH, BIAS, STEP, WIDTH, ROOM, END, PLANE_WORDS = range(8)
+# ...and with a Tiling, where its tiles start, their grid, which copies it fills, and their size.
+FIRST_TILE, DOWN, ACROSS, FIRST_COPY, COPIES, TILE_HEIGHT, TILE_WIDTH, TILE_WORDS = range(8)
+MOST_COPIES = 16  # the node's first coordinate is this times the tile, plus the copy
 
 # For each named length: whether it is the other axis', and its word.
 FACTS = {
@@ -56,6 +66,7 @@ class Windows(NamedTuple):
     """All pixels from `start` to `stop`, with weights that are divided by their sum.
 
     If the channels are uint8, the weights are in fixed point, and each axis rounds to uint8.
+    If they are `short`, they have only as many fraction bits as the axis' largest leaves in int16.
     """
 
     start: Expr
@@ -63,12 +74,20 @@ class Windows(NamedTuple):
     weight: Expr
     reach: int  # to either side, in pixels of the region or of the result, whichever are larger
     y_first: Expr
+    short: bool = False
 
 
 class Warp(NamedTuple):
     """The nearest pixel, or two along each axis. Those beyond the frame are the fill."""
 
     taps: int
+
+
+class Tiling(NamedTuple):
+    """A grid's tiles are numbered by rows of squares, and by rows within each square."""
+
+    square: int = 1  # tiles along its side
+    patch: int = 0  # the width of a tile, if it is small and to be built into the kernel
 
 
 class Sampler(NamedTuple):
@@ -79,11 +98,20 @@ class Sampler(NamedTuple):
     finish: tuple[Expr, ...]  # the node's channels
     turned: bool  # whether the tensor's x runs along the frame's y
     narrow: bool  # whether a row has less ROOM than the widest word
-    longest: int  # no frame has a longer side
+    longest: int  # no frame has a longer side, and no grid of tiles is wider
+    tiling: Tiling | None = None
+
+    @property
+    def first_tile_word(self) -> int:
+        return PLANES + PLANE_WORDS * len(self.planes)
 
     @property
     def record_words(self) -> int:
-        return PLANES + PLANE_WORDS * len(self.planes)
+        return self.first_tile_word + (TILE_WORDS if self.tiling else 0)
+
+    @property
+    def has_short_weights(self) -> bool:
+        return isinstance(self.filter, Windows) and self.filter.short and self.is_fixed_point
 
     @property
     def real(self) -> DType:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,11 +14,18 @@ from ._formats import BYTE, MATRICES, Colours, Format
 
 _BACKGROUNDS = {"white": 1, "black": 0}
 
-_INT32 = np.dtype(np.int32)
+_INT32, _FLOAT32 = np.dtype(np.int32), np.dtype(np.float32)
 _BITS = 20
 # OpenCV's, in units of 2**-20 and of 2**-15. The first come from factors of three decimals.
 _OPENCV = 1220542, {"r": (0, 1673527), "g": (-409993, -852492), "b": (2116026, 0)}
 _LUMA = {"r": 9798, "g": 19235, "b": 3735}
+
+
+class Backdrop(NamedTuple):
+    """What transparent pixels are laid over."""
+
+    colour: str
+    truncates: bool  # as transformers' torchvision back end does, where Pillow rounds
 
 
 def check_order(colours: Colours, order: str) -> None:
@@ -40,7 +48,11 @@ def per_channel(values: NDArray | Sequence[float], dtype: DTypeLike) -> Value:
 
 
 def channels(
-    components: Sequence[Value], colours: Colours, order: str, background: str | None, real: DType
+    components: Sequence[Value],
+    colours: Colours,
+    order: str,
+    background: Backdrop | None,
+    real: DType,
 ) -> list[Value]:
     """Each on its own. A gray frame has one, whatever the order."""
     format = colours.format
@@ -56,16 +68,25 @@ def channels(
     if backdrop:
         if not (depth := format.depth(components[0].dtype)):
             raise TypeError(
-                f"background={background!r} needs to know how large white is, which a frame of "
-                f"{components[0].dtype} does not say; pass uint8 or uint16, or background=None"
+                f"background={backdrop.colour!r} needs to know how large white is, which a frame "
+                f"of {components[0].dtype} does not say; pass uint8 or uint16, or background=None"
             )
-        level = _BACKGROUNDS[backdrop] * depth.white
-        named = {name: _over(named[name], named["a"], level, depth.white, real) for name in "rgb"}
+        named = {
+            name: _over(named[name], named["a"], backdrop, depth.white, real) for name in "rgb"
+        }
     return [_gray(named, real)] if order == "gray" else [named[name] for name in order]
 
 
-def _over(colour: Value, alpha: Value, background: int, white: int, real: DType) -> Value:
-    """Bytes are rounded as by Pillow's `alpha_composite`."""
+def _over(colour: Value, alpha: Value, backdrop: Backdrop, white: int, real: DType) -> Value:
+    """Bytes are rounded as by Pillow's `alpha_composite`, unless they are truncated."""
+    if alpha.dtype == BYTE and backdrop.truncates:
+        colour, alpha = (_with(np.multiply, own.cast(_FLOAT32), 1 / 255) for own in (colour, alpha))
+        rest = _with(
+            np.multiply, call(np.subtract, constant(alpha, 1), alpha), _BACKGROUNDS[backdrop.colour]
+        )
+        mixed = call(np.add, call(np.multiply, colour, alpha), rest)
+        return _with(np.multiply, mixed, 255.999).cast(_INT32)
+    background = _BACKGROUNDS[backdrop.colour] * white
     working = _INT32 if alpha.dtype == BYTE else real
     contrast = _with(np.subtract, colour.cast(working), background)
     product = call(np.multiply, contrast, alpha.cast(working))

@@ -1,4 +1,4 @@
-"""The resampling filters, as expressions: OpenCV's, and with antialiasing Pillow's."""
+"""The resampling filters, as expressions: OpenCV's, Pillow's and torchvision's."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -13,8 +13,16 @@ from .._graph.values import Value
 from .._lower.sampler import FACTS, Points, Windows
 
 _RESAMPLINGS = "bilinear", "bicubic", "lanczos", "area", "nearest"
+BACKENDS = "pillow", "torchvision", "torchvision-float"
 
 _FLOAT64, _INT32 = np.dtype(np.float64), np.dtype(np.int32)
+
+
+def check_backend(backend: str) -> None:
+    if backend not in BACKENDS:
+        raise ValueError(
+            f"backend must be one of {', '.join(map(repr, BACKENDS))}, not {backend!r}"
+        )
 
 
 def check_resample(resample: str) -> None:
@@ -28,7 +36,7 @@ def named(name: object, dtype: DType = _FLOAT64) -> Value:
 
 
 @cache
-def filter_of(resample: str, antialias: bool) -> Points | Windows:
+def filter_of(resample: str, antialias: bool, backend: str) -> Points | Windows:
     place, index, *facts = map(named, ("place", "index", *FACTS))
 
     def traced(function: Callable[..., Any], *args: Value, **options: Any) -> tuple[Expr, ...]:
@@ -42,9 +50,9 @@ def filter_of(resample: str, antialias: bool) -> Points | Windows:
     if antialias:
         reach, kernel = ANTIALIASED[resample]
         start, stop, weight, y_first = traced(
-            _stretched, place, index, *facts, reach=reach, kernel=kernel
+            _stretched, place, index, *facts, reach=reach, kernel=kernel, backend=backend
         )
-        return Windows(start, stop, weight, reach, y_first)
+        return Windows(start, stop, weight, reach, y_first, short=backend == "torchvision")
     if resample == "bilinear":
         first, second, share = traced(_bilinear, place, *facts[:2])
         return Points((first, second), (share,))
@@ -111,13 +119,22 @@ def _stretched(
     rows: Any,
     reach: int,
     kernel: Any,
+    backend: str,
 ) -> tuple[Any, ...]:
-    """The kernel widens as the picture shrinks. Each step rounds as Pillow's does."""
-    centre, width = (place + 0.5) * (extent / resized), np.maximum(extent / resized, 1)
-    start = _within(np.floor(centre - reach * width + 0.5), 0, extent - 1)
-    stop = _within(np.floor(centre + reach * width + 0.5), start + 1, extent)
+    """The kernel widens as the picture shrinks. Each step rounds as the back end's does."""
+
+    def held(number: Any) -> Any:
+        is_single = backend == "torchvision-float"
+        return number.astype(np.float32).astype(np.float64) if is_single else number
+
+    scale = held(extent / resized)
+    centre, width = held((place + 0.5) * scale), np.maximum(scale, 1)
+    radius = np.where(extent == resized, 0.5, reach * width)  # the other taps would weigh 0
+    start = _within(np.floor(centre - radius + 0.5), 0, extent - 1)
+    stop = _within(np.floor(centre + radius + 0.5), start + 1, extent)
     y_first = (height > rows) & (height - rows > 2 * (extent - resized))
-    return start, stop, kernel(abs((index - centre + 0.5) * (1 / width))), y_first
+    weight = kernel(abs((index - centre + 0.5) * (1 / width)))
+    return start, stop, weight, y_first if backend == "pillow" else extent < 0
 
 
 def _area(

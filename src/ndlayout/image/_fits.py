@@ -17,7 +17,8 @@ from .._layout.errors import as_ints
 from .._symbols import fixed, maximum, minimum
 from ._formats import Size
 
-FITS = "stretch", "letterbox", "crop"
+FITS = "stretch", "letterbox", "corner", "crop"
+_ROUNDINGS = "even", "down", "truncate"
 LONGEST_SIDE = 2**31 - 256  # kernels count pixels in 32 bits, and a vector past the end
 
 Box = Sequence[Any]  # x1, y1, x2, y2
@@ -51,7 +52,7 @@ class Geometry(NamedTuple):
         x1, y1, x2, y2 = box
         spans = [(y1, y2 - y1), (x1, x2 - x1)][:: -1 if self.is_turned else 1]
         flips = self.turns > 1, (self.turns in (1, 2)) != self.mirror
-        resized = self._resized(spans[0][1], spans[1][1])
+        resized = self.resized_of(spans[0][1], spans[1][1])
         y, x = (
             Side(*span, flipped, own, self._offset(room - own))
             for span, flipped, own, room in zip(spans, flips, resized, self.size or resized)
@@ -67,20 +68,22 @@ class Geometry(NamedTuple):
             rows.append([factor, 0, shift] if axis != self.is_turned else [0, factor, shift])
         return [*rows[1], *rows[0]]
 
-    def _resized(self, height: Any, width: Any) -> Sequence[Any]:
+    def resized_of(self, height: Any, width: Any) -> tuple[Any, ...]:
         xp = _maths_for(height, width)
         if edge := self.shortest_edge:
-            return [xp.floor(edge * own / xp.minimum(height, width)) for own in (height, width)]
+            return tuple([xp.floor(edge * n / xp.minimum(height, width)) for n in (height, width)])
         if self.resized or self.fit == "stretch" or not self.size:
             return self.resized or self.size or (height, width)
         ratios = self.size[0] / height, self.size[1] / width
-        ratio = (xp.minimum if self.fit == "letterbox" else xp.maximum)(*ratios)
-        return [xp.maximum(xp.rint(own * ratio), 1) for own in (height, width)]
+        ratio = (xp.maximum if self.fit == "crop" else xp.minimum)(*ratios)
+        return tuple([xp.maximum(xp.rint(n * ratio), 1) for n in (height, width)])
 
     def _offset(self, spare: Any) -> Any:
+        if self.fit == "corner":
+            return 0
         xp = _maths_for(spare)
         above, below = xp.maximum(spare, 0) / 2, xp.maximum(-spare, 0) / 2
-        if not (self.shortest_edge or self.resized):
+        if not (self.shortest_edge or self.resized) or self.crop_rounding == "truncate":
             return xp.floor(above) - xp.floor(below)
         if self.crop_rounding == "down":
             return -xp.floor(-spare / 2)
@@ -139,10 +142,12 @@ def _checked(
         raise ValueError(f"fit must be one of {', '.join(map(repr, FITS))}, not {fit!r}")
     if edge is not None and (edge := whole_numbers([edge], "shortest_edge")[0]) < 1:
         raise ValueError(f"shortest_edge must be positive, not {edge}")
-    if (edge and resized) or ((edge or resized) and fit == "letterbox"):
+    if (edge and resized) or ((edge or resized) and fit in ("letterbox", "corner")):
         raise ValueError("shortest_edge=, resized= and fit= each say how to resize; pass only one")
-    if rounding not in ("even", "down"):
-        raise ValueError(f"crop_rounding must be 'even' or 'down', not {rounding!r}")
+    if rounding not in _ROUNDINGS:
+        raise ValueError(
+            f"crop_rounding must be one of {', '.join(map(repr, _ROUNDINGS))}, not {rounding!r}"
+        )
     if not isinstance(rotate, int | float | np.integer | np.floating) or rotate % 90:
         raise ValueError(f"rotate must be a multiple of 90 degrees, not {rotate!r}; or use affine=")
     if mirror not in (False, True):

@@ -18,16 +18,10 @@ from .._program.arrays import view
 from .._program.replay import composite, static
 from ._fits import as_size
 from ._formats import Colours, Size, colours_of
-from ._peers import (
-    is_pil_image,
-    is_video_frame,
-    is_video_plane,
-    pil_pixels,
-    plane_rows,
-    video_planes,
-)
+from ._pillow import is_pil_image, pil_pixels
 from ._pixels import MOST_CHANNELS, Planes
 from ._planes import View, in_buffer, of_array, of_planes, of_type
+from ._pyav import is_video_frame, is_video_plane, plane_rows, video_planes
 
 _PICKLE_VERSION = 1
 _colours_named = lru_cache(maxsize=256)(colours_of)

@@ -1,5 +1,6 @@
 """`placement`: between a frame's coordinates and those of its tensor."""
 
+from functools import partial
 from typing import Any, final
 
 import numpy as np
@@ -18,6 +19,8 @@ from ._fits import (
 )
 from ._formats import Size, colours_of
 from ._frames import take_frame
+from ._pictures import Picture
+from ._pillow import is_pil_image
 from ._pixels import MOST_CHANNELS
 from ._planes import size_of
 
@@ -27,22 +30,30 @@ class Placement:
     """Where a frame lies in its tensor. Coordinates count from the corner of the first pixel.
 
     `matrix` is the whole mapping, with any box, turn, mirror or warp. By default it is that of the
-    resize alone, which `scale`, `offset` and `size` describe in pairs of (y, x).
+    resize alone, which `scale`, `offset` and `size` describe in pairs of (y, x). `frame` is the
+    (height, width) that `to_frame` clips to.
     """
 
-    __slots__ = ("_entries", "_offset", "_scale", "_size")
+    __slots__ = ("_entries", "_frame", "_offset", "_scale", "_size")
     _entries: tuple[float, ...]
+    _frame: Size | None
     _offset: tuple[int, int]
     _scale: tuple[float, float]
     _size: Size
 
     # Pickles of the tuple that it once was call only `__new__`, and then `__setstate__`.
     def __new__(
-        cls, scale: tuple[float, float], offset: tuple[int, int], size: Size, matrix: Any = None
+        cls,
+        scale: tuple[float, float],
+        offset: tuple[int, int],
+        size: Size,
+        matrix: Any = None,
+        frame: Size | None = None,
     ) -> "Placement":
         self = super().__new__(cls)
         (tall, wide), (top, left), (height, width) = scale, offset, size
         self._scale, self._offset, self._size = (tall, wide), (top, left), (height, width)
+        self._frame = frame
         self._entries = _entries([[wide, 0, left], [0, tall, top]] if matrix is None else matrix)
         return self
 
@@ -50,7 +61,7 @@ class Placement:
         self._entries = _entries(state.get("matrix", self.matrix))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Placement, (self.scale, self.offset, self.size, self.matrix.tolist())
+        return Placement, (self.scale, self.offset, self.size, self.matrix.tolist(), self._frame)
 
     @property
     def scale(self) -> tuple[float, float]:
@@ -87,12 +98,19 @@ class Placement:
     def _key(self) -> tuple[object, ...]:
         return self._scale, self._offset, self._size, self._entries
 
-    def to_frame(self, points: Any) -> NDArray:
-        """Maps points of the tensor back to the frame. The last axis has pairs of x and y.
+    def to_frame(self, points: Any, *, clip: bool = False) -> NDArray:
+        """Maps points (x, y) or boxes (x1, y1, x2, y2) of the tensor back to the frame.
 
-        If it has four entries, they are a box, and the result is the least box around it.
+        A box becomes the least one around it. With `clip`, all end up within the frame.
         """
-        return self._mapped(points, back=True)
+        mapped = self._mapped(points, back=True)
+        if not clip:
+            return mapped
+        if self._frame is None:
+            raise ValueError(
+                "this Placement does not know its frame's size; get it from placement()"
+            )
+        return mapped.clip(0, np.resize(self._frame[::-1], mapped.shape[-1]))
 
     def to_tensor(self, points: Any) -> NDArray:
         """The inverse of `to_frame`."""
@@ -100,10 +118,13 @@ class Placement:
 
     def _mapped(self, points: Any, back: bool) -> NDArray:
         values, (*columns, shift) = np.asarray(points, np.float64), self.matrix.T
-        if not values.ndim or values.shape[-1] % 2:
+        if values.shape == (0,):
+            return values
+        if values.shape[-1:] not in ((2,), (4,)):
             raise ValueError(
-                f"the last axis must hold pairs of x and y, but the shape is {values.shape}; "
-                "leave out scores and classes, as in boxes[:, :4]"
+                f"the last axis must be a point (x, y) or a box (x1, y1, x2, y2), but the shape is "
+                f"{values.shape}; leave out scores and classes, as in boxes[:, :4], and reshape "
+                "landmarks to (..., 2)"
             )
         pairs, linear = (
             values.reshape(*values.shape[:-1], values.shape[-1] // 2, 2),
@@ -126,9 +147,9 @@ class Placement:
 class Placements(list[Placement]):
     """A list with the Placement of each image of a batch."""
 
-    def to_frame(self, points: Any) -> NDArray:
+    def to_frame(self, points: Any, *, clip: bool = False) -> NDArray:
         """`Placement.to_frame` of `points[n]`, for each image `n`."""
-        return self._each(Placement.to_frame, points)
+        return self._each(partial(Placement.to_frame, clip=clip), points)
 
     def to_tensor(self, points: Any) -> NDArray:
         """The inverse of `to_frame`."""
@@ -169,18 +190,20 @@ def placement(
     >>> where.to_frame([0, 140, 320, 500])
     array([   0.,    0.,  960., 1080.])
     """
-    frame = _size_of(frame_size, pixel)
+    frame = frame_size_of(frame_size, pixel)
     geometry = geometry_of(size, fit, shortest_edge, resized, crop_rounding, rotate, mirror)
     if affine is not None:
         checked_inverse(given := matrices_of(affine, geometry, roi))
-        found = [_warped(own, geometry.size or frame) for own in given.reshape(-1, 2, 3)]
+        found = [_warped(own, geometry.size or frame, frame) for own in given.reshape(-1, 2, 3)]
     else:
         check_boxes(given := boxes_of((0, 0, *frame[::-1]) if roi is None else roi), frame)
-        found = [_placed(box, geometry) for box in given.reshape(-1, 4).tolist()]
+        found = [_placed(box, geometry, frame) for box in given.reshape(-1, 4).tolist()]
     return Placements(found) if given.ndim > 1 else found[0]
 
 
-def _size_of(frame: Any, pixel: str | None) -> Size:
+def frame_size_of(frame: Any, pixel: str | None) -> Size:
+    if is_pil_image(frame):
+        return frame.height, frame.width
     if not isinstance(frame, tuple | list) and getattr(frame, "ndim", 2) > 1:
         if pixel is not None or len(getattr(frame, "shape", ())) < 3:
             return take_frame(frame, pixel or "rgb")[1].size
@@ -197,17 +220,29 @@ def _size_of(frame: Any, pixel: str | None) -> Size:
     return as_size(extents[:2] if has_channels else extents, "frame_size")
 
 
-def _placed(box: list[float], geometry: Geometry) -> Placement:
+def _placed(box: list[float], geometry: Geometry, frame: Size) -> Placement:
     y, x = geometry.sides(box)
     scale = float(y.resized / y.extent), float(x.resized / x.extent)
     offset, size = (int(y.offset), int(x.offset)), (int(y.resized), int(x.resized))
-    return Placement(scale, offset, size, np.reshape(geometry.matrix(box), (2, 3)))
+    return Placement(scale, offset, size, np.reshape(geometry.matrix(box), (2, 3)), frame)
 
 
-def _warped(matrix: NDArray, size: Size) -> Placement:
+def placed(picture: Picture, frame: Size) -> Placement:
+    """Where its first source lies in it."""
+    matrix = np.eye(3)
+    while picture:
+        scales = np.divide(picture.resized, picture.extent)
+        (tall, wide), (top, left) = scales, picture.offset - scales * picture.corner
+        matrix, picture = matrix @ [[wide, 0, left], [0, tall, top], [0, 0, 1]], picture.source
+    scale, (left, top) = (matrix[1, 1].item(), matrix[0, 0].item()), matrix[:2, 2].tolist()
+    size = round(frame[0] * scale[0]), round(frame[1] * scale[1])
+    return Placement(scale, (round(top), round(left)), size, matrix[:2], frame)
+
+
+def _warped(matrix: NDArray, size: Size, frame: Size) -> Placement:
     """A warp's matrix counts from the centre of the first pixel."""
     shift = matrix[:, 2] + (1 - matrix[:, :2].sum(1)) / 2
-    return Placement((1.0, 1.0), (0, 0), size, np.column_stack([matrix[:, :2], shift]))
+    return Placement((1.0, 1.0), (0, 0), size, np.column_stack([matrix[:, :2], shift]), frame)
 
 
 def _entries(matrix: Any) -> tuple[float, ...]:

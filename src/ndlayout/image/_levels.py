@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from .._graph.quantization import quantize, rounded
 from .._graph.values import Value, table
 from .._program.replay import guarded_copy
 from .._symbols import fixed
-from ._colours import per_channel
+from ._colours import Backdrop, per_channel
 from ._formats import BYTE, ORDERS, Depth
 
 Numbers = tuple[float, ...]
@@ -92,7 +93,7 @@ class Output(NamedTuple):
     """What becomes of the pixels."""
 
     order: str
-    background: str | None
+    background: Backdrop | None
     fill: Numbers
     levels: Levels
     quantize: tuple[Numbers, Numbers] | None
@@ -101,6 +102,11 @@ class Output(NamedTuple):
     @property
     def real(self) -> DType:
         return working_dtype(self.dtype)
+
+    @property
+    def centre(self) -> Numbers:
+        """The pixel that becomes 0, if it has a scale."""
+        return _centre(self.levels)
 
     def of(self, pixels: Value, depth: Depth | None) -> Value:
         dtype = self.real if self.quantize else self.dtype
@@ -113,6 +119,11 @@ class Output(NamedTuple):
         shape, given = (1, ORDERS[self.order], 1, 1), map(np.array, self.quantize)
         arrays = spread("quantize", shape, 1, None, *given, self.dtype, self.real)
         return [table(np.asarray(array)) for array in arrays]
+
+
+@lru_cache(maxsize=64)
+def _centre(levels: Levels) -> Numbers:
+    return tuple(levels._folded()[0].tolist())
 
 
 def check_output(output: Output) -> None:

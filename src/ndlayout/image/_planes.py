@@ -106,13 +106,16 @@ def of_type(type: ArrayType, colours: Colours) -> Planes:
 
 
 def of_array(view: View, colours: Colours) -> Planes:
-    pixel, held = colours.pixel, _held(0, view)
-    check_dtype(pixel, view[1])
+    return of_held(_held(0, view), view[1], colours)
+
+
+def of_held(held: Held, dtype: DType, colours: Colours) -> Planes:
+    check_dtype(pixel := colours.pixel, dtype)
     planes = _stacked(held, pixel) if colours.format.groups[1:] else [_interleaved(held, pixel)]
     count, height, width, _ = planes[0].shape
     if not (height and width):
         raise ValueError(f"the frame is empty: its shape is {held.shape}")
-    return Planes(colours, view[1], count, (height, width), grids_of(pixel, planes))
+    return Planes(colours, dtype, count, (height, width), grids_of(pixel, planes))
 
 
 def _interleaved(held: Held, pixel: str) -> Held:

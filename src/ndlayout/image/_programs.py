@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._core import ArrayType
-from .._dtypes import DType, is_packed, size_of
+from .._dtypes import DType, NDArray, is_packed, size_of
 from .._expr import Expr, Op
 from .._graph.build import build
 from .._graph.elementwise import where
@@ -31,7 +31,7 @@ from .._layout.axis import Axis, Digit
 from .._layout.errors import Shape
 from .._layout.form import assemble
 from .._layout.layout import resolve, wrap
-from .._lower.sampler import Sampler
+from .._lower.sampler import MOST_COPIES, Sampler
 from .._program.arrays import ANY_MEMORY, NO_AXES, array_type, flat_type
 from .._program.program import Builder, Program, View, cached, part
 from .._program.rows.sizing import LEAST_BYTES
@@ -52,16 +52,13 @@ class Sampled(NamedTuple):
     memories: int
     count: int  # type: ignore[assignment]
 
+    def is_like(self, other: "Sampled") -> bool:
+        return self.sampler == other.sampler and self.depth == other.depth
+
     def value(self, memories: Sequence[Value], records: Value, output: Output, size: Size) -> Value:
         """It can only be written to contiguous rows, and has no views."""
-        shape, real = (self.count, len(self.sampler.finish), *size), self.sampler.real
-        coordinates = (
-            table_of((extent, *[1] * (3 - axis)), _INT32, np.arange, 0, extent, 1, _INT32)
-            for axis, extent in enumerate(shape)
-        )
-        args = _whole(records), *coordinates, per_channel(output.fill, real), *map(_whole, memories)
-        node = Expr(Op.SAMPLE, real, *(arg.expr for arg in args), value=self.sampler)
-        return output.of(Value(node, shape), self.depth)
+        shape = self.count, len(self.sampler.finish), *size
+        return output.of(sample(self.sampler, shape, records, memories), self.depth)
 
 
 class Converted(NamedTuple):
@@ -98,6 +95,24 @@ class Converted(NamedTuple):
             layout = layout.flip(axis) if side.flipped else layout
             layout = layout[(*before, slice(box.start - side.offset, box.stop - side.offset))]
         return layout
+
+
+def sample(sampler: Sampler, shape: Shape, records: Value, memories: Sequence[Value]) -> Value:
+    def counting(axis: int) -> Value:
+        own_shape = shape[axis], *[1] * (-1 - axis)
+        return table_of(own_shape, _INT32, np.arange, 0, shape[axis], 1, _INT32)
+
+    images = (
+        table_of((*shape[:2], 1, 1, 1), _INT32, _copies, *shape[:2])
+        if sampler.tiling
+        else counting(-4)
+    )
+    args = _whole(records), images, *map(counting, (-3, -2, -1)), *map(_whole, memories)
+    return Value(Expr(Op.SAMPLE, sampler.real, *(arg.expr for arg in args), value=sampler), shape)
+
+
+def _copies(tiles: int, copies: int) -> NDArray:
+    return np.arange(tiles * MOST_COPIES, dtype=_INT32).reshape(tiles, -1)[:, :copies].copy()
 
 
 def program_of(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +13,14 @@ from .._dtypes import DType
 from .._graph.recipes import recipe
 from .._graph.tracer import Tracer
 from .._graph.values import Value, stored, unless
-from .._lower.sampler import MATRIX, WIDEST_WORD, Plane, Sampler, Warp, Windows
+from .._lower.sampler import FILL, MATRIX, MEMORY, WIDEST_WORD, Plane, Sampler, Warp, Windows
 from .._program.program import Refusal
 from .._symbols import computed, fixed, maximum, minimum
 from . import _filters as filters
-from ._colours import channels
+from ._colours import Backdrop, channels
 from ._fits import LONGEST_SIDE, Box, Geometry, box_faults, inverse
 from ._formats import BYTE, ORDERS, Colours
+from ._levels import Numbers
 from ._pixels import Grid, Planes
 
 USUAL_SIDE = 4096  # frames up to this share a workspace, and so a Program
@@ -31,9 +33,10 @@ SINGULAR = Refusal(ValueError, "to_tensor: a matrix is singular or not finite")
 
 class Filtering(NamedTuple):
     order: str
-    background: str | None
+    background: Backdrop | None
     resample: str
     antialias: bool
+    backend: str
     real: DType
 
 
@@ -67,12 +70,17 @@ def sampled(
     )
     planes = planes._replace(grids=tuple(grids))
     narrow = minimum(*[_row(grid, planes)[1] for grid in grids]) < WIDEST_WORD
-    longest = USUAL_SIDE
-    while longest < maximum(*planes.size):
-        longest *= 2
+    longest = longest_for(maximum(*planes.size))
     return _sampler(
         own, planes.dtype, planes.colours, filtering, turned, warps, narrow, longest
     ), planes
+
+
+def longest_for(side: int) -> int:
+    longest = USUAL_SIDE
+    while longest < side:
+        longest *= 2
+    return longest
 
 
 @memoised(256)
@@ -86,10 +94,16 @@ def _sampler(
     narrow: bool,
     longest: int,
 ) -> Sampler:
-    order, background, resample, antialias, real = filtering
+    order, background, resample, antialias, backend, real = filtering
+    if backend == "torchvision" and dtype != BYTE:
+        backend = "torchvision-float"
     if warps and (antialias or resample not in ("bilinear", "nearest")):
         raise ValueError("affine= needs antialias=False, and resample='bilinear' or 'nearest'")
-    filter = Warp(1 + (resample == "bilinear")) if warps else filters.filter_of(resample, antialias)
+    filter = (
+        Warp(1 + (resample == "bilinear"))
+        if warps
+        else filters.filter_of(resample, antialias, backend)
+    )
     components = [filters.named(n, dtype) for n in range(sum(len(own.fields) for own in planes))]
     decode = channels(components, colours, order, background, real)
     copies = ORDERS[order] // len(decode)
@@ -97,10 +111,11 @@ def _sampler(
         decode, copies = decode * copies, 1
     finish = [filters.named(n, real) for n in range(len(decode))]
     has_windows = isinstance(filter, Windows)
-    is_fixed_point = has_windows and dtype == BYTE and resample != "area"
-    if is_fixed_point and len(decode) == 4:
+    is_rounded = dtype == BYTE and not (antialias and backend == "torchvision-float")
+    is_fixed_point = has_windows and is_rounded and resample != "area"
+    if is_fixed_point and len(decode) == 4 and backend == "pillow":
         decode, finish = filters.premultiplied(decode), filters.unpremultiplied(finish)
-    elif dtype == BYTE and not is_fixed_point and resample not in ("bilinear", "nearest"):
+    elif is_rounded and not is_fixed_point and resample not in ("bilinear", "nearest"):
         finish = filters.rounded(finish, area=resample == "area")
     return Sampler(
         planes,
@@ -115,31 +130,44 @@ def _sampler(
 
 
 def records(
-    planes: Planes, count: int, geometry: Geometry, box: Box, matrix: Sequence[Any] | None
+    planes: Planes,
+    count: int,
+    geometry: Geometry,
+    box: Box,
+    matrix: Sequence[Any] | None,
+    fill: Numbers,
+    memory: int,
 ) -> bytes:
     """The box's entries, and those of a warp's inverse, are numbers or one for each image."""
     if count != 1 or matrix or not isinstance(box[0], int | float):
-        return computed(_several_records, planes, count, geometry, box, matrix)
-    words = list(map(math.floor, _words(planes, geometry, box, None, 0)))
-    _check_length(maximum(*words[:MATRIX]))
-    return packed_words(*words)
+        return computed(_several_records, planes, count, geometry, box, matrix, fill, memory)
+    sides = [math.floor(word) for side in geometry.sides(box) for word in side]
+    check_length(maximum(*sides))
+    return packed_words(*sides, *words_after_sides(planes, None, fill, memory, 0))
 
 
 def _several_records(
-    planes: Planes, count: int, geometry: Geometry, box: Box, matrix: Sequence[Any] | None
+    planes: Planes,
+    count: int,
+    geometry: Geometry,
+    box: Box,
+    matrix: Sequence[Any] | None,
+    fill: Numbers,
+    memory: int,
 ) -> bytes:
-    image = np.arange(count) if planes.count > 1 else 0
-    words = _words(planes, geometry, box, matrix and [own.view(np.int64) for own in matrix], image)
+    (y, x), image = geometry.sides(box), np.arange(count) if planes.count > 1 else 0
+    matrix = matrix and [entry.view(np.int64) for entry in matrix]
+    words = [*y, *x, *words_after_sides(planes, matrix, fill, memory, image)]
     table = np.empty((count, len(words)), np.int64)
-    table[:] = [0 if type(own) is np.ndarray else own for own in words]
-    for number, own in enumerate(words):
-        if type(own) is np.ndarray:
-            table[:, number] = own
-    _check_length(table[:, :MATRIX].max(initial=0))
+    table[:] = [0 if type(word) is np.ndarray else int(word) for word in words]
+    for number, word in enumerate(words):
+        if type(word) is np.ndarray:
+            table[:, number] = word
+    check_length(table[:, :MATRIX].max(initial=0))
     return table.tobytes()
 
 
-def _check_length(longest: int) -> None:
+def check_length(longest: int) -> None:
     if longest > LONGEST_SIDE:
         raise ValueError(
             f"a side of {longest} pixels is too long to resize; the most is {LONGEST_SIDE}"
@@ -147,10 +175,16 @@ def _check_length(longest: int) -> None:
 
 
 def traced_records(
-    given: Value, late: Late, planes: Planes, count: int, geometry: Geometry, warps: bool
+    given: Value,
+    late: Late,
+    planes: Planes,
+    count: int,
+    geometry: Geometry,
+    warps: bool,
+    fill: Numbers,
 ) -> Value:
     """For boxes or matrices that are not known yet."""
-    options = {"planes": planes, "count": count, "geometry": geometry, "warps": warps}
+    options = {"planes": planes, "count": count, "geometry": geometry, "warps": warps, "fill": fill}
     table, *faults = recipe(_traced)(
         given, *late.size, *late.pitches, has_size=bool(late.size), **options
     )
@@ -167,6 +201,7 @@ def _traced(
     count: int,
     geometry: Geometry,
     warps: bool,
+    fill: Numbers,
     has_size: bool,
 ) -> tuple[Any, ...]:
     """The records keep within the frame whatever is given, for its check may come later."""
@@ -190,7 +225,8 @@ def _traced(
             g._replace(pitch=late[2 * g.memory], end=late[2 * g.memory + 1]) for g in planes.grids
         )
         planes = planes._replace(grids=tuple(grids))
-    words = _words(planes, geometry, box, matrix, np.arange(count)[:, None] * (planes.count > 1))
+    (y, x), image = geometry.sides(box), np.arange(count)[:, None] * (planes.count > 1)
+    words = [*y, *x, *words_after_sides(planes, matrix, fill, 0, image)]
     return side_by_side(words, count, np.dtype(np.int64)), *faults
 
 
@@ -206,16 +242,21 @@ def side_by_side(columns: Sequence[Any], count: int, dtype: DType) -> Any:
     return table
 
 
-def _words(
-    planes: Planes, geometry: Geometry, box: Box, matrix: Sequence[Any] | None, image: Any
+def words_after_sides(
+    planes: Planes, matrix: Sequence[Any] | None, fill: Numbers, memory: int, image: Any
 ) -> list[Any]:
-    y, x = geometry.sides(box)
-    words = [*y, *x, *(matrix or [0] * 6)]
+    words = [*(matrix or [0] * 6), *_fill_words(fill), memory]
     for grid in planes.grids:
         width, room = _row(grid, planes)
         bias = maximum(-grid.step, 0) * (width - 1)
         start = grid.first - bias + grid.image_step * image
         words += [start, grid.pitch, bias, grid.step, width, room, grid.end]
+    return words
+
+
+@lru_cache(maxsize=64)
+def _fill_words(fill: Numbers) -> list[int]:
+    words: list[int] = np.resize(np.array(fill, np.float64), MEMORY - FILL).view(np.int64).tolist()
     return words
 
 

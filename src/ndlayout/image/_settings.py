@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from .._caches import memoised
 from .._dtypes import DType
-from ._colours import check_background
-from ._filters import check_resample
+from ._colours import Backdrop, check_background
+from ._filters import check_backend, check_resample
 from ._fits import Geometry
 from ._levels import Levels, Output, check_output, numbers
 from ._records import Filtering
@@ -22,6 +22,7 @@ def settings_of(
     order: str,
     resample: str,
     antialias: bool,
+    backend: str,
     background: str | None,
     fill: Any,
     scale: Any,
@@ -43,7 +44,16 @@ def settings_of(
         check_background(background, order)
     fill = numbers("fill", fill)
     return _settings(
-        geometry, order, resample, bool(antialias), background, fill, levels, quantize, dtype
+        geometry,
+        order,
+        resample,
+        bool(antialias),
+        backend,
+        background,
+        fill,
+        levels,
+        quantize,
+        dtype,
     )
 
 
@@ -53,6 +63,7 @@ def _settings(
     order: str,
     resample: str,
     antialias: bool,
+    backend: str,
     background: str | None,
     fill: Any,
     levels: Any,
@@ -60,6 +71,8 @@ def _settings(
     dtype: DType,
 ) -> Settings:
     check_resample(resample)
-    check_output(output := Output(order, background, fill, Levels(*levels), quantize, dtype))
-    filtering = Filtering(order, background, resample, antialias, output.real)
+    check_backend(backend)
+    backdrop = background and Backdrop(background, truncates=backend != "pillow")
+    check_output(output := Output(order, backdrop or None, fill, Levels(*levels), quantize, dtype))
+    filtering = Filtering(order, output.background, resample, antialias, backend, output.real)
     return Settings(geometry, filtering, output)

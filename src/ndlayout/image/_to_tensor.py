@@ -29,19 +29,33 @@ from .._program.arrays import ANY_MEMORY, array_type, flat_type, new
 from .._program.program import Program, cached_for_layouts
 from .._program.replay import answer, held, made_in_each_call, replayed_with_numbers, without_replay
 from .._program.run import run, run_once
+from . import _pillow as pillow
 from ._colours import check_order
+from ._filters import ANTIALIASED
 from ._fits import Geometry, Side, boxes_of, check_boxes, checked_inverse, geometry_of, matrices_of
 from ._formats import ORDERS, Size
-from ._frames import check_are_frames, take_frame
+from ._frames import Frame, check_are_frames, take_frame
 from ._levels import Output
 from ._pixels import Planes
 from ._programs import Converted, Sampled, program_of, records_type, writable
 from ._records import Late, records, sampled, traced_records
+from ._rendering import in_strips, shrinks_in_strips
 from ._settings import Settings, settings_of
 
 _SMALL_IMAGE = 1 << 24  # pixels
 _GEOMETRY = "size", "fit", "shortest_edge", "resized", "crop_rounding", "rotate", "mirror"
-_OTHERS = "order", "resample", "antialias", "background", "fill", "scale", "mean", "std", "quantize"
+_OTHERS = (
+    "order",
+    "resample",
+    "antialias",
+    "backend",
+    "background",
+    "fill",
+    "scale",
+    "mean",
+    "std",
+    "quantize",
+)
 
 
 class _Frame(NamedTuple):
@@ -56,6 +70,7 @@ def to_tensor(
     image: Any,
     *,
     pixel: str = "rgb",
+    exif: bool | None = None,
     order: str = "rgb",
     size: IntsLike | None = None,
     fit: str = "stretch",
@@ -64,6 +79,7 @@ def to_tensor(
     crop_rounding: str = "even",
     resample: str = "bilinear",
     antialias: bool = False,
+    backend: str = "pillow",
     roi: Any = None,
     rotate: int = 0,
     mirror: bool = False,
@@ -81,24 +97,26 @@ def to_tensor(
 ) -> Array:
     """A tensor of shape (N, C, H, W) with the values `(pixel * scale - mean) / std`.
 
-    `image` is a Frame, a PIL image, a VideoFrame of PyAV, an array as OpenCV has it whose format is
-    `pixel`, a batch of those arrays, or a list of any of them. `order` names the tensor's channels,
-    and `fill`, `scale`, `mean` and `std` may have a value for each of those. Transparent pixels are
-    laid over a `background` of "white" or "black", if one is given.
+    `image` is a Frame, a PIL image, a file's path or bytes, a VideoFrame of PyAV, an array as
+    OpenCV has it whose format is `pixel`, a batch of those arrays, or a list of any of them. Files
+    are turned by their EXIF tag; `exif` stops that, or does it to PIL images too. `order` names the
+    tensor's channels, and `fill`, `scale`, `mean` and `std` may have a value for each of those.
+    Transparent pixels are laid over a `background` of "white" or "black", if one is given.
 
     The default `scale` makes white 1, whatever the frame's depth. An integer tensor without a
     `mean`, `std` or `quantize` gets the pixels themselves. A frame of floats needs a `scale`.
 
     The frame is cut to `roi`, which is (x1, y1, x2, y2) or N such boxes; turned clockwise by
     `rotate` degrees; and mirrored. It then gets to `size`, a (height, width), by `fit`: "stretch",
-    "crop", or "letterbox", whose borders have the pixel value `fill`. Or it is resized to
-    `shortest_edge` or to `resized`, and `size` is cut from its centre. Instead of all that,
+    "crop", or "letterbox" or "corner", whose borders have the pixel value `fill`. Or it is resized
+    to `shortest_edge` or to `resized`, and `size` is cut from its centre. Instead of all that,
     `affine` may warp it, as `cv2.warpAffine` does.
 
     `resample` is "bilinear", "bicubic", "lanczos", "area" or "nearest", as OpenCV has them. With
-    `antialias`, the first three are Pillow's. `quantize` is a (scale, zero_point) for the values.
-    `dtype` and `layout` are by default those of `out`, or float32 and nchw. A quantised tensor has
-    the dtype of its zero point, or int8 if that is a Python number.
+    `antialias`, the first three are those of `backend`: "pillow", "torchvision" or
+    "torchvision-float". `quantize` is a (scale, zero_point) for the values. `dtype` and `layout`
+    are by default those of `out`, or float32 and nchw. A quantised tensor has the dtype of its zero
+    point, or int8 if that is a Python number.
 
     >>> import numpy as np
     >>> frame = np.array([[[10, 20, 30], [40, 50, 60]]], np.uint8)
@@ -107,6 +125,9 @@ def to_tensor(
            [ 0.,  6.],
            [-2.,  1.]], dtype=float32)
     """
+    if any(map(pillow.reads, image if type(image) in (list, tuple) else [image])):
+        without_replay()
+        return _of_pictures(**locals())
     wanted = _dtype_of(dtype, out, quantize)
     try:
         if unknown:
@@ -117,6 +138,7 @@ def to_tensor(
             order,
             resample,
             antialias,
+            backend,
             background,
             fill,
             scale,
@@ -163,6 +185,51 @@ def to_tensor(
 
 
 _DEFAULTS = inspect.unwrap(to_tensor).__kwdefaults__ or {}
+
+
+def _of_pictures(image: Any, unknown: dict[str, Any], **keywords: Any) -> Array:
+    """By way of arrays, whose calls replay."""
+    keywords = {name: value for name, value in keywords.items() if value is not _DEFAULTS[name]}
+    is_list, pixel = type(image) in (list, tuple), keywords.get("pixel", "rgb")
+    try:
+        settings = check_settings(keywords | unknown)
+        frames = [
+            _array_of(one, settings, keywords) if pillow.reads(one) else (one, None)
+            for one in (image if is_list else [image])
+        ]
+    except (ValueError, TypeError) as error:
+        raise type(error)(f"to_tensor: {error}") from None
+    if len({stored for _, stored in frames}) == 1:
+        images, pixel = [array for array, _ in frames], frames[0][1]
+    else:
+        images = [_framed(*frame, pixel) for frame in frames]
+        pixel = "rgb"
+    return to_tensor(images if images[1:] else images[0], **keywords | {"pixel": pixel})
+
+
+def _framed(image: Any, stored: str | None, pixel: str) -> Any:
+    """With its own format."""
+    if stored is None and (pixel == "rgb" or type(image) is Frame):
+        return image
+    return Frame(stored or pixel, image)
+
+
+def _array_of(image: Any, settings: Settings, keywords: Mapping[str, Any]) -> tuple[Any, str]:
+    """With its format. A large picture may come resized, if resizing it again changes nothing."""
+    (geometry, filtering, _), image = settings, pillow.opened(image, keywords.get("exif"), True)
+    mode, _ = pillow.mode_of(image, keywords.get("pixel", "rgb"))
+    is_whole = not (keywords.keys() & {"roi", "affine", "rotate", "mirror"})
+    is_exact = filtering.antialias and filtering.resample in ANTIALIASED and mode in ("RGB", "L")
+    if (
+        is_whole
+        and is_exact
+        and filtering.order in ("rgb", "bgr")
+        and filtering.backend != "torchvision-float"
+    ):
+        size = geometry.resized_of(image.height, image.width)
+        if shrinks_in_strips(image, size) and geometry.resized_of(*size) == size:  # type: ignore[arg-type]
+            return in_strips(image, size, filtering), "rgb"  # type: ignore[arg-type]
+    return pillow.pil_memory(image, filtering.background)
 
 
 def check_settings(given: Mapping[str, Any]) -> Settings:
@@ -213,7 +280,7 @@ def _prepared_for_regions(*key: Any) -> tuple[Program, bytes, ArrayType]:
 
 def _records_of(frames: Sequence[_Frame], settings: Settings, roi: Any, affine: Any) -> bytes:
     shares = _shared_out([f.planes for f in frames], _regions(roi, affine, settings.geometry))
-    return b"".join([_images(frame, settings, share)[1] for frame, share in zip(frames, shares)])
+    return b"".join(_parts(frames, settings, shares)[1])
 
 
 def _prepared(
@@ -229,8 +296,8 @@ def _prepared(
         _check_room(
             sum(_count(f.planes, own) for f, own in zip(frames, shares)), size, settings.output
         )
-    parts, tables, sizes = zip(*[_images(f, settings, own) for f, own in zip(frames, shares)])
-    size = _one_size([size for some in sizes for size in some], settings)
+    parts, tables, sizes = _parts(frames, settings, shares)
+    size = _one_size(sizes, settings)
     program = cached_for_layouts(program_of, parts, settings.output, size, layout, out)
     return program, packed_words(*tables), records_type(parts)
 
@@ -250,10 +317,29 @@ def _shared_out(frames: Sequence[Planes], given: Any) -> list[Any]:
     return [given[end - count : end] for count, end in zip(counts, np.cumsum(counts).tolist())]
 
 
+def _parts(
+    frames: Sequence[_Frame], settings: Settings, shares: Sequence[Any]
+) -> tuple[tuple[Sampled | Converted, ...], list[bytes], list[Size]]:
+    """Neighbours that have the same Sampler are one part, and so one launch."""
+    parts, tables, sizes = list[Sampled | Converted](), [], []
+    for frame, share in zip(frames, shares):
+        last = parts[-1] if parts and isinstance(parts[-1], Sampled) else None
+        part, words, own_sizes = _images(frame, settings, share, last)
+        if last and isinstance(part, Sampled) and part.is_like(last):
+            parts.pop()
+            part = part._replace(
+                memories=last.memories + part.memories, count=last.count + part.count
+            )
+        parts.append(part)
+        tables.append(words)
+        sizes += own_sizes
+    return tuple(parts), tables, sizes
+
+
 def _images(
-    frame: _Frame, settings: Settings, given: NDArray | None
+    frame: _Frame, settings: Settings, given: NDArray | None, last: Sampled | None = None
 ) -> tuple[Sampled | Converted, bytes, list[Size]]:
-    """With their records, and without a `size` the sizes that they have."""
+    """With their records, and without a `size` the sizes that they have. They may join `last`."""
     planes, geometry = frame.planes, settings.geometry
     check_order(planes.colours, settings.output.order)
     box: Any = 0, 0, *planes.size[::-1]
@@ -276,14 +362,16 @@ def _images(
             "resampling an image has no GPU kernel; move the frame with .to_device('cpu')"
         )
     sampler, planes = sampled(planes, settings.filtering, geometry.is_turned, matrix is not None)
-    words = records(planes, count, geometry, box, matrix)
+    part = Sampled(sampler, planes.depth, len(frame.types), count)
+    memory = last.memories if last and part.is_like(last) else 0
+    words = records(planes, count, geometry, box, matrix, settings.output.fill, memory)
     sizes: list[Any] = []
     if not geometry.size and count:
         sizes = [[side.resized for side in geometry.sides(box)]]
         if isinstance(box, np.ndarray):
             sizes = np.column_stack(np.broadcast_arrays(*sizes[0])).tolist()
         sizes = [(math.floor(height), math.floor(width)) for height, width in sizes]
-    return Sampled(sampler, planes.depth, len(frame.types), count), words, sizes
+    return part, words, sizes
 
 
 def _count(planes: Planes, given: Any) -> int:
@@ -348,7 +436,7 @@ def sampled_at_run_time(
     count = given.shape[0] if given.shape[1:] else planes.count
     sampler, planes = sampled(planes, settings.filtering, geometry.is_turned, warps)
     sampler = sampler._replace(longest=min(sampler.longest, max(planes.size)))
-    words = traced_records(given, late, planes, count, geometry, warps)
+    words = traced_records(given, late, planes, count, geometry, warps, settings.output.fill)
     return Sampled(sampler, planes.depth, len(memories), count).value(
         memories, words, settings.output, geometry.size
     )

@@ -50,6 +50,11 @@ class Frame:
                 self.plane(plane, number)
         self._facts(X, 1)
 
+    def number(self, word: int, element: str, lanes: int) -> Vector:
+        """One of the float64 words."""
+        one = self.b.load(self.b.advance(self.record, 8 * word), "double", 1)
+        return self.b.shuffle(self.b.convert("fptrunc", one, element), None, [0] * lanes)
+
     def real(self, scalar: str, lanes: int) -> Vector:
         one = self.b.convert("sitofp", self.b.splat(scalar, "i64", 1), "double")
         return self.b.shuffle(one, None, [0] * lanes)
@@ -125,12 +130,7 @@ class Frame:
                 rows = b.scalar("mul", self.plane(number, word.PITCH), ahead[Y] >> down)
                 later = b.advance(b.advance(pointer, rows), (ahead[X] >> across) * step)
                 for offset in range(0, nbytes, CACHE_LINE):
-                    hints = (("i32", own) for own in "021")  # read, second cache, data
-                    b.do(
-                        b.call_text(
-                            "void", "llvm.prefetch.p0", ("ptr", b.advance(later, offset)), *hints
-                        )
-                    )
+                    self.prefetch(b.advance(later, offset))
             piece, held = min(nbytes & -nbytes, self.target.vector_bytes), []
             for offset in range(0, nbytes, piece):
                 vector = b.load(
@@ -141,6 +141,10 @@ class Frame:
                 own = Registers(b, held).take(tuple(range(field, nbytes, step)))
                 components.append(b.shuffle(own, None, [n >> across for n in range(count)]))
         return self.decoded(components)
+
+    def prefetch(self, pointer: str) -> None:
+        hints = (("i32", hint) for hint in "021")  # read, second cache, data
+        self.b.do(self.b.call_text("void", "llvm.prefetch.p0", ("ptr", pointer), *hints))
 
     def _packed(self, number: int, line: str, x: str, count: int) -> str:
         """Where the pixels lie side by side: in the frame, or else in a copy."""

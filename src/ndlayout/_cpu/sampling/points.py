@@ -45,7 +45,8 @@ class Resizing:
                     b.write(tag, line)
                     self._filter(line, is_exact)
             shares = [b.shuffle(own, None, [0] * self.count) for own in weights]
-            writer.write(row, partial(self._between, list(map(self._homes, lines)), shares))
+            pixels = partial(self._between, list(map(self._homes, lines)), shares)
+            writer.write(row, b.scalar("add", row, 1), pixels)
 
     def _taps(self, axis: int, place: Vector) -> tuple[list[Vector], list[Vector]]:
         b, frame = self.b, self.frame
@@ -60,13 +61,12 @@ class Resizing:
         b, channels = self.b, len(self.writer.sampler.decode)
         first = b.scalar("mul", b.scalar("and", line, self.taps - 1), channels)
         starts = (
-            b.scalar("mul", b.scalar("add", first, n), self.writer.words[Word.BAND_PITCH])
-            for n in range(channels)
+            b.scalar("mul", b.scalar("add", first, n), self.writer.pitch) for n in range(channels)
         )
         return [b.advance(self.writer.buffer(Word.BAND), start) for start in starts]
 
     def _between(
-        self, homes: Sequence[Sequence[str]], shares: Sequence[Vector], x: str
+        self, homes: Sequence[Sequence[str]], shares: Sequence[Vector], row: str, x: str
     ) -> list[Vector]:
         b, at = self.b, self.b.scalar("mul", x, self.size)
         lines = [
@@ -169,10 +169,7 @@ class Resizing:
 
 def warp(writer: Writer, frame: Frame, filter: Warp) -> None:
     b, count, reads = writer.b, writer.lanes.count, frame.reads(pairs=filter.taps > 1)
-    numbers = (
-        b.load(b.advance(frame.record, 8 * (word.MATRIX + n)), "double", 1) for n in range(6)
-    )
-    matrix = [b.shuffle(own, None, [0] * count) for own in numbers]
+    matrix = [frame.number(word.MATRIX + n, "double", count) for n in range(6)]
     starts = frame.lines("0")
 
     def taps(axis: int, x: Vector, y: Vector) -> tuple[list[Vector], list[Vector], list[Vector]]:
@@ -224,8 +221,7 @@ def warp(writer: Writer, frame: Frame, filter: Warp) -> None:
             lines.append(_mixed(writer, filled, across))
         return _mixed(writer, lines, down)
 
-    with b.loop(writer.top, writer.bottom) as row:
-        writer.write(row, partial(pixels, row))
+    writer.write(writer.top, writer.bottom, pixels)
 
 
 def _mixed(writer: Writer, taps: _Taps, weights: Sequence[Vector]) -> list[Vector]:

@@ -8,27 +8,61 @@ import numpy as np
 from ..._dtypes import NDArray, is_floating
 from ..._expr import MEMORIES, Expr
 from ..._lower import sampler as word
-from ..._lower.sampler import FRACTION_BITS, LEAST_WEIGHT, Points, Sampler, Warp, Windows
+from ..._lower.sampler import (
+    FRACTION_BITS,
+    LEAST_WEIGHT,
+    SHORT_WEIGHT,
+    Points,
+    Sampler,
+    Warp,
+    Windows,
+)
 
 Evaluate: TypeAlias = Callable[[Sequence[Expr], Mapping[Any, Any]], list[Any]]
 _Y, _X = range(2)
 
 
 def sample(sampler: Sampler, evaluate: Evaluate, *args: NDArray) -> NDArray:
-    records, images, channels, rows, columns, fill = args[:MEMORIES]
+    records, images, channels, rows, columns = args[:MEMORIES]
+    records = records.reshape(-1, sampler.record_words)
     # A slab's coordinates come broadcast.
-    ns, cs, ys, xs = (np.unique(own).astype(np.int64) for own in (images, channels, rows, columns))
-    fill = np.broadcast_to(fill, (len(ns), len(cs), len(ys), len(xs)))
-    result = np.array(fill)
-    for number, record in enumerate(records.reshape(-1, sampler.record_words)[ns]):
-        image = _Image(sampler, evaluate, record, args[MEMORIES:])
-        places = [own - image.axes[n][word.OFFSET] for n, own in enumerate((ys, xs))]
-        shown = [(own >= 0) & (own < axis[word.RESIZED]) for own, axis in zip(places, image.axes)]
-        if isinstance(sampler.filter, Warp):
-            result[number] = image.warped(sampler.filter, ys, xs, cs, fill[number])
-        elif all(map(np.any, shown)):
-            values = image.resized([own[inside] for own, inside in zip(places, shown)])
-            result[number][:, *np.ix_(*shown)] = values[cs]
+    cs, ys, xs = (np.unique(own).astype(np.int64) for own in (channels, rows, columns))
+    if sampler.tiling:
+        return _tiles(sampler, evaluate, records, images, ys, xs, args[MEMORIES:])[:, :, cs]
+    frames = [_Image(sampler, evaluate, own, args[MEMORIES:]) for own in records[np.unique(images)]]
+    return np.stack([frame.pixels(ys, xs)[cs] for frame in frames])
+
+
+def _tiles(
+    sampler: Sampler,
+    evaluate: Evaluate,
+    records: NDArray,
+    numbers: NDArray,
+    ys: NDArray,
+    xs: NDArray,
+    memories: Sequence[NDArray],
+) -> NDArray:
+    assert sampler.tiling
+    square = sampler.tiling.square
+    tiles, copies = map(np.unique, np.divmod(numbers[..., 0, 0, 0], word.MOST_COPIES))
+    shape = len(tiles), len(copies), len(sampler.finish), len(ys), len(xs)
+    result = np.zeros(shape, sampler.real)
+    for record in records:
+        first, down, across, first_copy, count, height, width = record[sampler.first_tile_word :]
+        is_own = (first <= tiles) & (tiles < first + down * across)
+        own_copies = (first_copy <= copies) & (copies < first_copy + count)
+        if not (is_own.any() and own_copies.any()):
+            continue
+        grid = down // square, across // square, square, square
+        y, x, in_y, in_x = np.unravel_index(tiles[is_own] - first, grid)
+        (rows, row), (columns, column) = (
+            np.unique(own, return_inverse=True) for own in (y * square + in_y, x * square + in_x)
+        )
+        pixels = _Image(sampler, evaluate, record, memories).pixels(
+            np.ravel(rows[:, None] * height + ys), np.ravel(columns[:, None] * width + xs)
+        )
+        pixels = pixels.reshape(-1, len(rows), len(ys), len(columns), len(xs))
+        result[np.ix_(is_own, own_copies)] = pixels[:, row, :, column][:, None]
     return result
 
 
@@ -36,10 +70,25 @@ class _Image:
     def __init__(
         self, sampler: Sampler, evaluate: Evaluate, record: NDArray, memories: Sequence[NDArray]
     ) -> None:
-        self.sampler, self.evaluate, self.memories = sampler, evaluate, memories
+        self.sampler, self.evaluate = sampler, evaluate
+        self.memories = memories[record[word.MEMORY] :]
         self.axes = record[: word.MATRIX].reshape(2, -1).tolist()
-        self.matrix = record[word.MATRIX : word.PLANES].view(np.float64).reshape(2, 3)
-        self.planes = record[word.PLANES :].reshape(len(sampler.planes), -1).tolist()
+        self.matrix = record[word.MATRIX : word.FILL].view(np.float64).reshape(2, 3)
+        fill = record[word.FILL :][: len(sampler.finish)].view(np.float64)
+        self.fill = fill.astype(sampler.real).reshape(-1, 1, 1)
+        planes = record[word.PLANES : sampler.first_tile_word]
+        self.planes = planes.reshape(len(sampler.planes), -1).tolist()
+
+    def pixels(self, ys: NDArray, xs: NDArray) -> NDArray:
+        """Of shape (channels, ys, xs)."""
+        if isinstance(self.sampler.filter, Warp):
+            return self.warped(self.sampler.filter, ys, xs)
+        result = np.array(np.broadcast_to(self.fill, (len(self.fill), len(ys), len(xs))))
+        places = [own - axis[word.OFFSET] for own, axis in zip((ys, xs), self.axes)]
+        shown = [(own >= 0) & (own < axis[word.RESIZED]) for own, axis in zip(places, self.axes)]
+        if all(map(np.any, shown)):
+            result[:, *np.ix_(*shown)] = self.resized([own[it] for own, it in zip(places, shown)])
+        return result
 
     def resized(self, places: Sequence[NDArray]) -> NDArray:
         own = self.sampler.filter
@@ -49,7 +98,7 @@ class _Image:
         )
         return self._channels(self.sampler.finish, list(values.astype(self.sampler.real)))
 
-    def warped(self, warp: Warp, ys: NDArray, xs: NDArray, cs: NDArray, fill: NDArray) -> NDArray:
+    def warped(self, warp: Warp, ys: NDArray, xs: NDArray) -> NDArray:
         extents = [axis[word.EXTENT] for axis in self.axes]
         y, x = (
             np.fmin(np.fmax(a * xs + (b * ys[:, None] + c), -2), extent + 1)
@@ -59,7 +108,7 @@ class _Image:
         def tap(*at: NDArray) -> NDArray:
             inside = [np.clip(own, 0, n - 1).astype(np.int64) for own, n in zip(at, extents)]
             return np.where(
-                (inside[0] == at[0]) & (inside[1] == at[1]), self._at(*inside)[cs], fill
+                (inside[0] == at[0]) & (inside[1] == at[1]), self._at(*inside), self.fill
             )
 
         if warp.taps == 1:
@@ -94,20 +143,14 @@ class _Image:
         return np.where(abs(weights) < LEAST_WEIGHT, 0, terms)
 
     def _windows(self, windows: Windows, places: Sequence[NDArray]) -> NDArray:
-        bounds = [
-            [own.astype(np.int64) for own in self._along(axis, windows[:2], place=places[axis])]
-            for axis in (_Y, _X)
-        ]
+        bounds = [self._bounds(windows, axis, places[axis]) for axis in (_Y, _X)]
         ys, xs = (np.arange(start.min(), stop.max()) for start, stop in bounds)
         values = self._at(ys[:, None], xs)
         for axis in (_Y, _X) if self._along(_X, [windows.y_first])[0] else (_X, _Y):
-            start, stop = bounds[axis]
-            index = start + np.arange((stop - start).max())[:, None]
-            (weights,) = self._along(axis, [windows.weight], place=places[axis], index=index)
-            weights = np.where(index < stop, weights, 0)
-            weights = weights / np.add.accumulate(weights)[-1]
+            (start, stop), bits = bounds[axis], self._fraction_bits(windows, axis)
+            index, weights = self._weights(windows, axis, places[axis])
             if fixed := self.sampler.is_fixed_point:
-                weights = (weights * 2**FRACTION_BITS + np.copysign(0.5, weights)).astype(np.int32)
+                weights = (weights * 2**bits + np.copysign(0.5, weights)).astype(np.int32)
             lines, total = (
                 np.moveaxis(values, axis + 1, -1),
                 np.zeros(1, np.int32 if fixed else values.dtype),
@@ -116,9 +159,26 @@ class _Image:
                 terms = self._weighted(lines[..., np.minimum(own, stop - 1) - start.min()], weight)
                 total = total + np.where(own < stop, terms, 0)
             if fixed:
-                total = np.clip(total + (1 << FRACTION_BITS - 1) >> FRACTION_BITS, 0, 255)
+                total = np.clip(total + (1 << bits - 1) >> bits, 0, 255)
             values = np.moveaxis(total, -1, axis + 1)
         return values
+
+    def _bounds(self, windows: Windows, axis: int, places: NDArray) -> list[NDArray]:
+        return [own.astype(np.int64) for own in self._along(axis, windows[:2], place=places)]
+
+    def _weights(self, windows: Windows, axis: int, places: NDArray) -> tuple[NDArray, NDArray]:
+        """With their pixels. Both have the shape (taps, places)."""
+        start, stop = self._bounds(windows, axis, places)
+        index = start + np.arange((stop - start).max())[:, None]
+        (weights,) = self._along(axis, [windows.weight], place=places, index=index)
+        weights = np.where(index < stop, weights, 0)
+        return index, weights / np.add.accumulate(weights)[-1]
+
+    def _fraction_bits(self, windows: Windows, axis: int) -> int:
+        if not self.sampler.has_short_weights:
+            return FRACTION_BITS
+        largest = self._weights(windows, axis, np.arange(self.axes[axis][word.RESIZED]))[1].max()
+        return sum(largest * 2**n + 0.5 < SHORT_WEIGHT for n in range(1, FRACTION_BITS + 1))
 
     def _at(self, *indices: NDArray) -> NDArray:
         """The channels of these pixels of the region."""

@@ -1,4 +1,4 @@
-"""The pictures of Pillow and PyAV, as arrays. Neither library is imported for it."""
+"""The frames of PyAV, as arrays. It is not imported for that."""
 
 import sys
 from typing import Any
@@ -12,12 +12,7 @@ from ._formats import Colours, colours_of
 _MATRICES = {1: "bt709", 4: "fcc", 7: "smpte240m", 9: "bt2020"}
 _MATRICES |= dict.fromkeys((0, 2, 5, 6), "bt601")
 _FULL_RANGE = 2
-_GRAY_MODES = "1", "L", "LA", "I", "F"
 _CONVERT = "convert it with frame.reformat(format='rgb24')"
-
-
-def is_pil_image(image: Any) -> bool:
-    return issubclass(type(image), getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
 def is_video_frame(image: Any) -> bool:
@@ -26,23 +21,6 @@ def is_video_frame(image: Any) -> bool:
 
 def is_video_plane(plane: Any) -> bool:
     return hasattr(plane, "line_size")
-
-
-def pil_pixels(image: Any, pixel: str) -> tuple[NDArray, str]:
-    """With their format. `pixel` is the caller's, which has to agree."""
-    is_gray = image.mode.partition(";")[0] in _GRAY_MODES
-    if image.mode[0] in "IF":  # converting would clip them at 255
-        mode, stored = image.mode, "gray"
-    elif image.has_transparency_data:
-        mode, stored = "RGBA", "rgba"
-    else:
-        mode, stored = ("L", "gray") if is_gray else ("RGB", "rgb")
-    if colours_of(pixel).pixel not in ("rgb", stored, "gray" if is_gray else stored):
-        raise ValueError(
-            f"pixel={pixel!r} contradicts a PIL image of the mode {image.mode!r}; leave it out. "
-            "order= names the tensor's channels, and np.asarray(image) takes any pixel="
-        )
-    return np.asarray(image if image.mode == mode else image.convert(mode)), stored
 
 
 def video_planes(video: Any) -> tuple[Colours, list[NDArray]]:

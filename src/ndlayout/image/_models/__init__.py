@@ -1,0 +1,1 @@
+"""What the processors of transformers make of pictures."""

@@ -1,0 +1,132 @@
+"""A family with its config: one of transformers' image or video processors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .._formats import Size
+from .._pictures import Picture
+from . import sizes
+from .arrangements import Inputs, Stack
+from .config import Config, Refused
+from .families import FAMILIES, VIDEO_FAMILIES
+
+PILLOW_FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}
+_EXAMPLE = 480, 640
+
+
+class Processor:
+    """`prompt` is the config of the processor that writes the prompt, and `model` the stem of that.
+
+    `overrides` are the caller's, under the config's keys, and "backend".
+    """
+
+    def __init__(
+        self,
+        name: str,
+        is_video: bool,
+        given: Mapping[str, Any],
+        prompt: Mapping[str, Any],
+        model: str,
+        overrides: Mapping[str, Any],
+    ) -> None:
+        self.state = name, is_video, dict(given), dict(prompt), model, dict(overrides)
+        self.name, self.family = name, (VIDEO_FAMILIES if is_video else FAMILIES)[name]
+        self.given, defaults = plain_data({**given, **overrides}), self.family.defaults
+        if overrides.get("size") is not None:  # which these would override
+            self.given |= dict.fromkeys({"min_pixels", "max_pixels"} - overrides.keys())
+        # A switch that is null is off, and another setting has its default.
+        config = Config(defaults) | {
+            key: value
+            for key, value in self.given.items()
+            if key in defaults and (value is not None or isinstance(defaults[key], bool))
+        }
+        self.config, self.prompt = Config(config), Config(plain_data(prompt))
+        self.config.check(defaults)
+        self.config["backend"] = self.family.backend or overrides.get("backend", "pillow")
+        if self.family.adjust:
+            self.config.update(
+                given=self.given, prompt=self.prompt, model=model, overrides=overrides
+            )
+            self.family.adjust(self.config)
+        try:  # so that what a config lacks shows at once
+            self.of_size(_EXAMPLE, 2 if is_video else 1)
+        except Refused:
+            raise
+        except ValueError:  # which is the example's fault
+            pass
+        self.geometry = self._geometry()
+        self.settings = {**(self.geometry or {}), **self._values()}
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "Processor":
+        *others, earlier = self.state
+        return Processor(*others, earlier | dict(overrides))  # type: ignore[call-arg,arg-type]
+
+    def is_key(self, name: str, value: Any) -> bool:
+        """Whether a keyword is for the config. Two are also those of `to_tensor`."""
+        if name == "size":
+            return self.geometry is None or isinstance(value, Mapping)
+        if name == "resample":
+            return not isinstance(value, str)
+        return name == "backend" or name in self.family.defaults
+
+    def of_size(self, size: Size, frames: int = 1) -> Inputs:
+        return self.family.arrangement(self.config, [[Picture.of(None, size)] * frames])
+
+    def tokens(self, size: Size, frames: int = 1) -> int:
+        return self.family.tokens(self.config, self.prompt, self.of_size(size, frames))
+
+    def _geometry(self) -> dict[str, Any] | None:
+        """As keywords of `to_tensor`, if they can say it."""
+        config, stack = self.config, self.family.arrangement
+        if (
+            not isinstance(stack, Stack)
+            or stack.rule not in (sizes.usual, sizes.detr)
+            or config.do_pad
+        ):
+            return None
+        crop = config.sides("crop_size") if config.do_center_crop else None
+        if not config.do_resize:
+            return None if crop else {}
+        if config.size.keys() == {"shortest_edge"}:
+            geometry = dict(config.size)
+        elif config.size.keys() == {"height", "width"}:
+            size = config.sides("size")
+            geometry = {"resized" if crop and crop != size else "size": size}
+        else:
+            return None
+        rounding = "down" if config.backend == "pillow" else "truncate"
+        return {"size": crop, **geometry, "crop_rounding": rounding} if crop else geometry
+
+    def _values(self) -> dict[str, Any]:
+        config, settings = self.config, dict[str, Any]()
+        if config.do_resize or not isinstance(self.family.arrangement, Stack):
+            if config.resample not in list(PILLOW_FILTERS):
+                raise Refused("resample", config.resample, f"only these can: {PILLOW_FILTERS}")
+            settings = {"resample": PILLOW_FILTERS[config.resample], "antialias": True}
+        settings |= {} if config.backend == "pillow" else {"backend": config.backend}
+        settings |= {"background": "white"} if config.do_convert_rgb else {}
+        settings |= {"order": "bgr"} if config.do_flip_channel_order else {}
+        scale = config.rescale_factor if config.do_rescale else 1
+        settings |= {} if scale == 1 / 255 else {"scale": scale}
+        if config.do_normalize:
+            for name, key in ("mean", "image_mean"), ("std", "image_std"):
+                if config[key] is None:
+                    raise Refused("do_normalize", True, f"it needs an {key}")
+                settings[name] = as_setting(config[key])
+        return settings
+
+
+def as_setting(numbers: Any) -> Any:
+    return tuple(numbers) if isinstance(numbers, list) else numbers
+
+
+def plain_data(value: Any) -> Any:
+    """As JSON would have it. That has one kind of number, so 224.0 is 224."""
+    if hasattr(value, "items"):
+        return {key: plain_data(entry) for key, entry in value.items()}
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return list(map(plain_data, value))
+    is_whole = isinstance(value, float) and value.is_integer()
+    return int(value) if is_whole or (isinstance(value, int) and type(value) is not bool) else value

@@ -1,0 +1,88 @@
+"""An image processor of transformers whose pixels come from here."""
+
+import sys
+from functools import cache, lru_cache
+from typing import Any
+
+from .._overrides import overridden
+from . import inputs
+from .families import FAMILIES
+from .processor import Processor
+
+_LABELS = "annotations", "segmentation_maps", "masks_path", "instance_id_to_semantic_id"
+
+
+def stand_in(processor: Processor, settings: dict[str, Any]) -> Any:
+    """`settings` are the keywords of `to_tensor` that it keeps to."""
+    kind = _subclass(processor.name, processor.config.backend == "pillow")
+    config = {key: value for key, value in processor.given.items() if key != "backend"}
+    instance = kind.from_dict(config)
+    instance._ndlayout = settings
+    return instance
+
+
+@cache
+def _subclass(name: str, is_pillow: bool) -> Any:
+    """It has its base's name, so that it saves the same config and does all else as that does."""
+    import transformers
+
+    base = getattr(transformers, f"{name}ImageProcessor{'Pil' if is_pillow else ''}")
+    backend = "pillow" if is_pillow else "torchvision"
+
+    def preprocess(self: Any, images: Any, *labels: Any, **keywords: Any) -> Any:
+        if any(label is not None for label in (*labels, *map(keywords.get, _LABELS))):
+            raise TypeError("this stand-in takes no annotations or maps; use transformers' own")
+        given = vars(self) | keywords
+        if str(given.get("device") or "cpu") != "cpu":
+            raise TypeError(
+                f"this stand-in works on the CPU, not {given['device']}; move its result"
+            )
+        keys = FAMILIES[name].defaults
+        config = {key: _value(given[key]) for key in keys if key in given}
+        processor, reading = _prepared(name, backend, _Frozen(config), _Frozen(self._ndlayout))
+        reading = reading._replace(channels=_text(given.get("input_data_format")))
+        samples = inputs.samples_of(self.fetch_images(images), reading)
+        arrays = inputs.arrays_of(processor.family.arrangement(processor.config, samples), reading)
+        kind = _text(given.get("return_tensors")) or ("np" if is_pillow else "pt")
+        return transformers.BatchFeature(inputs.converted(arrays, kind))
+
+    def to_dict(self: Any) -> dict[str, Any]:
+        return {key: value for key, value in base.to_dict(self).items() if key != "_ndlayout"}
+
+    def __reduce__(self: Any) -> tuple[Any, ...]:
+        return _restored, (name, is_pillow), vars(self)
+
+    members = {method.__name__: method for method in (preprocess, to_dict, __reduce__)}
+    return type(base.__name__, (base,), members | {"_ndlayout": {}, "__module__": base.__module__})
+
+
+def _restored(name: str, is_pillow: bool) -> Any:
+    return object.__new__(_subclass(name, is_pillow))
+
+
+def _text(member: Any) -> Any:
+    return getattr(member, "value", member)
+
+
+def _value(value: Any) -> Any:
+    return (
+        dict(value)
+        if isinstance(value, sys.modules["transformers.image_utils"].SizeDict)
+        else value
+    )
+
+
+class _Frozen(dict[str, Any]):
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(repr(self))
+
+    def __eq__(self, other: object) -> bool:
+        return repr(self) == repr(other)
+
+
+@lru_cache(maxsize=32)
+def _prepared(
+    name: str, backend: str, config: _Frozen, settings: _Frozen
+) -> tuple[Processor, inputs.Reading]:
+    processor = Processor(name, False, config, {}, "", {"backend": backend})
+    return processor, inputs.reading_of(overridden(processor.settings, settings), False)
