@@ -10,20 +10,22 @@ from typing import Any, SupportsIndex, final
 import numpy as np
 
 from .._array.assignment import asarray
+from .._dtypes import NDArray
 from .._expr import Op
 from .._graph.calls import Symbolic, compute
 from .._graph.values import Value, materialised, stored
 from .._layout.errors import IntsLike
 from .._program.arrays import view
-from .._program.replay import composite, static
+from .._program.replay import composite, replayed, static
 from ._fits import as_size
-from ._formats import Colours, Size, colours_of
+from ._formats import BYTE, Colours, Size, colours_of
 from ._pillow import is_pil_image, pil_pixels
 from ._pixels import MOST_CHANNELS, Planes
-from ._planes import View, in_buffer, of_array, of_planes, of_type
+from ._planes import View, in_buffer, of_array, of_ndarray, of_planes, of_type
 from ._pyav import is_video_frame, is_video_plane, plane_rows, video_planes
 
 _PICKLE_VERSION = 1
+_borrowed = replayed(asarray)  # which makes no Layout for a new size
 _colours_named = lru_cache(maxsize=256)(colours_of)
 
 
@@ -182,7 +184,10 @@ def take_frame(image: Any, pixel: str) -> tuple[Sequence[Any], Planes]:
         image, pixel = pil_pixels(image, pixel)
     elif image is None or isinstance(image, str | os.PathLike):
         raise TypeError(f"a frame is an array or a PIL image, not {image!r}; was its file read?")
-    array, colours = _strided(asarray(image)), _colours_named(pixel)
+    colours = _colours_named(pixel)
+    if type(image) is np.ndarray and not colours.format.is_yuv and _is_dense(image):
+        return (_borrowed(image),), of_ndarray(image, colours)  # for a list, which does not replay
+    array = _strided(asarray(image))
     if (format := colours.format).is_yuv:
         _check_starts_on_a_pair(image, array, colours.pixel)
         if len(format.groups) > 2 and not isinstance(array, Symbolic) and _is_transposed(array):
@@ -192,10 +197,9 @@ def take_frame(image: Any, pixel: str) -> tuple[Sequence[Any], Planes]:
     return (array,), of_type(array._type, colours)
 
 
-def check_are_frames(images: Sequence[Any], pixel: str) -> None:
+def check_are_frames(shapes: Sequence[Any], pixel: str) -> None:
     """A list or tuple is a batch, so one frame's planes would be misread."""
     groups = colours_of(pixel).format.groups
-    shapes: list[Any] = [getattr(image, "shape", ()) for image in images]
     if len(shapes) == len(groups) > 1 and min(map(len, shapes)) > 1 and shapes[0] != shapes[1]:
         rows, items = groups[1].extents(shapes[0][:2])
         if all(own[0] == rows and np.prod(own[1:]) == items for own in shapes[1:]):
@@ -206,6 +210,10 @@ def check_are_frames(images: Sequence[Any], pixel: str) -> None:
 
 
 # Arrays, real or traced
+
+
+def _is_dense(image: NDArray) -> bool:
+    return image.dtype == BYTE and image.flags.c_contiguous and min(image.shape, default=0) > 1
 
 
 def _strided(array: Any) -> Any:

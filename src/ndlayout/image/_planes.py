@@ -2,7 +2,7 @@
 
 from .._caches import memoised
 from .._core import ArrayType
-from .._dtypes import DType
+from .._dtypes import DType, NDArray
 from .._layout import Layout
 from .._layout.errors import Shape
 from .._layout.layout import strided
@@ -107,6 +107,11 @@ def of_type(type: ArrayType, colours: Colours) -> Planes:
 
 def of_array(view: View, colours: Colours) -> Planes:
     return of_held(_held(0, view), view[1], colours)
+
+
+def of_ndarray(pixels: NDArray, colours: Colours) -> Planes:
+    """It is contiguous."""
+    return of_held(Held(0, pixels.shape, pixels.strides, 0, pixels.nbytes), pixels.dtype, colours)
 
 
 def of_held(held: Held, dtype: DType, colours: Colours) -> Planes:

@@ -27,7 +27,7 @@ from ._formats import BYTE, Colours, Size
 from ._levels import Levels, Output
 from ._pictures import Grid, Picture, Tiles
 from ._pixels import Held, Planes
-from ._planes import of_held
+from ._planes import of_held, of_ndarray
 from ._programs import sample
 from ._records import Filtering, check_length, longest_for, sampled, words_after_sides
 
@@ -216,5 +216,4 @@ def _planar(tensor: Array) -> Source:
 
 
 def _interleaved(pixels: NDArray, pixel: str) -> Source:
-    held = Held(0, pixels.shape, pixels.strides, 0, pixels.nbytes)
-    return Source([pixels], of_held(held, pixels.dtype, Colours(pixel)))
+    return Source([pixels], of_ndarray(pixels, Colours(pixel)))

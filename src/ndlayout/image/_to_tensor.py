@@ -148,7 +148,10 @@ def to_tensor(
             wanted,
         )
         if type(image) in (list, tuple):
-            check_are_frames(image, pixel)
+            shapes = [getattr(one, "shape", ()) for one in image]
+            if any(shape != shapes[0] for shape in shapes):
+                without_replay()  # before the work that it would make start again
+            check_are_frames(shapes, pixel)
         taken = [
             take_frame(one, pixel) for one in (image if type(image) in (list, tuple) else [image])
         ]

@@ -1,5 +1,6 @@
 """The loop over records, and the writing of the tensor's rows or tiles with their borders."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias
@@ -140,6 +141,13 @@ class Writer:
                 is_whole = b.every([is_wide, *map(self.is_shown, ends)])
                 with b.when(is_whole), b.loop(*rows) as row:
                     homes, last = self._lines(tile, row), self.patch - self.count
+                    # No prefetcher foresees the jumps from patch to patch.
+                    ahead = b.scalar(
+                        "mul", self.words[Word.IMAGE_STEP], self.sampler.tiling.square**2
+                    )
+                    nbytes = self.patch * self.size * len(self.channels) // len(homes)
+                    for home, offset in itertools.product(homes, range(0, nbytes, CACHE_LINE)):
+                        self.frame.prefetch(b.advance(b.advance(home, ahead), offset))
                     for x in [*range(0, last, self.count), last]:
                         self._store(
                             self._pointers(homes, x), pixels(row, b.scalar("add", column, x))
