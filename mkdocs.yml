@@ -59,6 +59,7 @@ nav:
       - files.md
       - cli.md
   - Frames:
+      - models.md
       - images.md
       - frames.md
       - resizing.md

@@ -250,3 +250,26 @@ def test_traced_boxes_are_checked_when_they_are_known():
 def test_bad_geometry_names_its_cause(options, words):
     with pytest.raises((ValueError, TypeError), match=f"to_tensor: .*{words}"):
         to_tensor(np.zeros((30, 40, 3), "u1"), **{"size": 8} | options)
+
+
+def test_a_corner_has_its_borders_below_and_to_the_right(engine):
+    frame = np.full((10, 20, 3), 200, "u1")
+    tensor = np.asarray(to_tensor(frame, size=(9, 8), fit="corner", fill=114, scale=1))[0, 0]
+    assert np.array_equal(tensor, [[200] * 8] * 4 + [[114] * 8] * 5)
+    where = placement(frame, (9, 8), "corner")
+    assert (where.offset, where.size) == ((0, 0), (4, 8))
+
+
+def test_boxes_are_clipped_to_the_frame_on_request():
+    where = placement((100, 200), 50, "letterbox")
+    boxes = np.float32([[-5, 0, 25, 60], [10, 0, 20, 5]])
+    assert where.to_frame(boxes, clip=True).tolist() == [[0, 0, 100, 100], [40, 0, 80, 0]]
+    each = placement((100, 200), 50, roi=[(0, 0, 200, 100)])
+    assert each.to_frame([[[60, -1]]], clip=True).tolist() == [[[200, 0]]]
+    assert where.to_frame(np.zeros((0, 4)), clip=True).shape == (0, 4)
+
+
+@pytest.mark.parametrize("columns", [1, 3, 5, 6, 84])
+def test_rows_that_are_no_points_or_boxes_are_refused(columns):
+    with pytest.raises(ValueError, match=r"leave out scores and classes"):
+        placement((100, 200), 50).to_frame(np.ones((2, columns)))

@@ -42,14 +42,11 @@ def test_a_folder_whose_model_names_the_processor(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        (
-            {"image_processor_type": "DetrImageProcessor"},
-            "'image_processor_type': 'DetrImageProcessor'",
-        ),
-        (CLIP | {"size": {"shortest_edge": 800, "longest_edge": 1333}}, "'size': .*longest_edge"),
+        ({"image_processor_type": "NougatImageProcessor"}, "'NougatImageProcessor' cannot be"),
+        (CLIP | {"size": {"longest_edge": 1333}}, "'size': .*longest_edge"),
         (CLIP | {"resample": 0}, "'resample': 0"),
-        (CLIP | {"do_pad": True}, "'do_pad': True"),
-        (CLIP | {"do_flip_channel_order": True}, "'do_flip_channel_order'"),
+        (CLIP | {"do_pad": True, "pad_size": 0}, "'pad_size': 0"),
+        ({"do_resize": False, "do_normalize": False, "do_flip": True}, "'do_flip': True"),
         (TIMM | {"crop_mode": "border"}, "'crop_mode': 'border'"),
         (TIMM | {"interpolation": "random"}, "'interpolation': 'random'"),
         (TIMM | {"crop_pct": "most"}, "'crop_pct': 'most'"),

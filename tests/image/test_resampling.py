@@ -272,12 +272,21 @@ def test_resize_within_fuse_and_in_other_dtypes():
         resize(x, 4, resample="area", align_corners=True)
 
 
-@pytest.mark.parametrize("layout", ["nchw", "nhwc"])
-def test_many_threads_share_a_limit_on_memory(jit, layout):
-    frames, out = (
-        np.zeros((8, 540, 960, 3), "u1"),
-        nl.empty((8, 3, 300, 300), dtype="f4", layout=layout),
-    )
+def test_antialiasing_uses_every_thread_within_its_memory(jit):
+    frames, out = np.zeros((8, 2160, 4096, 3), "u1"), nl.empty((8, 3, 300, 4000), dtype="f4")
     nl.set_num_threads(16)
-    told = nl.explain(to_tensor, frames, size=300, antialias=True, out=out)
-    assert re.search(r"threads: [23]\n +samples windows", told)  # each takes 2 to 4 MiB
+    told = nl.explain(to_tensor, frames, size=(300, 4000), antialias=True, out=out)
+    assert re.search(r"threads: 16\n +samples windows", told)
+
+
+@pytest.mark.parametrize("resample", ANTIALIASED)
+def test_the_torchvision_back_end_gives_pytorchs_bytes(cpu, resample):
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("PyTorch has other arithmetic on this CPU")
+    rng = np.random.default_rng([len(cpu), len(resample)])
+    for _ in range(40):
+        frame, size = noise(rng, (*sides(rng), 3)), sides(rng)
+        planes = torch.from_numpy(frame.copy())[None].permute(0, 3, 1, 2)
+        expected = torch.nn.functional.interpolate(planes, size, mode=resample, antialias=True)
+        actual = antialiased(frame, size, resample, backend="torchvision")
+        assert np.array_equal(actual, expected.numpy()), (frame.shape, size)
