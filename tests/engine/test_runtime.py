@@ -78,6 +78,19 @@ def test_our_own_thread_setting_comes_before_openmps(monkeypatch, set_variable):
     assert nl.get_num_threads() == 4
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only a forked worker can run a lambda")
+def test_a_data_loaders_workers_keep_to_pytorchs_count():
+    code = """
+        import functools, ndlayout as nl, torch
+        x = nl.ones((1000, 1000))
+        told = lambda _: (nl.get_num_threads(), "threads: 1" in nl.explain(x.to, "F"))
+        loader = functools.partial(torch.utils.data.DataLoader, [0], num_workers=1, collate_fn=told)
+        print(told(0), *loader(), *loader(worker_init_fn=lambda _: torch.set_num_threads(3)))
+    """
+    printed = run_python(code, NDLAYOUT_NUM_THREADS="", OMP_NUM_THREADS="5")
+    assert printed == "(5, False) (1, True) (3, False)"
+
+
 def test_threadpoolctl_sees_and_limits_the_pool(set_variable):
     set_variable("NDLAYOUT_NUM_THREADS", "3")
     (ours,) = (pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "ndlayout")

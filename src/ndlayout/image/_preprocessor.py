@@ -15,7 +15,7 @@ from ._models.families import VIDEO_KEYS
 from ._models.inputs import Reading
 from ._models.processor import Processor
 from ._overrides import overridden
-from ._to_tensor import check_settings, to_tensor
+from ._to_tensor import DEFAULTS, check_settings, to_tensor
 
 _PICKLE_VERSION = 3
 
@@ -49,19 +49,9 @@ class Preprocessor:
         self._settings = processor.settings if processor else {}
         for some in overrides:
             self._settings = overridden(self._settings, some)
-        try:
-            check_settings(self._settings)
-        except TypeError as error:
-            if not processor or "there is no keyword" not in str(error):
-                raise
-            raise TypeError(
-                f"{error}; and the config has {', '.join(processor.family.defaults)}"
-            ) from None
-        if processor and processor.geometry is None and (names := self._moving()):
-            raise TypeError(
-                f"{processor.name} says itself where each pixel goes, so it takes no "
-                f"{min(names)}=; its config has {', '.join(processor.family.defaults)}"
-            )
+        if processor and (names := self._moving()):
+            _check_takes(processor, names)
+        check_settings(self._settings)
         self._reading: Reading | None = None
         self._of_videos: Preprocessor | None = None
         return self
@@ -111,7 +101,7 @@ class Preprocessor:
             return to_tensor(image, **overridden(self._settings, settings))
         if processor.geometry is None or any(self._is_key(*pair) for pair in settings.items()):
             step = self._with(settings)
-            return step.inputs(image)["pixel_values"] if step._is_arranged else step(image)  # type: ignore[no-any-return]
+            return step.inputs(image)["pixel_values"] if step._is_arranged else step(image)
         keywords = overridden(self._settings, settings)
         if "background" in keywords and not (self._keeps_alpha or "background" in settings):
             image = _as_transformers_opens(image, keywords.get("exif"))
@@ -278,6 +268,19 @@ class Preprocessor:
             parts = [None, None, [_from_version_1(*parts) if version == 1 else parts[0]]]
         processor, video, overrides = parts
         self._set(processor and Processor(*processor), video, overrides)
+
+
+def _check_takes(processor: Processor, names: set[str]) -> None:
+    keys = ", ".join(processor.family.defaults)
+    if unknown := names - DEFAULTS.keys():
+        raise TypeError(
+            f"there is no keyword {min(unknown)!r}; there are those of to_tensor, and {keys}"
+        )
+    if processor.geometry is None:
+        raise TypeError(
+            f"{processor.name} says itself where each pixel goes, so it takes no {min(names)}=; "
+            f"its config has {keys}"
+        )
 
 
 def _named(function: str, error: Exception) -> Exception:

@@ -187,12 +187,12 @@ def to_tensor(
     return tensor if out is None else out  # type: ignore[return-value]
 
 
-_DEFAULTS = inspect.unwrap(to_tensor).__kwdefaults__ or {}
+DEFAULTS = inspect.unwrap(to_tensor).__kwdefaults__ or {}
 
 
 def _of_pictures(image: Any, unknown: dict[str, Any], **keywords: Any) -> Array:
     """By way of arrays, whose calls replay."""
-    keywords = {name: value for name, value in keywords.items() if value is not _DEFAULTS[name]}
+    keywords = {name: value for name, value in keywords.items() if value is not DEFAULTS[name]}
     is_list, pixel = type(image) in (list, tuple), keywords.get("pixel", "rgb")
     try:
         settings = check_settings(keywords | unknown)
@@ -205,7 +205,7 @@ def _of_pictures(image: Any, unknown: dict[str, Any], **keywords: Any) -> Array:
     if len({stored for _, stored in frames}) == 1:
         images, pixel = [array for array, _ in frames], frames[0][1]
     else:
-        images = [_framed(*frame, pixel) for frame in frames]
+        images = [_framed(array, stored, pixel) for array, stored in frames]
         pixel = "rgb"
     return to_tensor(images if images[1:] else images[0], **keywords | {"pixel": pixel})
 
@@ -230,29 +230,29 @@ def _array_of(image: Any, settings: Settings, keywords: Mapping[str, Any]) -> tu
         and filtering.backend != "torchvision-float"
     ):
         size = geometry.resized_of(image.height, image.width)
-        if shrinks_in_strips(image, size) and geometry.resized_of(*size) == size:  # type: ignore[arg-type]
-            return in_strips(image, size, filtering), "rgb"  # type: ignore[arg-type]
+        if shrinks_in_strips(image, size) and geometry.resized_of(*size) == size:
+            return in_strips(image, size, filtering), "rgb"
     return pillow.pil_memory(image, filtering.background)
 
 
 def check_settings(given: Mapping[str, Any]) -> Settings:
     """From some of the keywords of `to_tensor`."""
     _check_keywords(given)
-    keywords = _DEFAULTS | dict(given)
+    keywords = DEFAULTS | dict(given)
     geometry = geometry_of(*[keywords[name] for name in _GEOMETRY])
     dtype = _dtype_of(keywords["dtype"], keywords["out"], keywords["quantize"])
     return settings_of(geometry, *(keywords[name] for name in _OTHERS), dtype)  # type: ignore[call-arg]
 
 
 def _check_keywords(keywords: Mapping[str, Any]) -> None:
-    unknown = keywords.keys() - _DEFAULTS
+    unknown = keywords.keys() - DEFAULTS
     if unknown & {"matrix", "range"}:
         raise TypeError(
             "matrix= and range= describe a frame's colours, so pass them to nl.image.Frame or "
             "Frame.from_buffer; the matrix of a warp is affine="
         )
     if unknown:
-        raise TypeError(f"there is no keyword {min(unknown)!r}; there are {', '.join(_DEFAULTS)}")
+        raise TypeError(f"there is no keyword {min(unknown)!r}; there are {', '.join(DEFAULTS)}")
 
 
 def _dtype_of(dtype: DTypeLike | None, out: Out, quantize: Any) -> DType:

@@ -180,7 +180,8 @@ class Strips:
                     self.frame.prefetch(b.advance(starts[strip], 2 * CACHE_LINE))
                 places = [n // 4 * _PIECE + n % 4 * step + field for n in range(lanes.count)]
                 sorting = [n for at in places for n in (at, None, lanes.nbytes + at, None)]
-                pairs = b.reinterpret(b.shuffle(*rows[number], sorting), "i16")  # type: ignore[call-arg]
+                upper, lower = rows[number]
+                pairs = b.reinterpret(b.shuffle(upper, lower, sorting), "i16")
                 b.store(
                     b.advance(self._in_strip(to, strip), channel * lanes.nbytes),
                     b.op("and", pairs, 255),

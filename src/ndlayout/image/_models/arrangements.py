@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from .._formats import Size
@@ -58,7 +59,8 @@ def _ragged(what: str, values: Sequence[Any], may_pad: bool = True) -> ValueErro
     )
 
 
-class Stack(NamedTuple):
+@dataclass(frozen=True)
+class Stack:
     """One image for each picture, which is resized, cropped and padded."""
 
     rule: sizes.Rule = sizes.usual
@@ -141,7 +143,7 @@ def qwen_videos(rule: Callable[[Config, Size, int], Size]) -> Arrangement:
     return arrange
 
 
-def _in_patches(config: Config, videos: Samples) -> tuple[Tiles, list[tuple[int, ...]]]:
+def _in_patches(config: Config, videos: Samples) -> tuple[Tiles, list[tuple[int, int, int]]]:
     patch, depth, grids = config.patch_size, config.temporal_patch_size, []
     tiles = Tiles((patch, patch), config.merge_size, depth)
     for frames in videos:

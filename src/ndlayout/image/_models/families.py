@@ -3,15 +3,15 @@
 A family reads only the keys that have a default here, as transformers' class reads no others.
 """
 
-import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from . import adjustments as adjust
 from . import arrangements as arrange
 from . import sizes, tokens
 from .arrangements import Arrangement, Stack, each
-from .config import Config, Refused, as_edges
+from .config import Config
 from .tokens import Count
 
 
@@ -20,7 +20,7 @@ class Family(NamedTuple):
     models: str = ""  # the model types that use it, but for the one of its name
     arrangement: Arrangement = Stack()
     tokens: Count = tokens.of_encoder
-    adjust: Callable[[Config], None] | None = None  # says in the usual keys what its own mean
+    adjustment: Callable[[Config], None] | None = None
     backend: str | None = None  # the only one that transformers has for it
 
 
@@ -67,7 +67,7 @@ _IDEFICS = _LANCZOS | _square({"longest_edge": 1456}) | _HALF | _RGB | {"do_pad"
 _IDEFICS |= {"max_image_size": {"longest_edge": 364}, "do_image_splitting": True}
 _IDEFICS |= {"return_row_col_info": False}
 _TILED = {"crop_to_patches": False, "min_patches": 1, "max_patches": 12}
-_PAN = {"do_pan_and_scan": False, "pan_and_scan_min_crop_size": 256}
+_PAN: dict[str, Any] = {"do_pan_and_scan": False, "pan_and_scan_min_crop_size": 256}
 _PAN |= {"pan_and_scan_max_num_crops": 4, "pan_and_scan_min_ratio_to_activate": 1.2}
 _PINPOINTS = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
 
@@ -80,96 +80,14 @@ def _qwen(patch: int, least: int, most: int) -> dict[str, Any]:
 _PIXELS = {"min_pixels": None, "max_pixels": None}
 
 
-def _pixel_budget(config: Config) -> None:
-    for key, edge in ("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"):
-        if config[key] is not None:
-            config["size"] = config.size | as_edges(key, {edge: config[key]}, False)
-
-
-def _longest_edge(config: Config) -> None:
-    """Old configs have one number for the shortest edge, and `max_size` for the longest."""
-    if isinstance(config.given.get("size"), int):
-        longest = config.given.get("max_size", 1333)
-        config["size"] |= as_edges("max_size", {"longest_edge": longest}, False)
-    if "do_pad" not in config.given:
-        config["do_pad"] = config.given.get("pad_and_return_pixel_mask", True)
-
-
-def _always_padded(config: Config) -> None:
-    if config.max_size is not None and not isinstance(config.given.get("size"), dict):
-        config["size"] |= as_edges("max_size", {"longest_edge": config.max_size}, False)
-    config["do_pad"] = True
-
-
-def _convnext(config: Config) -> None:
-    if config.do_center_crop:
-        raise Refused("crop_pct", config.crop_pct, "it needs a shortest_edge and no crop")
-    if config.do_resize:
-        (edge,) = config.edges("size", "shortest_edge")
-        config["size"] = config["crop_size"] = {"height": edge, "width": edge}
-        if edge < 384:  # from there on it stretches
-            config.update(size={"shortest_edge": int(edge / config.crop_pct)}, do_center_crop=True)
-
-
-def _poolformer(config: Config) -> None:
-    sides = config.size.keys() & {"shortest_edge"} or ("height", "width")
-    scaled = [int(side / config.crop_pct) for side in config.edges("size", *sides)]
-    config["size"] = as_edges("size", scaled if len(set(scaled)) > 1 else scaled[0], False)
-
-
-def _levit(config: Config) -> None:
-    if "shortest_edge" in config.size:
-        config["size"] = {"shortest_edge": int(256 / 224 * config.size["shortest_edge"])}
-
-
-def _bridgetower(config: Config) -> None:
-    if config.do_center_crop:
-        config["crop_size"] = as_edges(
-            "crop_size", *config.edges("crop_size", "shortest_edge"), True
-        )
-
-
-def _efficientnet(config: Config) -> None:
-    if config.rescale_offset:
-        raise Refused("rescale_offset", True, "transformers' two back ends disagree on it")
-    if config.include_top:  # it divides by the std again
-        mean, std = (config.image_mean, config.image_std) if config.do_normalize else (0, 1)
-        stds = [own if isinstance(own, list) else [own] * 3 for own in (std, config.image_std)]
-        config.update(_normalised(mean, list(map(math.prod, zip(*stds)))))
-
-
-def _pixtral(config: Config) -> None:
-    """The processor that writes the prompt overrides it with the size of a merged patch."""
-    if config.do_center_crop:
-        raise Refused("do_center_crop", True, "transformers' two back ends disagree on its sizes")
-    if config.prompt.patch_size and "patch_size" not in config.overrides:
-        config["patch_size"] = config.prompt.patch_size * (config.prompt.spatial_merge_size or 1)
-    config["patch_size"] = as_edges("patch_size", config.patch_size, True)
-
-
-def _tiled_by_default(config: Config) -> None:
-    """These processors ask for tiles in each call, whatever the config says."""
-    askers = "internvl", "ayavision", "qianfanocr"
-    if config.model in askers and "crop_to_patches" not in config.overrides:
-        config["crop_to_patches"] = True
-
-
-def _pinpoints(config: Config) -> None:
-    points = config.image_grid_pinpoints
-    if not points or not isinstance(points, list) or not all(isinstance(p, list) for p in points):
-        raise Refused("image_grid_pinpoints", points, "it must be a list of [height, width]")
-    for point in points:
-        as_edges("image_grid_pinpoints", point, True)
-
-
 def _detector(models: str = "", rule: sizes.Rule = sizes.detr) -> Family:
-    return Family(_DETR, models, Stack(rule, mask="pixel_mask"), adjust=_longest_edge)
+    return Family(_DETR, models, Stack(rule, mask="pixel_mask"), adjustment=adjust.longest_edge)
 
 
 _MASKFORMER = Family(
     _DETR | {"size_divisor": 32},
     arrangement=Stack(sizes.maskformer, mask="pixel_mask"),
-    adjust=_always_padded,
+    adjustment=adjust.always_padded,
 )
 _SMOLVLM = Family(_IDEFICS, "", arrange.idefics3, tokens.per_tile("image_seq_len", 169))
 _TIPS = Family(_BILINEAR | _square(448) | _UNNORMALISED | _RGB | _USUAL, backend="torchvision")
@@ -184,7 +102,7 @@ FAMILIES = {
     "BridgeTower": Family(
         _VILT | _edge(288) | _OPENAI | _crop(0) | {"crop_size": {"shortest_edge": 288}},
         arrangement=Stack(sizes.vilt, mask="pixel_mask"),
-        adjust=_bridgetower,
+        adjustment=adjust.bridgetower,
     ),
     "Chameleon": Family(
         _LANCZOS
@@ -204,7 +122,7 @@ FAMILIES = {
     "ConvNext": Family(
         _BICUBIC | _edge(384) | _HALF | _MAY_CROP | {"crop_pct": 0.875},
         "convnextv2 cvt regnet resnet",
-        adjust=_convnext,
+        adjustment=adjust.convnext,
     ),
     "DeepseekVL": Family(_JANUS, arrangement=each(arrange.janus)),
     "DeformableDetr": _detector("lw_detr"),
@@ -234,7 +152,7 @@ FAMILIES = {
         | _MAY_CROP
         | {"crop_size": 289, "include_top": True, "rescale_offset": False},
         "align",
-        adjust=_efficientnet,
+        adjustment=adjust.efficientnet,
     ),
     "Gemma3": Family(
         _BILINEAR | _square(224) | _HALF | _RGB | _PAN,
@@ -248,19 +166,21 @@ FAMILIES = {
         "aya_vision internvl qianfan_ocr",
         arrange.internvl,
         tokens.per_tile("image_seq_length", 256),
-        _tiled_by_default,
+        adjust.tiled_by_default,
     ),
     "GroundingDino": _detector("mm-grounding-dino"),
     "Idefics3": _SMOLVLM,
     "Janus": Family(_JANUS, arrangement=each(arrange.janus)),
-    "Levit": Family(_BICUBIC | _edge(224) | _MAY_PAD | _crop(224) | IMAGENET, adjust=_levit),
+    "Levit": Family(
+        _BICUBIC | _edge(224) | _MAY_PAD | _crop(224) | IMAGENET, adjustment=adjust.levit
+    ),
     "Llava": Family(_CLIP | {"do_pad": False}, arrangement=each(arrange.llava)),
     "LlavaNext": Family(
         _CLIP | {"do_pad": True, "image_grid_pinpoints": _PINPOINTS},
         "granite4_vision llava_next_video",
         arrange.llava_next,
         tokens.llava_next,
-        _pinpoints,
+        adjust.pinpoints,
     ),
     "Mask2Former": _MASKFORMER,
     "MaskFormer": _MASKFORMER,
@@ -293,11 +213,11 @@ FAMILIES = {
         "lighton_ocr mistral3",
         Stack(sizes.pixtral, resized="image_sizes"),
         tokens.pixtral,
-        _pixtral,
+        adjust.pixtral,
     ),
     "PoolFormer": Family(
         _BICUBIC | _edge(224) | _MAY_PAD | _crop(224) | IMAGENET | {"crop_pct": 0.9},
-        adjust=_poolformer,
+        adjustment=adjust.poolformer,
     ),
     "PPChart2Table": Family(_BICUBIC | _square(1024) | _OPENAI | _USUAL),
     "Pvt": Family(_BICUBIC | _square(224) | IMAGENET | _USUAL, "pvt_v2"),
@@ -306,7 +226,7 @@ FAMILIES = {
         "colqwen2 qwen2_5_omni qwen2_5_vl qwen3_5 qwen3_5_moe qwen3_omni_moe qwen3_vl qwen3_vl_moe",
         arrange.qwen,
         tokens.merged_patches,
-        _pixel_budget,
+        adjust.pixel_budget,
     ),
     "RTDetr": Family(
         _BILINEAR | _edge([640, 640]) | IMAGENET | _MAY_PAD | {"do_normalize": False},
@@ -377,7 +297,7 @@ VIDEO_FAMILIES = {
         "qwen2_5_omni qwen2_5_vl qwen3_omni_moe",
         arrange.qwen_videos(sizes.qwen2_video),
         tokens.merged_patches,
-        _pixel_budget,
+        adjust.pixel_budget,
         "torchvision",
     ),
     "Qwen3VL": Family(

@@ -1,5 +1,6 @@
 """From pictures and videos as users have them to the arrays that a model takes."""
 
+import importlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from ..._array.assignment import asarray
 from ..._core import DEVICE
 from ..._dtypes import is_floating, is_integer
 from ..._functions.creation import empty
+from ..._functions.views import moveaxis
 from ..._graph.calls import Symbolic
 from .. import _pillow as pillow
 from .._filters import ANTIALIASED
@@ -140,7 +142,7 @@ def _channels_last(array: Any, reading: Reading) -> tuple[Any, str]:
             f"an array of the shape {shape} does not say where its 1, 3 or 4 channels are; put "
             "them last, and pass pixel='rgb' or their other format"
         )
-    moved = array if axes == [-1] else np.moveaxis(asarray(array), -3, -1)
+    moved = array if axes == [-1] else moveaxis(asarray(array), -3, -1)
     return moved, _FORMATS[shape[axes[0]]]
 
 
@@ -170,7 +172,5 @@ def converted(inputs: dict[str, Any], kind: str | None) -> dict[str, Any]:
         raise ValueError(f"return_tensors must be 'pt', 'np' or None, not {kind!r}")
     if kind is None:
         return inputs
-    convert: Any = np.asarray
-    if kind == "pt":
-        from torch import from_dlpack as convert  # type: ignore[no-redef]
+    convert = np.asarray if kind == "np" else importlib.import_module("torch").from_dlpack
     return {key: value if _is_list(value) else convert(value) for key, value in inputs.items()}

@@ -43,11 +43,11 @@ class Processor:
         self.config, self.prompt = Config(config), Config(plain_data(prompt))
         self.config.check(defaults)
         self.config["backend"] = self.family.backend or overrides.get("backend", "pillow")
-        if self.family.adjust:
+        if self.family.adjustment:
             self.config.update(
                 given=self.given, prompt=self.prompt, model=model, overrides=overrides
             )
-            self.family.adjust(self.config)
+            self.family.adjustment(self.config)
         try:  # so that what a config lacks shows at once
             self.of_size(_EXAMPLE, 2 if is_video else 1)
         except Refused:
@@ -94,8 +94,7 @@ class Processor:
             geometry = {"resized" if crop and crop != size else "size": size}
         else:
             return None
-        rounding = "down" if config.backend == "pillow" else "truncate"
-        return {"size": crop, **geometry, "crop_rounding": rounding} if crop else geometry
+        return {"size": crop, **geometry} if crop else geometry
 
     def _values(self) -> dict[str, Any]:
         config, settings = self.config, dict[str, Any]()
@@ -103,6 +102,8 @@ class Processor:
             if config.resample not in list(PILLOW_FILTERS):
                 raise Refused("resample", config.resample, f"only these can: {PILLOW_FILTERS}")
             settings = {"resample": PILLOW_FILTERS[config.resample], "antialias": True}
+        if self.geometry and config.do_center_crop:
+            settings["crop_rounding"] = "down" if config.backend == "pillow" else "truncate"
         settings |= {} if config.backend == "pillow" else {"backend": config.backend}
         settings |= {"background": "white"} if config.do_convert_rgb else {}
         settings |= {"order": "bgr"} if config.do_flip_channel_order else {}

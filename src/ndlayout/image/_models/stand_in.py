@@ -1,5 +1,6 @@
 """An image processor of transformers whose pixels come from here."""
 
+import importlib
 import sys
 from functools import cache, lru_cache
 from typing import Any
@@ -24,8 +25,7 @@ def stand_in(processor: Processor, settings: dict[str, Any]) -> Any:
 @cache
 def _subclass(name: str, is_pillow: bool) -> Any:
     """It has its base's name, so that it saves the same config and does all else as that does."""
-    import transformers
-
+    transformers = importlib.import_module("transformers")
     base = getattr(transformers, f"{name}ImageProcessor{'Pil' if is_pillow else ''}")
     backend = "pillow" if is_pillow else "torchvision"
 
