@@ -203,6 +203,17 @@ def test_a_folder_is_read_as_transformers_reads_it(tmp_path):
     assert write("processor_config", image_processor=nested).tokens((320, 320)) == 400
 
 
+def test_the_latest_budget_counts():
+    step = Preprocessor.from_config(
+        {"image_processor_type": "Qwen2VLImageProcessor"}, max_pixels=7840
+    )
+    assert step.tokens((280, 280)) == 9
+    assert step.tokens((280, 280), size={"shortest_edge": 1, "longest_edge": 10**6}) == 100
+    assert step.tokens((280, 280), frames=2, do_sample_frames=False) == 9
+    with pytest.raises(ValueError, match="choose them first"):
+        step.tokens((280, 280), frames=2, do_sample_frames=True)
+
+
 def test_a_detectors_placement():
     where = model("Sam").placement((300, 400))
     assert (where.size, where.offset) == ((768, 1024), (0, 0))

@@ -17,6 +17,8 @@ NAMED = {
     "context_image_token": "<image>",
     "start_image_token": "<boi>",
     "end_image_token": "<eoi>",
+    "image_break_token": "[IMG_BREAK]",
+    "image_end_token": "[IMG_END]",
     "vision_start_token": "<boi>",
     "vision_end_token": "<eoi>",
 }
@@ -30,7 +32,9 @@ LARGE = {"size": 336, "crop_size": 336}
 CASES = [
     ("Qwen2_5_VL", {"video_processor": "Qwen2VL"}, "Qwen2VL", {"max_pixels": 200_000}),
     ("Qwen3VL", {"video_processor": "Qwen3VL"}, "Qwen2VL", {"patch_size": 16}),
-    ("Gemma3", {"image_seq_length": 64}, "Gemma3", {}),
+    ("Gemma3", {"image_seq_length": 64}, "Gemma3", {"do_convert_rgb": None}),
+    ("LightOnOcr", {}, "Pixtral", {"patch_size": 14}),
+    ("AyaVision", {"img_patch_token": "<image>", "image_token": "<video>"}, "GotOcr2", {}),
     (
         "Pixtral",
         {"patch_size": 14, "spatial_merge_size": 2, "image_token": "<image>"},
@@ -45,7 +49,7 @@ CASES = [
 
 
 def processor_of(name, settings, images, config):
-    words = ["?", "describe", *dict.fromkeys(NAMED.values()), "[IMG_BREAK]", "[IMG_END]"]
+    words = ["?", "describe", *dict.fromkeys(NAMED.values())]
     model = tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "?")
     (
         words_apart := tokenizers.Tokenizer(model)
@@ -62,10 +66,11 @@ def processor_of(name, settings, images, config):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[0])
-def test_a_saved_processors_inputs_and_tokens(case, photographs, tmp_path):
+def test_a_saved_processors_inputs_and_tokens(case, photographs, oddities, tmp_path):
     (processor := processor_of(*case)).save_pretrained(tmp_path)
     step = Preprocessor.from_config(tmp_path, backend="torchvision")
-    text = f"describe {'<boi>' if case[0] == 'Gemma3' else '<image>'}"
+    text = "describe " + {"Gemma3": "<boi>", "AyaVision": "<video>"}.get(case[0], "<image>")
+    photographs = [*photographs, oddities[0]]
     token = processor.tokenizer.convert_tokens_to_ids("<image>")
     wanted = [processor(images=[p], text=[text], return_tensors="pt") for p in photographs]
     processor.image_processor = step.for_transformers()

@@ -59,7 +59,10 @@ CHANGES = {
         {"crop_to_patches": True, "size": 448},
         {"crop_to_patches": True, "min_patches": 2, "max_patches": 6, "size": [60, 90]},
     ],
-    "Sam": [{"size": {"longest_edge": 333}, "pad_size": {"height": 340, "width": 350}}],
+    "Sam": [
+        {"pad_size": None},
+        {"size": {"longest_edge": 333}, "pad_size": {"height": 340, "width": 350}},
+    ],
     "Sam2": [{"size": 301}],
     "Detr": [
         {"size": 300, "max_size": 401},
@@ -76,10 +79,10 @@ CHANGES = {
         {"keep_aspect_ratio": True, "ensure_multiple_of": 14, "size": 518},
         {"do_resize": False, "do_pad": True, "size_divisor": 14},
     ],
-    "PoolFormer": [{"size": [200, 300], "crop_pct": 0.95}],
+    "PoolFormer": [{"crop_pct": None}, {"size": [200, 300], "crop_pct": 0.95}],
     "EfficientNet": [{"include_top": False}, {"do_normalize": False}],
-    "Mask2Former": [{"size": 384, "max_size": 2560}, {"max_size": 900}],
-    "Yolos": [{"size": 512, "max_size": 864}],
+    "Mask2Former": [{"size": 384, "max_size": 2560}, {"max_size": 900, "size_divisor": 0}],
+    "Yolos": [{"size": 512, "max_size": 864, "default_to_square": True}],
 }
 # For every processor, whether or not it reads them.
 COMMON = [
@@ -192,6 +195,18 @@ def test_the_stand_in(name, backend, photographs):
         )
         assert isinstance(made["pixel_values"], torch.Tensor)
         assert_same(made, wanted)
+
+
+def test_the_stand_in_keeps_the_steps_settings(tmp_path, oddities):
+    config = {"image_processor_type": "CLIPImageProcessor"}
+    options = {"mean": 0.5, "std": 0.25, "resample": "lanczos", "background": "white"}
+    step = Preprocessor.from_config(config, **options)
+    oddities[0].save(path := tmp_path / "clear.png")
+    assert_same(step.for_transformers()(str(path)), step.inputs(path))
+    step.for_transformers().save_pretrained(tmp_path)
+    assert compare(step, transformers.CLIPImageProcessorPil.from_pretrained(tmp_path), oddities[:1])
+    with pytest.raises(TypeError, match="has no order="):
+        Preprocessor.from_config(config, order="bgr").for_transformers()
 
 
 @both_back_ends

@@ -129,15 +129,15 @@ class Preprocessor:
         try:
             if images is None and videos is None:
                 raise ValueError("there are no pictures; pass images or videos=")
-            arrays = {} if images is None else self._with(settings)._of_images(images)
-            if videos is not None:
-                step = self._for_videos()._with(settings)
+            arrays = {} if images is None else (both := self._with(settings))._of_images(images)
+            if videos is not None:  # alone, they refuse a key that only pictures have
+                step = self._for_videos()._with(settings) if images is None else both._for_videos()
                 arrays |= step._arranged(inputs.videos_of(videos, step._read()))
             return inputs.converted(arrays, return_tensors)
         except (ValueError, TypeError) as error:
             raise _named("inputs", error) from None
 
-    def tokens(self, size: Any, *, frames: int | None = None, **settings: Any) -> int:
+    def tokens(self, size: Any, /, *, frames: int | None = None, **settings: Any) -> int:
         """How many tokens stand for a picture of this (height, width), or for a video of `frames`.
 
         >>> qwen = Preprocessor.from_config({"image_processor_type": "Qwen2VLImageProcessor"})
@@ -162,10 +162,9 @@ class Preprocessor:
         """
         from ._models.stand_in import stand_in
 
-        if not self._processor or self._moving():
+        if not self._processor:
             raise TypeError(
-                "for_transformers needs a config of transformers, with no overrides but its own "
-                f"keys and {', '.join(sorted(inputs.KEYWORDS))}"
+                "for_transformers: this Preprocessor is not from a config of transformers"
             )
         return stand_in(self._processor, self._merged())
 

@@ -4,6 +4,8 @@ import math
 
 from .config import Config, Refused, as_edges
 
+_DISAGREE = "transformers' two back ends disagree on it"
+
 
 def pixel_budget(config: Config) -> None:
     for key, edge in ("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"):
@@ -15,7 +17,8 @@ def longest_edge(config: Config) -> None:
     """Old configs have one number for the shortest edge, and `max_size` for the longest."""
     if isinstance(config.given.get("size"), int):
         longest = config.given.get("max_size", 1333)
-        config["size"] |= as_edges("max_size", {"longest_edge": longest}, False)
+        edges = {"shortest_edge": config.given["size"], "longest_edge": longest}
+        config["size"] = as_edges("size", edges, False)
     if "do_pad" not in config.given:
         config["do_pad"] = config.given.get("pad_and_return_pixel_mask", True)
 
@@ -37,6 +40,8 @@ def convnext(config: Config) -> None:
 
 
 def poolformer(config: Config) -> None:
+    if config.given.get("crop_pct", 1) is None:
+        return
     sides = config.size.keys() & {"shortest_edge"} or ("height", "width")
     scaled = [int(side / config.crop_pct) for side in config.edges("size", *sides)]
     config["size"] = as_edges("size", scaled if len(set(scaled)) > 1 else scaled[0], False)
@@ -55,7 +60,7 @@ def bridgetower(config: Config) -> None:
 
 def efficientnet(config: Config) -> None:
     if config.rescale_offset:
-        raise Refused("rescale_offset", True, "transformers' two back ends disagree on it")
+        raise Refused("rescale_offset", True, _DISAGREE)
     if config.include_top:  # it divides by the std again
         mean, std = (config.image_mean, config.image_std) if config.do_normalize else (0, 1)
         stds = [own if isinstance(own, list) else [own] * 3 for own in (std, config.image_std)]
@@ -65,19 +70,14 @@ def efficientnet(config: Config) -> None:
 
 
 def pixtral(config: Config) -> None:
-    """The processor that writes the prompt overrides it with the size of a merged patch."""
     if config.do_center_crop:
-        raise Refused("do_center_crop", True, "transformers' two back ends disagree on its sizes")
-    if config.prompt.patch_size and "patch_size" not in config.overrides:
-        config["patch_size"] = config.prompt.patch_size * (config.prompt.spatial_merge_size or 1)
+        raise Refused("do_center_crop", True, _DISAGREE)
     config["patch_size"] = as_edges("patch_size", config.patch_size, True)
 
 
-def tiled_by_default(config: Config) -> None:
-    """These processors ask for tiles in each call, whatever the config says."""
-    askers = "internvl", "ayavision", "qianfanocr"
-    if config.model in askers and "crop_to_patches" not in config.overrides:
-        config["crop_to_patches"] = True
+def vilt(config: Config) -> None:
+    if config.given.get("size_divisor", 1) is None:
+        raise Refused("size_divisor", None, _DISAGREE)
 
 
 def pinpoints(config: Config) -> None:

@@ -35,7 +35,11 @@ def resized(config: Config, picture: Picture, rule: sizes.Rule = sizes.usual) ->
 def cropped(config: Config, picture: Picture) -> Picture:
     if not config.do_center_crop:
         return picture
-    return picture.centred(config.sides("crop_size"), BLACK, rounds_up=config.backend == "pillow")
+    return _centre(config, picture, config.sides("crop_size"))
+
+
+def _centre(config: Config, picture: Picture, size: Size) -> Picture:
+    return picture.centred(size, BLACK, rounds_up=config.backend == "pillow")
 
 
 def _stacked(config: Config, pictures: Sequence[Picture]) -> Tiles:
@@ -121,7 +125,7 @@ def perceiver(config: Config, picture: Picture) -> Picture:
     if config.do_center_crop:
         pairs = zip(config.sides("size"), config.sides("crop_size"))
         height, width = (int(kept / whole * min(picture.size)) for kept, whole in pairs)
-        picture = picture.centred((height, width), BLACK, rounds_up=config.backend == "pillow")
+        picture = _centre(config, picture, (height, width))
     return resized(config, picture)
 
 

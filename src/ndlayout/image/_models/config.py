@@ -39,11 +39,14 @@ class Config(dict[str, Any]):
         """Each setting that is read has the kind of its default. Sizes get their long form."""
         for name in defaults.keys() & self.keys():
             value, default = self[name], defaults[name]
-            if name in _SIZES and value is not None:
-                self[name] = as_edges(name, value, name != "size" or self.default_to_square)
+            if name in _SIZES:
+                is_square = name != "size" or self.default_to_square
+                self[name] = None if value is None else as_edges(name, value, is_square)
             elif isinstance(default, bool):
                 if value not in (None, True, False):
                     raise Refused(name, value, "write true or false, without quotes")
+            elif name == "size_divisor" and value == 0:
+                self[name] = 1
             elif type(default) is int and name != "resample" and not _is_count(value):
                 raise Refused(name, value, "it must be a positive whole number")
             elif type(default) is float and not (

@@ -166,7 +166,6 @@ FAMILIES = {
         "aya_vision internvl qianfan_ocr",
         arrange.internvl,
         tokens.per_tile("image_seq_length", 256),
-        adjust.tiled_by_default,
     ),
     "GroundingDino": _detector("mm-grounding-dino"),
     "Idefics3": _SMOLVLM,
@@ -277,7 +276,11 @@ FAMILIES = {
     ),
     "Tipsv2": _TIPS,
     "Tipsv2Dpt": _TIPS,
-    "Vilt": Family(_VILT | _edge(384) | _HALF, arrangement=Stack(sizes.vilt, mask="pixel_mask")),
+    "Vilt": Family(
+        _VILT | _edge(384) | _HALF,
+        arrangement=Stack(sizes.vilt, mask="pixel_mask"),
+        adjustment=adjust.vilt,
+    ),
     "ViT": Family(
         _BILINEAR | _square(224) | _HALF | _USUAL,
         "clipseg dinat ijepa mgp-str swiftformer swin swinv2 trocr vit_mae vit_msn",

@@ -78,9 +78,9 @@ def video_state(configs: Configs) -> tuple[Any, ...] | None:
     """The arguments of its Processor, which need not be sound until a video comes."""
     if not isinstance(videos := configs.videos, Mapping):
         return None
-    names = videos.get("video_processor_type"), _model(configs)
-    name = find(next(filter(None, names), configs.images.get(_KINDS[0])), VIDEO_FAMILIES)
-    return (name, True, dict(videos), {}, "", {}) if name else None
+    named = videos.get("video_processor_type") or videos.get(_KINDS[0]) or _model(configs)
+    name = find(named, VIDEO_FAMILIES)
+    return (name, True, dict(videos), {}, _model(configs), {}) if name else None
 
 
 def _model(configs: Configs) -> str:

@@ -9,6 +9,7 @@ from . import sizes
 from .arrangements import Inputs, Stack
 from .config import Config, Refused
 from .families import FAMILIES, VIDEO_FAMILIES
+from .prompts import passed
 
 PILLOW_FILTERS = {1: "lanczos", 2: "bilinear", 3: "bicubic"}
 _EXAMPLE = 480, 640
@@ -31,22 +32,21 @@ class Processor:
     ) -> None:
         self.state = name, is_video, dict(given), dict(prompt), model, dict(overrides)
         self.name, self.family = name, (VIDEO_FAMILIES if is_video else FAMILIES)[name]
-        self.given, defaults = plain_data({**given, **overrides}), self.family.defaults
-        if overrides.get("size") is not None:  # which these would override
-            self.given |= dict.fromkeys({"min_pixels", "max_pixels"} - overrides.keys())
-        # A switch that is null is off, and another setting has its default.
-        config = Config(defaults) | {
-            key: value
-            for key, value in self.given.items()
-            if key in defaults and (value is not None or isinstance(defaults[key], bool))
-        }
-        self.config, self.prompt = Config(config), Config(plain_data(prompt))
+        self.given, defaults = plain_data(_over(given, overrides)), self.family.defaults
+        lengths = {key: given[key] for key in given.keys() & {"image_seq_length"}}
+        self.prompt = Config(plain_data(lengths | dict(prompt)), stem=model)
+        if overrides.get("do_sample_frames"):
+            raise Refused("do_sample_frames", True, "every frame is used, so choose them first")
+        said = plain_data(_over({**given, **passed(name, is_video, self.prompt)}, overrides))
+        self.config = Config(defaults)
+        for key in said.keys() & defaults.keys():
+            # Null turns a switch off, and leaves another setting its default.
+            if said[key] is not None or isinstance(defaults[key], bool) or key == "pad_size":
+                self.config[key] = said[key]
         self.config.check(defaults)
         self.config["backend"] = self.family.backend or overrides.get("backend", "pillow")
         if self.family.adjustment:
-            self.config.update(
-                given=self.given, prompt=self.prompt, model=model, overrides=overrides
-            )
+            self.config["given"] = said
             self.family.adjustment(self.config)
         try:  # so that what a config lacks shows at once
             self.of_size(_EXAMPLE, 2 if is_video else 1)
@@ -59,7 +59,7 @@ class Processor:
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Processor":
         *others, earlier = self.state
-        return Processor(*others, earlier | dict(overrides))  # type: ignore[call-arg,arg-type]
+        return Processor(*others, _over(earlier, overrides))  # type: ignore[call-arg,arg-type]
 
     def is_key(self, name: str, value: Any) -> bool:
         """Whether a keyword is for the config. Two are also those of `to_tensor`."""
@@ -67,7 +67,7 @@ class Processor:
             return self.geometry is None or isinstance(value, Mapping)
         if name == "resample":
             return not isinstance(value, str)
-        return name == "backend" or name in self.family.defaults
+        return name in ("backend", "do_sample_frames") or name in self.family.defaults
 
     def of_size(self, size: Size, frames: int = 1) -> Inputs:
         return self.family.arrangement(self.config, [[Picture.of(None, size)] * frames])
@@ -115,6 +115,12 @@ class Processor:
                     raise Refused("do_normalize", True, f"it needs an {key}")
                 settings[name] = as_setting(config[key])
         return settings
+
+
+def _over(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Qwen's budgets would override a later size."""
+    dropped = ("min_pixels", "max_pixels") if overrides.get("size") is not None else ()
+    return {key: value for key, value in config.items() if key not in dropped} | dict(overrides)
 
 
 def as_setting(numbers: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import TypeAlias
 from . import sizes
 from .arrangements import Inputs
 from .config import Config
+from .prompts import merged_patch
 
 # Of the config, the config of the processor that writes the prompt, and one picture's inputs.
 Count: TypeAlias = Callable[[Config, Config, Inputs], int]
@@ -22,16 +23,29 @@ def patches(config: Config, prompt: Config, inputs: Inputs) -> int:
 
 def pixtral(config: Config, prompt: Config, inputs: Inputs) -> int:
     (height, width), (rows, columns) = inputs["image_sizes"][0], config.sides("patch_size")
+    if prompt.stem == "lightonocr":
+        rows = columns = merged_patch(Config({"patch_size": 14, "spatial_merge_size": 2} | prompt))
     return int(height // rows * (width // columns))
 
 
 def per_tile(key: str, default: int) -> Count:
-    return lambda config, prompt, inputs: inputs["pixel_values"].count * prompt.get(key, default)
+    def count(config: Config, prompt: Config, inputs: Inputs) -> int:
+        each = prompt.get(key, default)
+        if prompt.stem == "ayavision":
+            patch = prompt.get("patch_size", 28) * prompt.get("downsample_factor", 1)
+            each = (prompt.get("img_size", 364) // patch) ** 2
+        return int(inputs["pixel_values"].count * each)
+
+    return count
 
 
 def of_encoder(config: Config, prompt: Config, inputs: Inputs) -> int:
     """For an encoder whose processor knows nothing of its patches."""
-    if length := config.image_seq_length or prompt.image_seq_length:
+    if prompt.downsample_rate:
+        raise ValueError(
+            f"the tokens of a downsample_rate of {prompt.downsample_rate} are not known"
+        )
+    if length := prompt.image_seq_length or prompt.num_image_tokens:
         return int(length)
     if not isinstance(patch := prompt.patch_size, int):
         raise ValueError(
