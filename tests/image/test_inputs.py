@@ -153,7 +153,7 @@ def test_formats_may_differ_within_a_batch(engine):
         ("Qwen2VL", PIL.Image.new("I;16", (9, 9)), "scale it to 8 bits"),
         ("Qwen2VL", PIL.Image.new("RGB", (0, 9)), "is empty"),
         ("Qwen2VL", 3, "not int"),
-        ("Qwen2VL", b"GIF", "3 bytes is none of JPEG"),
+        ("Qwen2VL", b"GIF", "3 bytes, is none of JPEG"),
         (
             "GLPN",
             [np.zeros((n, 40, 3), "u1") for n in (40, 80)],
@@ -176,6 +176,8 @@ def test_other_refusals(tmp_path):
         model("Qwen2VL")(frame, fit="crop")
     with pytest.raises(TypeError, match=r"no keyword 'max_pixel'.*max_pixels"):
         model("Qwen2VL").inputs(frame, max_pixel=3)
+    with pytest.raises(ValueError, match="size=99 has two meanings"):
+        model("CLIP").inputs(frame, size=99)
     with pytest.raises(TypeError, match="videos are not known"):
         model("CLIP").inputs(videos=[frame])
     with pytest.raises(ValueError, match="they need one"):
@@ -212,6 +214,18 @@ def test_the_latest_budget_counts():
     assert step.tokens((280, 280), frames=2, do_sample_frames=False) == 9
     with pytest.raises(ValueError, match="choose them first"):
         step.tokens((280, 280), frames=2, do_sample_frames=True)
+
+
+def test_overrides_can_mend_a_config():
+    config, frame = (
+        {"image_processor_type": "ViTImageProcessor", "resample": 0},
+        np.ones((9, 9, 3), "u1"),
+    )
+    for resample in 3, "bicubic":
+        step = Preprocessor.from_config(config, resample=resample, backend="pil")
+        assert step.settings["resample"] == "bicubic"
+        assert step.inputs(frame, size=12)["pixel_values"].shape == (1, 3, 12, 12)
+    assert model("Detr")(frame[:5], max_size=900).shape == (1, 3, 500, 900)
 
 
 def test_a_detectors_placement():

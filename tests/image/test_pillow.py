@@ -3,13 +3,15 @@
 import io
 import struct
 import tracemalloc
+import weakref
 import zlib
 
 import numpy as np
 import PIL.Image
+import PIL.PngImagePlugin
 import pytest
 
-from ndlayout.image import Preprocessor, to_tensor
+from ndlayout.image import Preprocessor, placement, to_tensor
 from tests.support.frames import noise, pillow, pixels_of
 
 RAW = {"antialias": True, "resample": "bicubic", "scale": 1}
@@ -112,3 +114,46 @@ def test_files_that_cannot_be_read(tmp_path):
         to_tensor(path.read_bytes()[:2000])
     with pytest.raises(FileNotFoundError, match="nothing is downloaded"):
         to_tensor(tmp_path / "b.png")
+
+
+def test_a_files_size_is_that_of_its_turned_picture(tmp_path):
+    (exif := PIL.Image.Exif())[0x0112] = 6
+    PIL.Image.new("RGB", (90, 60)).save(path := tmp_path / "a.jpg", exif=exif)
+    step = Preprocessor.from_config({"image_processor_type": "DetrImageProcessor"})
+    assert step.placement(path).size == step(path).shape[2:] == (1200, 800)
+    assert step.placement(path, exif=False).size == (800, 1200)
+    with PIL.Image.open(path) as image:
+        assert step.placement(image, exif=True).size == (1200, 800)
+    assert placement(path, 9).to_frame([9, 9]).tolist() == [60, 90]
+
+
+def test_a_list_of_files_is_not_decoded_all_at_once(tmp_path, monkeypatch):
+    rng, files = np.random.default_rng(0), [io.BytesIO() for _ in range(7)]
+    for number, file in enumerate(files):
+        PIL.Image.fromarray(noise(rng, (60 + 9 * number, 80, 3))).save(file, "PNG")
+    monkeypatch.setattr("ndlayout.image._rendering._WAITING_BYTES", 30_000)
+    decoded, alive, load = [], [], PIL.PngImagePlugin.PngImageFile.load_end
+
+    def counted(image):
+        decoded.append(weakref.ref(image))
+        alive.append(sum(ref() is not None for ref in decoded))
+        load(image)
+
+    monkeypatch.setattr(PIL.PngImagePlugin.PngImageFile, "load_end", counted)
+    for name in "Qwen2VL", "Siglip2", "LlavaNext", "SmolVLM":
+        step = Preprocessor.from_config({"image_processor_type": f"{name}ImageProcessor"})
+        alone = np.concatenate([np.ravel(step(file)) for file in files])
+        decoded.clear()
+        together = np.ravel(step(files))
+        assert len(decoded) == len(files)
+        assert np.array_equal(together[together != 0], alone[alone != 0])
+    assert max(alive) <= 2
+
+
+def test_an_animation_is_no_frame_of_a_video():
+    frames = [PIL.Image.new("L", (30, 30), level) for level in (0, 99)]
+    frames[0].save(file := io.BytesIO(), "GIF", append_images=frames[1:])
+    step = Preprocessor.from_config({"image_processor_type": "Qwen2VLImageProcessor"})
+    for videos in file, [file], PIL.Image.open(file):
+        with pytest.raises(TypeError, match="decode it first"):
+            step.inputs(videos=videos)

@@ -1,6 +1,7 @@
 """`Preprocessor.inputs` against transformers' own processors, on both of its back ends."""
 
 import copy
+import io
 import json
 import pickle
 
@@ -205,7 +206,7 @@ def test_the_stand_in_keeps_the_steps_settings(tmp_path, oddities):
     assert_same(step.for_transformers()(str(path)), step.inputs(path))
     step.for_transformers().save_pretrained(tmp_path)
     assert compare(step, transformers.CLIPImageProcessorPil.from_pretrained(tmp_path), oddities[:1])
-    with pytest.raises(TypeError, match="has no order="):
+    with pytest.raises(TypeError, match="cannot keep order="):
         Preprocessor.from_config(config, order="bgr").for_transformers()
 
 
@@ -253,16 +254,20 @@ def test_prompts_with_several_pictures(photographs):
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_files(orientation, tmp_path, photographs, oddities):
+    (keyed := photographs[0].quantize(8)).info["transparency"] = 1
     (exif := PIL.Image.Exif())[0x0112] = orientation
     for name in "Qwen2VL", "CLIP":
         step, processor = ours(name, "pillow", {}), theirs(name, "pillow", {})
         for picture, path in (
             (photographs[0], tmp_path / "a.jpg"),
             (oddities[0], tmp_path / "a.png"),
+            (keyed, tmp_path / "b.png"),
+            (photographs[0], tmp_path / "a.tiff"),
+            (photographs[0], tmp_path / "a.webp"),
         ):
             picture.save(path, exif=exif)
             wanted = processor(str(path), return_tensors="pt")
-            for given in path, str(path), path.read_bytes():
+            for given in path, str(path), path.read_bytes(), io.BytesIO(path.read_bytes()):
                 assert_same(step.inputs(given), wanted)
                 assert_same({"": step(given)}, {"": wanted["pixel_values"]})
             assert compare(step, processor, [PIL.Image.open(path)])

@@ -19,8 +19,8 @@ from ._fits import (
 )
 from ._formats import Size, colours_of
 from ._frames import take_frame
+from ._opening import Opened, opens
 from ._pictures import Picture
-from ._pillow import is_pil_image
 from ._pixels import MOST_CHANNELS
 from ._planes import size_of
 
@@ -171,6 +171,7 @@ def placement(
     fit: str = "stretch",
     *,
     pixel: str | None = None,
+    exif: bool | None = None,
     shortest_edge: int | None = None,
     resized: IntsLike | None = None,
     crop_rounding: str = "even",
@@ -181,8 +182,8 @@ def placement(
 ) -> Any:
     """Where `to_tensor` puts a frame: a Placement, or for N boxes or matrices, Placements.
 
-    `frame_size` is a frame, its (height, width), or the shape of an array with channels. A gray or
-    YUV array needs `pixel`. The rest is as for `to_tensor`.
+    `frame_size` is a frame or its file, its (height, width), or the shape of an array with
+    channels. A gray or YUV array needs `pixel`. The rest is as for `to_tensor`.
 
     >>> where = placement((1080, 1920), (640, 640), "letterbox")
     >>> where.offset, where.size
@@ -190,7 +191,7 @@ def placement(
     >>> where.to_frame([0, 140, 320, 500])
     array([   0.,    0.,  960., 1080.])
     """
-    frame = frame_size_of(frame_size, pixel)
+    frame = frame_size_of(frame_size, pixel, exif)
     geometry = geometry_of(size, fit, shortest_edge, resized, crop_rounding, rotate, mirror)
     if affine is not None:
         checked_inverse(given := matrices_of(affine, geometry, roi))
@@ -201,9 +202,9 @@ def placement(
     return Placements(found) if given.ndim > 1 else found[0]
 
 
-def frame_size_of(frame: Any, pixel: str | None) -> Size:
-    if is_pil_image(frame):
-        return frame.height, frame.width
+def frame_size_of(frame: Any, pixel: str | None, exif: bool | None) -> Size:
+    if opens(frame):
+        return Opened(frame, exif).size
     if not isinstance(frame, tuple | list) and getattr(frame, "ndim", 2) > 1:
         if pixel is not None or len(getattr(frame, "shape", ())) < 3:
             return take_frame(frame, pixel or "rgb")[1].size

@@ -7,13 +7,13 @@ from typing import Any, final
 import numpy as np
 
 from .._array.array import Array
-from . import _pillow as pillow
 from ._fits import as_size
 from ._geometry import frame_size_of, placed, placement
 from ._models import files, inputs
 from ._models.families import VIDEO_KEYS
 from ._models.inputs import Reading
 from ._models.processor import Processor
+from ._opening import Opened, opens
 from ._overrides import overridden
 from ._to_tensor import DEFAULTS, check_settings, to_tensor
 
@@ -79,7 +79,7 @@ class Preprocessor:
             configs = files.configs_at(config)
             where = f"{configs.where}: "
             if (timm := files.timm_settings(configs)) is None:
-                parts = files.image_processor(configs), files.video_state(configs)
+                parts = files.image_processor(configs, settings), files.video_state(configs)
                 step = object.__new__(cls)._set(*parts, [])
         except (ValueError, TypeError) as error:
             raise ValueError(f"from_config: {where}{error}") from None
@@ -129,6 +129,7 @@ class Preprocessor:
         try:
             if images is None and videos is None:
                 raise ValueError("there are no pictures; pass images or videos=")
+            self._check_size(settings)
             arrays = {} if images is None else (both := self._with(settings))._of_images(images)
             if videos is not None:  # alone, they refuse a key that only pictures have
                 step = self._for_videos()._with(settings) if images is None else both._for_videos()
@@ -138,20 +139,23 @@ class Preprocessor:
             raise _named("inputs", error) from None
 
     def tokens(self, size: Any, /, *, frames: int | None = None, **settings: Any) -> int:
-        """How many tokens stand for a picture of this (height, width), or for a video of `frames`.
+        """How many tokens stand for a picture or its (height, width), or for a video of `frames`.
 
         >>> qwen = Preprocessor.from_config({"image_processor_type": "Qwen2VLImageProcessor"})
         >>> qwen.tokens((480, 640)), qwen.tokens((480, 640), frames=5)
         (391, 1173)
         """
         try:
+            self._check_size(settings)
             step = (self if frames is None else self._for_videos())._with(settings)
             if not step._processor or step._moving():
                 raise ValueError(
                     "only a config of transformers, at its own sizes, says how many there are"
                 )
             count = 1 if frames is None else as_size(frames, "frames")[0]
-            return step._processor.tokens(frame_size_of(size, None), count)
+            return step._processor.tokens(
+                frame_size_of(size, None, step._settings.get("exif")), count
+            )
         except (ValueError, TypeError) as error:
             raise _named("tokens", error) from None
 
@@ -172,7 +176,7 @@ class Preprocessor:
         """`nl.image.placement` for the same call."""
         step = self._with(settings)
         if step._processor and step._is_arranged:
-            size = frame_size_of(frame, step._settings.get("pixel"))
+            size = frame_size_of(frame, step._settings.get("pixel"), step._settings.get("exif"))
             grids = step._processor.of_size(size)["pixel_values"].grids
             pictures = [grid.picture for grid in grids if grid.picture]
             if len(pictures) > 1:
@@ -205,11 +209,25 @@ class Preprocessor:
             return True
         return bool(self._video and name in VIDEO_KEYS)
 
+    def _check_size(self, settings: dict[str, Any]) -> None:
+        size, processor = settings.get("size"), self._processor
+        if (
+            size is not None
+            and processor
+            and not (processor.only_stretches or self._is_key("size", size))
+        ):
+            raise ValueError(
+                f"size={size!r} has two meanings for this model; pass a dict, as in "
+                "size={'shortest_edge': 256}, or crop_size="
+            )
+
     def _with(self, settings: dict[str, Any]) -> "Preprocessor":
         if not settings:
             return self
         processor, video = self._processor, self._video
         keys = {k: v for k, v in settings.items() if self._is_key(k, v)}
+        if processor and processor.only_stretches and settings.get("size") is not None:
+            keys["size"] = settings["size"]  # which means the same either way
         if processor and keys:
             processor = processor.overridden(keys)
             video = video and (*video[:-1], video[-1] | keys)
@@ -272,9 +290,8 @@ class Preprocessor:
 def _check_takes(processor: Processor, names: set[str]) -> None:
     keys = ", ".join(processor.family.defaults)
     if unknown := names - DEFAULTS.keys():
-        raise TypeError(
-            f"there is no keyword {min(unknown)!r}; there are those of to_tensor, and {keys}"
-        )
+        others = ", ".join(sorted(inputs.KEYWORDS if processor.geometry is None else DEFAULTS))
+        raise TypeError(f"there is no keyword {min(unknown)!r}; there are {keys}, {others}")
     if processor.geometry is None:
         raise TypeError(
             f"{processor.name} says itself where each pixel goes, so it takes no {min(names)}=; "
@@ -289,7 +306,7 @@ def _named(function: str, error: Exception) -> Exception:
 def _as_transformers_opens(image: Any, exif: bool | None) -> Any:
     if type(image) in (list, tuple):
         return [_as_transformers_opens(one, exif) for one in image]
-    return pillow.opened(image, exif, keeps_alpha=False) if pillow.reads(image) else image
+    return Opened(image, exif, keeps_alpha=False) if opens(image) else image
 
 
 def _from_version_1(settings: dict[str, Any]) -> dict[str, Any]:

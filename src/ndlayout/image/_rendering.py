@@ -1,5 +1,6 @@
 """From Pictures to the tensor of their Tiles, in one launch for all that have one format."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from . import _pillow as pillow
 from ._filters import ANTIALIASED
 from ._formats import BYTE, Colours, Size
 from ._levels import Levels, Output
+from ._opening import Opened
 from ._pictures import Grid, Picture, Tiles
 from ._pixels import Held, Planes
 from ._planes import of_held, of_ndarray
@@ -32,6 +34,7 @@ from ._programs import sample
 from ._records import Filtering, check_length, longest_for, sampled, words_after_sides
 
 _CHANNELS = 3
+_WAITING_BYTES = 16 << 20
 _ROW_GRAIN = 4  # a kernel reads the rows of a whole word
 
 
@@ -41,6 +44,9 @@ class Source(NamedTuple):
     memories: Sequence[Any]
     planes: Planes
     image: int = 0
+    is_pillows: bool = (
+        False  # which transformers lays over a background with Pillow, whatever the back end
+    )
 
 
 @static
@@ -58,18 +64,52 @@ _job = lru_cache(maxsize=64)(_Job)
 
 
 def render(tiles: Tiles, filtering: Filtering, output: Output) -> Array:
-    tensor = empty(tiles.shape, dtype=output.dtype)
+    """Pictures that have to be decoded or copied first go a few at a time, to bound the memory."""
+    tensor, waiting, nbytes = empty(tiles.shape, dtype=output.dtype), list[Grid](), 0
+    for grid, following in itertools.zip_longest(tiles.grids, tiles.grids[1:]):
+        waiting.append(grid)
+        nbytes += _copied_bytes(grid.picture)
+        if not following or (nbytes > _WAITING_BYTES and _starts_anew(following, waiting)):
+            _render(tensor, tiles, waiting, filtering, output)
+            for root in (_root(grid.picture) for grid in waiting if following):
+                if isinstance(root, Opened):
+                    root.close()
+            waiting, nbytes = [], 0
+    return tensor
+
+
+def _root(picture: Any) -> Any:
+    while isinstance(picture, Picture):
+        picture = picture.source
+    return picture
+
+
+def _copied_bytes(picture: Picture | None) -> int:
+    """Roughly."""
+    if not picture or isinstance(source := picture.source, Source):
+        return 0
+    is_shared = (
+        isinstance(source, Opened) and not source.is_file and pillow.is_borrowed(source.image)
+    )
+    return 0 if is_shared else 4 * math.prod(source.size)
+
+
+def _starts_anew(grid: Grid, before: Sequence[Grid]) -> bool:
+    root = _root(grid.picture)
+    return bool(root) and not grid.first_copy and root is not _root(before[-1].picture)
+
+
+def _render(
+    tensor: Array, tiles: Tiles, grids: Sequence[Grid], filtering: Filtering, output: Output
+) -> None:
     sources: dict[int, Source] = {}
-    grids = [_resolved(grid, filtering, sources) for grid in tiles.grids]
+    grids = [_resolved(grid, filtering, sources) for grid in grids]
     runs = _runs(grids, filtering)
-    if any(
-        members[0][0].first_copy for _, members in runs
-    ):  # a video changes its format within a patch
+    if any(members[0][0].first_copy for _, members in runs):  # a video's format changes in a patch
         grids = [grid._replace(picture=grid.picture and grid.picture.stored()) for grid in grids]
         runs = _runs([_resolved(grid, filtering, sources) for grid in grids], filtering)
     for sampler, members in runs:
         _launch(tensor, tiles, sampler, members, output)
-    return tensor
 
 
 def _resolved(grid: Grid, filtering: Filtering, sources: dict[int, Source]) -> Grid:
@@ -80,11 +120,11 @@ def _resolved(grid: Grid, filtering: Filtering, sources: dict[int, Source]) -> G
     if id(given) not in sources:
         if isinstance(given, Picture):
             sources[id(given)] = _stored(given, filtering)
-        elif picture.extent == given.size[::-1] and shrinks_in_strips(given, picture.resized):
-            source = _interleaved(in_strips(given, picture.resized, filtering), "rgb")
+        elif picture.extent == given.size and shrinks_in_strips(given.decoded(), picture.resized):
+            source = _interleaved(in_strips(given.decoded(), picture.resized, filtering), "rgb")
             return grid._replace(picture=picture._replace(source=source, extent=picture.resized))
         else:
-            sources[id(given)] = _interleaved(*pillow.pil_memory(given, filtering.background))
+            sources[id(given)] = _interleaved(*pillow.pil_memory(given.decoded()))
     return grid._replace(picture=picture._replace(source=sources[id(given)]))
 
 
@@ -96,7 +136,10 @@ def _runs(
     model = next(grid.picture for grid in grids if grid.picture)
     for grid in grids:
         model = grid.picture or model
-        sampler, planes = sampled(model.source.planes, filtering, False, False)
+        reading = filtering
+        if model.source.is_pillows and filtering.background:
+            reading = filtering._replace(background=filtering.background._replace(truncates=False))
+        sampler, planes = sampled(model.source.planes, reading, False, False)
         sampler = sampler._replace(longest=0)
         if not runs or runs[-1][0] != sampler:
             runs.append((sampler, []))
@@ -166,17 +209,16 @@ def _stored(picture: Picture, filtering: Filtering) -> Source:
     filtering = filtering._replace(order="rgb")
     tiles = Tiles(picture.size)
     tiles.add(picture)
-    root = picture.source
-    while isinstance(root, Picture):
-        root = root.source
+    root = _root(picture)
     has_floats = isinstance(root, Source) and is_floating(root.planes.dtype)
     output = _raw(filtering.real if has_floats else BYTE)
     return _planar(render(tiles.shaped(), filtering, output))
 
 
-def shrinks_in_strips(image: Any, size: Size) -> bool:
-    """Whether a PIL image does better to be resized strip by strip than to be copied whole."""
-    return pillow.is_in_blocks(image) and 2 * math.prod(size) < image.width * image.height
+def shrinks_in_strips(image: Any, size: Size, would_wait: bool = False) -> bool:
+    """Whether a PIL image does better to be resized strip by strip than to be held whole."""
+    is_costly = would_wait or pillow.is_in_blocks(image)
+    return is_costly and 2 * math.prod(size) < image.width * image.height
 
 
 def in_strips(image: Any, size: Size, filtering: Filtering) -> NDArray:
@@ -191,7 +233,7 @@ def in_strips(image: Any, size: Size, filtering: Filtering) -> NDArray:
     for number in range(count):
         top = max(math.floor(number * rows * scale) - margin, 0) & -_ROW_GRAIN
         bottom = min(math.ceil((number + 1) * rows * scale) + margin, extent[0])
-        source = _interleaved(*pillow.rows_of(image, top, bottom, filtering.background))
+        source = _interleaved(*pillow.rows_of(image, top, bottom))
         picture = Picture(source, (0, 0), extent, size, (-number * rows, 0), tiles.tile, None)
         # The record has the whole picture, and starts where its first row would be.
         (grid,) = source.planes.grids
@@ -216,4 +258,4 @@ def _planar(tensor: Array) -> Source:
 
 
 def _interleaved(pixels: NDArray, pixel: str) -> Source:
-    return Source([pixels], of_ndarray(pixels, Colours(pixel)))
+    return Source([pixels], of_ndarray(pixels, Colours(pixel)), is_pillows=True)

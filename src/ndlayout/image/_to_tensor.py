@@ -36,6 +36,7 @@ from ._fits import Geometry, Side, boxes_of, check_boxes, checked_inverse, geome
 from ._formats import ORDERS, Size
 from ._frames import Frame, check_are_frames, take_frame
 from ._levels import Output
+from ._opening import Opened, opens
 from ._pixels import Planes
 from ._programs import Converted, Sampled, program_of, records_type, writable
 from ._records import Late, records, sampled, traced_records
@@ -125,7 +126,7 @@ def to_tensor(
            [ 0.,  6.],
            [-2.,  1.]], dtype=float32)
     """
-    if any(map(pillow.reads, image if type(image) in (list, tuple) else [image])):
+    if any(map(opens, image if type(image) in (list, tuple) else [image])):
         without_replay()
         return _of_pictures(**locals())
     wanted = _dtype_of(dtype, out, quantize)
@@ -197,7 +198,7 @@ def _of_pictures(image: Any, unknown: dict[str, Any], **keywords: Any) -> Array:
     try:
         settings = check_settings(keywords | unknown)
         frames = [
-            _array_of(one, settings, keywords) if pillow.reads(one) else (one, None)
+            _array_of(one, settings, keywords, is_list) if opens(one) else (one, None)
             for one in (image if is_list else [image])
         ]
     except (ValueError, TypeError) as error:
@@ -217,9 +218,13 @@ def _framed(image: Any, stored: str | None, pixel: str) -> Any:
     return Frame(stored or pixel, image)
 
 
-def _array_of(image: Any, settings: Settings, keywords: Mapping[str, Any]) -> tuple[Any, str]:
+def _array_of(
+    image: Any, settings: Settings, keywords: Mapping[str, Any], is_listed: bool
+) -> tuple[Any, str]:
     """With its format. A large picture may come resized, if resizing it again changes nothing."""
-    (geometry, filtering, _), image = settings, pillow.opened(image, keywords.get("exif"), True)
+    opened = image if type(image) is Opened else Opened(image, keywords.get("exif"))
+    (geometry, filtering, _), image = settings, opened.decoded()
+    opened.close()
     mode, _ = pillow.mode_of(image, keywords.get("pixel", "rgb"))
     is_whole = not (keywords.keys() & {"roi", "affine", "rotate", "mirror"})
     is_exact = filtering.antialias and filtering.resample in ANTIALIASED and mode in ("RGB", "L")
@@ -230,9 +235,14 @@ def _array_of(image: Any, settings: Settings, keywords: Mapping[str, Any]) -> tu
         and filtering.backend != "torchvision-float"
     ):
         size = geometry.resized_of(image.height, image.width)
-        if shrinks_in_strips(image, size) and geometry.resized_of(*size) == size:
+        if (
+            shrinks_in_strips(image, size, is_listed and opened.is_file)
+            and geometry.resized_of(*size) == size
+        ):
             return in_strips(image, size, filtering), "rgb"
-    return pillow.pil_memory(image, filtering.background)
+    if mode == "RGBA" and filtering.background and filtering.background.truncates:
+        image = pillow.over(image, filtering.background.colour)  # only arrays are truncated
+    return pillow.pil_memory(image)
 
 
 def check_settings(given: Mapping[str, Any]) -> Settings:

@@ -19,6 +19,8 @@ def longest_edge(config: Config) -> None:
         longest = config.given.get("max_size", 1333)
         edges = {"shortest_edge": config.given["size"], "longest_edge": longest}
         config["size"] = as_edges("size", edges, False)
+    elif config.overrides.get("max_size") is not None:
+        config["size"] |= as_edges("max_size", {"longest_edge": config.max_size}, False)
     if "do_pad" not in config.given:
         config["do_pad"] = config.given.get("pad_and_return_pixel_mask", True)
 

@@ -26,6 +26,7 @@ class Configs(NamedTuple):
 
 def configs_at(given: str | os.PathLike[str] | Mapping[str, Any]) -> Configs:
     """A file that is named counts for the pictures, whatever lies beside it."""
+    given = given.to_dict() if hasattr(given, "to_dict") else given  # a processor of transformers
     if isinstance(given, Mapping):
         return _configs("the config", given, {})
     path = Path(given)
@@ -70,8 +71,16 @@ def timm_settings(configs: Configs) -> dict[str, Any] | None:
     return _of_timm(plain_data(config.get("pretrained_cfg", config)))
 
 
-def image_processor(configs: Configs) -> Processor:
-    return Processor(_family(configs), False, configs.images, configs.prompt, _model(configs), {})
+def image_processor(configs: Configs, settings: Mapping[str, Any]) -> Processor:
+    """Some `settings` may be what makes the config acceptable."""
+    name = _family(configs)
+    keys = {key: settings[key] for key in settings.keys() & FAMILIES[name].defaults.keys()}
+    keys = {
+        key: value for key, value in keys.items() if key != "size" or isinstance(value, Mapping)
+    }
+    if isinstance(keys.get("resample"), str):
+        keys["resample"] = 2  # any will do, since the keyword of `to_tensor` overrides it
+    return Processor(name, False, configs.images, configs.prompt, _model(configs), keys)
 
 
 def video_state(configs: Configs) -> tuple[Any, ...] | None:

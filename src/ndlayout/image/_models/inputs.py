@@ -17,6 +17,7 @@ from .. import _pillow as pillow
 from .._filters import ANTIALIASED
 from .._frames import Frame, take_frame
 from .._levels import Output
+from .._opening import Opened, opens
 from .._pictures import Picture, Tiles
 from .._pyav import is_video_frame
 from .._records import Filtering
@@ -25,6 +26,7 @@ from .._to_tensor import check_settings
 from .arrangements import Inputs, Mask
 
 _FORMATS = {1: "gray", 3: "rgb", 4: "rgba"}  # by their channels
+_DECODE = "decode it first, as with av.open(file).decode(video=0)"
 _LEVELS = "scale", "mean", "std"
 # The keywords of `to_tensor` that leave each pixel where the model's own processor has it.
 KEYWORDS = {*_LEVELS, "quantize", "dtype", "pixel", "exif", "background", "order", "resample"}
@@ -67,11 +69,8 @@ def samples_of(images: Any, reading: Reading) -> list[list[Picture]]:
 
 
 def videos_of(videos: Any, reading: Reading) -> list[list[Picture]]:
-    if pillow.is_file(videos):
-        raise TypeError(
-            "a video is its frames, as a list or as an array of 4 axes; decode the file first, as "
-            "with av.open(file).decode(video=0)"
-        )
+    if opens(videos):
+        raise TypeError(f"a video is a list of frames, or an array of 4 axes; {_DECODE}")
     videos = videos if _is_list(videos) or _rank(videos) else list(videos)
     are_many = _is_list(videos) and all(_is_list(one) or _rank(one) == 4 for one in videos)
     found = [
@@ -82,6 +81,8 @@ def videos_of(videos: Any, reading: Reading) -> list[list[Picture]]:
     for frames in found:
         if len(sizes := {frame.size for frame in frames}) > 1:
             raise ValueError(f"the frames of a video have the sizes {sorted(sizes)}; they need one")
+        if any(map(_is_animated, frames)):
+            raise TypeError(f"a frame is an animation of its own; {_DECODE}")
         if len(set(map(_has_floats, frames))) > 1:
             raise TypeError("some frames of a video are floats and some are not; convert them")
     return found
@@ -95,21 +96,26 @@ def _rank(given: Any) -> int:
     return len(getattr(given, "shape", ()))
 
 
+def _is_animated(picture: Picture) -> bool:
+    image = picture.source.image if isinstance(picture.source, Opened) else None
+    return getattr(image, "is_animated", False) and image.format != "MPO"  # type: ignore[union-attr]
+
+
 def _has_floats(picture: Picture) -> bool:
     return isinstance(picture.source, Source) and is_floating(picture.source.planes.dtype)
 
 
-def _pictures(given: Any, reading: Reading) -> list[Picture]:
+def _pictures(given: Any, reading: Reading, name: str = "") -> list[Picture]:
     if _is_list(given):
-        return [picture for one in given for picture in _pictures(one, reading)]
-    if pillow.reads(given):
-        image = pillow.opened(given, reading.exif, reading.keeps_alpha)
-        if pillow.mode_of(image, reading.pixel or "rgb")[0][0] in "IF":
+        return [p for n, one in enumerate(given) for p in _pictures(one, reading, f"picture {n}")]
+    if opens(given):
+        opened = Opened(given, reading.exif, reading.keeps_alpha, name)
+        if pillow.mode_of(image := opened.image, reading.pixel or "rgb")[0][0] in "IF":
             raise ValueError(
                 f"a picture has the mode {image.mode!r}, whose white is not known, and "
                 "transformers would clip it at 255; scale it to 8 bits"
             )
-        return [Picture.of(image, (image.height, image.width))]
+        return [Picture.of(opened, opened.size)]
     if type(given) is Frame or is_video_frame(given):
         memories, planes = take_frame(given, "rgb")
     elif _rank(given) in (2, 3, 4):

@@ -44,9 +44,10 @@ class Processor:
             if said[key] is not None or isinstance(defaults[key], bool) or key == "pad_size":
                 self.config[key] = said[key]
         self.config.check(defaults)
-        self.config["backend"] = self.family.backend or overrides.get("backend", "pillow")
+        backend = self.family.backend or overrides.get("backend", "pillow")
+        self.config["backend"] = "pillow" if backend == "pil" else backend  # as transformers has it
         if self.family.adjustment:
-            self.config["given"] = said
+            self.config.update(given=said, overrides=overrides)
             self.family.adjustment(self.config)
         try:  # so that what a config lacks shows at once
             self.of_size(_EXAMPLE, 2 if is_video else 1)
@@ -60,6 +61,11 @@ class Processor:
     def overridden(self, overrides: Mapping[str, Any]) -> "Processor":
         *others, earlier = self.state
         return Processor(*others, _over(earlier, overrides))  # type: ignore[call-arg,arg-type]
+
+    @property
+    def only_stretches(self) -> bool:
+        has_size = self.geometry is not None and self.geometry.keys() == {"size"}
+        return has_size and self.config.default_to_square and not self.config.do_center_crop
 
     def is_key(self, name: str, value: Any) -> bool:
         """Whether a keyword is for the config. Two are also those of `to_tensor`."""
@@ -100,7 +106,9 @@ class Processor:
         config, settings = self.config, dict[str, Any]()
         if config.do_resize or not isinstance(self.family.arrangement, Stack):
             if config.resample not in list(PILLOW_FILTERS):
-                raise Refused("resample", config.resample, f"only these can: {PILLOW_FILTERS}")
+                raise Refused(
+                    "resample", config.resample, f"pass resample= one of {PILLOW_FILTERS}"
+                )
             settings = {"resample": PILLOW_FILTERS[config.resample], "antialias": True}
         if self.geometry and config.do_center_crop:
             settings["crop_rounding"] = "down" if config.backend == "pillow" else "truncate"

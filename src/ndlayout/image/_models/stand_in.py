@@ -6,7 +6,7 @@ import sys
 from functools import cache, lru_cache
 from typing import Any
 
-from .. import _pillow as pillow
+from .._opening import Opened, is_file
 from . import inputs
 from .families import FAMILIES
 from .processor import PILLOW_FILTERS, Processor, plain_data
@@ -26,7 +26,10 @@ _LABELS = "annotations", "segmentation_maps", "masks_path", "instance_id_to_sema
 def stand_in(processor: Processor, settings: dict[str, Any]) -> Any:
     """`settings` are the caller's keywords of `to_tensor`. Those that it can save become keys."""
     if others := settings.keys() - {*_SAVED, *_KEPT}:
-        raise TypeError(f"for_transformers: a processor of transformers has no {min(others)}=")
+        raise TypeError(
+            f"for_transformers: it cannot keep {min(others)}= as to_tensor means it; pass the "
+            "config's own keys, with a size as a dict"
+        )
     config = {key: value for key, value in processor.given.items() if key != "backend"}
     for name in settings.keys() & _SAVED.keys():
         switch, key = _SAVED[name]
@@ -65,8 +68,10 @@ def _subclass(name: str, is_pillow: bool) -> Any:
         """The processor that writes the prompt calls it. Only an address is left to the base."""
         if isinstance(images, list | tuple):
             return [self.fetch_images(image) for image in images]
-        if pillow.is_file(images) and (not isinstance(images, str) or os.path.isfile(images)):
-            return pillow.opened(images, self._ndlayout.get("exif"), "background" in self._ndlayout)
+        if is_file(images) and (not isinstance(images, str) or os.path.isfile(images)):
+            return Opened(
+                images, self._ndlayout.get("exif"), "background" in self._ndlayout
+            ).decoded()
         return base.fetch_images(self, images) if isinstance(images, str) else images
 
     def to_dict(self: Any) -> dict[str, Any]:

@@ -49,8 +49,8 @@ def of_encoder(config: Config, prompt: Config, inputs: Inputs) -> int:
         return int(length)
     if not isinstance(patch := prompt.patch_size, int):
         raise ValueError(
-            "the number of tokens is not known: no processor_config.json beside the config gives "
-            "a patch_size or an image_seq_length"
+            "the number of tokens is not known; a vision-language model's folder has it in "
+            "processor_config.json, as a patch_size or an image_seq_length"
         )
     (height, width), extra = inputs["pixel_values"].tile, prompt.num_additional_image_tokens or 0
     dropped = 1 if prompt.vision_feature_select_strategy == "default" else 0  # the class token
