@@ -150,6 +150,16 @@ def test_a_list_of_files_is_not_decoded_all_at_once(tmp_path, monkeypatch):
     assert max(alive) <= 2
 
 
+def test_a_list_of_files_gives_what_each_does():
+    rng, files = np.random.default_rng(0), [io.BytesIO() for _ in range(3)]
+    for file, shape in zip(files, [(90, 200), (300, 41), (20, 20)]):
+        PIL.Image.fromarray(noise(rng, (*shape, 3))).save(file, "PNG")
+    for fit in "stretch", "letterbox", "crop":
+        options = {"size": (21, 30), "fit": fit, **RAW}
+        alone = np.concatenate([to_tensor(file, **options) for file in files])
+        assert np.array_equal(to_tensor(files, **options), alone)
+
+
 def test_an_animation_is_no_frame_of_a_video():
     frames = [PIL.Image.new("L", (30, 30), level) for level in (0, 99)]
     frames[0].save(file := io.BytesIO(), "GIF", append_images=frames[1:])

@@ -29,18 +29,16 @@ from .._program.arrays import ANY_MEMORY, array_type, flat_type, new
 from .._program.program import Program, cached_for_layouts
 from .._program.replay import answer, held, made_in_each_call, replayed_with_numbers, without_replay
 from .._program.run import run, run_once
-from . import _pillow as pillow
 from ._colours import check_order
-from ._filters import ANTIALIASED
 from ._fits import Geometry, Side, boxes_of, check_boxes, checked_inverse, geometry_of, matrices_of
 from ._formats import ORDERS, Size
-from ._frames import Frame, check_are_frames, take_frame
+from ._frames import check_are_frames, take_frame
+from ._from_pillow import as_frames
 from ._levels import Output
-from ._opening import Opened, opens
+from ._opening import opens
 from ._pixels import Planes
 from ._programs import Converted, Sampled, program_of, records_type, writable
 from ._records import Late, records, sampled, traced_records
-from ._rendering import in_strips, shrinks_in_strips
 from ._settings import Settings, settings_of
 
 _SMALL_IMAGE = 1 << 24  # pixels
@@ -194,55 +192,11 @@ DEFAULTS = inspect.unwrap(to_tensor).__kwdefaults__ or {}
 def _of_pictures(image: Any, unknown: dict[str, Any], **keywords: Any) -> Array:
     """By way of arrays, whose calls replay."""
     keywords = {name: value for name, value in keywords.items() if value is not DEFAULTS[name]}
-    is_list, pixel = type(image) in (list, tuple), keywords.get("pixel", "rgb")
     try:
-        settings = check_settings(keywords | unknown)
-        frames = [
-            _array_of(one, settings, keywords, is_list) if opens(one) else (one, None)
-            for one in (image if is_list else [image])
-        ]
+        frames, pixel = as_frames(image, check_settings(keywords | unknown), keywords)
     except (ValueError, TypeError) as error:
         raise type(error)(f"to_tensor: {error}") from None
-    if len({stored for _, stored in frames}) == 1:
-        images, pixel = [array for array, _ in frames], frames[0][1]
-    else:
-        images = [_framed(array, stored, pixel) for array, stored in frames]
-        pixel = "rgb"
-    return to_tensor(images if images[1:] else images[0], **keywords | {"pixel": pixel})
-
-
-def _framed(image: Any, stored: str | None, pixel: str) -> Any:
-    """With its own format."""
-    if stored is None and (pixel == "rgb" or type(image) is Frame):
-        return image
-    return Frame(stored or pixel, image)
-
-
-def _array_of(
-    image: Any, settings: Settings, keywords: Mapping[str, Any], is_listed: bool
-) -> tuple[Any, str]:
-    """With its format. A large picture may come resized, if resizing it again changes nothing."""
-    opened = image if type(image) is Opened else Opened(image, keywords.get("exif"))
-    (geometry, filtering, _), image = settings, opened.decoded()
-    opened.close()
-    mode, _ = pillow.mode_of(image, keywords.get("pixel", "rgb"))
-    is_whole = not (keywords.keys() & {"roi", "affine", "rotate", "mirror"})
-    is_exact = filtering.antialias and filtering.resample in ANTIALIASED and mode in ("RGB", "L")
-    if (
-        is_whole
-        and is_exact
-        and filtering.order in ("rgb", "bgr")
-        and filtering.backend != "torchvision-float"
-    ):
-        size = geometry.resized_of(image.height, image.width)
-        if (
-            shrinks_in_strips(image, size, is_listed and opened.is_file)
-            and geometry.resized_of(*size) == size
-        ):
-            return in_strips(image, size, filtering), "rgb"
-    if mode == "RGBA" and filtering.background and filtering.background.truncates:
-        image = pillow.over(image, filtering.background.colour)  # only arrays are truncated
-    return pillow.pil_memory(image)
+    return to_tensor(frames, **keywords | {"pixel": pixel})
 
 
 def check_settings(given: Mapping[str, Any]) -> Settings:
