@@ -193,10 +193,10 @@ def _of_pictures(image: Any, unknown: dict[str, Any], **keywords: Any) -> Array:
     """By way of arrays, whose calls replay."""
     keywords = {name: value for name, value in keywords.items() if value is not DEFAULTS[name]}
     try:
-        frames, pixel = as_frames(image, check_settings(keywords | unknown), keywords)
+        frames, keywords["pixel"] = as_frames(image, check_settings(keywords | unknown), keywords)
     except (ValueError, TypeError) as error:
         raise type(error)(f"to_tensor: {error}") from None
-    return to_tensor(frames, **keywords | {"pixel": pixel})
+    return to_tensor(frames, **keywords)
 
 
 def check_settings(given: Mapping[str, Any]) -> Settings:
