@@ -104,19 +104,17 @@ class Filtering:
         b, lanes, writer = self.b, self.lanes, self.writer
         step = b.choose(along_x, str(lanes.count), str(lanes.run))
         with b.loop(second.low, second.high, step) as first:
-            loaded = b.counter(b.choose(along_x, table.low, table.high))
             with b.unless(along_x):
                 self.strips.of_columns(table, first)
-            load = self.strips.of_rows(table, first, second.high, loaded)
+            load = self.strips.of_rows(table, first, second.high, along_x)
             end = b.scalar("smin", b.scalar("add", first, step), second.high)
             with b.loop(first, end, lanes.count) as line:
                 number = b.scalar("udiv", b.scalar("sub", line, first), lanes.count)
                 offset = b.scalar("mul", number, writer.words[Word.STRIP_BYTES])
                 down = b.scalar("udiv", b.scalar("sub", line, second.low), lanes.group)
-                origin = self._origin(table, b.advance(writer.buffer(Word.STRIPS), offset))
+                strip = b.advance(writer.buffer(Word.STRIPS), offset)
                 with self.tables.blocks(table) as block:
-                    load(block.high)
-                    self._filter(block, origin)
+                    self._filter(block, self._origin(load(block), strip))
                     self.tile.to_strip(
                         b.advance(strip_of(block.first), b.scalar("mul", down, self.pitch))
                     )
@@ -124,7 +122,7 @@ class Filtering:
     def _second_axis(self, table: Table, strip: str, y_first: str, row: str, x: str) -> None:
         """The lanes are columns from `x` on; or if y came first, rows from `row` on."""
         b, pitch = self.b, self.writer.pitch
-        row_pitch, origin = b.scalar("mul", pitch, self.channels), self._origin(table, strip)
+        row_pitch, origin = b.scalar("mul", pitch, self.channels), self._origin(table.low, strip)
         with self.tables.blocks(table) as block:
             self._filter(block, origin)
             with b.when(y_first):
@@ -133,9 +131,9 @@ class Filtering:
             with b.unless(y_first):
                 self.tile.to_band(self._in_band(block.first, x), row_pitch, pitch, transposed=False)
 
-    def _origin(self, table: Table, strip: str) -> str:
-        """Where the strip would have the frame's first word."""
-        words = self.b.scalar("udiv", table.low, self.lanes.group)
+    def _origin(self, first: str, strip: str) -> str:
+        """Where a strip that starts at this coordinate would have the frame's first word."""
+        words = self.b.scalar("udiv", first, self.lanes.group)
         return self.b.advance(strip, self.b.scalar("mul", words, -self.pitch))
 
     def _filter(self, block: Block, origin: str) -> None:

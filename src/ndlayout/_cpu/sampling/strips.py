@@ -8,7 +8,7 @@ from ..._llvm.target import CACHE_LINE
 from ..._lower import sampler as word
 from ..codegen.shuffle import Registers
 from .schedule import Word
-from .tables import Table
+from .tables import Block, Table
 from .tile import Tile
 from .writer import Writer
 
@@ -32,18 +32,29 @@ class Strips:
         # Each channel's plane and field.
         self.homes = [components[channel.value] for channel in sampler.decode if self.is_plain]
 
-    def of_rows(self, table: Table, top: str, bottom: str, loaded: str) -> Callable[[str], None]:
-        """What loads it only as far as is needed next, so that it is still in the first cache."""
-        b, lanes, last = self.b, self.lanes, self.b.scalar("sub", bottom, 1)
-        if self.is_plain:
-            rows = [b.scalar("smin", b.scalar("add", top, n), last) for n in range(lanes.count)]
-            lines = list(map(self.frame.lines, rows))
-            safe = self._safe(lines[0], lines[-1])
+    def of_rows(self, table: Table, top: str, bottom: str, is_used: str) -> Callable[[Block], str]:
+        """What loads each block's pixels in turn, and gives the coordinate of the strip's start.
 
-        def load(end: str) -> None:
-            with b.loop(b.read(loaded), b.scalar("smin", end, table.high), lanes.run) as x:
+        The strip starts again where it would outgrow the first cache.
+        """
+        b, lanes, last = self.b, self.lanes, self.b.scalar("sub", bottom, 1)
+        start, loaded = b.counter(table.low), b.counter(b.choose(is_used, table.low, table.high))
+        room = self.writer.target.memory.first_cache // 2 // self.tile.pitch * lanes.group
+        if self.is_plain:
+            lines = self.frame.lines(top)
+            safe = self._safe(lines, self.frame.lines(b.scalar("add", top, lanes.count - 1)))
+
+        def load(block: Block) -> str:
+            low, first = b.scalar("and", block.low, -2), b.read(start)
+            is_full = b.scalar("icmp ugt", b.scalar("sub", block.high, first), room)
+            is_outside = b.pure(f"or i1 {is_full}, {b.scalar('icmp slt', low, first)}")
+            with b.when(b.every([is_used, is_outside])):
+                b.write(start, low)
+                b.write(loaded, low)
+            first = b.read(start)
+            with b.loop(b.read(loaded), b.scalar("smin", block.high, table.high), lanes.run) as x:
                 b.write(loaded, b.scalar("add", x, lanes.run))
-                to, is_direct = self._word_of(table, x), "false"
+                to, is_direct = self._word_of(first, x), "false"
                 if self.is_plain:
                     with b.when(is_direct := b.scalar("icmp slt", x, safe)):
                         self._plain_rows(lines, x, to)
@@ -52,6 +63,7 @@ class Strips:
                         y = b.scalar("smin", b.scalar("add", top, n), last)
                         self._run(y, x, (lanes.count, 0), n)
                     self.tile.transposed(to)
+            return first
 
         return load
 
@@ -64,7 +76,9 @@ class Strips:
             is_direct = b.scalar("icmp slt", x, safe)
             with b.when(is_direct), b.loop(table.low, table.high, 2) as top:
                 rows = top, b.scalar("smin", b.scalar("add", top, 1), last)
-                self._plain_columns(list(map(self.frame.lines, rows)), x, self._word_of(table, top))
+                self._plain_columns(
+                    list(map(self.frame.lines, rows)), x, self._word_of(table.low, top)
+                )
         start = [tuple(range(n * lanes.run, (n + 1) * lanes.run)) for n in range(lanes.group)]
         words = [entry for column in zip(*start) for entry in column]
         goal = [tuple(words[ids[0] :][: lanes.run]) for ids in start]
@@ -76,7 +90,7 @@ class Strips:
                     (b.load(self.tile.at(n, channel), self.pixel, lanes.run), ids)
                     for n, ids in enumerate(start)
                 ]
-                to = b.advance(self._word_of(table, top), channel * lanes.nbytes)
+                to = b.advance(self._word_of(table.low, top), channel * lanes.nbytes)
                 for number, (vector, _) in enumerate(Registers(b, held).routed(start, goal).held):
                     b.store(self._in_strip(to, number), vector)
 
@@ -87,9 +101,9 @@ class Strips:
             channels = [self.b.convert("zext", channel, self.pixel) for channel in channels]
         self.tile.put(row, channels)
 
-    def _word_of(self, table: Table, coordinate: str) -> str:
+    def _word_of(self, first: str, coordinate: str) -> str:
         b = self.b
-        words = b.scalar("udiv", b.scalar("sub", coordinate, table.low), self.lanes.group)
+        words = b.scalar("udiv", b.scalar("sub", coordinate, first), self.lanes.group)
         return b.advance(self.writer.buffer(Word.STRIPS), b.scalar("mul", words, self.tile.pitch))
 
     def _in_strip(self, first: str, number: int) -> str:
@@ -98,7 +112,7 @@ class Strips:
         )
 
     def _safe(self, *lines: Sequence[str]) -> str:
-        """The first column from which the pieces of a run might leave the memory, in these rows."""
+        """The first column from which a run's pieces might leave the memory, between these rows."""
         b, safe = self.b, str(2**62)
         for number, plane in enumerate(self.planes):
             end = b.advance(self.frame.memories[plane.memory], self.frame.plane(number, word.END))
@@ -107,14 +121,19 @@ class Strips:
                     "sub", *(b.pure(f"ptrtoint ptr {it} to i64") for it in (end, starts[number]))
                 )
                 pixels = b.scalar("sdiv", b.scalar("sub", room, _PIECE), plane.step or 1)
-                safe = b.scalar("smin", safe, b.scalar("sub", pixels, self.lanes.run))
+                is_inside = b.pure(
+                    f"icmp sge ptr {starts[number]}, {self.frame.memories[plane.memory]}"
+                )
+                safe = b.scalar(
+                    "smin", safe, b.choose(is_inside, b.scalar("sub", pixels, self.lanes.run), "0")
+                )
         return safe
 
     def _pieces(self, pointers: Sequence[str]) -> Vector:
         loads = [self.b.load(pointer, "i8", _PIECE) for pointer in pointers]
         return self.b.fenced(self.b.joined(loads, _PIECE * len(loads)))
 
-    def _plain_rows(self, lines: Sequence[Sequence[str]], x: str, to: str) -> None:
+    def _plain_rows(self, lines: Sequence[str], x: str, to: str) -> None:
         """A piece of each row is sorted into fours of one channel, and those are transposed."""
         b, lanes = self.b, self.lanes
         order = 0, 2, 1, 3  # a mask and a shift part the pairs
@@ -136,11 +155,21 @@ class Strips:
                 for at in range(0, lanes.nbytes, _PIECE)
                 for n in (*(at + p for p in places), *spare)
             ]
-            starts = [b.advance(line[number], b.scalar("mul", x, step)) for line in lines]
-            ahead = b.scalar("mul", self.frame.plane(number, word.PITCH), lanes.count)
-            for start in starts:
-                for offset in range(0, lanes.run * step, CACHE_LINE):
-                    self.frame.prefetch(b.advance(b.advance(start, ahead), offset))
+            pitch = self.frame.plane(number, word.PITCH)
+            start = b.advance(lines[number], b.scalar("mul", x, step))
+            fourths = [
+                b.opaque(b.advance(start, b.scalar("mul", pitch, n)))
+                for n in range(0, lanes.count, 4)
+            ]
+            starts = [
+                b.advance(fourth, b.scalar("mul", pitch, n)) for fourth in fourths for n in range(4)
+            ]
+            # Each run asks for a stretch of one row of the next strip.
+            turn = b.scalar("urem", b.scalar("udiv", x, lanes.run), lanes.count)
+            down = b.scalar("mul", pitch, b.scalar("add", turn, lanes.count))
+            later = b.advance(start, b.scalar("sub", down, b.scalar("mul", turn, lanes.run * step)))
+            for offset in range(0, lanes.count * lanes.run * step, CACHE_LINE):
+                self.frame.prefetch(b.advance(later, offset))
             for done in range(0, lanes.run, pixels):
                 held = []
                 for row in range(4):

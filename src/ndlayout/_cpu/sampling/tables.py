@@ -35,6 +35,7 @@ class Block(NamedTuple):
     first: str
     places: str
     most: str  # words in a window
+    low: str
     high: str
     bits: str
 
@@ -76,12 +77,16 @@ class Tables:
         passed = b.counter("0")
         with b.loop(0, table.places, lanes.count) as first:
             pointer = b.advance(table.pointer, offset := b.read(passed))
-            homes = pointer, b.advance(pointer, lanes.nbytes)
-            last, most = (greatest(b, b.load(home, "i32", lanes.count)) for home in homes)
+            # Windows move one way, so the first and the last are the extremes.
+            *ends, most = (
+                greatest(b, b.load(b.advance(pointer, at), "i32", count))
+                for at, count in ((0, 1), (4 * lanes.count - 4, 1), (lanes.nbytes, lanes.count))
+            )
             b.write(passed, b.scalar("add", offset, self._block_bytes(b, most)))
             places = b.scalar("smin", b.scalar("sub", table.places, first), lanes.count)
-            high = b.scalar("mul", b.scalar("add", last, most), lanes.group)
-            yield Block(pointer, first, places, most, high, table.bits)
+            words = b.scalar("smin", *ends), b.scalar("add", b.scalar("smax", *ends), most)
+            low, high = (b.scalar("mul", word, lanes.group) for word in words)
+            yield Block(pointer, first, places, most, low, high, table.bits)
 
     def _block_bytes(self, b: Builder, most: str) -> str:
         vectors = b.scalar("add", b.scalar("mul", most, self.digits), 2)
