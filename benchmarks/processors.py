@@ -1,5 +1,6 @@
 """A model's inputs from PIL images that all differ in size, each timed when it is first seen."""
 
+import gc
 import time
 from importlib.resources import files
 from statistics import geometric_mean
@@ -58,6 +59,7 @@ def measure(case):
     if case.family in ("Qwen2VL", "CLIP"):  # it has no others of these
         rust = hf_processors_rs.AutoImageProcessor.from_dict(config)
         calls["hf-processors-rs"] = lambda image: rust(image, return_tensors="pt")
+    gc.freeze()  # one full collection of transformers' modules takes as long as 40 pictures
     totals, order = dict.fromkeys(calls, 0.0), list(calls)
     for number, image in enumerate(pictures()):
         results, order = {}, [*order[1:], order[0]]
