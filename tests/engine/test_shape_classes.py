@@ -49,6 +49,11 @@ CALLS = {
     "fused": norm,
     "concat": lambda x, y: nl.concat([x, x[:, :1]], 1),
     "pad": lambda x, y: nl.pad(x, ((0, 0), (1, 2), (0, 20))),
+    "pad to a size": lambda x, y: nl.pad(x, [(0, -n % 40) for n in x.shape]),
+    "reflect": lambda x, y: nl.pad(
+        x, ((0, 0), (x.shape[2] % 30, 9), (0, x.shape[1] % 50)), "reflect"
+    ),
+    "roll": lambda x, y: nl.roll(x, (x.shape[2] // 2, -x.shape[1]), (1, 2)),
     "take": lambda x, y: nl.take(x, np.arange(x.shape[2]) // 2, 2),
     "quantize": lambda x, y: nl.quantize(x, *nl.choose_scale(x, axis=1), axis=1),
     "resize": lambda x, y: nl.image.resize(x, (x.shape[2] + 9, 12)),
@@ -149,6 +154,9 @@ def frame(rows):
         (lambda n: nl.ones((2, n, 100), dtype="f4"), lambda x: norm(x, 2.0)),
         (lambda n: nl.ones((n, 3)), lambda x: nl.concat([x, x]) * 2),
         (lambda n: (n, 5), nl.zeros),
+        (lambda n: nl.ones((n, 300)), lambda x: nl.pad(x, ((0, 200 - len(x)), (0, 0)))),
+        (lambda n: nl.ones((n, 300)), lambda x: nl.roll(x, (len(x) - 40, 3), (0, 1))),
+        (frame, lambda it: nl.image.to_tensor(it, size=[it.size[0] // 2, 30])),
         (weight, lambda w: w.decode()),
         (frame, lambda it: nl.image.to_tensor(it, size=(it.size[0] // 2, 30), fit="crop")),
     ],

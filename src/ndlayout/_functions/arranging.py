@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from .._array.array import Array
 from .._array.assignment import asarray
 from .._array.equivalents import compute_or_ask_numpy, suits_numpy
+from .._dtypes import NDArray
 from .._graph import arranging
 from .._graph.calls import Out, Rule, Symbolic, compute
 from .._graph.methods import Methods
@@ -17,6 +19,7 @@ from .._layout import LayoutLike
 from .._layout.errors import IntsLike, as_ints, normalize_axes
 from .._program.arrays import of_number
 from .._program.replay import replayed
+from .._symbols import as_index, is_symbolic, maximum, minimum, peek
 from .delegation import by_numpy
 from .gathers import take
 
@@ -69,14 +72,16 @@ def roll(
     Array([4, 1, 2, 3], dtype=int64)
     """
     x = asarray(a)
-    amounts, axes = np.broadcast_arrays(shift, 0 if axis is None else axis)
-    if amounts.ndim > 1:
+    amounts, places = _entries(shift)
+    places, axes = np.broadcast_arrays(places, 0 if axis is None else axis)
+    if places.ndim > 1:
         raise ValueError(f"roll: shift and axis must be numbers or flat, not {shift} and {axis}")
     shifts = [0] * (1 if axis is None else x.ndim)
-    for amount, own in zip(amounts.ravel().tolist(), axes.ravel().tolist()):
-        shifts[normalize_axes(own, len(shifts))[0]] += int(amount)
+    for place, own in zip(places.ravel().tolist(), axes.ravel().tolist()):
+        by = amounts[place]
+        shifts[normalize_axes(own, len(shifts))[0]] += by if isinstance(by, int) else int(by)
     extents = [x.size] if axis is None else x.shape
-    least = tuple(by % max(extent, 1) for by, extent in zip(shifts, extents))
+    least = tuple(by % maximum(extent, 1) for by, extent in zip(shifts, extents))
     if axis is not None and isinstance(x, Array) and x._type.strided:
         return compute(arranging.roll, (x,), out, layout, shifts=least)
     if axis is None and out is None and layout is None and isinstance(x, Array):
@@ -140,12 +145,22 @@ def _widths(given: Any, ndim: int) -> arranging.Widths:
     if isinstance(given, dict):
         named = {normalize_axes(axis, ndim)[0]: width for axis, width in given.items()}
         given = [np.broadcast_to(named.get(axis, 0), 2) for axis in range(ndim)]
-    widths = np.asarray(given)
-    if widths.dtype.kind not in "iu":
+    if np.asarray(peek(given)).dtype.kind not in "iu":
         raise TypeError(f"pad: pad_width must be integers, not {given!r}")
-    if widths.size and widths.min() < 0:
+    entries, places = _entries(given)
+    widths = list(map(as_index, entries))
+    if minimum(0, 0, *widths) < 0:
         raise ValueError(f"pad: pad_width must not be negative, but it is {given!r}; slice instead")
-    return tuple(map(tuple, _pairs("pad_width", widths, ndim).tolist()))
+    return tuple((widths[a], widths[b]) for a, b in _pairs("pad_width", places, ndim).tolist())
+
+
+def _entries(given: Any) -> tuple[list[Any], NDArray]:
+    """Its numbers in C order, and their indices in its shape. NumPy itself would fix a symbol."""
+    numbers = np.asarray(peek(given))
+    entries = numbers.ravel().tolist()
+    if is_symbolic(given):
+        entries = [reduce(operator.getitem, index, given) for index in np.ndindex(numbers.shape)]
+    return entries, np.arange(numbers.size).reshape(numbers.shape)
 
 
 def _fills(given: Any, x: Array) -> Sequence[Any]:

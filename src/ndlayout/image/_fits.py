@@ -112,10 +112,10 @@ def as_size(size: Any, name: str) -> Size:
     extents = size
     if size.__class__ is int:
         extents = size, size
-    elif type(size) is not tuple or {n.__class__ for n in size} != {
-        int
-    }:  # which is quicker to tell
+    elif not isinstance(size, tuple | list):
         extents = whole_numbers(size, name) * (1 if np.ndim(size) else 2)
+    elif any(n.__class__ is not int for n in size):
+        extents = whole_numbers(size, name)
     if len(extents) != 2 or minimum(*extents) < 1:
         raise ValueError(f"{name} must be a positive (height, width), not {size!r}")
     return extents[0], extents[1]
