@@ -90,6 +90,10 @@ CALLS = {
     ),
     "RGB, antialiased to multiples of 28": (lambda: [picture()], to_patches),
     "`concat` of one more token": (lambda: [tokens()], lambda x: nl.concat([x, x[:, :1]], 1)),
+    "`pad` to 900 tokens": (
+        lambda: [tokens()],
+        lambda x: nl.pad(x, ((0, 0), (0, 900 - x.shape[1]), (0, 0))),
+    ),
     "`take` of rows": (lambda: [tokens()[0], np.arange(between(5, 400)) % 20, 0], nl.take),
     "`quantize`": (lambda: [tokens(), 0.1], nl.quantize),
     "`decode` of Q4_K": (lambda: [weight()], lambda w: w.decode()),
