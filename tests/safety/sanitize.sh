@@ -7,7 +7,7 @@ shift
 cd "$(dirname "$0")/../.."
 out=$PWD/build/sanitize
 rm -rf "$out"
-mkdir -p "$out"
+mkdir -p "$out/bin"
 
 compile() { gcc -std=c11 -O1 -g -pthread -fno-omit-frame-pointer -Wall -Wextra -Werror "$@"; }
 address=(-fsanitize=address,undefined -fno-sanitize-recover=all -DNDLAYOUT_ASAN)
@@ -31,22 +31,26 @@ compile "${address[@]}" -shared -fPIC -DPy_LIMITED_API=0x030B0000 -DPY_SSIZE_T_C
 
 # The C++ runtime must be there first too, or the peers' exceptions cannot be thrown.
 # Python and the peers leave memory to the exit on purpose, so leaks are not looked for.
-cat >"$out/python" <<END
+cat >"$out/bin/python" <<END
 #!/bin/sh
 export LD_PRELOAD="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)"
 export ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=4
 export UBSAN_OPTIONS=print_stacktrace=1 PYTHONMALLOC=malloc PYTHONPATH="\${PYTHONPATH:+\$PYTHONPATH:}$out"
 exec "$python" "\$@"
 END
-chmod +x "$out/python"
+cat >"$out/bin/ndlayout" <<END
+#!/bin/sh
+exec "$out/bin/python" "$(dirname "$python")/ndlayout" "\$@"
+END
+chmod +x "$out"/bin/*
 # The Pythons that tests start are sanitized as well; their compilers and emulators are not.
 cat >"$out/sitecustomize.py" <<END
 import os, sys
 os.environ.pop("LD_PRELOAD", None)
-sys.executable = "$out/python"
+sys.executable = "$out/bin/python"
 END
 
 # Only Python's streams are captured, so that a sanitizer's last words are seen.
 # The tests for leaks watch resident memory, which grows while freed blocks are in quarantine.
-"${fixed[@]}" "$out/python" -m pytest -q --capture=sys -m "not network" -k "not leak" \
+"${fixed[@]}" "$out/bin/python" -m pytest -q --capture=sys -m "not network" -k "not leak" \
   -o testpaths="tests build/sanitize/ndlayout" "$@"
