@@ -19,7 +19,7 @@ from .._layout import LayoutLike
 from .._layout.errors import IntsLike, as_ints, normalize_axes
 from .._program.arrays import of_number
 from .._program.replay import replayed
-from .._symbols import as_index, is_symbolic, maximum, minimum, peek
+from .._symbols import as_index, is_symbolic, maximum, peek
 from .delegation import by_numpy
 from .gathers import take
 
@@ -72,13 +72,12 @@ def roll(
     Array([4, 1, 2, 3], dtype=int64)
     """
     x = asarray(a)
-    amounts, places = _entries(shift)
-    places, axes = np.broadcast_arrays(places, 0 if axis is None else axis)
-    if places.ndim > 1:
+    amounts = _with_symbols(np.asarray(peek(shift)), shift)
+    amounts, axes = np.broadcast_arrays(amounts, 0 if axis is None else axis)
+    if amounts.ndim > 1:
         raise ValueError(f"roll: shift and axis must be numbers or flat, not {shift} and {axis}")
     shifts = [0] * (1 if axis is None else x.ndim)
-    for place, own in zip(places.ravel().tolist(), axes.ravel().tolist()):
-        by = amounts[place]
+    for by, own in zip(amounts.ravel().tolist(), axes.ravel().tolist()):
         shifts[normalize_axes(own, len(shifts))[0]] += by if isinstance(by, int) else int(by)
     extents = [x.size] if axis is None else x.shape
     least = tuple(by % maximum(extent, 1) for by, extent in zip(shifts, extents))
@@ -145,22 +144,23 @@ def _widths(given: Any, ndim: int) -> arranging.Widths:
     if isinstance(given, dict):
         named = {normalize_axes(axis, ndim)[0]: width for axis, width in given.items()}
         given = [np.broadcast_to(named.get(axis, 0), 2) for axis in range(ndim)]
-    if np.asarray(peek(given)).dtype.kind not in "iu":
-        raise TypeError(f"pad: pad_width must be integers, not {given!r}")
-    entries, places = _entries(given)
-    widths = list(map(as_index, entries))
-    if minimum(0, 0, *widths) < 0:
-        raise ValueError(f"pad: pad_width must not be negative, but it is {given!r}; slice instead")
-    return tuple((widths[a], widths[b]) for a, b in _pairs("pad_width", places, ndim).tolist())
-
-
-def _entries(given: Any) -> tuple[list[Any], NDArray]:
-    """Its numbers in C order, and their indices in its shape. NumPy itself would fix a symbol."""
     numbers = np.asarray(peek(given))
-    entries = numbers.ravel().tolist()
-    if is_symbolic(given):
-        entries = [reduce(operator.getitem, index, given) for index in np.ndindex(numbers.shape)]
-    return entries, np.arange(numbers.size).reshape(numbers.shape)
+    if numbers.dtype.kind not in "iu":
+        raise TypeError(f"pad: pad_width must be integers, not {given!r}")
+    widths = _with_symbols(numbers, given)
+    if any(width < 0 for width in widths.flat):
+        raise ValueError(f"pad: pad_width must not be negative, but it is {given!r}; slice instead")
+    return tuple((as_index(a), as_index(b)) for a, b in _pairs("pad_width", widths, ndim).tolist())
+
+
+def _with_symbols(numbers: NDArray, given: Any) -> NDArray:
+    """`numbers`, with the symbols of `given` back in their places. `np.asarray` would fix them."""
+    if not is_symbolic(given):
+        return numbers
+    entries = np.empty(numbers.shape, object)
+    for index in np.ndindex(numbers.shape):
+        entries[index] = reduce(operator.getitem, index, given)
+    return entries
 
 
 def _fills(given: Any, x: Array) -> Sequence[Any]:
