@@ -74,7 +74,8 @@ ifneq ($(filter test-gpu bench-gpu,$(MAKECMDGOALS)),)
 endif
 
 test-gpu: $(GPU)/.installed
-	NDLAYOUT_TEST_GPU=1 $(GPU)/bin/python -m pytest -q -n 4 tests/gpu $(ARGS)
+	NDLAYOUT_TEST_GPU=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	  $(GPU)/bin/python -m pytest -q -p xdist -n auto --maxprocesses 12 tests/gpu $(ARGS)
 
 bench-gpu: $(GPU)/.installed
 	$(GPU)/bin/python -m benchmarks.gpu $(ARGS)

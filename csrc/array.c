@@ -1,4 +1,5 @@
 /* An array is an address, an owner, flags and a type, which holds all that Python worked out. */
+#include "gpu.h"
 #include "trace.h"
 
 PyTypeObject *array_class;
@@ -19,6 +20,10 @@ static Array *array_at(char *address, ArrayType *type, PyObject *owner, int flag
 Array *array_new(ArrayType *type, int flags) {
     Array *self = array_at(NULL, type, NULL, flags);
     if (!self) return NULL;
+    if (flags & DEVICE) {
+        if (!(self->owner = gpu_allocate(type->nbytes, flags, &self->address))) Py_CLEAR(self);
+        return self;
+    }
     self->block = allocator_take((size_t)type->nbytes, flags & ZEROED);
     if ((self->address = self->block.address)) return self;
     Py_DECREF(self);
@@ -107,6 +112,17 @@ FUNCTION(view) {
     if (!fits(start, type, from->nbytes)) return NULL;
     flags |= from->readonly ? READ_ONLY : 0;
     return (PyObject *)array_at(from->address + start, type, from->owner ? from->owner : args[0], flags);
+}
+
+FUNCTION(on_gpu) {
+    if (count != 5 || !is_type(args[2])) return wrong_arguments();
+    char *address = PyLong_AsVoidPtr(args[1]);
+    int flags = (int)PyLong_AsLong(args[3]);
+    ArrayType *type = (ArrayType *)args[2];
+    PyObject *owner = PyErr_Occurred() ? NULL : gpu_borrow(args[0], address, type->nbytes, flags, args[4] == Py_True);
+    Array *self = owner ? array_at(address, type, owner, flags) : NULL;
+    Py_XDECREF(owner);
+    return (PyObject *)self;
 }
 
 /* Looking at them */
@@ -277,6 +293,7 @@ static PyMethodDef functions[] = {
     FAST("new", new),
     FAST("scalar", scalar),
     FAST("view", view),
+    FAST("on_gpu", on_gpu),
     FAST("ndarray", ndarray),
     FAST("distance", distance),
     FAST("alignment_offset", alignment_offset),

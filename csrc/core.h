@@ -248,7 +248,7 @@ PyObject *call_python(const Call *call);
 PyObject *record_call(const Call *call, Tracing *tracing);
 void *recording_pause(void);
 void recording_resume(void *paused);
-bool is_foreign_error(void); /* whether other code, such as a signal handler, has raised the pending one */
+bool is_foreign_error(void); /* whether the pending one is not this call's, as a signal handler's is not */
 int is_recording(void);    /* -1, with an error, if the call must start again without boxes */
 int spoil_recording(void); /* Python is about to see what a signature does not tell. 0, or -1 as above. */
 

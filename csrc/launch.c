@@ -1,5 +1,5 @@
 /* Runs machine code on arrays: an Executable's kernels, and NumPy's inner loops. */
-#include "core.h"
+#include "gpu.h"
 
 #define NO_IMPORT_UFUNC
 #include <numpy/ufuncobject.h>
@@ -14,8 +14,9 @@
 #define BRIEF_SIZE 8192 /* elements: letting go of the GIL would take much of such a call's time */
 #define BRIEF_BYTES (4 * BRIEF_SIZE)
 #define SLAB_LOOPS 4
+#define MOST_GPU_WORDS 512
 
-/* An Executable is words, which `_cpu/linking.py` writes: each Launch, its Places and its Calls. */
+/* An Executable is words, which `_lower/words.py` writes: each Launch, its Places and its Calls. */
 
 typedef void (*Kernel)(const int64_t *parameters, char *const *operands, int64_t first_task,
                        int64_t end_task, char *workspace);
@@ -32,7 +33,14 @@ typedef struct {
     int64_t length, parameters[];
 } KernelCall;
 
+/* The parameters of a GPU's KernelCall, whose tasks are blocks. The kernel gets `words`, of which the
+   first few are offsets into its places, and become addresses. */
 typedef struct {
+    int64_t threads, operands, destinations, words[];
+} GpuParameters;
+
+typedef struct {
+    int64_t device; /* the bits of an array's flags */
     int64_t chunks, most_threads;
     int64_t local_bytes, kernel_bytes; /* for each thread, whose stack may be too small; whole cache lines */
     int64_t counts[SLAB_LOOPS];        /* of slabs, the fastest loop first; or all 0 */
@@ -117,16 +125,50 @@ static const Place *run_launch(const Job *job, int64_t threads, int64_t *checks)
     return NULL;
 }
 
+/* An operand on the host has at most eight bytes, which are passed in place of its address. */
+static bool queue_call(Work *work, const KernelCall *call, const Place *places, PyObject *const *arrays) {
+    const GpuParameters *given = (const GpuParameters *)call->parameters;
+    int64_t words[MOST_GPU_WORDS], count = call->length - (int64_t)(sizeof *given / sizeof *words);
+    if (count > MOST_GPU_WORDS) return wrong_arguments();
+    memcpy(words, given->words, (size_t)count * sizeof *words);
+    for (int64_t n = 0; n < given->operands; n++) {
+        Array *array = (Array *)arrays[places[n].home];
+        int64_t start = places[n].start + words[n];
+        if (array->flags & DEVICE) {
+            if (!gpu_acquire(work, array, n < given->destinations)) return false;
+            words[n] = (int64_t)((uintptr_t)array->address + (uintptr_t)start);
+        } else {
+            if (start < 0 || start > array->type->nbytes || array->type->nbytes > 8) return wrong_arguments();
+            words[n] = 0;
+            memcpy(words + n, array->address + start, (size_t)(array->type->nbytes - start));
+        }
+    }
+    return gpu_launch(work, call->kernel, call->tasks, given->threads, words);
+}
+
+static PyObject *queue_launches(const Launch *launch, const Launch *end, PyObject *const *args, Py_ssize_t count) {
+    Work work;
+    if (!gpu_begin(&work, (int)launch->device)) return NULL;
+    bool is_sound = gpu_prepare(&work, args[0], args + 3, count - 3, args[2] != Py_None);
+    for (; is_sound && launch < end; launch = next_launch(launch)) {
+        const KernelCall *call = first_call(launch);
+        for (int64_t n = 0; is_sound && n < launch->call_count; n++, call = next_call(call))
+            is_sound = queue_call(&work, call, launch->places + call->first_place, args + 3);
+    }
+    return gpu_end(&work, is_sound) ? Py_NewRef(Py_None) : NULL;
+}
+
 FUNCTION(execute) {
     char *code;
     Py_ssize_t code_bytes;
     int64_t threads = count < 3 ? 0 : PyLong_AsLong(args[1]), room = 0, places = 0, checks = 0;
     if (threads < 1 || PyBytes_AsStringAndSize(args[0], &code, &code_bytes)) return wrong_arguments();
     PyObject *const *arrays = args + 3;
-    for (Py_ssize_t n = 0; n < count - 3; n++)
-        if (!is_on_host(arrays[n])) return NULL;
-
     const Launch *first = (const Launch *)code, *end = (const Launch *)(code + code_bytes);
+    bool on_gpu = first < end && first->device;
+    for (Py_ssize_t n = 0; n < count - 3; n++)
+        if (!(on_gpu && Py_IS_TYPE(arrays[n], array_class)) && !is_on_host(arrays[n])) return NULL;
+
     bool brief = true;
     for (const Launch *launch = first; launch < end; launch = next_launch(launch)) {
         for (const Place *place = launch->places; place < launch->places + launch->place_count; place++) {
@@ -139,6 +181,7 @@ FUNCTION(execute) {
         if (needed > room) room = needed;
         if (launch->place_count > places) places = launch->place_count;
     }
+    if (on_gpu) return queue_launches(first, end, args, count);
 
     char *on_stack[2 * ON_STACK];
     Block workspaces = room ? allocator_take((size_t)room, false) : (Block){0};

@@ -2,6 +2,7 @@
 #define IMPORTS_NUMPY
 #include "trace.h"
 
+#include "gpu.h"
 #include "workers.h"
 
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
@@ -37,7 +38,7 @@ PyMODINIT_FUNC PyInit__core(void) {
                    indexing_register(module) || symbol_register(module) || structures_register(module) ||
                    family_register(module) ||
                    box_register(module) || recording_register(module) || replay_register(module) ||
-                   launch_register(module) || words_register(module) || dlpack_register(module) ||
+                   launch_register(module) || words_register(module) || dlpack_register(module) || gpu_register(module) ||
                    PyModule_AddIntConstant(module, "MAX_THREADS", WORKERS_MAX_THREADS)))
         Py_CLEAR(module);
     return module;

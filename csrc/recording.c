@@ -86,7 +86,7 @@ static bool has_foreign_frame(PyObject *traceback) {
 bool is_foreign_error(void) {
     PyObject *class, *value, *traceback;
     PyErr_Fetch(&class, &value, &traceback);
-    bool foreign = has_foreign_frame(traceback);
+    bool foreign = has_foreign_frame(traceback) || (value && PyObject_HasAttrString(value, "_is_of_an_earlier_call"));
     PyErr_Restore(class, value, traceback);
     return foreign;
 }

@@ -214,6 +214,7 @@ if _typing.TYPE_CHECKING:
     from ml_dtypes import uint2 as uint2
     from ml_dtypes import uint4 as uint4
 
+    from . import cuda as cuda
     from . import ffi as ffi
     from . import fft as fft
     from . import image as image
@@ -228,7 +229,7 @@ if _typing.TYPE_CHECKING:
     from ._guess import guess_layout
 else:
     # These are imported on first use, which keeps `import ndlayout` quick.
-    _SUBMODULES = "ffi", "fft", "image", "linalg", "ncnn", "nd4j", "onednn", "weights"
+    _SUBMODULES = ("cuda", "ffi", "fft", "image", "linalg", "ncnn", "nd4j", "onednn", "weights")
     _HOMES = {
         "compare": "._compare",
         "guess_layout": "._guess",

@@ -5,6 +5,7 @@ from typing import Any, TypeVar, final
 import numpy as np
 
 from ._array.array import Array
+from ._cuda.device import Device
 from ._dtypes import DType, NDArray
 from ._interop.buffer import Snapshots
 from ._layout import Layout
@@ -68,7 +69,7 @@ class ArrayBase:
     __slots__ = ()
     _type: ArrayType
     _flags: int
-    _owner: object  # of the bytes
+    _owner: Any  # of the bytes; on a GPU, an Allocation
     _native: Any
     _snapshots: Snapshots
 
@@ -100,7 +101,7 @@ def array_subclass(bases: tuple[type, ...], /) -> Any:
     """An empty subclass of ArrayBase, of which the core makes its instances from now on."""
 
 def new(type: ArrayType, flags: int, /) -> Array:
-    """Its memory is the host's, and aligned to 64 bytes."""
+    """Its memory is aligned to 64 bytes. A GPU that the flags name must be in `gpus`."""
 
 def scalar(number: Any, type: ArrayType, flags: int, /) -> Array:
     """NumPy converts the number, and refuses an integer that does not fit."""
@@ -258,7 +259,9 @@ def offsets(count: int, last: int, columns: int, loops: tuple[tuple[int, ...], .
 def execute(
     code: bytes, threads: int, refuse: Callable[[int, bytes], None] | None, /, *arrays: Array
 ) -> None:
-    """Runs the launches of launch.c, after checking that their places lie in the arrays."""
+    """Runs the launches of launch.c, after checking that their places lie in the arrays. Those for
+    a GPU are only queued, and `refuse` then says only whether they have checks.
+    """
 
 def inner_loop(ufunc: np.ufunc | None, number: int, length: int, /, *operands: Any) -> None:
     """Runs a ufunc's loop of that number, or without one `memmove`. Each operand is an array, a
@@ -273,6 +276,48 @@ def symbol(name: str, /) -> int:
 
 def cpu_identity() -> bytes:
     """Equal only for CPUs that run the same code; empty if the system does not tell."""
+
+# GPUs: see _cuda/device.py
+
+DRIVER_FUNCTIONS: str  # those that the core calls, with commas between
+RAISE_FLAG: int  # the address of a C function that sets the byte to which it is given a pointer
+gpus: dict[int, Device]
+
+def use_driver(addresses: bytes, chosen: Callable[[], dict[int | None, int]], /) -> None:
+    """Takes those functions, and one that gives the streams which `nl.cuda.stream` has chosen."""
+
+class DeviceBase:
+    """The core calls its subclass's `allocate`, `acquire`, `captured`, `retire`, `fail`, and
+    `collect` if it `has_retired`, and `raise_failure` if the word at `failure` is not 0.
+    """
+
+    ordinal: int
+    context: int
+    pool: int  # or 0
+    failure: int
+    events: dict[int, int]  # by stream
+    has_retired: bool
+    def stream(self) -> int:
+        """The handle of the current one."""
+
+@final
+class Allocation:
+    """A GPU's memory: its pool's, or else that of `owner`. When it is dropped it is retired,
+    unless it `is_plain`: then all work on it is on its one stream, in whose order it is freed.
+    """
+
+    device: Device
+    address: int
+    owner: object
+    streams: tuple[int, ...]
+    consumers: tuple[int, ...]
+    is_plain: bool
+    def __new__(
+        cls, device: Device, address: int, nbytes: int, owner: object, streams: tuple[int, ...], /
+    ) -> Allocation: ...
+
+def on_gpu(owner: object, address: int, type: ArrayType, flags: int, is_plain: bool, /) -> Array:
+    """Another library's memory, which is ready on the current stream. Checks nothing."""
 
 # DLPack
 

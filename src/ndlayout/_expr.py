@@ -36,8 +36,8 @@ class Op(StrEnum):
     # It is only in a trace.
     UNLESS = auto()
     SUM = auto()
-    # The float64 sum of float32 terms, which a back end may add in any way within the bound
-    # that the manual gives.
+    # A float64 sum on the way to a narrower result. A back end may add it in any way within the
+    # bound that the manual gives.
     WIDE_SUM = auto()
     PRODUCT = auto()
     LARGEST = auto()
@@ -206,11 +206,10 @@ def rewrite(roots: Sequence[Expr], replace: Callable[[Expr], Expr | None]) -> tu
 def with_float64_sums(roots: tuple[Expr, ...]) -> tuple[Expr, ...]:
     """For a back end that widens each term of a wide sum."""
 
-    def widened(node: Expr) -> Expr | None:
-        is_wide = node.op == Op.WIDE_SUM
-        return Expr(Op.SUM, node.dtype, cast(node.args[0], node.dtype)) if is_wide else None
+    def plain(node: Expr) -> Expr | None:
+        return Expr(Op.SUM, node.dtype, *node.args) if node.op == Op.WIDE_SUM else None
 
-    return rewrite(roots, widened)
+    return rewrite(roots, plain)
 
 
 def renumbered(roots: Sequence[Expr]) -> tuple[tuple[Expr, ...], list[Any]]:

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import ndlayout as nl
-from ndlayout._cuda.back_end import Cuda
-from ndlayout._cuda.kernel import generate
+from ndlayout import _core
+from ndlayout._cuda import back_end
+from ndlayout._cuda.module import generate
 from ndlayout._cuda.plan import ARCHITECTURES, target_of
 from ndlayout._llvm import compiler
+from ndlayout._lower.words import Linked
 from tests.support.gpu import assembled
 from tests.support.kernels import forget_calls
 
@@ -112,13 +114,13 @@ def test_tiles_of_odd_sizes_have_few_conflicts(simulator, case):
 
 
 def test_the_measure_sees_conflicts(simulator, monkeypatch):
-    from ndlayout._cuda import kernel, staging
+    from ndlayout._cuda import staging, tile_kernel
 
     def plain(spec, access):
         found = staging.staging(spec, access)._replace(skew=0)
         return found._replace(pitch=found.row)
 
-    monkeypatch.setattr(kernel, "staging", plain)
+    monkeypatch.setattr(tile_kernel, "staging", plain)
     x = nl.zeros((128, 128), dtype="i4", device="cuda")
     accesses = _traced(simulator, lambda: x.to("F", "u4"))
     assert sum(_conflicts(n, part) for name, n, part in accesses if "shared" in name) > 1000
@@ -190,11 +192,12 @@ def _specs(call, monkeypatch):
     """Those of the kernels that a call would launch."""
     specs = {}
 
-    def note(self, launches, *others):
-        dispatches = (dispatch for launch in launches for dispatch in launch.dispatches)
-        specs.update(dict.fromkeys(call.spec for each in dispatches for call in each.calls))
+    def note(device, held, schedule):
+        specs[schedule.spec] = None
+        return Linked(0, 0, 0, ())
 
-    monkeypatch.setattr(Cuda, "_execute", note)
+    monkeypatch.setattr(back_end, "_linked", note)
+    monkeypatch.setattr(_core, "execute", lambda *args: None)
     forget_calls()
     call()
     forget_calls()

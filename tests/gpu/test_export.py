@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import ndlayout as nl
+from ndlayout._cuda import driver
+from ndlayout._cuda.device import Kernel, device
 from tests.support import generate
 from tests.support.arrays import assert_holds, dirty
 from tests.support.command import run
@@ -43,10 +45,8 @@ def _library(header, name, count, folder, simulator):
 
 
 def _module(ptx):
-    from ndlayout._cuda import driver
-
-    with driver.device(0):
-        return driver._call("cuModuleLoadData", ptx + b"\0")
+    with device(0):
+        return driver.call("cuModuleLoadData", ptx + b"\0")
 
 
 def _address(x):
@@ -55,8 +55,6 @@ def _address(x):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_header_launches_the_ptx(gpu, tmp_path, name):
-    from ndlayout._cuda import driver
-
     if gpu:
         gpu.aligned = True
     rng, (given, function, tag) = np.random.default_rng(0), CASES[name]
@@ -74,7 +72,7 @@ def test_the_header_launches_the_ptx(gpu, tmp_path, name):
     pointers = (ctypes.c_uint64 * len(arrays))(*map(_address, arrays))
     library = _library(files.header, name, len(arrays), tmp_path, gpu)
     module = ctypes.c_void_p(int(_module(files.object_file.read_bytes())))
-    with driver.device(0):
+    with device(0):
         assert library.call(module, pointers) == 0
         pointers[0] += 4
         assert library.call(module, pointers) == 1  # CUDA_ERROR_INVALID_VALUE
@@ -83,8 +81,6 @@ def test_the_header_launches_the_ptx(gpu, tmp_path, name):
 
 
 def test_a_wrong_scale_returns_an_error_and_writes_nothing(gpu, tmp_path):
-    from ndlayout._cuda import driver
-
     def function(x, scales):
         return nl.quantize(x, scales, axis=0)
 
@@ -97,7 +93,7 @@ def test_a_wrong_scale_returns_an_error_and_writes_nothing(gpu, tmp_path):
     for last, status in (0, 1), (np.nan, 1), (0.25, 0):
         scales[-1], out = last, np.full(x.shape, 99, "i1")
         arrays = [nl.asarray(values, device="cuda") for values in (out, x, scales)]
-        with driver.device(0):
+        with device(0):
             assert library.call(module, (ctypes.c_uint64 * 3)(*map(_address, arrays))) == status
         assert_holds(fetched(arrays[0]), out if status else (x / scales[:, None]).astype("i1"))
 
@@ -123,8 +119,6 @@ def test_a_layouts_header_on_the_device(gpu):
         pytest.skip("it needs a real GPU")
     from cuda.bindings import nvrtc
 
-    from ndlayout._cuda import driver
-
     layout = nl.Layout("nChw16c", (2, 20, 7, 7))
     source = "typedef long long int64_t;\n#define INT64_C(n) n##LL\n" + layout.to_c("act")
     source += """
@@ -138,7 +132,8 @@ def test_a_layouts_header_on_the_device(gpu):
     ptx = bytes(nvrtc.nvrtcGetPTXSize(program)[1])
     nvrtc.nvrtcGetPTX(program, ptx)
     offsets = nl.zeros(layout.shape, dtype="i8", device="cuda")
-    kernel = driver.Kernel(driver.device(0), "offsets", ptx)
-    with driver.device(0):
-        kernel.launch(layout.size, 1, [_address(offsets)])
+    kernel = Kernel(device(0), "offsets", ptx)
+    with device(0):
+        arguments = (_address(offsets),), (ctypes.c_void_p,)
+        driver.call("cuLaunchKernel", kernel.function, layout.size, *[1] * 5, 0, 1, arguments, 0)
     assert np.array_equal(offsets.to_device("cpu"), layout.offsets())

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import ndlayout as nl
-from ndlayout._cuda import driver
+from ndlayout._cuda import device
 from tests.support.gpu import described
 
 SIDE = 0x7000  # another stream
@@ -108,11 +108,11 @@ def test_their_memory_is_shared_on_their_device(simulator, kind):
 
 def test_only_a_few_of_their_arrays_wait_for_us(simulator):
     total, kept = nl.zeros(COUNT, dtype="i4", device="cuda"), []
-    for _ in range(3 * driver.MOST_RETIRED):
+    for _ in range(3 * device.MOST_RETIRED):
         kept.append(weakref.ref(theirs := ByInterface(simulator)))
         total += nl.asarray(theirs)
-    assert sum(own() is not None for own in kept) <= driver.MOST_RETIRED + 1
-    assert total.tolist() == [21 * driver.MOST_RETIRED] * COUNT
+    assert sum(own() is not None for own in kept) <= device.MOST_RETIRED + 1
+    assert total.tolist() == [21 * device.MOST_RETIRED] * COUNT
 
 
 def test_strides_and_read_only_memory_come_in(simulator):

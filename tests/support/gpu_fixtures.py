@@ -35,6 +35,7 @@ def gpu(_driver):
         _driver.backwards, _driver.aligned, _driver.traces = False, False, None
         _driver.launched.clear()
         _driver.copied.clear()
+        _driver.waits.clear()
     yield _driver
     if _driver:
         assert not _driver.cuCtxSynchronize() and not _driver.contexts

@@ -52,4 +52,4 @@ def _verify_node(node, sources, memories):
     if node.op == Op.LOAD and node.value not in memories:
         assert node.dtype == sources[node.value].type.dtype
     if node.combiner:
-        assert node.args[0].dtype == (np.float32 if node.op == Op.WIDE_SUM else node.dtype)
+        assert node.args[0].dtype == node.dtype

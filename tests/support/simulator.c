@@ -7,6 +7,7 @@
 
 #define TAG (1ull << 60) /* on every device address, so that the host crashes if it follows one */
 #define MOST_THREADS 1024
+#define WARP 32
 #define STACK_BYTES (256 << 10)
 #define SHARED_SLOTS 16
 
@@ -18,7 +19,7 @@ typedef int Function(Word, Word, Word, Word, Word, Word, Word, Word, Word, Word,
 Function *(*find)(const char *name);
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, Word flags, int *status) {
-    *function = find(name);
+    *function = strcmp(name, "cuGetProcAddress") ? (void *)find(name) : (void *)cuGetProcAddress_v2;
     if (status) *status = !*function;
     return 0;
 }
@@ -47,7 +48,9 @@ Access *accesses;
 Word access_room, access_count, faults;
 
 static ucontext_t scheduler, contexts[MOST_THREADS];
-static char finished[MOST_THREADS], *stacks;
+static enum { RUNS, AT_SHUFFLE, AT_BARRIER, FINISHED } states[MOST_THREADS];
+static int offered[2][MOST_THREADS], shuffles[MOST_THREADS];
+static char *stacks;
 static _Alignas(16) char shared[SHARED_SLOTS][48 << 10], nowhere[16];
 static int thread, block;
 static void (*kernel)(void *);
@@ -55,7 +58,19 @@ static void *parameters;
 
 int thread_index(void) { return thread; }
 int block_index(void) { return block; }
-void barrier(int number) { swapcontext(contexts + thread, &scheduler); }
+
+void barrier(int number) {
+    states[thread] = AT_BARRIER;
+    swapcontext(contexts + thread, &scheduler);
+}
+
+int butterfly(int members, int value, int mask, int last) {
+    int *values = offered[shuffles[thread]++ % 2];
+    values[thread] = value, states[thread] = AT_SHUFFLE;
+    faults += members != -1 || last != WARP - 1 || mask >= WARP;
+    swapcontext(contexts + thread, &scheduler);
+    return values[thread ^ mask];
+}
 
 static void *checked(Word site, Word address, Word nbytes, int sound, void *real) {
     if (access_count < access_room)
@@ -78,10 +93,23 @@ void *shared_address(Word site, Word address, Word nbytes, Word alignment) {
 
 static void start(void) {
     kernel(parameters);
-    finished[thread] = 1;
+    states[thread] = FINISHED;
 }
 
-/* Each thread runs on to its next barrier before the next one starts. */
+/* On to the next barrier or the end, which it gives; or RUNS if the threads part ways. */
+static int run_warp(int first, int count, int backwards) {
+    do {
+        for (int t = 0; t < count; t++) {
+            thread = first + (backwards ? count - 1 - t : t);
+            swapcontext(&scheduler, contexts + thread);
+        }
+        for (int t = 0; t < count; t++)
+            if (states[first + t] != states[first] || (states[first] == AT_SHUFFLE && count < WARP)) return RUNS;
+    } while (states[first] == AT_SHUFFLE);
+    return states[first];
+}
+
+/* Each warp runs on to its next barrier before the next one starts, and so does each of its threads. */
 void run(void (*entry)(void *), void *words, int blocks, int threads, int slots, int backwards) {
     stacks = stacks ? stacks : malloc((size_t)MOST_THREADS * STACK_BYTES);
     kernel = entry, parameters = words;
@@ -91,16 +119,17 @@ void run(void (*entry)(void *), void *words, int blocks, int threads, int slots,
         for (int t = 0; t < threads; t++) {
             getcontext(contexts + t);
             contexts[t].uc_stack = (stack_t){.ss_sp = stacks + (size_t)t * STACK_BYTES, .ss_size = STACK_BYTES};
-            contexts[t].uc_link = &scheduler, finished[t] = 0;
+            contexts[t].uc_link = &scheduler, shuffles[t] = 0;
             makecontext(contexts + t, start, 0);
         }
-        for (int done = 0; done < threads;) {
-            for (int t = done = 0; t < threads; t++) {
-                thread = backwards ? threads - 1 - t : t;
-                swapcontext(&scheduler, contexts + thread);
-                done += finished[thread];
+        for (int warps = (threads + WARP - 1) / WARP, done = 0; done < warps;) {
+            for (int w = done = 0; w < warps; w++) {
+                int first = WARP * (backwards ? warps - 1 - w : w);
+                int state = run_warp(first, threads - first < WARP ? threads - first : WARP, backwards);
+                if (state == RUNS) return (void)faults++;
+                done += state == FINISHED;
             }
-            if (done && done < threads) return (void)faults++; /* some missed a barrier */
+            if (done && done < warps) return (void)faults++; /* some missed a barrier */
         }
     }
 }

@@ -5,6 +5,7 @@ is not ordered after its inputs reads junk.
 """
 
 import base64
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -26,10 +27,21 @@ from .peers import CC
 
 TAG, LEGACY = 1 << 60, 1
 INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT, NOT_READY, ILLEGAL_ADDRESS = 1, 2, 201, 600, 700
+CAPTURE_UNSUPPORTED, CAPTURE_ISOLATION, INVALID_HANDLE = 900, 905, 400
+GLOBAL_MODE = 0
 ACCESS = np.dtype([(name, "u8") for name in ("site", "block", "thread", "address", "nbytes")])
 _MARK = "\n// IR "
 _FUNCTION = ctypes.CFUNCTYPE(c_int, *[c_uint64] * 11)
-_WITHOUT_CONTEXT = ("cuInit", "cuDevice", "cuDriver", "cuCtxPush", "cuPointer")
+_WITHOUT_CONTEXT = ("cuInit", "cuDevice", "cuDriver", "cuCtxPush", "cuPointer", "cuStreamGetCtx")
+_WAITS = (
+    "cuStreamSynchronize",
+    "cuCtxSynchronize",
+    "cuEventSynchronize",
+    "cuMemFree",
+    "cuModuleUnload",
+)
+# These end a capture, unless the thread has relaxed its mode.
+_UNSAFE = *_WAITS, "cuEventQuery", "cuMemAlloc", "cuMemAllocFromPoolAsync", "cuMemFreeAsync"
 
 
 def with_ir(emit_assembly):
@@ -88,6 +100,7 @@ class Module:
             ("read.ptx.sreg.tid.x", "thread_index"),
             ("read.ptx.sreg.ctaid.x", "block_index"),
             ("barrier.cta.sync.aligned.all", "barrier"),
+            ("shfl.sync.bfly.i32", "butterfly"),
         ]:
             text = text.replace(f"@llvm.nvvm.{intrinsic}", self._callee(ours))
         access = (
@@ -128,6 +141,23 @@ class Module:
         return f"{call}\n  {head}, ptr %site{site}, align 1"
 
 
+class Graph:
+    """The work that a stream was given while it was captured."""
+
+    def __init__(self, driver):
+        self.driver, self.work, self.watchers, self.is_valid = driver, [], [], True
+
+    def launch(self, stream):
+        assert self.is_valid
+        for work in self.work:
+            self.driver.queue(stream, work)
+
+    def destroy(self):
+        self.driver.cuCtxSynchronize()
+        for pointer, destructor in self.watchers:
+            ctypes.CFUNCTYPE(None, c_void_p)(destructor)(pointer)
+
+
 class Driver:
     """The methods named as the driver's functions take its arguments as 64-bit words."""
 
@@ -143,19 +173,25 @@ class Driver:
             defaultdict(int),
             itertools.count(16),
         )
-        self.launched, self.copied, self.traces = [], [], None
+        self.launched, self.copied, self.waits, self.traces = [], [], [], None
+        self.captures, self.capture_mode, self.destroyed = {}, GLOBAL_MODE, set()
+        self.pool_status, self.pool_room, self.missing = 0, 1 << 62, ()
         self._callbacks = {}
         self._find = ctypes.CFUNCTYPE(c_void_p, c_char_p)(self._function)
         c_void_p.in_dll(self.library, "find").value = ctypes.cast(self._find, c_void_p).value
 
     def _function(self, name):
         name = name.decode()
-        if (method := getattr(self, name, None)) is None:
+        if (method := getattr(self, name, None)) is None or name in self.missing:
             return None
 
         def call(*words):
             if not self.contexts and not name.startswith(_WITHOUT_CONTEXT):
                 return INVALID_CONTEXT
+            self.waits += [name] if name in _WAITS else []
+            is_unsafe = name in _UNSAFE and self.capture_mode == GLOBAL_MODE
+            if self.captures and (is_unsafe or name == "cuCtxSynchronize"):
+                return self._end_captures(CAPTURE_UNSUPPORTED)
             try:
                 return method(*words[: method.__code__.co_argcount - 1]) or 0
             except Exception:
@@ -171,9 +207,12 @@ class Driver:
     # Streams
 
     def queue(self, stream, work):
-        self.queues[stream or LEGACY].append(work)
+        assert stream not in self.destroyed
+        graph = self.captures.get(stream)
+        (graph.work if graph else self.queues[stream or LEGACY]).append(work)
 
     def mark(self, stream):
+        assert stream not in self.destroyed and stream not in self.captures
         return stream or LEGACY, len(self.queues[stream or LEGACY])
 
     def reach(self, stream, count):
@@ -189,19 +228,33 @@ class Driver:
         return ILLEGAL_ADDRESS * failed
 
     def cuCtxSynchronize(self):
-        return max(self.cuStreamSynchronize(stream) for stream in [LEGACY, *self.queues])
+        for stream, queue in list(self.queues.items()):
+            self.reach(stream, len(queue))
+        return self.cuStreamSynchronize(LEGACY)
 
-    def cuStreamQuery(self, stream):
-        return NOT_READY * (self.done[stream] < len(self.queues[stream]))
+    def cuStreamCreate(self, stream):
+        _put(stream, next(self.handles) << 8)
+
+    def cuStreamGetCtx(self, stream, context):
+        return INVALID_HANDLE if stream in self.destroyed else _put(context, 8)
 
     def cuEventCreate(self, event):
-        self._new(event, None)
+        self._new(event, (LEGACY, 0))
 
     def cuEventRecord(self, event, stream):
         self.objects[event] = self.mark(stream)
 
     def cuEventQuery(self, event):
+        """A stream that only waits, for what has been done, gets on by itself."""
         stream, count = self.objects[event]
+        while (first := self.done[stream]) < count:
+            work = self.queues[stream][first]
+            if getattr(work, "func", None) == self.reach:
+                if self.done[work.args[0]] < work.args[1]:
+                    break
+            elif getattr(work, "func", None) != self.cuMemFree:
+                break
+            self.reach(stream, first + 1)
         return NOT_READY * (self.done[stream] < count)
 
     def cuEventSynchronize(self, event):
@@ -211,7 +264,44 @@ class Driver:
         del self.objects[event]
 
     def cuStreamWaitEvent(self, stream, event):
-        self.queue(stream, functools.partial(self.reach, *self.objects[event]))
+        if stream in self.captures:
+            return self._end_captures(CAPTURE_ISOLATION)
+        return self.queue(stream, functools.partial(self.reach, *self.objects[event]))
+
+    # Graphs
+
+    @contextlib.contextmanager
+    def capturing(self, stream):
+        self.captures[stream] = graph = Graph(self)
+        self.objects[id(graph)] = graph
+        try:
+            yield graph
+        finally:
+            del self.captures[stream]
+
+    def _end_captures(self, status):
+        for graph in self.captures.values():
+            graph.is_valid = False
+        return status
+
+    def cuStreamIsCapturing(self, stream, status):
+        assert stream not in self.destroyed
+        _put(status, stream in self.captures, c_int)
+
+    def cuStreamGetCaptureInfo(self, stream, status, number, graph):
+        self.cuStreamIsCapturing(stream, status)
+        for address in number, graph:
+            _put(address, id(self.captures[stream]))
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        given = c_int.from_address(mode)
+        given.value, self.capture_mode = self.capture_mode, given.value
+
+    def cuUserObjectCreate(self, watcher, pointer, destructor):
+        self._new(watcher, (pointer, destructor))
+
+    def cuGraphRetainUserObject(self, graph, watcher):
+        self.objects[graph].watchers.append(self.objects.pop(watcher))
 
     # Devices
 
@@ -240,6 +330,9 @@ class Driver:
     def cuCtxPushCurrent(self, context):
         self.contexts.append(context - 8)
 
+    def cuCtxGetDevice(self, device):
+        _put(device, self.contexts[-1], c_int)
+
     def cuCtxPopCurrent(self):
         self.contexts.pop()
 
@@ -262,7 +355,7 @@ class Driver:
         return _put(value, found[0], c_int) if found else INVALID_VALUE
 
     def cuMemPoolCreate(self, pool):
-        self._new(pool, None)
+        return self.pool_status or self._new(pool, None)
 
     def cuMemPoolSetAttribute(self):
         pass
@@ -277,7 +370,14 @@ class Driver:
         return _put(address, self.adopt(buffer, self.contexts[-1]))
 
     def cuMemAllocFromPoolAsync(self, address, nbytes):
-        return self.cuMemAlloc(address, nbytes)
+        return OUT_OF_MEMORY if nbytes > self.pool_room else self.cuMemAlloc(address, nbytes)
+
+    def cuMemHostAlloc(self, address, nbytes):
+        self.objects[next(self.handles)] = buffer = guarded(nbytes, at_end=True)
+        _put(address, buffer.ctypes.data)
+
+    def cuMemHostGetDevicePointer(self, address, host_address):
+        _put(address, host_address | TAG)
 
     def cuMemFree(self, address):
         self.memory.pop(address)[0][:] = JUNK

@@ -2,8 +2,8 @@
 
 import math
 import operator
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache, partial
 from typing import Any, final
 
 import numpy as np
@@ -17,7 +17,7 @@ from .._layout import Layout
 from .._program import devices, explain
 from .._program.aliasing import check_writable
 from .._program.arrays import NO_AXES, Array, Kind, array_type, placed, put, take
-from .._program.conversion import values
+from .._program.conversion import moved, values
 from .._program.replay import replayed, tail_call, without_replay
 from .._symbols import Family
 from . import masks
@@ -55,7 +55,8 @@ def gather(array: Array, key: Any) -> Array:
         if (parsed := keys.parse(key, array.shape)) is None:
             raise IndexError(f"fuse: {key!r} is no key of integers, slices and arrays")
         return _by_kernels(array, parsed.words, None, *keys.unmasked(parsed.arrays, masks.nonzero))
-    check_on_host(array)
+    if array._flags & DEVICE:
+        return _on_gpu(array, key)
     if _is_mask_of(key, array) and (chosen := masks.crowded(array, key)) is not None:
         return chosen
     entries = key if isinstance(key, tuple) else (key,)
@@ -73,6 +74,27 @@ def gather(array: Array, key: Any) -> Array:
 @replayed
 def _by_kernels(array: Array, words: tuple[Any, ...], layout: str | None, *indices: Any) -> Array:
     return compute(gathers.index, (array, *indices), None, layout, words=words)
+
+
+def _on_gpu(array: Array, key: Any) -> Array:
+    if (parsed := keys.parse(key, array.shape)) is None:
+        raise IndexError(f"{key!r} is no key of integers, slices and arrays")
+    if any(entry.dtype == bool for entry in parsed.arrays):
+        raise devices.no_kernel("indexing with a mask has no GPU kernel", array._flags)
+    return with_indices(partial(_by_kernels, array, parsed.words, "C"), array, parsed.arrays)
+
+
+def with_indices(function: Callable[..., Array], array: Array, indices: Sequence[Any]) -> Array:
+    """Calls it with the indices where the array is. Those from the host are checked at once."""
+    if not (place := array._flags & DEVICE):
+        return function(*indices)
+    given = list(map(asarray, indices))
+    if all(entry._flags & DEVICE for entry in given):
+        return function(*given)
+    without_replay()
+    result = function(*[entry if entry._flags & DEVICE else moved(entry, place) for entry in given])
+    devices.gpu(place).wait()
+    return result
 
 
 def _by_masks(array: Array, words: tuple[Any, ...], *arrays: Any) -> Array:
@@ -116,7 +138,8 @@ def scatter(array: Array, key: Any, value: Any) -> None:
     if _is_mask_of(key, array) and not value.ndim and not array.layout.overlaps_itself:
         compute(elementwise.where, (key, value, array), array)
         return
-    check_on_host(array)
+    if array._flags & DEVICE:
+        raise devices.no_kernel("assigning by indexing with arrays has no GPU kernel", array._flags)
     explain.record("numpy", "indexing with arrays")
     if array._type.strided:
         tail_call(operator.setitem, values(array), _for_numpy(key), values(value), writes=True)
@@ -129,11 +152,6 @@ def scatter(array: Array, key: Any, value: Any) -> None:
         Selection(array.layout, parsed.words).write(array, indices, values(value))
     else:
         put(array, array.layout.offsets()[_for_numpy(key)], values(value))
-
-
-def check_on_host(array: Array) -> None:
-    if array._flags & DEVICE:
-        raise devices.no_kernel("indexing with arrays or masks has no GPU kernel", array._flags)
 
 
 def _compared(ufunc: np.ufunc) -> Any:

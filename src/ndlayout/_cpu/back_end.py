@@ -1,15 +1,19 @@
 """The CPU back end: from passes to launches of kernels."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
+from .. import _core
 from .._llvm.target import CACHE_LINE, Target
-from .._lower.launches import Dispatch, Entry, Launch, Step
-from .._symbols import fixed, maximum, minimum
-from . import linking, rows
+from .._lower.launches import Dispatch, Entry, Launch, Refuse, Step
+from .._lower.words import Linked, link
+from .._symbols import computed, fixed, maximum, minimum
+from . import rows
 from .plan import chunks_of, plan_of
 
 _COARSE = 4  # usual chunks in one that samples frames
+_LOADED = attrgetter("loaded")
 
 
 class Cpu(NamedTuple):
@@ -24,8 +28,10 @@ class Cpu(NamedTuple):
     def launches(self, steps: Sequence[Step], slabs: tuple[int, ...]) -> list[Launch]:
         return [rows.launch(steps, slabs, self.target)] if slabs else self._alone(*steps)
 
-    def load(self, launches: Sequence[Launch], homes: Sequence[int]) -> Entry:
-        return linking.link(launches, homes)
+    def load(
+        self, launches: Sequence[Launch], homes: Sequence[int], refuse: Refuse | None
+    ) -> Entry:
+        return _core.execute, link(launches, homes, _linked)
 
     def describe(self, launch: Launch, threads: int) -> str:
         slabs = f"in {launch.chunks} slabs, " if launch.slabs else ""
@@ -47,6 +53,12 @@ class Cpu(NamedTuple):
                 Launch([Dispatch(step.number, stage.title, places, calls)], chunks, most)
             )
         return launches
+
+
+def _linked(call: Any) -> Linked:
+    address, accumulator_bytes = computed(_LOADED, call.kernel)
+    room = call.workspace_bytes(accumulator_bytes)
+    return Linked(address, call.tasks, call.length, call.words, room)
 
 
 def _alignment_offset(step: Step) -> int | None:

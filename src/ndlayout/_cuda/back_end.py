@@ -1,88 +1,92 @@
-"""The CUDA back end: from passes to launches of kernels, and starting those through the driver."""
+"""The CUDA back end: from passes to launches of kernels, and to the words that queue them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
-from .._core import DEVICE
+from .. import _core
+from .._core import FIRST_GPU
 from .._llvm import kernel_cache
 from .._llvm.guard import guarded
 from .._llvm.target import Target
-from .._lower.launches import PHASE_TABLE, Entry, Launch, Step
-from .driver import Allocation, Kernel
-from .plan import PHASES_WORD, launches_of, target_of
-from .schedule import Schedule
-from .spec import SYMBOL, KernelSpec
+from .._lower.launches import Entry, Launch, Place, Refuse, Step
+from .._lower.words import Linked, link
+from .plan import launches_of, target_of
+from .spec import SYMBOL, Checks, Schedule, Spec
 
-_Loaded = dict[int, tuple[Kernel, Allocation | None]]  # by a schedule's identity
+if TYPE_CHECKING:
+    from .device import Device
+
+
+class _Code(bytes):
+    """An Executable's words. It holds the kernels and tables whose addresses they have."""
+
+    held: list[object]
 
 
 class Cuda(NamedTuple):
     """An operand that is not on the device has at most eight bytes, and is passed by value."""
 
     device: Any = None  # a Device, unless the launches are only to be exported
+    outs: frozenset[int] = frozenset()  # the slots that a failed check must leave as they are
 
     @property
     def name(self) -> str:
         return "cuda"
 
     def launches(self, steps: Sequence[Step], slabs: tuple[int, ...]) -> list[Launch]:
-        return launches_of(*steps)
+        return launches_of(steps)
 
-    def load(self, launches: Sequence[Launch], homes: Sequence[int]) -> Entry:
-        dispatches = (each for launch in launches for each in launch.dispatches)
-        loaded = {id(c): guarded(self._load, c) for each in dispatches for c in each.calls}
-        return partial(self._execute, launches, homes, loaded), None
+    def load(
+        self, launches: Sequence[Launch], homes: Sequence[int], refuse: Refuse | None
+    ) -> Entry:
+        held: list[object] = [refuse]
+        if refuse:
+            launches = self._reporting(launches, self.device.failures.register(refuse))
+        linked = partial(guarded, _linked, self.device, held)
+        code = _Code(link(launches, homes, linked, (self.device.ordinal + 1) * FIRST_GPU))
+        code.held = held
+        return _core.execute, code
 
     def describe(self, launch: Launch, threads: int) -> str:
         return f"on {self.device}"
 
-    def _load(self, schedule: Schedule) -> tuple[Kernel, Allocation | None]:
-        device, tables = self.device, schedule.tables
-        target, load = target_of(device.architecture), partial(Kernel, device, SYMBOL)
-        kernel = kernel_cache.obtain(schedule.spec, target, _compile, load, device)
-        return kernel, device.holding(tables) if tables else None
-
-    def _execute(
-        self,
-        launches: Sequence[Launch],
-        homes: Sequence[int],
-        loaded: _Loaded,
-        _code: None,
-        _threads: int,
-        refuse: Callable[[int, bytes], None],
-        *given: Any,
-    ) -> None:
-        arrays, checks = dict(zip(homes, given)), 0
-
-        def word(home: int, start: int) -> int:
-            if home == PHASE_TABLE:
-                return PHASES_WORD
-            if arrays[home]._flags & DEVICE:
-                return int(arrays[home]._address + start)
-            return int.from_bytes(arrays[home]._memory, "little") >> 8 * start
-
+    def _reporting(self, launches: Sequence[Launch], serial: int) -> list[Launch]:
+        """The host does not wait for a check, so its kernel reports, and later ones heed it."""
+        result, earlier = [], list[Place]()
         for launch in launches:
-            with self.device:
-                for _, _, places, schedules in launch.dispatches:
-                    operands = [word(place.home, place.start) for place in places]
-                    for schedule in schedules:
-                        kernel, tables = loaded[id(schedule)]
-                        words = [*schedule.operand_words(operands), tables.address if tables else 0]
-                        kernel.launch(
-                            schedule.blocks, schedule.spec.threads, [*words, *schedule.words]
-                        )
-            for place in launch.checks:
-                fault = np.empty(place.nbytes, np.uint8)
-                self.device.read([(fault.ctypes.data, word(place.home, place.start), place.nbytes)])
-                refuse(checks, fault.tobytes())
-                checks += 1
+            ((step, title, places, schedules),) = launch.dispatches
+            written = places[: len(schedules[0].spec.outputs)] if schedules else ()
+            vetoes = earlier if any(place.slot in self.outs for place in written) else []
+            reports = tuple(map(written.index, launch.checks))
+            checks = Checks(reports, tuple(place.nbytes for place in vetoes))
+            first = serial + len(earlier) if reports else 0
+            calls = [
+                s._replace(spec=s.spec._replace(checks=checks), check=first) for s in schedules
+            ]
+            dispatch = launch.dispatches[0]._make((step, title, (*places, *vetoes), calls))
+            result.append(Launch([dispatch]))
+            earlier = [*earlier, *launch.checks]
+        return result
 
 
-def _compile(spec: KernelSpec, target: Target) -> bytes:
+def _linked(device: "Device", held: list[object], schedule: Schedule) -> Linked:
+    from .device import Kernel
+
+    spec, target = schedule.spec, target_of(device.architecture)
+    kernel = kernel_cache.obtain(spec, target, _compile, partial(Kernel, device, SYMBOL), device)
+    tables = device.constant(schedule.tables) if schedule.tables else None
+    held += kernel, tables
+    starts = *schedule.starts, *[0] * len(spec.checks.vetoes)
+    addresses = tables.address if tables else 0, device.failures.address
+    words = spec.threads, len(starts), len(spec.outputs), *starts, *addresses, schedule.check
+    return Linked(
+        kernel.function, schedule.blocks, len(words + schedule.words), words + schedule.words
+    )
+
+
+def _compile(spec: Spec, target: Target) -> bytes:
     from .._llvm import compiler  # loads LLVM
-    from .kernel import generate
+    from .module import generate
 
     return compiler.emit_assembly(generate({SYMBOL: spec}, target), target).encode()

@@ -1,328 +1,176 @@
-"""The LLVM IR of a GPU kernel: one thread block moves and computes one tile.
+"""What the IR of all GPU kernels shares: parameters, addresses, values and checks."""
 
-A load that would fall outside the array goes to the tile's first element instead, and its value is
-never stored. So loads need no branch, and all of a thread's are in flight at once.
-"""
+from collections.abc import Sequence
+from typing import Generic, TypeVar
 
-from collections.abc import Iterator, Mapping, Sequence
-
-from .._expr import EXPENSIVE, Expr, Op, walk
+from .._expr import Expr, Op
 from .._llvm.casts import as_stored, element_of
-from .._llvm.ir import Builder, Vector, constant
+from .._llvm.ir import Builder, Vector
 from .._llvm.operations import compute
 from .._llvm.target import Target
-from . import library
-from .index import Index
 from .library import DeviceBuilder
-from .spec import KernelSpec
-from .staging import Coordinates, Order, Twist, staging
+from .spec import ReductionSpec, TileSpec, parameters
 
 GLOBAL, SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 
-_MOST_UNROLLED = 2000  # roughly instructions
-_MOST_PRELOADED = 64  # registers
+_Spec = TypeVar("_Spec", TileSpec, ReductionSpec)
 
 
-def generate(kernels: Mapping[str, KernelSpec], target: Target, data: Sequence[str] = ()) -> str:
-    """A module with a kernel of each name, and these definitions of global variables."""
-    lines, builders = [f'target triple = "{target.triple}"', *data], list[Builder]()
+class Kernel(Generic[_Spec]):
+    """Offsets count elements, in integers of the type `integer`."""
 
-    def define(signature: str, b: Builder, result: object) -> None:
-        body = [*b.stack_slots, *b.lines, f"  ret {result}"]
-        lines.extend([f"define {signature} {{", "entry:", *body, "}"])
-        builders.append(b)
-
-    needed: set[str] = set()
-    for name, spec in kernels.items():
-        kernel = _Kernel(spec, target, f"@{name}_tile")
-        lines += kernel.emit()
-        threads = f'"nvvm.reqntid"="{spec.threads}"'
-        define(f"ptx_kernel void @{name}({kernel.argument}) nounwind {threads}", kernel.b, "void")
-        needed |= kernel.b.library
-    for function in sorted(needed):
-        define(*library.definition(function))
-    return "\n".join([*lines, *sorted(set().union(*(b.declarations for b in builders)))])
-
-
-class _Kernel:
-    def __init__(self, spec: KernelSpec, target: Target, shared: str) -> None:
-        self.b, self.spec, self.target, self.shared = DeviceBuilder(), spec, target, shared
-        self.places = {key: place for place, key in enumerate(spec.parameters())}
+    def __init__(self, spec: _Spec, target: Target, name: str) -> None:
+        self.spec: _Spec = spec
+        self.b, self.target, self.name = DeviceBuilder(), target, name
+        self.places = {key: place for place, key in enumerate(parameters(spec))}
         self.argument = f"[{len(self.places)} x i64] %parameters"
-        self.nodes, self.order = walk(spec.outputs), Order.of_destination(spec)
-        self.sources = range(len(spec.outputs), len(spec.accesses))
-        self.stagings = {
-            operand: staging(spec, access)
-            for operand, access in enumerate(spec.accesses)
-            if access.staged
-        }
-        self.thread = Index.variable(self.b, self._register("tid"), spec.threads - 1)
-        self.origins = self._origins()
+        self.integer = "i32" if spec.is_small else "i64"
+        self.shared_bytes: dict[str, int] = {}  # of each variable
+        self.may_store = self.b.every(list(map(self._has_passed, range(len(spec.checks.vetoes)))))
 
-    def emit(self) -> list[str]:
-        """Gives the definitions of its shared memory."""
-        b, spec = self.b, self.spec
-        steps = -(-self.order.vectors // spec.threads)
-        staged = [list(self._fetch(operand)) for operand in self.stagings]
-        direct = [operand for operand in self.sources if operand not in self.stagings]
-        unrolled = self._unrolls(steps, direct)
-        vectors = [self.thread + step * spec.threads for step in range(steps)] if unrolled else []
-        for vector in vectors:
-            for operand in direct:
-                for lane in self._lanes_with_data(vector):
-                    self._load(operand, vector, lane)
-        for operand, fetched in zip(self.stagings, staged):
-            for vector, words in fetched:
-                self._stage(operand, vector, words)
-        if staged:
-            b.do(b.call_text("void", "llvm.nvvm.barrier.cta.sync.aligned.all", ("i32", "0")))
-        for vector in vectors:
-            self._compute(vector)
-        if not unrolled:
-            with b.loop(0, steps) as step:
-                number = Index.variable(b, b.pure(f"trunc i64 {step} to i32"), steps - 1)
-                self._compute(self.thread + number * spec.threads)
-        return [
-            f"{self.shared}{operand} = internal addrspace(3) global "
-            f"[{own.nbytes} x i8] undef, align 16"
-            for operand, own in self.stagings.items()
-        ]
+    # Integers
 
-    def _unrolls(self, steps: int, direct: Sequence[int]) -> bool:
-        lanes, accesses = self.spec.lanes, [self.spec.accesses[operand] for operand in direct]
-        work = sum(40 if node.op in EXPENSIVE else 1 for node in self.nodes) * lanes * steps
-        registers = sum(
-            lanes // a.width * -(-a.width * a.itemsize // 4)
-            for a in accesses
-            if any(a.strides) or None in a.strides
-        )
-        return work <= _MOST_UNROLLED and registers * steps <= _MOST_PRELOADED
-
-    # Where things are
-
-    def _register(self, name: str) -> str:
+    def register(self, name: str) -> str:
         return self.b.pure(self.b.call_text("i32", f"llvm.nvvm.read.ptx.sreg.{name}.x"))
 
-    def _parameter(self, *key: object) -> str:
-        return self.b.pure(f"extractvalue {self.argument}, {self.places[key]}")
+    def parameter(self, *key: object, kind: str = "i64") -> str:
+        word = self.b.pure(f"extractvalue {self.argument}, {self.places[key]}")
+        return word if kind == "i64" else self.b.pure(f"trunc i64 {word} to {kind}")
 
-    def _wide(self, value: str) -> str:
-        return value if value.isdigit() else self.b.pure(f"zext i32 {value} to i64")
+    def widened(self, count: str) -> str:
+        """An i32 that is not negative, as an `integer`."""
+        is_ready = count.isdigit() or self.integer == "i32"
+        return count if is_ready else self.b.pure(f"zext i32 {count} to i64")
 
-    def _origins(self) -> dict[int, str]:
-        """Where this block's tile starts along each loop."""
-        b, counted, origins = self.b, self.spec.counted, {}
-        rest = self._wide(self._register("ctaid"))
-        for number in counted:
-            tile = rest
-            if number != counted[-1]:
-                product = b.scalar("mul", tile, self._parameter("factor", number))
-                rest = b.scalar("lshr", product, self._parameter("shift", number))
-                tile = b.scalar(
-                    "sub", tile, b.scalar("mul", rest, self._parameter("tiles", number))
-                )
-            origins[number] = b.scalar("mul", tile, self.spec.dims[number].size)
-        return origins
+    def plus(self, x: str, y: str) -> str:
+        if x.lstrip("-").isdigit() and y.lstrip("-").isdigit():
+            return str(int(x) + int(y))
+        return x if y == "0" else y if x == "0" else self.b.pure(f"add {self.integer} {x}, {y}")
 
-    def _below(self, index: Index, bound: int) -> list[str]:
-        return [] if index.most < bound else [self.b.pure(f"icmp ult i32 {index.value()}, {bound}")]
+    def times(self, x: str, y: str | int) -> str:
+        if x.lstrip("-").isdigit() and isinstance(y, int):
+            return str(int(x) * y)
+        return x if x == "0" or y == 1 else self.b.pure(f"mul {self.integer} {x}, {y}")
 
-    def _inside(self, operand: int, at: Coordinates) -> str:
-        """Whether the array has this element, or for a destination this padding."""
-        b, conditions, is_source = self.b, [], operand in self.sources
-        for number, coordinate in at.items():
-            dim = self.spec.dims[number]
-            if is_source and self.spec.accesses[operand].strides[number] == 0:
-                continue
-            if dim.whole:
-                conditions += self._below(coordinate, dim.filled if is_source else dim.size)
-                continue
-            left = b.scalar("sub", self._parameter("extent", number), self.origins[number])
-            count = b.pure(f"trunc i64 {b.scalar('smin', left, dim.size)} to i32")
-            conditions.append(b.pure(f"icmp ult i32 {coordinate.value()}, {count}"))
-        return b.every(conditions)
+    def apart(self, number: str, loops: Sequence[int]) -> dict[int, str]:
+        """The digits of an i32, along loops whose counts are parameters."""
+        b, digits = self.b, {}
+        for loop in loops[:-1]:
+            factor = b.pure(f"zext i32 {self.parameter('factor', loop, kind='i32')} to i64")
+            product = b.scalar("mul", b.pure(f"zext i32 {number} to i64"), factor)
+            rest = b.scalar("lshr", product, self.parameter("shift", loop))
+            rest = b.pure(f"trunc i64 {rest} to i32")
+            whole = b.pure(f"mul i32 {rest}, {self.parameter('count', loop, kind='i32')}")
+            digits[loop], number = b.pure(f"sub i32 {number}, {whole}"), rest
+        return digits | dict.fromkeys(loops[-1:], number)
 
-    def _offsets(self, operand: int, at: Coordinates, inside: str) -> tuple[str, str]:
-        """In elements: of the tile, and within it. Unless `inside`, the second is 0."""
-        b, access = self.b, self.spec.accesses[operand]
-        tile = varying = fixed = "0"
-        for number, (dim, known) in enumerate(zip(self.spec.dims, access.strides)):
-            if known == 0:
-                continue
-            stride = known or self._parameter("stride", access.like, number)
-            origin, coordinate = self.origins.get(number, "0"), at.get(number, Index(b))
-            if dim.tabulated:
-                entry = self._or_zero(
-                    inside, b.scalar("add", origin, self._wide(coordinate.value()))
-                )
-                place = self._pointer(
-                    self._parameter("tables"), "i64", b.scalar("add", stride, entry)
-                )
-                varying = b.scalar("add", varying, b.pure(f"load i64, {place}, align 8"))
-                continue
-            parts = origin, self._wide(coordinate.varying()), str(coordinate.constant)
-            tile, varying, fixed = (
-                total if part == "0" else b.scalar("add", total, b.scalar("mul", part, stride))
-                for total, part in zip((tile, varying, fixed), parts)
-            )
-        return tile, self._or_zero(inside, b.scalar("add", varying, fixed))
+    # Memory
 
-    def _or_zero(self, condition: str, value: str) -> str:
-        return (
-            value
-            if condition == "true"
-            else self.b.pure(f"select i1 {condition}, i64 {value}, i64 0")
-        )
+    def stride(self, operand: int, loop: int) -> str | int:
+        access = self.spec.accesses[operand]
+        if (known := access.strides[loop]) is not None:
+            return known
+        return self.parameter("stride", access.like, loop, kind=self.integer)
 
-    def _pointer(self, address: str, element: str, *offsets: str) -> str:
+    def tabulated(self, operand: int, loop: int, index: str) -> str:
+        entry = self.plus(str(self.stride(operand, loop)), index)
+        place = self._pointer(self.parameter("tables"), "i64", [f"{self.integer} {entry}"])
+        word = self.b.pure(f"load i64, {place}, align 8")
+        return word if self.integer == "i64" else self.b.pure(f"trunc i64 {word} to i32")
+
+    def address(self, operand: int, offsets: Sequence[str], *displacement: str) -> str:
+        typed = [f"{self.integer} {offset}" for offset in offsets if offset != "0"]
+        element = f"i{8 * self.spec.accesses[operand].itemsize}"
+        return self._pointer(self.parameter("operand", operand), element, [*typed, *displacement])
+
+    def _pointer(self, address: str, element: str, offsets: Sequence[str] = ()) -> str:
         pointer = self.b.pure(f"inttoptr i64 {address} to {GLOBAL}")
         for offset in offsets:
-            pointer = self.b.pure(f"getelementptr {element}, {GLOBAL} {pointer}, i64 {offset}")
+            pointer = self.b.pure(f"getelementptr {element}, {GLOBAL} {pointer}, {offset}")
         return f"{GLOBAL} {pointer}"
 
-    def _global(self, operand: int, *offsets: str) -> str:
-        """The end of a load or store: its address and alignment."""
-        access, address = self.spec.accesses[operand], self._parameter("operand", operand)
-        pointer = self._pointer(address, f"i{8 * access.itemsize}", *offsets)
-        return f"{pointer}, align {access.alignment}"
-
-    def _shared(self, operand: int, position: Index, nbytes: int) -> str:
-        address, pointer = self.stagings[operand].address(position), f"{self.shared}{operand}"
-        for offset in address.varying(), address.constant:
-            pointer = self.b.pure(f"getelementptr i8, {SHARED} {pointer}, i32 {offset}")
-        return f"{SHARED} {pointer}, align {nbytes}"
-
-    # Reading
-
-    def _words(self, operand: int, at: Coordinates) -> Vector:
+    def words(self, operand: int, offsets: Sequence[str]) -> Vector:
+        """One access to a source."""
         b, access = self.b, self.spec.accesses[operand]
-        offsets = self._offsets(operand, at, self._inside(operand, at))
         if access.alignment is None:
-            skipped = b.scalar("mul", b.scalar("add", *offsets), 8 * access.itemsize)
-            bits = b.scalar("lshr", self._parameter("operand", operand), skipped)
+            skipped = "0"
+            for offset in offsets:
+                skipped = self.plus(skipped, self.times(offset, 8 * access.itemsize))
+            skipped = skipped if self.integer == "i64" else b.pure(f"zext i32 {skipped} to i64")
+            bits = b.scalar("lshr", self.parameter("operand", operand), skipped)
             return b.splat(bits, f"i{8 * access.itemsize}", 1)
-        place = self._global(operand, *offsets)
-        return _loaded(b, place, access.width * access.itemsize, access.itemsize)
+        place = f"{self.address(operand, offsets)}, align {access.alignment}"
+        return loaded(b, place, access.width * access.itemsize, access.itemsize)
 
-    def _load(self, operand: int, vector: Index, lane: int) -> Vector:
-        """The words that hold a lane of a source that is not staged."""
-        first = lane - lane % self.spec.accesses[operand].width
-        return self._words(operand, self.order.coordinates(vector * self.spec.lanes + first))
+    def gathered(self, anchor: int, offsets: Sequence[str], moved: Vector, width: int) -> Vector:
+        """So many neighbours, as one access if they turn out to be aligned."""
+        b, access = self.b, self.spec.accesses[anchor]
+        size, by = access.itemsize, f"{moved.element} {b.lane(moved)}"
+        least = min(access.alignment or 1, size)
 
-    def _fetch(self, operand: int) -> Iterator[tuple[Index, Vector]]:
-        order = Order.of_source(self.spec, self.spec.accesses[operand])
-        for first in range(0, order.vectors, self.spec.threads):
-            vector = self.thread + first
-            yield vector, self._words(operand, order.coordinates(vector * order.width))
+        def element(lane: int) -> Vector:
+            place = self.address(anchor, offsets, by, f"i32 {lane}")
+            return loaded(b, f"{place}, align {least}", size, size)
 
-    def _stage(self, operand: int, vector: Index, words: Vector) -> None:
-        b, access, own = self.b, self.spec.accesses[operand], self.stagings[operand]
-        order, size = Order.of_source(self.spec, access), access.itemsize
-        nbytes = min(own.word_bytes, access.width * size) if own.by_source else size
-        lanes = range(0, access.width, nbytes // size)
-        parts = [_part(b, words, number, nbytes) for number in range(len(lanes))]
-        twist = Twist() if own.by_source else own.twist
-        with b.when(b.every(self._below(vector, order.vectors))):
-            for lane, part in zip(lanes, self._twisted(parts, twist)):
-                position = vector * access.width + (twist.of(self.thread) ^ lane)
-                if not own.by_source:
-                    position = own.owner.position(order.coordinates(position), access.flipped)
-                b.do(f"store {part}, {self._shared(operand, position, nbytes)}")
+        if width == 1:
+            return element(0)
+        is_odd = b.condition(b.truth(b.op("and", moved, width - 1)))
+        result = b.variable(Vector("poison", *_word_type(width * size, size)))
+        with b.unless(is_odd):
+            place = f"{self.address(anchor, offsets, by)}, align {access.alignment}"
+            b.put(result, loaded(b, place, width * size, size))
+        with b.when(is_odd, rare=True):
+            b.put(result, joined(b, list(map(element, range(width)))))
+        return b.get(result)
 
-    def _elements(self, operand: int, vector: Index, lanes: Sequence[int]) -> dict[int, Vector]:
-        """These lanes of a source, as integers."""
-        b, access, count = self.b, self.spec.accesses[operand], self.spec.lanes
-        size, own = access.itemsize, self.stagings.get(operand)
-        if own is None:
-            return {
-                n: _part(b, self._load(operand, vector, n), n % access.width, size) for n in lanes
-            }
+    def store(self, operand: int, offsets: Sequence[str], words: Vector, condition: str) -> None:
+        b, alignment = self.b, self.spec.accesses[operand].alignment
+        with b.when(b.every([each for each in (condition, self.may_store) if each != "true"])):
+            b.do(f"store {words}, {self.address(operand, offsets)}, align {alignment}")
+            if operand in self.spec.checks.reports:
+                self._report(self.spec.checks.reports.index(operand), words)
 
-        def read(position: Index, nbytes: int) -> Vector:
-            return _loaded(b, self._shared(operand, position, nbytes), nbytes, size)
+    def barrier(self) -> None:
+        self.b.do(self.b.call_text("void", "llvm.nvvm.barrier.cta.sync.aligned.all", ("i32", "0")))
 
-        if not own.by_source:
-            nbytes = min(own.word_bytes, count * size)
-            words = [read(vector * count + first, nbytes) for first in own.first_lanes()]
-            return {n: _part(b, words[own.place_of(n)[0]], own.place_of(n)[1], size) for n in lanes}
-        lanes = range(count) if own.twist.kinds > 1 else lanes
-        positions = (vector * count + (own.twist.of(self.thread) ^ lane) for lane in lanes)
-        ats = (own.owner.position(self.order.coordinates(p), access.flipped) for p in positions)
-        return dict(zip(lanes, self._twisted([read(at, size) for at in ats], own.twist)))
+    # Values
 
-    def _twisted(self, lanes: list[Vector], twist: Twist) -> list[Vector]:
-        """Swaps a thread's lanes as the twist says. Doing it again undoes it."""
+    def computed(self, node: Expr, args: Sequence[Vector]) -> Vector:
+        return args[0] if node.op == Op.SHARED else compute(self.b, node, args, 1, self.target)
+
+    def as_value(self, bits: Vector, node: Expr) -> Vector:
+        return self.b.convert("bitcast", bits, element_of(node.dtype))
+
+    def as_bits(self, value: Vector, node: Expr) -> Vector:
+        return self.b.bits_of(as_stored(self.b, value, node.dtype))
+
+    # Checks
+
+    def _has_passed(self, veto: int) -> str:
+        b, size = self.b, self.spec.checks.vetoes[veto]
+        place = f"{self._pointer(self.parameter('veto', veto), 'i8')}, align {size}"
+        return b.condition(b.compare("eq", loaded(b, place, size, size), 0))
+
+    def _report(self, number: int, value: Vector) -> None:
         b = self.b
-        for bit in (twist.step << n for n in range(twist.kinds.bit_length() - 1)):
-            own = b.pure(f"and i32 {twist.of(self.thread).value()}, {bit}")
-            swaps = b.mask(b.pure(f"icmp ne i32 {own}, 0"))
-            lanes = [b.select(swaps, lanes[n ^ bit], lane) for n, lane in enumerate(lanes)]
-        return lanes
-
-    # Computing and writing
-
-    def _lanes_with_data(self, vector: Index) -> list[int]:
-        """Only the fastest loop can have padding."""
-        lanes, dim = range(self.spec.lanes), self.spec.dims[0]
-        if not dim.padding:
-            return list(lanes)
-        ats = (self.order.coordinates(vector * len(lanes) + lane) for lane in lanes)
-        return [lane for lane, at in zip(lanes, ats) if at[0].constant < dim.filled]
-
-    def _compute(self, vector: Index) -> None:
-        b, spec = self.b, self.spec
-        with b.when(b.every(self._below(vector, self.order.vectors))):
-            zeros = [constant(f"i{8 * output.dtype.itemsize}", [0]) for output in spec.outputs]
-            results = [zeros] * spec.lanes
-            lanes = self._lanes_with_data(vector)
-            sources = [self._elements(operand, vector, lanes) for operand in self.sources]
-            for lane in lanes:
-                results[lane] = self._outputs(vector, lane, [own[lane] for own in sources])
-            for operand, elements in enumerate(zip(*results)):
-                width = 1 if spec.raises_flags else spec.accesses[operand].width
-                for lane in range(0, spec.lanes, width):
-                    at = self.order.coordinates(vector * spec.lanes + lane)
-                    self._store(operand, at, _joined(b, elements[lane : lane + width]))
-
-    def _outputs(self, vector: Index, lane: int, sources: Sequence[Vector]) -> list[Vector]:
-        b, spec, values = self.b, self.spec, dict[Expr, Vector]()
-        for node in self.nodes:
-            if node.op == Op.LOAD:
-                values[node] = b.convert("bitcast", sources[node.value], element_of(node.dtype))
-            elif node.op == Op.SHARED:
-                values[node] = values[node.args[0]]
-            else:
-                values[node] = compute(b, node, [values[arg] for arg in node.args], 1, self.target)
-        results = [b.bits_of(as_stored(b, values[root], root.dtype)) for root in spec.outputs]
-        if spec.dims[0].padding:
-            at = self.order.coordinates(vector * spec.lanes + lane)
-            for is_data in self._below(at[0], spec.dims[0].filled):
-                results = [b.select(b.mask(is_data), result, 0) for result in results]
-        return results
-
-    def _store(self, operand: int, at: Coordinates, words: Vector) -> None:
-        b, inside = self.b, self._inside(operand, at)
-        if self.spec.raises_flags:
-            flag = self._pointer(self._parameter("operand", operand), "i8")
-            with b.when(b.every([inside, b.condition(b.truth(words))])):
-                b.do(f"store {words}, {flag}, align 1")
-            return
-        with b.when(inside):
-            b.do(f"store {words}, {self._global(operand, *self._offsets(operand, at, 'true'))}")
+        with b.when(b.condition(b.truth(value)), rare=True):
+            serial = b.splat(b.scalar("add", self.parameter("check"), number), "i64", 1)
+            record = joined(b, [serial, b.convert("zext", value, "i64")])
+            b.do(f"store {record}, {self._pointer(self.parameter('failure'), 'i8')}, align 16")
 
 
-def _word_bytes(nbytes: int, itemsize: int) -> int:
+def _word_type(nbytes: int, itemsize: int) -> tuple[str, int]:
     """Narrow elements travel in registers of four bytes."""
-    return min(max(itemsize, 4), nbytes)
+    size = min(max(itemsize, 4), nbytes)
+    return f"i{8 * size}", nbytes // size
 
 
-def _loaded(b: Builder, place: str, nbytes: int, itemsize: int) -> Vector:
-    size = _word_bytes(nbytes, itemsize)
-    words = Vector("", f"i{8 * size}", nbytes // size)
+def loaded(b: Builder, place: str, nbytes: int, itemsize: int) -> Vector:
+    words = Vector("", *_word_type(nbytes, itemsize))
     return words._replace(name=b.pure(f"load {words.type}, {place}"))
 
 
-def _part(b: Builder, words: Vector, number: int, nbytes: int) -> Vector:
+def part(b: Builder, words: Vector, number: int, nbytes: int) -> Vector:
     """One of the pieces of this size."""
     word, skipped = divmod(8 * nbytes * number, words.bits)
     whole = b.shuffle(words, None, range(word, word + max(8 * nbytes // words.bits, 1)))
@@ -331,19 +179,14 @@ def _part(b: Builder, words: Vector, number: int, nbytes: int) -> Vector:
     return b.convert("trunc", b.op("lshr", whole, skipped) if skipped else whole, f"i{8 * nbytes}")
 
 
-def _joined(b: Builder, elements: Sequence[Vector]) -> Vector:
+def joined(b: Builder, elements: Sequence[Vector]) -> Vector:
     bits = elements[0].bits
-    element = f"i{8 * _word_bytes(len(elements) * bits // 8, bits // 8)}"
-    count = int(element[1:]) // bits
-    words = Vector("poison", element, len(elements) // count)
+    words = Vector("poison", *_word_type(len(elements) * bits // 8, bits // 8))
+    element, count = words.element, words.bits // bits
     for number in range(words.lanes):
-        word, *rest = (
-            b.convert("zext", own, element) for own in elements[number * count :][:count]
-        )
-        for place, part in enumerate(rest, 1):
-            word = b.op("or", word, b.op("shl", part, place * bits))
-        scalar = b.pure(f"extractelement {word}, i32 0")
-        words = words._replace(
-            name=b.pure(f"insertelement {words}, {element} {scalar}, i32 {number}")
-        )
+        word, *rest = (b.convert("zext", x, element) for x in elements[number * count :][:count])
+        for place, piece in enumerate(rest, 1):
+            word = b.op("or", word, b.op("shl", piece, place * bits))
+        text = f"insertelement {words}, {element} {b.lane(word)}, i32 {number}"
+        words = words._replace(name=b.pure(text))
     return words

@@ -33,6 +33,9 @@ class DeviceBuilder(Builder):
     def mask(self, condition: str) -> Vector:
         return Vector(self.pure(f"insertelement <1 x i1> poison, i1 {condition}, i32 0"), "i1", 1)
 
+    def where(self, condition: str, value: Vector, otherwise: Vector | float) -> Vector:
+        return value if condition == "true" else self.select(self.mask(condition), value, otherwise)
+
     def condition(self, mask: Vector) -> str:
         return self.pure(f"extractelement {mask}, i32 0")
 

@@ -1,30 +1,29 @@
-"""Plans a pass for a GPU: lowers it as the CPU does, and schedules each of its nests."""
+"""Plans passes for a GPU: lowers them as the CPU does, and schedules each of their nests."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
-from .._expr import Expr, Op, gathered, reductions, with_float64_sums, zero
-from .._layout import Layout
+from .._expr import Expr, constant, identity, reductions, renumbered, rewrite, samples
 from .._layout.errors import broadcast_shapes
 from .._llvm.support import why_no_kernel
 from .._llvm.target import Target
 from .._lower import NoKernel
 from .._lower.elementwise import lower_elementwise
-from .._lower.launches import Dispatch, Launch, Step
-from .._lower.stage import PHASE_BYTES, Stage
-from .schedule import schedules
-from .spec import VECTOR_BYTES
+from .._lower.launches import Dispatch, Launch, Place, Step
+from .._lower.nesting import nested
+from .._lower.reduction import Parallelism, Reduction
+from .._lower.stage import Stage
+from . import reduction_schedule, tile_schedule
+from .spec import VECTOR_BYTES, Schedule
 
 TRIPLE = "nvptx64-nvidia-cuda"
 ARCHITECTURES = (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
-PHASES_WORD = int.from_bytes(PHASE_BYTES, "little")
 
-_USERS = {
-    "add": "sum, mean, var, std, count_nonzero",
-    "multiply": "prod",
-    "maximum": "max, argmax, any",
-    "minimum": "min, argmin, all",
-}
+# The same for every GPU, so that a sum's bits are too.
+_PARALLELISM = Parallelism(
+    reduction_schedule.blocks_of, tasks=2048, task_bytes=64 << 10, scratch_bytes=16 << 20
+)
 
 
 def target_of(architecture: int) -> Target:
@@ -39,40 +38,52 @@ def named_target(cpu: str | None) -> Target:
     return target_of(int((cpu or "sm_75")[3:]))
 
 
-def launches_of(step: Step) -> list[Launch]:
-    """Raises NoKernel if a GPU cannot do the pass."""
-    outputs, layouts = step.outputs, step.layouts
-    if reason := why_no_kernel(with_float64_sums(outputs)):
-        raise NoKernel(reason)
-    if gathered(outputs):
-        raise NoKernel("resampling an image and indexing with arrays have no GPU kernel")
-    if not (totals := reductions(outputs)):
-        return _launches(step, lower_elementwise(outputs, layouts)) if layouts[0].size else []
-    if not all(map(_is_flag, outputs)) or layouts[0].size > 1:
-        raise NoKernel(f"reductions ({_USERS[str(totals[0].combiner)]}) have no GPU kernel")
-    # Whether a condition holds anywhere, as a check asks: any thread may store the same 1.
-    flags, sources = layouts[: len(outputs)], layouts[len(outputs) :]
-    cleared = lower_elementwise(tuple(zero(output.dtype) for output in outputs), flags)
-    order = Layout("C", broadcast_shapes([layout.shape for layout in layouts]) or ())
-    conditions = tuple(output.args[0] for output in outputs)
-    raised = lower_elementwise(conditions, [*[order] * len(flags), *sources]) if order.size else []
-    return _launches(step, cleared) + _launches(step, raised, flags=True)
+def launches_of(steps: Sequence[Step]) -> list[Launch]:
+    """Several steps become one kernel. Raises NoKernel if a GPU cannot do that."""
+    for step in steps:
+        if reason := why_no_kernel(step.outputs):
+            raise NoKernel(reason)
+        if samples(step.outputs):
+            raise NoKernel("resampling an image has no GPU kernel")
+    if len(steps) > 1:
+        step, stages = nested(steps)
+        return _launches(step, stages)
+    (step,) = steps
+    if not step.layouts[0].size:
+        return []
+    if not reductions(step.outputs):
+        return _launches(step, lower_elementwise(step.outputs, step.layouts))
+    if 0 in (broadcast_shapes([layout.shape for layout in step.layouts]) or ()):
+        return launches_of([_without_terms(step)])
+    reduction = Reduction(step.outputs, step.layouts, _PARALLELISM)
+    return _launches(step, reduction.stages, reduction.scratch_bytes)
 
 
-def _launches(step: Step, stages: Sequence[Stage], flags: bool = False) -> list[Launch]:
+def _without_terms(step: Step) -> Step:
+    def of_nothing(node: Expr) -> Expr | None:
+        return constant(identity(node).item(), node.dtype) if node.combiner else None
+
+    outputs, sources = renumbered(rewrite(step.outputs, of_nothing))
+    used = [*range(len(outputs)), *(len(outputs) + number for number in sources)]
+    layouts, places = (tuple(own[n] for n in used) for own in (step.layouts, step.places))
+    return Step(step.number, outputs, layouts, places, step.scratch)  # type: ignore[arg-type]
+
+
+def _launches(step: Step, stages: Sequence[Stage], scratch_bytes: int = 0) -> list[Launch]:
     launches = []
     for stage in stages:
-        places = step.places_of(stage)
-        alignments = [
-            None if alignment is None else math.gcd(VECTOR_BYTES, alignment + start)
-            for _, start, _, _, alignment, _ in places
-        ]
-        calls = [call for nest in stage.nests for call in schedules(nest, stage, alignments, flags)]
+        places = step.places_of(stage, scratch_bytes)
+        schedules: Callable[..., Iterable[Schedule]] = tile_schedule.schedules
+        if reductions(stage.outputs):
+            places, schedules = places[1:], reduction_schedule.schedules
+        scheduled = partial(schedules, stage=stage, alignments=list(map(_alignment, places)))
+        calls = [call for nest in stage.nests for call in scheduled(nest)]
         launches.append(Launch([Dispatch(step.number, stage.title, places, calls)]))
     return launches
 
 
-def _is_flag(output: Expr) -> bool:
-    if output.op != Op.LARGEST or output.dtype != "u1":
-        return False
-    return output.args[0].op == Op.CAST and output.args[0].args[0].dtype == bool
+def _alignment(place: Place) -> int | None:
+    """None for an operand that is passed by value."""
+    if place.alignment is None:
+        return None
+    return math.gcd(VECTOR_BYTES, place.alignment + place.start)

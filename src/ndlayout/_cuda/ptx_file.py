@@ -6,8 +6,8 @@ from .._llvm import compiler
 from .._llvm.target import Target
 from .._lower.launches import PHASE_TABLE, Launch
 from .._lower.stage import PHASE_BYTES
-from .kernel import generate
-from .spec import VECTOR_BYTES, KernelSpec
+from .module import generate
+from .spec import VECTOR_BYTES, Spec
 
 
 class PtxFile:
@@ -17,7 +17,7 @@ class PtxFile:
         self.target, self.name = target, name
         self.statements: list[str] = []
         self.cleanup: list[str] = []  # the last statements, which run after a failure too
-        self._kernels: dict[KernelSpec, str] = {}
+        self._kernels: dict[Spec, str] = {}
         self._globals: list[str] = []
 
     def constant(self, data: bytes) -> str:
@@ -60,17 +60,17 @@ class PtxFile:
         """A home is the C variable that holds its address, or its bytes if it goes by value."""
         ((_, _, places, schedules),) = launch.dispatches
         bases = [PHASE_BYTES if home == PHASE_TABLE else homes[home] for home, *_ in places]
-        values = [
-            start if isinstance(base, str) else int.from_bytes(base[start:], "little")
-            for base, (_, start, *_) in zip(bases, places)
-        ]
         for schedule in schedules:
-            words = [
-                f"{base} + {word}u" if isinstance(base, str) else f"{word}u"
-                for base, word in zip(bases, schedule.operand_words(values))
-            ]
-            words.append(self.constant(schedule.tables) if schedule.tables else "0u")
-            words += [f"{word}u" for word in schedule.words]
+            words = []
+            for base, place, offset in zip(bases, places, schedule.starts):
+                start = place.start + offset
+                words.append(
+                    f"{base!s} + {start}u"
+                    if isinstance(base, str)
+                    else f"{int.from_bytes(base[start:], 'little')}u"
+                )
+            words += self.constant(schedule.tables) if schedule.tables else "0u", "0u", "0u"
+            words += [f"{word % (1 << 64)}u" for word in schedule.words]
             spec = schedule.spec
             symbol = self._kernels.setdefault(spec, f"{self.name}_kernel{len(self._kernels)}")
             grid = f"{schedule.blocks}, 1, 1, {spec.threads}, 1, 1, 0, stream"

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._dtypes import NDArray
-from .spec import VECTOR_BYTES, WARP, Access, KernelSpec
+from .spec import VECTOR_BYTES, WARP, Access, TileSpec
 
 SHARED_BYTES = 48 << 10
 _BANK_BYTES, _ROW_BYTES = 4, 128
@@ -36,12 +36,12 @@ class Order(NamedTuple):
     width: int  # the elements that a thread takes at once
 
     @classmethod
-    def of_destination(cls, spec: KernelSpec) -> "Order":
+    def of_destination(cls, spec: TileSpec) -> "Order":
         loops = tuple(number for number, dim in enumerate(spec.dims) if dim.size > 1)
         return cls(loops, tuple(spec.dims[number].size for number in loops), spec.lanes)
 
     @classmethod
-    def of_source(cls, spec: KernelSpec, access: Access) -> "Order":
+    def of_source(cls, spec: TileSpec, access: Access) -> "Order":
         return cls(access.staged, tuple(spec.dims[n].filled for n in access.staged), access.width)
 
     @property
@@ -123,7 +123,7 @@ class Staging(NamedTuple):
 _Accesses = list[tuple[int, NDArray]]  # the bytes in an access, and the positions of each turn
 
 
-def staging(spec: KernelSpec, access: Access) -> Staging:
+def staging(spec: TileSpec, access: Access) -> Staging:
     """The first without conflicts, or else the one with the fewest."""
     sizes = [spec.elements * own.itemsize for own in spec.accesses if own.staged]
     room = spec.elements * access.itemsize + (SHARED_BYTES - sum(sizes)) // (2 * len(sizes))
@@ -150,7 +150,7 @@ def staging(spec: KernelSpec, access: Access) -> Staging:
     return best[1]
 
 
-def _candidates(spec: KernelSpec, access: Access) -> Iterator[tuple[Staging, _Accesses]]:
+def _candidates(spec: TileSpec, access: Access) -> Iterator[tuple[Staging, _Accesses]]:
     """From the cheapest kind. Each has arrays of skews and pitches, from the tightest."""
     source, destination = Order.of_source(spec, access), Order.of_destination(spec)
     sides, size = [(source, destination)], access.itemsize

@@ -18,6 +18,7 @@ from .._llvm import host
 from .._llvm.target import Target
 from .._lower import NoKernel
 from .._lower.launches import WORKSPACE
+from .._program.engines import compiled_for_gpu
 from .._program.executable import compile_program, is_home
 from .._program.program import Program
 from .._program.runner import is_passed_by_value
@@ -229,7 +230,6 @@ def _not_empty(interface: Interface) -> Interface:
 
 
 def _for_gpu(interface: Interface, name: str, target: Target) -> tuple[bytes, str]:
-    from .._cuda.back_end import Cuda
     from .._cuda.ptx_file import PtxFile
 
     if interface.is_open:
@@ -240,7 +240,7 @@ def _for_gpu(interface: Interface, name: str, target: Target) -> tuple[bytes, st
         for number, home in enumerate(interface.homes)
         if isinstance(home, bytes) and is_passed_by_value(slots[number].type)
     }
-    executable = compile_program(interface.program, Cuda(), dict.fromkeys(by_value))
+    executable, _ = compiled_for_gpu(interface.program, None, dict.fromkeys(by_value))
     homes: dict[int, str | bytes] = dict(by_value)
     for number, (slot, home) in enumerate(zip(slots, interface.homes)):
         if isinstance(home, int):

@@ -9,10 +9,10 @@ from .._array import masks
 from .._array.array import Array
 from .._array.assignment import asarray
 from .._array.equivalents import compute_or_ask_numpy
-from .._array.indexing import check_on_host
+from .._array.indexing import with_indices
 from .._dtypes import is_packed
 from .._graph import gathers
-from .._graph.calls import Out, Symbolic
+from .._graph.calls import Out, Rule, Symbolic
 from .._graph.keys import as_indices
 from .._layout import LayoutLike
 from .._program.replay import replayed, replayed_with_numbers
@@ -41,7 +41,6 @@ def take(
     """
     array, chosen = asarray(a), as_indices(indices)
     if not _traced(array, chosen):
-        check_on_host(array)
         if mode not in _MODES or chosen.dtype.kind not in "biu":  # NumPy is lenient, or says why
             return by_numpy(np.take, out, layout, array, indices, axis, mode=mode)
         if is_packed(array.dtype) and array.ndim and axis is not None and mode == "raise":
@@ -51,9 +50,7 @@ def take(
         layout = "C" if out is None and layout is None else layout
     if mode not in _MODES:
         raise ValueError(f"take: mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
-    return compute_or_ask_numpy(
-        gathers.take, (array, chosen), out, layout, axis=_axis(axis), mode=_MODES[mode]
-    )
+    return _gathered(gathers.take, array, chosen, out, layout, axis=_axis(axis), mode=_MODES[mode])
 
 
 @replayed
@@ -74,11 +71,8 @@ def take_along_axis(
     """
     array, chosen = asarray(x), as_indices(indices)
     if not _traced(array, chosen):
-        check_on_host(array)
         layout = "C" if out is None and layout is None else layout
-    return compute_or_ask_numpy(
-        gathers.take_along_axis, (array, chosen), out, layout, axis=_axis(axis)
-    )
+    return _gathered(gathers.take_along_axis, array, chosen, out, layout, axis=_axis(axis))
 
 
 def nonzero(a: Any, *, out: Out = None, layout: LayoutLike | None = None) -> tuple[Array, ...]:
@@ -87,6 +81,15 @@ def nonzero(a: Any, *, out: Out = None, layout: LayoutLike | None = None) -> tup
         raise TypeError("nonzero: the values decide the size of the result, so it takes no out=")
     found = masks.nonzero(a)
     return found if layout is None else tuple(indices.to(layout) for indices in found)
+
+
+def _gathered(
+    rule: Rule, array: Array, chosen: Any, out: Out, layout: LayoutLike | None, **options: Any
+) -> Array:
+    def gather(indices: Any) -> Array:
+        return compute_or_ask_numpy(rule, (array, indices), out, layout, **options)
+
+    return gather(chosen) if _traced(array, chosen) else with_indices(gather, array, [chosen])
 
 
 def _traced(*args: Any) -> bool:

@@ -181,8 +181,8 @@ def _scaled(
     if has_no_key or (keys[0] is scale and not answer(bool, scale)):
         result = _computed(parts.spread(scale, zero_point, *dtypes), *args)
     else:
-        then = [(_computed, *args)]
-        result = tail_call(_spread_once, parts, *keys, *dtypes, then=then, writes=out is not None)
+        known = parts, devices.place_of(x.device), *keys, *dtypes
+        result = tail_call(_spread_once, *known, then=[(_computed, *args)], writes=out is not None)
     return result
 
 
@@ -196,9 +196,12 @@ def _key_of(operand: Any) -> Any:
 
 
 @lru_cache(maxsize=256, typed=True)
-def _spread_once(parts: "_Parts", scale: Any, zero_point: Any, *dtypes: Any) -> list[Array]:
+def _spread_once(
+    parts: "_Parts", place: int, scale: Any, zero_point: Any, *dtypes: Any
+) -> list[Array]:
     operands = [np.ndarray(*key) if type(key) is tuple else key for key in (scale, zero_point)]
-    return parts.spread(operands[0], operands[1], *dtypes)
+    arrays = parts.spread(operands[0], operands[1], *dtypes)
+    return [devices.constant(array, place) if place and array.shape else array for array in arrays]
 
 
 @replayed

@@ -50,8 +50,10 @@ def top_k(x: Any, k: SupportsIndex, axis: SupportsIndex = -1) -> TopK:
         raise TypeError(f"top_k: {array.dtype} is not ordered here; cast it, or take its abs")
     if isinstance(array, Symbolic):
         return TopK(*compute(rules.top_k, (array,), k=count, axis=axis))
-    check_on_host(array, "top_k")
-    if not count or (count <= _MOST_ROUNDS and (array.size >= SMALL or setting() == "jit")):
+    if count > _MOST_ROUNDS:
+        check_on_host(array, f"top_k with k above {_MOST_ROUNDS}")
+    by_kernels = array.size >= SMALL or setting() == "jit" or array.device != "cpu"
+    if not count or (count <= _MOST_ROUNDS and by_kernels):
         largest = compute(rules.top_k, (array,), None, "C", k=count, axis=axis)
         return tail_call(TopK, *largest)  # type: ignore[no-any-return]
 

@@ -7,7 +7,7 @@ import numpy as np
 from .._dtypes import DType, is_floating, unpacked
 from .._expr import Op
 from .elementwise import as_value, call, constant, where
-from .reductions import Axes, extreme, total
+from .reductions import Axes, extreme, wide_sum
 from .values import Term, Value, apply, materialised
 
 _FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
@@ -51,7 +51,7 @@ def softmax(x: Term, axes: Axes, logarithm: bool) -> Value:
         return value.cast(dtype)
     shifted = call(np.subtract, value, extreme(value, np.maximum, axes, keepdims=True))
     grown = call(np.exp, shifted)
-    whole = total(grown, np.add, axes, True, _FLOAT64)
+    whole = wide_sum(grown, value.dtype, axes, keepdims=True)
     if logarithm:
         return call(np.subtract, shifted, call(np.log, whole).cast(value.dtype)).cast(dtype)
     return call(np.multiply, grown, call(np.reciprocal, whole).cast(value.dtype)).cast(dtype)

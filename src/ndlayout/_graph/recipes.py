@@ -17,11 +17,15 @@ from .values import Term, Value
 
 
 def recipe(function: Callable[..., Any]) -> Rule:
-    """The function's numbers become part of the kernel's code, and its ndarrays constants."""
+    """The function's numbers become part of the kernel's code, and its ndarrays constants.
+
+    With the option `recomputes`, `stored` does nothing. That suits a GPU, where a thread's
+    arithmetic costs less than another pass.
+    """
 
     @wraps(function)
-    def rule(*terms: Term, **options: Any) -> Any:
-        trace = _Closed()
+    def rule(*terms: Term, recomputes: bool = False, **options: Any) -> Any:
+        trace = _Recomputing() if recomputes else _Closed()
         result = function(*(Tracer(trace, as_value(term)) for term in terms), **options)
         return tuple(own._term for own in result) if type(result) is tuple else result._term
 
@@ -30,7 +34,8 @@ def recipe(function: Callable[..., Any]) -> Rule:
 
 def stored(x: Any) -> Any:
     """Computed once, by a pass of its own, into a temporary in C order."""
-    return compute(values.stored, (x,))
+    is_cheap = type(x) is Tracer and type(x._trace) is _Recomputing
+    return x if is_cheap else compute(values.stored, (x,))
 
 
 def lookup(table: NDArray, index: Any) -> Any:
@@ -38,8 +43,8 @@ def lookup(table: NDArray, index: Any) -> Any:
     return compute(_lookup, (index,), dtype=table.dtype, entries=table.tobytes())
 
 
-def taken(table: NDArray, index: Any) -> Any:
-    """From a constant vector of any length, in memory. An index past its end gives the last."""
+def taken(table: Any, index: Any) -> Any:
+    """From a vector of any length, in memory. An index past its end gives the last."""
     return compute(gathers.take, (table, index), axis=0, mode="clip")
 
 
@@ -85,3 +90,7 @@ class _Closed(Trace):
 
     def origins_of(self, term: Term) -> frozenset[int]:
         return frozenset()
+
+
+class _Recomputing(_Closed):
+    pass

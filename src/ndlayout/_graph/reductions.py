@@ -32,12 +32,22 @@ def total(x: Term, ufunc: np.ufunc, axes: Axes, keepdims: bool, dtype: DType | N
         dtype = {"b": _INT64, "i": _INT64, "u": _UINT64}.get(value.dtype.kind, value.dtype)
     if dtype == BOOL:
         return truth(value, np.maximum if ufunc is np.add else np.minimum, axes, keepdims)
-    return _wide(_reduce(ufunc, _widened(value.cast(dtype)), axes, keepdims)).cast(dtype)
+    if ufunc is np.add:
+        return wide_sum(value.cast(dtype), dtype, axes, keepdims).cast(dtype)
+    return _reduce(ufunc, _widened(value.cast(dtype)), axes, keepdims).cast(dtype)
+
+
+def wide_sum(terms: Value, precision: DType, axes: Axes, keepdims: bool) -> Value:
+    """Of floats, in float64. A back end has some freedom if only a lower precision is needed."""
+    result = _reduce(np.add, _widened(terms), axes, keepdims)
+    if not is_floating(precision) or precision.itemsize > 4:
+        return result
+    return result._replace(expr=Expr(Op.WIDE_SUM, result.dtype, *result.expr.args))
 
 
 def mean(x: Term, axes: Axes, keepdims: bool, dtype: DType | None) -> Value:
     value = _for_statistics(x, dtype)
-    return _mean(_widened(value), axes, keepdims).cast(value.dtype)
+    return _mean(value, axes, keepdims).cast(value.dtype)
 
 
 def variance(
@@ -54,13 +64,13 @@ def variance(
         # The plain sum is the mean's too. It is exact where the terms are close enough to cancel.
         start = view(wide, lambda it: it[first] if keepdims else it[first].squeeze(reduced))
         starts = call(np.multiply, start, literal(count * 1.0))
-        offset = call(np.subtract, _reduce(np.add, wide, axes, keepdims), starts)
+        offset = call(np.subtract, wide_sum(wide, value.dtype, axes, keepdims), starts)
         excess = call(np.divide, call(np.square, offset), literal(count * 1.0))
-        squares = _reduce(np.add, call(np.square, deviation), axes, keepdims)
+        squares = wide_sum(call(np.square, deviation), value.dtype, axes, keepdims)
         squares = call(np.maximum, call(np.subtract, squares, excess), constant(squares, 0))
     else:
-        deviation = call(np.subtract, wide, _mean(wide, axes, keepdims=True))
-        squares = _reduce(np.add, _squared_size(deviation), axes, keepdims)
+        deviation = call(np.subtract, wide, _mean(value, axes, keepdims=True))
+        squares = wide_sum(_squared_size(deviation), value.dtype, axes, keepdims)
     result = call(np.divide, squares, literal(maximum(count - correction, 0) * 1.0))
     real = np.zeros((), value.dtype).real.dtype if dtype is None else dtype
     return (call(np.sqrt, result) if root else result).cast(real)
@@ -157,18 +167,6 @@ def _reduce(ufunc: np.ufunc, value: Value, axes: Axes, keepdims: bool) -> Value:
     return reduce(ufunc.__name__, value, _axes(value, axes), keepdims)
 
 
-def _wide(total: Value) -> Value:
-    """Leaves it to the back end how a sum of float32 is widened."""
-    (terms,), is_sum = total.expr.args, total.expr.op == Op.SUM
-    if not (
-        is_sum
-        and terms.op == Op.CAST
-        and (terms.args[0].dtype, terms.dtype) == (_FLOAT32, _FLOAT64)
-    ):
-        return total
-    return total._replace(expr=Expr(Op.WIDE_SUM, _FLOAT64, *terms.args))
-
-
 def _squared_size(value: Value) -> Value:
     if value.dtype.kind != "c":
         return call(np.square, value)
@@ -177,7 +175,7 @@ def _squared_size(value: Value) -> Value:
 
 def _mean(value: Value, axes: Axes, keepdims: bool) -> Value:
     count = literal(_count(value, axes) * 1.0)
-    return call(np.divide, _wide(_reduce(np.add, value, axes, keepdims)), count)
+    return call(np.divide, wide_sum(value, value.dtype, axes, keepdims), count)
 
 
 def _for_statistics(x: Term, dtype: DType | None) -> Value:

@@ -6,40 +6,45 @@ from typing import Any
 import numpy as np
 
 from .. import _dtypes
-from .._core import READ_ONLY, ArrayType
+from .._core import READ_ONLY, ArrayType, on_gpu
+from .._cuda.streams import LEGACY, UNKNOWN
 from .._layout import Layout
 from .._layout.errors import as_shape
 from .._layout.layout import describe
 from .._program import devices
 from .._program.arrays import Array, array_type, new, type_of
 
-LEGACY_STREAM = 1  # in both protocols, as in the driver
-_NO_ORDER = -1
+
+def current_stream(ordinal: int) -> int:
+    return devices.gpu(devices.place_of_gpu(ordinal)).stream()
 
 
-def borrowed(owner: object, address: int, type: ArrayType, readonly: bool, ordinal: int) -> Array:
-    """`owner` lives until our last kernel on its memory is done."""
-    from .._cuda.driver import Allocation
-
-    place = devices.place_of_gpu(ordinal)
+def borrowed(
+    owner: object,
+    address: int,
+    type: ArrayType,
+    readonly: bool,
+    ordinal: int,
+    is_plain: bool = False,
+) -> Array:
+    """It is ready on the current stream. `owner` lives until our last kernel on its memory is done,
+    unless it `is_plain`: reused only in that stream's order.
+    """
+    devices.gpu(place := devices.place_of_gpu(ordinal))
     if not type.nbytes:  # its address may be anything
         return new(type, place)
-    allocation = Allocation(devices.gpu(place), address, type.nbytes, owner)
-    return devices.on(allocation, type, READ_ONLY if readonly else 0)
+    return on_gpu(owner, address, type, place | (READ_ONLY if readonly else 0), is_plain)
 
 
 def hand_over(array: Array, stream: Any) -> None:
     """Makes a DLPack consumer's stream wait for our work."""
-    stream = LEGACY_STREAM if stream is None else stream
-    if not isinstance(stream, int) or not (stream == _NO_ORDER or 0 < stream < 1 << 64):
+    stream = LEGACY if stream is None else stream
+    if not isinstance(stream, int) or not (stream == UNKNOWN or 0 < stream < 1 << 64):
         raise BufferError(
             f"stream={stream!r} is not a CUDA stream: pass its handle, 1 or None for the legacy "
             "default stream, 2 for the thread's, or -1 for no ordering"
         )
-    allocation: Any = array._owner
-    allocation.escaped |= stream != LEGACY_STREAM
-    if stream != _NO_ORDER:
-        allocation.device.order(LEGACY_STREAM, stream)
+    array._owner.device.hand_over(array._owner, stream)
 
 
 def interface(array: Array) -> dict[str, Any]:
@@ -52,14 +57,15 @@ def interface(array: Array) -> dict[str, Any]:
             f"the CUDA array interface cannot describe the blocks of {describe(array.layout)}; "
             "pass .physical to share the memory, or .to('C')"
         )
-    hand_over(array, _NO_ORDER)
+    hand_over(array, stream := current_stream(devices.ordinal_of(array._flags)))
+    hand_over(array, UNKNOWN)
     return {
         "version": 3,
         "shape": type.shape,
         "typestr": dtype.str,
         "data": (array._address + type.first if type.size else 0, bool(array._flags & READ_ONLY)),
         "strides": None if array.layout.is_contiguous("C") else array.strides,
-        "stream": LEGACY_STREAM,
+        "stream": stream,
     }
 
 
@@ -91,7 +97,7 @@ def share(producer: Any) -> Array:
             f"{strides}; pass a contiguous copy"
         )
     ordinal = driver.ordinal_of(first) if own.nbytes else 0
-    array = borrowed(producer, first - own.first, own, readonly, ordinal)
     if stream is not None:
-        driver.device(ordinal).order(stream, LEGACY_STREAM)
-    return array
+        device = devices.gpu(devices.place_of_gpu(ordinal))
+        device.order(stream, device.stream())
+    return borrowed(producer, first - own.first, own, readonly, ordinal)

@@ -94,7 +94,7 @@ def device_type(producer: Any) -> int | None:
 def share(producer: Any, options: dict[str, Any]) -> Array:
     """`options` are further keywords for `__dlpack__`, which an old producer does without."""
     kind = None if "dl_device" in options else device_type(producer)
-    order = {"stream": cuda.LEGACY_STREAM} if kind == CUDA else {}
+    order = {"stream": cuda.current_stream(producer.__dlpack_device__()[1])} if kind == CUDA else {}
     if kind == MANAGED:  # so that the producer finishes its work before the host reads
         options = options | {"dl_device": CPU}
     try:
@@ -104,13 +104,13 @@ def share(producer: Any, options: dict[str, Any]) -> Array:
     return consume(capsule)
 
 
-def consume(capsule: object, legacy_is_readonly: bool = True) -> Array:
-    """A legacy capsule cannot say whether its memory may be written."""
+def consume(capsule: object, legacy_is_readonly: bool = True, is_plain: bool = False) -> Array:
+    """A legacy capsule cannot say whether it may be written. `is_plain` is for `cuda.borrowed`."""
     memory, description = from_capsule(capsule, legacy_is_readonly)
     type, ordinal = _described(description)
     if ordinal is None:
         return view(memory, 0, type, 0)
-    return cuda.borrowed(memory.owner, memory.address, type, memory.readonly, ordinal)
+    return cuda.borrowed(memory.owner, memory.address, type, memory.readonly, ordinal, is_plain)
 
 
 def _place(array: Array, device: tuple[int, ...], copy: bool | None) -> int:

@@ -5,10 +5,10 @@ from functools import cache
 from typing import Any
 
 from .. import _dtypes
-from .._cuda import DeviceError
-from .._program import explain
+from .._cuda import DeviceError, streams
+from .._program import devices, explain
 from .._program.arrays import Array, view
-from . import cuda, dlpack
+from . import dlpack
 
 
 def share(tensor: Any, copy: bool | None) -> Array:
@@ -25,7 +25,9 @@ def share(tensor: Any, copy: bool | None) -> Array:
         tensor = tensor.resolve_conj().resolve_neg()
     try:
         # A detached tensor holds the storage, even if the caller's is later given another.
-        array = dlpack.consume(_capsule(tensor.detach()), legacy_is_readonly=False)
+        capsule = sys.modules["torch"].to_dlpack(tensor.detach())
+        is_plain = not (tensor.is_cuda and streams.chosen.get()) or _is_on_our_stream(tensor)
+        array = dlpack.consume(capsule, legacy_is_readonly=False, is_plain=is_plain)
     except DeviceError:
         raise
     except (RuntimeError, BufferError, ValueError) as error:
@@ -35,12 +37,12 @@ def share(tensor: Any, copy: bool | None) -> Array:
     return view(array, array.layout, array.dtype, True) if lazy or tensor.requires_grad else array
 
 
-def _capsule(tensor: Any) -> Any:
-    torch = sys.modules["torch"]
-    if not tensor.is_cuda:
-        return torch.to_dlpack(tensor)
-    with torch.cuda.device(tensor.device):  # it orders only the current device's stream
-        return tensor.__dlpack__(stream=cuda.LEGACY_STREAM)
+def _is_on_our_stream(tensor: Any) -> bool:
+    """If `nl.cuda.stream` has chosen another than PyTorch's, that is made to wait."""
+    theirs = sys.modules["torch"].cuda.current_stream(tensor.device).cuda_stream or streams.LEGACY
+    device = devices.gpu(devices.place_of_gpu(tensor.device.index))
+    device.order(theirs, device.stream())
+    return theirs == device.stream()
 
 
 def _check(tensor: Any) -> None:

@@ -72,9 +72,9 @@ class Launch(NamedTuple):
     checks: tuple[Place, ...] = ()  # the call fails unless these hold only zeros afterwards
 
 
-# Called with the thread limit, a function for failed checks, and an array for each home. That
-# function gets the check's number and its bytes.
-Entry = tuple[Callable[..., Any], Any]  # a function, and its first argument
+Refuse = Callable[[int, bytes], None]  # raises, given a failed check's number and its bytes
+# A function and its first argument. Then come the thread limit, a Refuse and each home's array.
+Entry = tuple[Callable[..., Any], Any]
 
 
 class BackEnd(Protocol):
@@ -85,7 +85,9 @@ class BackEnd(Protocol):
     def launches(self, steps: Sequence[Step], slabs: tuple[int, ...]) -> list[Launch]:
         """For one pass, or for several that take turns on these slabs. It may raise NoKernel."""
 
-    def load(self, launches: Sequence[Launch], homes: Sequence[int]) -> Entry: ...
+    def load(
+        self, launches: Sequence[Launch], homes: Sequence[int], refuse: Refuse | None
+    ) -> Entry: ...
 
     def describe(self, launch: Launch, threads: int) -> str:
         """Where it runs."""

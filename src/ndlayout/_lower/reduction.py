@@ -53,7 +53,7 @@ class Reduction:
         self.stages += padding_stages(outputs, forms, layouts[0].shape)
 
     def _plan(self, outputs: tuple[Expr, ...], operands: list[_Operand]) -> None:
-        call = _Call(outputs, operands)
+        call = Call(outputs, operands)
         tasks_of, tasks, task_bytes, scratch_bytes = self.parallelism
         kept, reduced = call.cut()
         totals_bytes = call.results * sum(node.dtype.itemsize for node in call.totals)
@@ -70,10 +70,10 @@ class Reduction:
             return None
         return self._through_scratch(call, minimum(shares, room))
 
-    def _through_scratch(self, call: "_Call", wanted: int) -> None:
+    def _through_scratch(self, call: "Call", wanted: int) -> None:
         totals, sources = renumbered(call.totals)
         one_share = reduced_layout(call.order, call.axes)
-        first = _Call(
+        first = Call(
             totals,
             [(SCRATCH, one_share)] * len(totals) + [call.sources[n] for n in sources],
             call.order,
@@ -102,20 +102,27 @@ class Reduction:
         }
         outputs, used = renumbered(rewrite(call.outputs, combined.get))
         destinations = [(number, layout[None]) for number, layout in call.destinations]
-        last = _Call(outputs, destinations + [inputs[number] for number in used])
+        last = Call(outputs, destinations + [inputs[number] for number in used])
         self.stages.append(last.stage("their combination", *last.cut()))
 
 
-class _Call:
-    """A reduction's operands, not yet broadcast, after a layout for the iteration order."""
+class Call:
+    """A reduction's operands, not yet broadcast, after a layout for the iteration order.
+
+    `totals` is for destinations that differ in shape. It becomes the nests' last operand.
+    """
 
     def __init__(
-        self, outputs: tuple[Expr, ...], operands: list[_Operand], order: Layout | None = None
+        self,
+        outputs: tuple[Expr, ...],
+        operands: list[_Operand],
+        order: Layout | None = None,
+        totals: Layout | None = None,
     ) -> None:
         self.outputs, self.totals = outputs, reductions(outputs)
         self.destinations, self.sources = operands[: len(outputs)], operands[len(outputs) :]
         self.shape: Shape = broadcast_shapes([layout.shape for _, layout in operands]) or ()
-        kept = operands[0][1]
+        kept = totals or operands[0][1]
         self.axes = tuple(n for n, extent in enumerate(self.shape) if extent != kept.shape[n])
         self.results = kept.size
 
@@ -131,6 +138,7 @@ class _Call:
         self.numbers = (0, *(number for number, _ in operands))
         self.forms: list[Form] = [self.order._form]
         self.forms += [layout.broadcast_to(self.shape)._form for _, layout in operands]
+        self.forms += [totals.broadcast_to(self.shape)._form] if totals else []
         self.itemsizes = (itemsize, *itemsizes_of(outputs))
 
     def cut(self) -> tuple[list[Nest], list[Nest]]:

@@ -136,7 +136,8 @@ def new(type: ArrayType, flags: int = 0) -> Array:
     gaps, packed = _gaps(type), is_packed(type.dtype)
     dense = gaps == () and not type.layout.span % packing_of(type.dtype).items
     if flags & DEVICE:
-        return derive(devices.allocated, type, flags if dense else flags | ZEROED)
+        devices.gpu(flags)
+        return derive(_core.new, type, flags if dense else flags | ZEROED)
     if dense:
         return derive(_core.new, type, flags)
     # A gap may share its byte with a packed element.

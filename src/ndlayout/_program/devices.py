@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import _core
-from .._core import DEVICE, FIRST_GPU, SCALAR, ZEROED, ArrayType
+from .._core import DEVICE, FIRST_GPU, READ_ONLY, SCALAR
 
 if TYPE_CHECKING:
     from .._array.array import Array
-    from .._cuda.driver import Allocation, Device
+    from .._cuda.device import Device
     from .._layout.axis import Offsets
 
 _READ_WHOLE = 4 << 20  # bytes that are copied sooner than a thousand single elements
@@ -42,9 +42,9 @@ def name_of(flags: int) -> str:
 
 
 def gpu(flags: int) -> "Device":
-    from .._cuda import driver
+    from .._cuda.device import device
 
-    return driver.device(ordinal_of(flags))
+    return device(ordinal_of(flags))
 
 
 def no_kernel(what: str, flags: int) -> TypeError:
@@ -60,13 +60,11 @@ def check_on_host(array: "Array", operation: str) -> None:
         )
 
 
-def on(allocation: "Allocation", type: ArrayType, flags: int) -> "Array":
-    memory = _core.owned_by(allocation, allocation.address, type.nbytes)
-    return _core.view(memory, 0, type, flags & ~DEVICE | place_of_gpu(allocation.device.ordinal))
-
-
-def allocated(type: ArrayType, flags: int) -> "Array":
-    return on(gpu(flags).allocate(type.nbytes, bool(flags & ZEROED)), type, flags)
+def constant(array: "Array", place: int) -> "Array":
+    """A copy of the host's bytes, which every stream may read."""
+    allocation = gpu(place).constant(array._memory)
+    memory = _core.owned_by(allocation, allocation.address, array._type.nbytes)
+    return _core.view(memory, 0, array._type, place | READ_ONLY)
 
 
 def transferred(array: "Array", place: int) -> "Array":
@@ -74,8 +72,12 @@ def transferred(array: "Array", place: int) -> "Array":
     type, flags = array._type, array._flags & SCALAR
     if array._flags & DEVICE:
         source, array = array, _core.new(type, flags)
-        gpu(source._flags).read([(array._address, source._address, type.nbytes)])
-    return on(gpu(place).holding(array._memory), type, flags) if place else array
+        runs = [(array._address, source._address, type.nbytes)]
+        gpu(source._flags).copy(source._owner, runs, to_host=True)
+    if place:
+        device, source, array = gpu(place), array, _core.new(type, flags | place)
+        device.copy(array._owner, [(array._address, source._address, type.nbytes)])
+    return array
 
 
 def fetch(array: "Array", places: "Offsets", size: int) -> Any:
@@ -87,5 +89,5 @@ def fetch(array: "Array", places: "Offsets", size: int) -> Any:
     runs = [
         (to + n * size, first + at * size, size) for n, at in enumerate(places.ravel().tolist())
     ]
-    gpu(array._flags).read(runs)
+    gpu(array._flags).copy(array._owner, runs, to_host=True)
     return items

@@ -6,7 +6,8 @@ decides. Elsewhere NumPy serves until it has cost as much as the next step towar
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -106,11 +107,8 @@ class Engines:
         program, (_, device, distances, given, threads) = self.program, self.situation
         alignments = dict(given)
         if device:
-            from .._cuda.back_end import Cuda
-
-            gpu = Cuda(devices.gpu(device))
             try:
-                return compile_program(program, gpu, alignments), gpu
+                return compiled_for_gpu(program, devices.gpu(device), alignments, distances)
             except NoKernel as reason:
                 raise devices.no_kernel(str(reason), device) from None
         from .._cpu.back_end import Cpu
@@ -131,6 +129,21 @@ class Engines:
 
     def _loaded(self, executable: Executable, back_end: BackEnd | None) -> Runner:
         return Runner(executable, back_end, self.situation.device)
+
+
+def compiled_for_gpu(
+    program: Program,
+    device: object,
+    alignments: Mapping[int, int | None],
+    distances: Distances = (),
+) -> tuple[Executable, BackEnd]:
+    from .._cuda.back_end import Cuda
+    from .rows.nesting import in_nested_rows
+
+    gpu = Cuda(device, frozenset(n for n, slot in enumerate(program.slots) if slot.role == "out"))
+    with suppress(NoKernel):
+        return compile_program(in_nested_rows(program, distances), gpu, alignments), gpu
+    return compile_program(program, gpu, alignments), gpu
 
 
 def setting() -> str:

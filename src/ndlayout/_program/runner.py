@@ -13,7 +13,7 @@ from .. import _core, _settings
 from .._core import DEVICE, ArrayType
 from .._cpu import threads
 from .._dtypes import DType
-from .._lower.launches import LOCAL, PHASE_TABLE, WORKSPACE, BackEnd, Entry, Launch
+from .._lower.launches import LOCAL, PHASE_TABLE, WORKSPACE, BackEnd, Entry, Launch, Refuse
 from .._lower.stage import PHASE_BYTES
 from .._symbols import computed, maximum
 from . import devices, explain
@@ -23,6 +23,8 @@ from .numpy_backend import Interpreter
 from .program import Formula, Refusal, Slot
 from .recording import commit, constant, derive, observe
 
+_PARAMETER_BYTES = 8
+
 
 class _Native(NamedTuple):
     """Launches that follow each other, and so run in one call of the core."""
@@ -30,7 +32,7 @@ class _Native(NamedTuple):
     launches: Sequence[Launch]
     homes: Sequence[int]
     entry: Entry
-    refuse: Callable[[int, bytes], None] | None
+    refuse: Refuse | None
     is_parallel: bool
 
 
@@ -53,7 +55,13 @@ class Runner:
                 homes.update(place.home for place in entry.step.places)
         if WORKSPACE in homes:
             self.slots[WORKSPACE] = Slot("temporary", flat_type(executable.workspace_bytes))
-        if PHASE_TABLE in homes and not device:
+        if device:
+            self.slots = {
+                home: _resident(slot, device)
+                for home, slot in self.slots.items()
+                if home in homes or home in program.results
+            }
+        if PHASE_TABLE in homes:
             self.slots[PHASE_TABLE] = Slot("constant", _phases()._type, _phases())
         # Their code is unloaded when nothing holds them.
         dispatches = (each for launch in executable.launches() for each in launch.dispatches)
@@ -83,7 +91,9 @@ class Runner:
         refusals = tuple(self.executable.refusals(launches))
         refuse = computed(partial, _refuse, refusals) if refusals else None
         is_parallel = maximum(*[launch.most_threads for launch in launches]) > 1
-        return _Native(launches, homes, self.back_end.load(launches, homes), refuse, is_parallel)
+        return _Native(
+            launches, homes, self.back_end.load(launches, homes, refuse), refuse, is_parallel
+        )
 
     def _bind(self, part: Any, arrays: dict[int, Array], limit: int) -> Callable[[], Any]:
         if isinstance(part, _Native):
@@ -147,21 +157,28 @@ def _phases() -> Array:
     return _core.view(_core.borrow(PHASE_BYTES), 0, flat_type(len(PHASE_BYTES)), 0)
 
 
+def _resident(slot: Slot, device: int) -> Slot:
+    """A number is a parameter of the kernel. A Program's own table is copied to the GPU, once."""
+    if slot.role != "constant" or is_passed_by_value(slot.type):
+        return slot
+    return slot._replace(value=devices.constant(slot.value, device))
+
+
 def _within_reach(array: Array, device: int) -> Array:
-    """A number is a parameter of the kernel. A Program's own table is copied to the GPU."""
-    if array._flags & DEVICE or is_passed_by_value(array._type):
+    """A complex number is too large for a parameter."""
+    if array._flags & DEVICE or array._type.nbytes <= _PARAMETER_BYTES:
         return array
     return derive(devices.transferred, array, device)
 
 
 def is_passed_by_value(type: ArrayType) -> bool:
     """To a GPU, if it is on the host."""
-    return not type.shape and type.nbytes <= 8
+    return not type.shape and type.nbytes <= _PARAMETER_BYTES
 
 
 def _refuse(refusals: Sequence[tuple[Refusal, DType]], number: int, fault: bytes) -> None:
     refusal, dtype = refusals[number]
-    _check(refusal, np.frombuffer(fault, dtype))
+    _check(refusal, np.frombuffer(fault, dtype, 1))
 
 
 def _check(refusal: Refusal, fault: Any) -> None:

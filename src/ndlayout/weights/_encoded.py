@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NoReturn, final
 
 import numpy as np
@@ -11,15 +11,18 @@ import numpy as np
 from .. import _dtypes
 from .._array.array import Array
 from .._array.assignment import asarray
+from .._array.indexing import with_indices
 from .._dtypes import DType, DTypeLike, NDArray
 from .._graph.calls import Out, Symbolic, compute, result_dtype
 from .._graph.purity import pure
 from .._graph.recipes import recipe
+from .._interop import foreign
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike, Shape, as_shape
-from .._program.devices import check_on_host
+from .._program import devices
 from .._program.replay import composite, replayed, static
-from ._codec import FLOATS, Codec, Fields, LossError, Source, Tensors, blank
+from ._codec import FLOATS, Codec, Fields, LossError, Source, blank
+from ._devices import gatherable, gathered, moved_fields
 from ._filling import fill, refill, slabs_of
 from ._roles import by_role, check_shape
 from ._schemes import following, parse
@@ -39,7 +42,7 @@ class Encoded:
     _parts: tuple["_Description", tuple[Any, ...], tuple[int, ...]]
     _scheme: str
     _shape: Shape
-    _tensors: Tensors | None  # None in the copy that a fused function gets
+    _tensors: Mapping[str, Any] | None  # None in the copy that a fused function gets
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Encoded":
         raise TypeError("make an Encoded with nl.weights.encode, nl.weights.wrap or nl.load")
@@ -65,8 +68,15 @@ class Encoded:
         return self._scheme
 
     @property
-    def tensors(self) -> dict[str, NDArray]:
-        """The runtime's own tensors by its own names. They are the weight's memory."""
+    def device(self) -> str:
+        """Where it lies, and where it is decoded: "cpu" or "cuda:N"."""
+        return next(iter(self._fields.values())).device  # type: ignore[no-any-return]
+
+    @property
+    def tensors(self) -> dict[str, Any]:
+        """The runtime's own tensors by its own names. They are the weight's memory: ndarrays, or
+        on a GPU Arrays.
+        """
         if self._tensors is None:
             raise TypeError(
                 f"{self!r} is a fused function's copy, which can only be decoded; take .tensors "
@@ -115,11 +125,14 @@ class Encoded:
             rows, shape = first, (len(range(self._shape[0])[first]), self._shape[1])
         elif isinstance(first, Symbolic) and len(self._shape) == 2:
             rows, shape = first.reshape(-1), (*first.shape, self._shape[1])  # type: ignore[attr-defined]
+        elif (ids := _on_gpu(first)) is not None:
+            rows, shape = ids, (*ids.shape, *self._shape[1:])
         else:
             numbers = _row_numbers(self._shape, first)
             rows, shape = numbers.ravel(), (*numbers.shape, self._shape[-1])
-        chosen = {name: field[rows] for name, field in self._fields.items()}
-        result = self._decoded(chosen, shape, np.dtype(np.float32))
+            if isinstance(first, int | slice) and rows.size and (np.diff(rows) == 1).all():
+                rows = slice(int(rows[0]), int(rows[-1]) + 1)
+        result = self._rows(rows, shape)
         if not rest:
             return result
         kept = len(shape) - len(self._shape) + 1
@@ -127,12 +140,20 @@ class Encoded:
             return result[*[slice(None)] * kept, *rest]
         return result[*np.indices(shape[:kept], sparse=True), *rest]
 
+    def to_device(self, device: Any, /) -> "Encoded":
+        """The weight itself if it is there, and otherwise a copy, which stays packed."""
+        if devices.name_of(devices.place_of(device)) == self.device:
+            return self
+        tensors = {name: asarray(t, device=device or "cpu") for name, t in self.tensors.items()}
+        return rebound(self, tensors)
+
     def to(self, scheme: str, lossy: bool = False) -> "Encoded":
         """The same values in another scheme. Options that it leaves out follow this weight.
 
         If it cannot hold them exactly, this raises. With `lossy`, they are then encoded again,
         which adds an error.
         """
+        check_on_host(self, "Encoded.to")
         name, codec = parse(resolved(scheme, self))
         try:
             return repacked(self, name)
@@ -151,10 +172,30 @@ class Encoded:
         raise TypeError(f"{self!r} is no array; call .decode() for its values")
 
     def __reduce__(self) -> tuple[Any, ...]:
+        check_on_host(self, "pickle")
         return wrap, (self._scheme, self.tensors, self._shape)
 
     def __repr__(self) -> str:
-        return f"<Encoded {self._scheme}, shape {self._shape}, {self.nbytes} bytes>"
+        where = "" if self.device == "cpu" else f" on {self.device}"
+        return f"<Encoded {self._scheme}, shape {self._shape}, {self.nbytes} bytes{where}>"
+
+    def _rows(self, rows: Any, shape: Shape) -> Array:
+        """`rows` counts those of the matrix; or if it is an Array, along the first axis."""
+        if self.device != "cpu" and isinstance(rows, Array | np.ndarray):
+            field, is_flat = next(iter(self._fields.values())), not isinstance(rows, Array)
+            if not isinstance(field, Symbolic):
+                return with_indices(partial(self._gathered, shape, is_flat), field, [rows])
+        chosen = {name: field[rows] for name, field in self._fields.items()}
+        return self._decoded(chosen, shape, np.dtype(np.float32))
+
+    @replayed
+    def _gathered(self, shape: Shape, is_flat: bool, ids: Array) -> Array:
+        """In one kernel, after that which checks the indices."""
+        fields, packings = zip(*map(gatherable, self._fields.values()))
+        stack = (self._codec.matrix(self._shape)[0],) if is_flat else self._shape[:-1]
+        options: Any = {"codec": self._codec, "names": tuple(self._fields), "recomputes": True}
+        options |= {"packings": packings, "stack": stack, "shape": shape}
+        return compute(_decode_rows, (ids, *fields), None, "C", **options)
 
     def _run_of_rows(self, rows: range) -> Array:
         """Of a weight that its codec sees as one long row."""
@@ -177,6 +218,7 @@ class Encoded:
             layout = "C"
         columns = columns or self._codec.matrix(self._shape)[1]
         options: Any = {"codec": self._codec, "names": tuple(fields), "columns": columns}
+        options |= {} if self.device == "cpu" else {"recomputes": True}
         return compute(_decode, args, out, layout, shape=shape, dtype=dtype, **options)
 
 
@@ -216,6 +258,7 @@ def encode(x: Any, scheme: str | None = None, *, like: Encoded | None = None) ->
         return _encoded(array, parse(scheme)[0], array.dtype)
     if not isinstance(like, Encoded):
         raise TypeError(f"encode: like= must be an Encoded, not {type(like).__name__}")
+    check_on_host(like, "encode")
     check_alike(array.shape, like.shape)
     tensors = {key: tensor.copy() for key, tensor in like.tensors.items()}
     roles = by_role(like.scheme, like.shape, tensors)
@@ -228,9 +271,30 @@ def wrap(scheme: str, tensors: Mapping[str, Any], shape: IntsLike) -> Encoded:
     (name, codec), shape = parse(scheme), as_shape(shape)
     if not isinstance(tensors, Mapping):
         raise TypeError(f"wrap: tensors must be a dict by name, not {type(tensors).__name__}")
-    arrays = {key: np.asarray(asarray(tensor)) for key, tensor in tensors.items()}
+    given = {key: asarray(tensor) for key, tensor in tensors.items()}
+    if len(places := sorted({tensor.device for tensor in given.values()})) > 1:
+        raise ValueError(
+            f"wrap: the tensors are on {' and '.join(places)}; bring them to one with .to_device()"
+        )
+    arrays = {key: np.asarray(tensor.to_device("cpu")) for key, tensor in given.items()}
     fields = codec.fields(by_role(name, shape, arrays), shape)
-    return _made(name, shape, arrays, fields, sum(array.nbytes for array in arrays.values()))
+    weight = _made(name, shape, arrays, fields, sum(array.nbytes for array in arrays.values()))
+    return weight if places == ["cpu"] else rebound(weight, given)
+
+
+def rebound(weight: Encoded, tensors: Mapping[str, Array]) -> Encoded:
+    """The weight on copies of its tensors, which are all on one device."""
+    if next(iter(tensors.values())).device == "cpu":
+        return wrap(weight.scheme, tensors, weight.shape)
+    old = {name: asarray(tensor) for name, tensor in weight.tensors.items()}
+    fields = moved_fields(weight._fields, old, tensors)
+    return _made(weight.scheme, weight.shape, dict(tensors), fields, weight.nbytes)
+
+
+def check_on_host(x: Array | Encoded, operation: str) -> None:
+    devices.check_on_host(
+        next(iter(x._fields.values())) if isinstance(x, Encoded) else x, operation
+    )
 
 
 def resolved(scheme: str, weight: Encoded) -> str:
@@ -279,13 +343,22 @@ def _traits(weight: Encoded) -> tuple[str, dict[str, Any]]:
 
 
 def _made(
-    scheme: str, shape: Shape, tensors: Tensors | None, fields: Fields, nbytes: int
+    scheme: str, shape: Shape, tensors: Mapping[str, Any] | None, fields: Fields, nbytes: int
 ) -> Encoded:
     self = object.__new__(Encoded)
     (self._scheme, self._codec), self._shape = parse(scheme), shape
     self._tensors, self._fields = tensors, fields
     self._parts = _described(self._scheme, tuple(fields)), tuple(fields.values()), (nbytes, *shape)
     return self
+
+
+def _on_gpu(key: Any) -> Array | None:
+    ids = asarray(key) if isinstance(key, Array) or foreign.is_on_gpu(key) else None
+    if ids is None or ids.device == "cpu":
+        return None
+    if ids.dtype == bool:
+        raise devices.no_kernel("indexing with a mask has no GPU kernel", ids._flags)
+    return ids
 
 
 def _row_numbers(shape: Shape, key: Any) -> NDArray:
@@ -307,3 +380,22 @@ def _decode(
     if not math.prod(shape):
         return fields[0].reshape(-1)[:0].astype(dtype).reshape(shape)
     return codec.decode(dict(zip(names, fields)), columns).astype(dtype).reshape(shape)
+
+
+@recipe
+def _decode_rows(
+    ids: Any,
+    *fields: Any,
+    codec: Codec,
+    names: Sequence[str],
+    packings: Sequence[Any],
+    stack: Shape,
+    shape: Shape,
+) -> Any:
+    rows = ids.reshape(-1)
+    if len(stack) > 1:
+        rows = np.take(np.arange(math.prod(stack)).reshape(stack[0], -1), rows, 0).reshape(-1)
+    if not math.prod(shape):
+        return rows.astype(np.float32).reshape(shape)
+    chosen = (gathered(field, packing, rows) for field, packing in zip(fields, packings))
+    return codec.decode(dict(zip(names, chosen)), shape[-1]).astype(np.float32).reshape(shape)

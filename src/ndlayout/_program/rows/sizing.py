@@ -5,12 +5,12 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from ..._cpu.linking import SLAB_LOOPS
 from ..._dtypes import size_of
 from ..._expr import (
     samples,
 )
 from ..._llvm.target import CACHE_LINE, Memory
+from ..._lower.words import SLAB_LOOPS
 from ..._symbols import computed, either, exceeds, gcd, maximum, minimum
 from ..executable import shape_of
 from ..program import Pass, Program, Slot

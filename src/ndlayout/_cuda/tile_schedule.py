@@ -8,16 +8,22 @@ by neighbouring threads too, so that global accesses are coalesced on both sides
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-import numpy as np
-
-from .._expr import walk
-from .._layout.axis import Offsets
-from .._lower import NoKernel
+from .._expr import Op, loads, walk
 from .._lower.nest import Loop, Nest
 from .._lower.stage import Stage
-from .spec import VECTOR_BYTES, WARP, Access, Dim, KernelSpec
+from .loops import Loops
+from .spec import (
+    VECTOR_BYTES,
+    WARP,
+    Access,
+    Dim,
+    Parameter,
+    Schedule,
+    Strides,
+    TileSpec,
+    dividing_by,
+)
 
 TILE_BYTES = 16 << 10  # of the widest operand: enough loads in flight to hide their latency
 STAGED_BYTES = 24 << 10  # of the 48 KiB that every GPU gives a block; the rest is for skewing
@@ -29,52 +35,14 @@ CACHED_ELEMENTS = 256  # a source with fewer stays in the first cache, however i
 LONGEST_WHOLE = 256  # a longer extent is never built into a kernel
 LEAST_TO_SPLIT = 1 << 16  # elements for which a second launch pays
 LONG_EXPRESSION = 24  # nodes, from which a thread takes fewer lanes to spare its registers
-MOST_PARAMETERS = 4096 // 8
 
 
-class Schedule(NamedTuple):
-    spec: KernelSpec
-    nest: Nest
-    blocks: int
-    starts: tuple[int, ...]  # in bytes, of each operand's first element
-    tables: bytes
-    words: tuple[int, ...]  # the parameters that follow the addresses
-
-    def operand_words(self, operands: Sequence[int]) -> list[int]:
-        """The first parameters, from each operand's address, or its bytes if it goes by value."""
-        return [
-            given + start if access.alignment else given >> 8 * start
-            for given, start, access in zip(operands, self.starts, self.spec.accesses)
-        ]
-
-    def describe(self) -> list[str]:
-        spec = self.spec
-        loops = [
-            *map(str, self.nest.loops[::-1]),
-            *(f"{t.shape[1]}:table" for t in self.nest.tables),
-        ]
-        tile = "x".join(str(dim.size) for dim in spec.dims if dim.size > 1) or "1"
-        accesses = (
-            f"{access.width * access.itemsize}{' staged' if access.staged else ''}"
-            if access.alignment
-            else "by value"
-            for access in spec.accesses
-        )
-        return [
-            f"loops {' '.join(loops) or 'none'}",
-            f"  tile {tile}, bytes in an access: {', '.join(accesses)}; "
-            f"blocks: {self.blocks} of {spec.threads} threads",
-        ]
-
-
-def schedules(
-    nest: Nest, stage: Stage, alignments: Sequence[int | None], raises_flags: bool = False
-) -> Iterator[Schedule]:
+def schedules(nest: Nest, stage: Stage, alignments: Sequence[int | None]) -> Iterator[Schedule]:
     """`alignments` are those of the operands' addresses, or None for one that is passed by value.
 
     A last few elements that would rule out vectors get a kernel of their own.
     """
-    tiler = _Tiler(nest, stage, alignments, raises_flags)
+    tiler = _Tiler(nest, stage, alignments)
     if not tiler.uneven or nest.size < LEAST_TO_SPLIT:
         yield tiler.schedule()
         return
@@ -83,17 +51,28 @@ def schedules(
     even = loop.extent // grain * grain
     for first, count in (0, even), (even, loop.extent - even):
         part = Nest(tuple(first * stride for stride in loop.strides), (Loop(count, loop.strides),))
-        yield from schedules(rest.times(part).normalized(), stage, alignments, raises_flags)
+        yield from schedules(rest.times(part).normalized(), stage, alignments)
 
 
 class _Tiler:
-    def __init__(
-        self, nest: Nest, stage: Stage, alignments: Sequence[int | None], raises_flags: bool
-    ) -> None:
+    def __init__(self, nest: Nest, stage: Stage, alignments: Sequence[int | None]) -> None:
         self.nest, self.outputs, self.itemsizes = nest, stage.outputs, stage.itemsizes
-        self.alignments, self.raises_flags = alignments, raises_flags
-        self.operands = range(len(nest.offsets))
-        self._order_loops()
+        self.alignments, self.operands = alignments, range(len(nest.offsets))
+        self.offsets, self.loops, self.tables = self.flat = Loops.of(nest)
+        self.strides = [
+            [
+                loop.strides[n] if self._extent(n, loop) > 1 or not loop.padding else 0
+                for loop in self.loops
+            ]
+            for n in self.operands
+        ]
+        # For each anchor, the sources of its displacements.
+        self.movers: dict[int, list[int]] = {}
+        for node in (node for node in walk(self.outputs) if node.op == Op.INDEX):
+            anchor, *sources = (
+                len(self.outputs) + n.value for n in (node.args[1], *loads(node.args[2:]))
+            )
+            self.movers.setdefault(anchor, []).extend(sources)
         roles = [self._role(operand) for operand in self.operands]
         transposed = [operand for operand, role in enumerate(roles) if role == "transposed"]
         self.staged = transposed[:MOST_STAGED]
@@ -107,26 +86,6 @@ class _Tiler:
         steps = -(-vectors // MOST_THREADS)
         self.threads = -(-vectors // (steps * WARP)) * WARP
 
-    def _order_loops(self) -> None:
-        """A table counts as a loop with its typical steps, and is made to start at 0."""
-        self.offsets = list(self.nest.offsets)
-        entries: list[tuple[Loop, Offsets | None]] = [(loop, None) for loop in self.nest.loops]
-        for table in self.nest.tables:
-            self.offsets = [a + b for a, b in zip(self.offsets, table[:, 0].tolist())]
-            moves = (np.abs(steps[steps != 0]) for steps in np.diff(table))
-            typical = tuple(int(np.median(own)) if own.size else 0 for own in moves)
-            entries.append((Loop(table.shape[1], typical), table - table[:, :1]))
-        entries.sort(key=lambda entry: entry[0].strides[0])
-        self.loops = [loop for loop, _ in entries] or [Loop(1, (1,) * len(self.offsets))]
-        self.tables = [table for _, table in entries] or [None]
-        self.strides = [
-            [
-                loop.strides[n] if self._extent(n, loop) > 1 or not loop.padding else 0
-                for loop in self.loops
-            ]
-            for n in self.operands
-        ]
-
     def _extent(self, operand: int, loop: Loop) -> int:
         return loop.extent if operand < len(self.outputs) else loop.valid
 
@@ -135,6 +94,8 @@ class _Tiler:
         if operand < len(self.outputs):
             return "direct"
         own, lead = self.strides[operand], self.strides[0]
+        if operand in self.movers:
+            return None
         moving = [number for number, stride in enumerate(own) if stride]
         if (
             not self.alignments[operand]
@@ -236,6 +197,8 @@ class _Tiler:
         for number in order:
             if others[number] != run or self.tables[number] is not None:
                 break
+            if any(self.strides[source][number] for source in self.movers.get(operand, ())):
+                break
             others[number], size = 0, self._size(operand, number)
             if not self._is_whole(number):
                 ragged = self.loops[number], run
@@ -243,7 +206,7 @@ class _Tiler:
             run *= math.gcd(size, self.sizes[number]) if has_holes else size
             if ragged or has_holes:
                 break
-        others += [int(np.gcd.reduce(table[operand])) for table in self.tables if table is not None]
+        others += self.flat.table_steps(operand)
         aligned = max((self.alignments[operand] or 0) // itemsize, 1)
         width = math.gcd(most, aligned, run, offset, *others)
         if not ragged:
@@ -261,45 +224,31 @@ class _Tiler:
             Dim(size, self._is_whole(number), loop.padding, table is not None)
             for number, (size, loop, table) in enumerate(zip(self.sizes, self.loops, self.tables))
         )
-        offsets, strides = zip(*map(self._forwards, self.operands))
-        values: dict[tuple[object, ...], int] = {}
-        accesses, rows = [], list[Offsets]()
-        for operand, own in enumerate(strides):
-            known: list[int | None] = []
-            for number, (stride, table) in enumerate(zip(own, self.tables)):
-                known.append(stride if not stride or (stride == 1 and table is None) else None)
-                values["stride", operand, number] = stride
-                if stride and table is not None:  # the place of its row stands for the stride
-                    values["stride", operand, number] = sum(map(len, rows))
-                    rows.append(table[operand])
+        offsets, steps = zip(*map(self._forwards, self.operands))
+        strides, accesses = Strides(self.tables), []
+        for operand, own in enumerate(steps):
+            # What lies within a step of every long loop is the format's, and not the shape's.
+            outer = [abs(stride) for stride, dim in zip(own, dims) if stride and not dim.whole]
+            inner = min([LONGEST_WHOLE, *outer])
+            known, like = strides.add(own, [d.whole and abs(s) < inner for s, d in zip(own, dims)])
             width, itemsize = self.widths[operand], self.itemsizes[operand]
-            alignment = self.alignments[operand]
-            like = operand if self.nest.tables else strides.index(own)
             order, flipped = tuple(self._staged_order(operand)), tuple(self._flipped(operand))
+            alignment = self.alignments[operand]
             alignment = alignment and min(alignment, width * itemsize)
-            accesses.append(Access(itemsize, tuple(known), like, width, alignment, order, flipped))
+            accesses.append(Access(itemsize, known, like, width, alignment, order, flipped))
 
-        blocks = 1
+        blocks, sizes = 1, dict[Parameter, int]()
         for number, (dim, loop) in enumerate(zip(dims, self.loops)):
             tiles = -(-loop.extent // dim.size)
-            # Multiplying by this and shifting divides any number below 2^31 by `tiles`.
-            shift = 31 + (tiles - 1).bit_length()
-            facts = {"extent": loop.extent, "tiles": tiles, "factor": -(-(1 << shift) // tiles)}
-            values |= {(name, number): value for name, value in {**facts, "shift": shift}.items()}
+            sizes |= {("extent", number): loop.extent, **dividing_by(tiles, number)}
             blocks *= tiles
-
-        spec = KernelSpec(
-            self.outputs, dims, tuple(accesses), self.threads, self.lanes, self.raises_flags
+        spec = TileSpec(
+            self.outputs,
+            dims,
+            tuple(accesses),
+            self.threads,
+            self.lanes,
+            is_small=self.flat.is_small(self.itemsizes),
+            is_even=not any(loop.extent % dim.size for loop, dim in zip(self.loops, dims)),
         )
-        if len(parameters := spec.parameters()) > MOST_PARAMETERS:
-            raise NoKernel(f"{len(accesses)} operands are more than a GPU kernel can be given")
-        if blocks >= 1 << 31:
-            raise NoKernel(f"{self.nest.size} elements are more than one launch can cover")
-        flags = len(self.outputs) if self.raises_flags else 0
-        starts = (
-            o * size if n >= flags else 0
-            for n, (o, size) in enumerate(zip(offsets, self.itemsizes))
-        )
-        tables = b"".join(row.astype(np.int64).tobytes() for row in rows)
-        words = tuple(values[key] % (1 << 64) for key in parameters if key in values)
-        return Schedule(spec, self.nest, blocks, tuple(starts), tables, words)
+        return Schedule.of(spec, self.nest, blocks, offsets, strides, sizes)

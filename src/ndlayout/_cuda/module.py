@@ -1,0 +1,39 @@
+"""The LLVM module of some GPU kernels."""
+
+from collections.abc import Mapping, Sequence
+
+from .._llvm.ir import Builder
+from .._llvm.target import Target
+from . import library
+from .reduction_kernel import ReductionKernel
+from .spec import Spec, TileSpec
+from .tile_kernel import TileKernel
+
+
+def generate(kernels: Mapping[str, Spec], target: Target, data: Sequence[str] = ()) -> str:
+    """With a kernel of each name, and these definitions of global variables."""
+    lines, builders = [f'target triple = "{target.triple}"', *data], list[Builder]()
+
+    def define(signature: str, b: Builder, result: object) -> None:
+        body = [*b.stack_slots, *b.lines, f"  ret {result}"]
+        lines.extend([f"define {signature} {{", "entry:", *body, "}"])
+        builders.append(b)
+
+    needed: set[str] = set()
+    for name, spec in kernels.items():
+        kernel = (
+            TileKernel(spec, target, name)
+            if isinstance(spec, TileSpec)
+            else ReductionKernel(spec, target, name)
+        )
+        kernel.emit()
+        for variable, nbytes in kernel.shared_bytes.items():
+            lines.append(
+                f"{variable} = internal addrspace(3) global [{nbytes} x i8] undef, align 16"
+            )
+        threads = f'"nvvm.reqntid"="{spec.threads}"'
+        define(f"ptx_kernel void @{name}({kernel.argument}) nounwind {threads}", kernel.b, "void")
+        needed |= kernel.b.library
+    for function in sorted(needed):
+        define(*library.definition(function))
+    return "\n".join([*lines, *sorted(set().union(*(b.declarations for b in builders)))])
