@@ -119,6 +119,7 @@ FUNCTION(on_gpu) {
     char *address = PyLong_AsVoidPtr(args[1]);
     int flags = (int)PyLong_AsLong(args[3]);
     ArrayType *type = (ArrayType *)args[2];
+    if (!address && !PyErr_Occurred()) PyErr_SetString(PyExc_BufferError, "the array on the GPU has elements, but no memory");
     PyObject *owner = PyErr_Occurred() ? NULL : gpu_borrow(args[0], address, type->nbytes, flags, args[4] == Py_True);
     Array *self = owner ? array_at(address, type, owner, flags) : NULL;
     Py_XDECREF(owner);

@@ -140,8 +140,8 @@ static PyType_Slot slots[] = {
 static PyType_Spec spec = {"ndlayout._core.Box", sizeof(Box), 0, SEALED | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
 
 int box_register(PyObject *module) {
-    PyObject *names = Py_BuildValue("(ssssssssss)", "__class__", "__array_priority__", "dtype", "flags",
-                                    "itemsize", "nbytes", "ndim", "shape", "size", "strides");
+    PyObject *names = Py_BuildValue("(sssssssssss)", "__class__", "__array_priority__", "dtype", "flags",
+                                    "itemsize", "nbytes", "ndim", "requires_grad", "shape", "size", "strides");
     facts = names ? PyFrozenSet_New(names) : NULL;
     Py_XDECREF(names);
     sized_facts = Py_BuildValue("(sssss)", "shape", "strides", "size", "nbytes", "flags");

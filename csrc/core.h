@@ -144,13 +144,14 @@ typedef struct {
     Key key;
     int leaf_count;
     PyObject *leaves[MOST_LEAVES]; /* borrowed: the arrays and numbers that may differ next time */
+    bool borrows;                  /* whether some are only in a list or a dict */
     PyObject *kept;                /* NULL, or a list that gets the objects named by address */
     /* NULL, or lists that make the signature *general*: its key leaves out the sizes, which go to the
        first. The second gets the object that has each of them. */
     PyObject *sizes, *sized;
 } Signature;
 
-extern PyObject *static_classes, *composite_classes, *parts_name;
+extern PyObject *static_classes, *composite_classes, *tensor_classes, *parts_name;
 
 typedef struct {
     PyObject *function;

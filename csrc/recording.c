@@ -369,7 +369,8 @@ static PyObject *composite_in_symbols(Boxing *self, PyObject *composite) {
 static PyObject *boxed_leaf(PyObject *value, void *context) {
     Boxing *self = context;
     Recording *recording = self->recording;
-    bool is_array = Py_IS_TYPE(value, array_class), is_buffer = PyArray_CheckExact(value) || PyMemoryView_Check(value);
+    bool is_array = Py_IS_TYPE(value, array_class);
+    bool is_buffer = PyArray_CheckExact(value) || PyMemoryView_Check(value) || PySet_Contains(tensor_classes, (PyObject *)Py_TYPE(value)) == 1;
     if (recording->tracing && PySet_Contains(composite_classes, (PyObject *)Py_TYPE(value)) == 1)
         return composite_in_symbols(self, value);
     bool is_size = PySlice_Check(value) || (PyLong_CheckExact(value) && !self->takes_operands);

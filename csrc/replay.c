@@ -169,5 +169,6 @@ int replay_register(PyObject *module) {
            PyModule_AddObjectRef(module, "static_classes", static_classes) ||
            !(composite_classes = PySet_New(NULL)) ||
            PyModule_AddObjectRef(module, "composite_classes", composite_classes) ||
+           !(tensor_classes = PySet_New(NULL)) || PyModule_AddObjectRef(module, "tensor_classes", tensor_classes) ||
            !(parts_name = PyUnicode_InternFromString("_parts")) || PyModule_AddFunctions(module, functions);
 }

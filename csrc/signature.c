@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-PyObject *static_classes, *composite_classes, *parts_name;
+PyObject *static_classes, *composite_classes, *tensor_classes, *parts_name;
 
 /* Each argument starts with one of these, which are no addresses, or with an object's address. */
 enum { IS_INT = 1, IS_FLOAT, IS_TEXT, IS_TUPLE, IS_LIST, IS_DICT, IS_SLICE, IS_NDARRAY, IS_BUFFER, IS_NUMBER, IS_SIZE };
@@ -81,6 +81,32 @@ static bool add_memoryview(Signature *self, PyObject *object) {
     return sound;
 }
 
+static bool add_integer(Signature *self, PyObject *integer) {
+    Py_ssize_t value = PyNumber_AsSsize_t(integer, PyExc_OverflowError);
+    return !(value == -1 && PyErr_Occurred()) && add(self, value);
+}
+
+/* One of PyTorch's on a GPU. Asking lets go of the GIL, so no leaf may be borrowed from a list. */
+static bool add_tensor(Signature *self, PyObject *tensor) {
+    static const char *const texts[] = {"is_cuda", "dtype", "layout", "requires_grad", "shape", "stride", "get_device", "is_neg", "is_conj"};
+    enum { FIRST_METHOD = 5, COUNT = sizeof texts / sizeof *texts };
+    static PyObject *names[COUNT];
+    bool sound = !self->sizes && !self->borrows && add_address(self, Py_TYPE(tensor)) && add_leaf(self, tensor, 0, false);
+    for (int n = 0; sound && n < COUNT; n++) {
+        if (!names[n] && !(names[n] = PyUnicode_InternFromString(texts[n]))) return false;
+        PyObject *fact = n < FIRST_METHOD ? PyObject_GetAttr(tensor, names[n]) : PyObject_CallMethodObjArgs(tensor, names[n], NULL);
+        if (!fact) return false;
+        if (PyTuple_Check(fact)) {
+            sound = add(self, PyTuple_Size(fact));
+            for (Py_ssize_t axis = 0; sound && axis < PyTuple_Size(fact); axis++) sound = add_integer(self, PyTuple_GetItem(fact, axis));
+        } else {
+            sound = (n || fact == Py_True) && (PyLong_CheckExact(fact) ? add_integer(self, fact) : add_address(self, fact));
+        }
+        Py_DECREF(fact);
+    }
+    return sound;
+}
+
 static bool add_text(Signature *self, PyObject *text) {
     Py_ssize_t length;
     const char *bytes = PyUnicode_AsUTF8AndSize(text, &length);
@@ -92,11 +118,6 @@ static bool add_text(Signature *self, PyObject *text) {
         sound = add(self, (intptr_t)word);
     }
     return sound;
-}
-
-static bool add_integer(Signature *self, PyObject *integer) {
-    Py_ssize_t value = PyNumber_AsSsize_t(integer, PyExc_OverflowError);
-    return !(value == -1 && PyErr_Occurred()) && add(self, value);
 }
 
 static bool add_slice(Signature *self, PyObject *slice) {
@@ -125,6 +146,7 @@ static bool add_value(Signature *self, PyObject *value, bool variable, int depth
     bool tuple = class == &PyTuple_Type, dict = class == &PyDict_Type;
     if (tuple || dict || class == &PyList_Type) {
         Py_ssize_t count = tuple ? PyTuple_Size(value) : PyObject_Size(value), position = 0;
+        self->borrows |= !tuple;
         bool sound = depth < MOST_DEPTH && add(self, tuple ? IS_TUPLE : dict ? IS_DICT : IS_LIST) && add(self, count);
         for (PyObject *name, *entry; sound && dict && PyDict_Next(value, &position, &name, &entry);)
             sound = PyUnicode_CheckExact(name) && add_text(self, name) &&
@@ -154,6 +176,7 @@ static bool add_value(Signature *self, PyObject *value, bool variable, int depth
     bool unchanging = PyArray_DescrCheck(value) || PyType_Check(value) ||
                       PySet_Contains(static_classes, (PyObject *)class) == 1;
     if (unchanging) return add_address(self, value);
+    if (PySet_Contains(tensor_classes, (PyObject *)class) == 1) return add_tensor(self, value);
 
     if (depth == MOST_DEPTH || PySet_Contains(composite_classes, (PyObject *)class) != 1) return false;
     PyObject *parts = PyObject_GetAttr(value, parts_name); /* a slot, so the leaves outlive this */
@@ -164,7 +187,7 @@ static bool add_value(Signature *self, PyObject *value, bool variable, int depth
 
 bool signature_of(Signature *self, const Call *call) {
     Py_ssize_t count = call->count, all = count + (call->keywords ? PyTuple_Size(call->keywords) : 0);
-    self->key.length = self->leaf_count = 0, self->key.hash = 0;
+    self->key.length = self->leaf_count = 0, self->key.hash = 0, self->borrows = false;
     bool sound = add(self, call->serial) && add(self, count);
     for (Py_ssize_t n = 0; sound && n < all; n++) {
         sound = (n < count || add_text(self, PyTuple_GetItem(call->keywords, n - count))) &&

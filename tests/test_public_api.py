@@ -15,7 +15,7 @@ import pytest
 import ndlayout as nl
 from ndlayout._cli import main
 
-SUBMODULES = "cuda", "ffi", "fft", "image", "linalg", "ncnn", "nd4j", "onednn", "weights"
+SUBMODULES = "cuda", "ffi", "fft", "image", "linalg", "ncnn", "nd4j", "onednn", "torch", "weights"
 # These are not in `__all__`.
 UNLISTED = {
     *SUBMODULES,

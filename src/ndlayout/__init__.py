@@ -222,6 +222,7 @@ if _typing.TYPE_CHECKING:
     from . import ncnn as ncnn
     from . import nd4j as nd4j
     from . import onednn as onednn
+    from . import torch as torch
     from . import weights as weights
     from ._compare import compare
     from ._export import export
@@ -229,7 +230,18 @@ if _typing.TYPE_CHECKING:
     from ._guess import guess_layout
 else:
     # These are imported on first use, which keeps `import ndlayout` quick.
-    _SUBMODULES = ("cuda", "ffi", "fft", "image", "linalg", "ncnn", "nd4j", "onednn", "weights")
+    _SUBMODULES = (
+        "cuda",
+        "ffi",
+        "fft",
+        "image",
+        "linalg",
+        "ncnn",
+        "nd4j",
+        "onednn",
+        "torch",
+        "weights",
+    )
     _HOMES = {
         "compare": "._compare",
         "guess_layout": "._guess",

@@ -120,6 +120,7 @@ def alignment_offset(unit: int, /, *arrays: Array) -> int:
 
 static_classes: set[type]  # their instances never change, and join a signature by identity
 composite_classes: set[type]  # their instances join it as their slot `_parts` does
+tensor_classes: set[type]  # PyTorch's: on a GPU, their instances join it as ndarrays do
 
 trusted_packages: set[str]
 

@@ -236,12 +236,6 @@ def test_copy_false_and_bad_names():
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("sum", lambda x: x.sum(1)),
-        ("max", lambda x: np.max(x)),
-        ("argmax", lambda x: x.argmax(-1)),
-        ("mean", lambda x: x.mean()),
-        ("any", lambda x: (x > 0).any()),
-        ("reduc", nl.fuse(lambda x: x - x.max(1, keepdims=True))),
         ("matmul", lambda x: x @ x.mT),
         ("sort", nl.sort),
         ("arctan", np.arctan),
@@ -351,8 +345,9 @@ def test_negative_powers_of_integers_are_refused_before_anything_is_written():
         (x**powers).to_device("cpu"), (np.arange(5000) % 7) ** (np.arange(5000) % 4)
     )
     powers[4321] = -1
+    x **= powers
     with pytest.raises(ValueError, match="negative"):
-        x **= powers
+        nl.cuda.synchronize()
     assert np.array_equal(x.to_device("cpu"), np.arange(5000) % 7)
 
 

@@ -12,6 +12,8 @@ from ndlayout._cuda.module import generate
 from ndlayout._cuda.plan import ARCHITECTURES, target_of
 from ndlayout._llvm import compiler
 from ndlayout._lower.words import Linked
+from ndlayout.weights._codec import blank
+from ndlayout.weights._schemes import parse
 from tests.support.gpu import assembled
 from tests.support.kernels import forget_calls
 
@@ -43,6 +45,8 @@ CONVERSIONS = [
     ((64, 64, 3, 3), "abcd", "f4", "ABcd16b16a", "f4"),
     ((256, 256), "ab", "bfloat16", "BA16a64b2a", "bfloat16"),
 ]
+
+EXP2 = "ex2.approx.ftz.f32"  # within `exp`, whose accuracy is tested
 
 ODD_TILES = [
     ((2, 64, 7, 7), "abcd", "f4", "aBcd16b", "f4"),
@@ -113,6 +117,67 @@ def test_tiles_of_odd_sizes_have_few_conflicts(simulator, case):
     assert sum(_conflicts(n, part) for name, n, part in accesses if "shared" in name) < x.size / 16
 
 
+def _sectors(accesses, kind):
+    """How many are asked for, if each warp's access asks anew."""
+    return sum(len(np.unique(own["address"] // 32)) for name, _, own in accesses if name == kind)
+
+
+@pytest.mark.parametrize("function", [nl.sum, nl.max, nl.softmax])
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize(
+    ("shape", "layout", "axes"),
+    [
+        ((16, 4096), "C", 1),
+        ((512, 64), "C", 1),
+        ((64, 256), "C", 0),
+        ((2, 64, 16, 16), "nChw16c", 1),
+        ((2, 64, 16, 16), "nChw16c", (0, 2, 3)),
+    ],
+)
+def test_a_reduction_reads_each_term_once_in_wide_accesses(
+    simulator, function, dtype, shape, layout, axes
+):
+    simulator.aligned = True
+    x = nl.ones(shape, dtype=dtype, layout=layout, device="cuda")
+    simulator.cuCtxSynchronize()
+    accesses, report = _traced(simulator, lambda: function(x, axes)), nl.explain(function, x, axes)
+    assert {n for name, n, _ in accesses if name == "global load"} == {16}, report
+    assert _sectors(accesses, "global load") == x.nbytes / 32, report
+    if function is nl.softmax:
+        assert _sectors(accesses, "global store") == x.nbytes / 32, report
+    assert not sum(_conflicts(n, part) for name, n, part in accesses if "shared" in name), report
+
+
+@pytest.mark.parametrize("function", [nl.sum, nl.mean, nl.var, nl.softmax])
+def test_a_reduction_computes_little_in_float64(simulator, monkeypatch, function):
+    """Most GPUs keep up with their memory at about two such instructions for each float32."""
+    simulator.aligned = True
+    (spec,) = _specs(lambda: function(_ones((512, 4096), "f4"), 1), monkeypatch).values()
+    instructions = re.findall(
+        r"\b(?:add|sub|mul|fma|cvt|div|rcp)[.\w]*\.f64", _ptx({"k": spec}, 90)
+    )
+    assert 0 < len(instructions) < 2 * spec.steps * spec.lanes
+
+
+@pytest.mark.parametrize(
+    "scheme", ["gguf:Q4_0", "gguf:Q4_K", "gguf:Q8_0", "gptq", "awq", "mlx", "bnb:nf4", "nvfp4"]
+)
+def test_decoding_is_one_kernel_with_wide_coalesced_stores(simulator, scheme):
+    simulator.aligned = True
+    weight = nl.weights.encode(np.ones((256, 1024), "f2"), scheme).to_device("cuda")
+    accesses, report = (
+        _traced(simulator, lambda: weight.decode("f2")),
+        nl.explain(weight.decode, "f2"),
+    )
+    assert len(simulator.traces) == 1
+    assert {n for name, n, _ in accesses if name == "global store"} == {16}, report
+    assert _sectors(accesses, "global store") == 2 * weight.size / 32, report
+    # The first cache serves a block's repeated reads, and little beside the weight is read into it.
+    loads = np.concatenate([own for name, _, own in accesses if name == "global load"])
+    fetched = np.unique(np.stack([loads["block"], loads["address"] // 32]), axis=1).shape[1]
+    assert fetched < 1.25 * weight.nbytes / 32, report
+
+
 def test_the_measure_sees_conflicts(simulator, monkeypatch):
     from ndlayout._cuda import staging, tile_kernel
 
@@ -152,6 +217,11 @@ def _long(x, y):
     return x
 
 
+def _weight(scheme):
+    codec, shape = parse(scheme)[1], (256, 1024)
+    return nl.weights.wrap(scheme, blank(codec, shape, np.dtype("f2")), shape).to_device("cuda")
+
+
 BIG = 4, 85, 64, 64
 KINDS = {
     **{
@@ -181,6 +251,27 @@ KINDS = {
         [_ones(BIG, "f4", ["nchw", "nhwc"][n % 2]) for n in range(32)]
     ),
     "quantize": lambda: nl.quantize(_ones(BIG, "f4"), np.ones(85), axis=1, layout="nChw32c"),
+    **{
+        f"{name} along {axes} of {dtype}": lambda name=name, axes=axes, dtype=dtype: getattr(
+            nl, name
+        )(_ones(BIG, dtype), axes)
+        for name, axes, dtype in [
+            ("sum", None, "f4"),
+            ("sum", 0, "u1"),
+            ("var", (0, 2, 3), "f4"),
+            ("var", 1, "f2"),
+            ("argmax", 1, "f4"),
+            ("softmax", (2, 3), "f4"),
+            ("softmax", (1, 2, 3), "bfloat16"),
+            ("log_softmax", 1, "f2"),
+        ]
+    },
+    "softmax of the longest row in registers": lambda: nl.softmax(_ones((9, 16_380), "f4")),
+    "rows by index": lambda: _ones((500, 512), "f2")[_ones(100, "i8")],
+    **{
+        f"decoding {scheme}": lambda scheme=scheme: _weight(scheme).decode("bfloat16")
+        for scheme in ("gguf:Q5_K", "gguf:IQ4_XS", "awq", "gptq")
+    },
     "quantize to int4": lambda: nl.quantize(_ones((512, 512), "f2"), 0.5, dtype="int4"),
     "dequantize int4": lambda: nl.dequantize(
         _ones((512, 512), "int4"), np.ones((512, 16)), axis=1, block_size=32
@@ -220,8 +311,8 @@ def test_ptxas_assembles_it_without_spills(simulator, monkeypatch, tmp_path, kin
         assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}, report
         assert ".extern" not in ptx
     # Without a rounding mode, ptxas may contract them.
-    assert not re.search(r"\.ftz|\.approx|\.full|\b(add|sub|mul)\.f(32|64)", ptx)
-    if not re.search("functions|long|integers", kind):
+    assert not re.search(r"\.ftz|\.approx|\.full|\b(add|sub|mul)\.f(32|64)", ptx.replace(EXP2, ""))
+    if not re.search("functions|long|integers|var|softmax", kind):
         assert not re.search(r"\bfma\.|\b(div|rem)\.[su]", ptx)
 
 

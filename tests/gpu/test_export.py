@@ -24,6 +24,8 @@ CASES = {
         lambda x, y: (x * 0.5 + BIAS + y, x > y),
         "abcd",
     ),
+    "rows": ([((2, 20, 9, 8), "abcd", "f4")], lambda x: x - x.max(1, keepdims=True), "acdb"),
+    "shares": ([((3, 70_001), "ab", "i4")], lambda x: x.sum(1, keepdims=True), "ab"),
     "stepped": ([((2, 700, 5), "aBc16b", "i2")], lambda x: x[:, ::3] + 1, "aBc5b"),
 }
 
@@ -109,8 +111,8 @@ def test_refusals(tmp_path):
     x = nl.ones((4, 4))
     with pytest.raises(ValueError, match=r"'sm_12' is not a GPU.* sm_87"):
         nl.export(tmp_path / "f", x, target=TRIPLE, cpu="sm_12")
-    with pytest.raises(TypeError, match=r"sum.* have no GPU kernel"):
-        nl.export(tmp_path / "f", x, function=lambda x: x - x.sum(0), target=TRIPLE)
+    with pytest.raises(TypeError, match="no kernel for arctan"):
+        nl.export(tmp_path / "f", x, function=np.arctan, target=TRIPLE)
     assert not list(tmp_path.iterdir())
 
 

@@ -36,7 +36,7 @@ def test_a_process_without_device_arrays_loads_nothing_of_cuda():
         import sys
         x = nl.asarray(np.ones((300, 300)), device="cpu").to("Ab8a", "f4").to_device("cpu")
         nl.from_dlpack(np.from_dlpack(nl.asarray(range(4)))), nl.zeros_like(x) + x, repr(x)
-        print([name for name in sys.modules if "cuda." in name or name == "cuda"])
+        print([name for name in sys.modules if name.startswith("cuda") or "_cuda.d" in name])
         print("libcuda" in open("/proc/self/maps").read())
     """
     assert run_python(code).split() == ["[]", "False"]
@@ -61,6 +61,11 @@ def test_no_driver():
         ("devices = 0", "there is no cuda:0"),
         ("capability = 3, 7", "compute capability 3.7, and kernels need 5.0"),
         ("capability = 5, 3; driver.pools = False", "[2.0, 2.0, 2.0, 2.0, 2.0]"),
+        ("pool_status = 801", "[2.0, 2.0, 2.0, 2.0, 2.0]"),
+        ("pool_room = 8", "[2.0, 2.0, 2.0, 2.0, 2.0]"),
+        ("missing = ['cuInit']", "not installed, or is too old"),
+        ("missing = ['cuMemFreeAsync']", "too old: it lacks cuMemFreeAsync"),
+        ("missing = ['cuStreamCreate']", "too old: it lacks cuStreamCreate"),
         ("capability = 14, 2", "[2.0, 2.0, 2.0, 2.0, 2.0]"),
     ],
 )

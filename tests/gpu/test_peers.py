@@ -1,5 +1,8 @@
 """Exchange and stream order with PyTorch, CuPy and JAX. These need a real GPU."""
 
+import time
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,7 @@ import torch
 import ndlayout as nl
 from tests.support import oracle
 from tests.support.gpu import REAL
+from tests.support.kernels import python_calls
 
 pytestmark = [
     pytest.mark.skipif(not REAL, reason="it needs a real GPU"),
@@ -26,11 +30,11 @@ def busy_then_filled(value):
 
 
 def late(x):
-    """`x + 2`, queued behind a long wait."""
+    """`x + 2`, queued on the default stream behind a long wait."""
     (x + 1).to_device("cpu")  # compiling would outlast the wait
     with torch.cuda.stream(torch.cuda.default_stream()):
         torch.cuda._sleep(LONG)
-    return x + 2
+        return x + 2
 
 
 @pytest.mark.parametrize("name", ["bool", "uint8", "int64", "float16", "bfloat16", "float8_e4m3fn"])
@@ -111,3 +115,61 @@ def test_jax_both_ways(monkeypatch):
     x = nl.from_dlpack(array)
     assert x.__cuda_array_interface__["data"][0] == array.unsafe_buffer_pointer()
     assert (jax.numpy.from_dlpack((x * 2).to("C")) == array * 2).all()
+
+
+@pytest.mark.parametrize("is_warm", [True, False])
+def test_pytorchs_graph_captures_our_calls(is_warm):
+    def work(rows):
+        nl.softmax(nl.asarray(x)[ids] * 2 + rows, out=out)
+        return nl.sum(out, 0)
+
+    x, out = torch.zeros(100, 300, device="cuda"), torch.empty(3, 300, device="cuda")
+    ids, graph = torch.tensor([5, 0, 7], device="cuda"), torch.cuda.CUDAGraph()
+    rows, handed = (nl.ones(300, dtype="f4", device="cuda") for _ in range(2))
+    handed.__dlpack__(stream=-1)
+    nl.configure()
+    for _ in range(3 * is_warm):
+        work(rows)
+    with torch.cuda.graph(graph):
+        total = work(rows)
+        del handed, rows
+    nl.configure(), nl.cuda.synchronize()
+    others = [nl.zeros(300, dtype="f4", device="cuda") for _ in range(20)]
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        torch.testing.assert_close(out, (x[ids] * 2).softmax(1))
+        torch.testing.assert_close(torch.from_dlpack(total), out.sum(0))
+    assert not any(other.any() for other in others)
+    kept = len(graphs := nl._core.gpus[0].graphs)
+    del graph
+    for _ in range(100):  # the driver says so from a thread of its own
+        nl.cuda.synchronize(), time.sleep(0.001)
+    assert len(graphs) < kept
+
+
+def test_tensors_are_operands_without_python_or_waits():
+    x, ids = torch.randn(64, 64, device="cuda"), torch.arange(3, device="cuda")
+    calls = [lambda: nl.add(x, x), lambda: nl.softmax(x.T, out=x.T), lambda: nl.take(x, ids, 0)]
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        for call in calls * 3:
+            call()
+        torch.cuda._sleep(LONG)
+        assert list(map(python_calls, calls)) == [[]] * 3 and not stream.query()
+
+
+def test_each_call_sees_its_own_tensors():
+    for turn in range(12):
+        x = torch.randn(8, 8, dtype=torch.complex64, device="cuda")
+        x = [x.real, x.imag.T, x.conj().imag, x.real[1:].half()][turn % 4]
+        assert torch.equal(torch.from_dlpack(nl.multiply(x, 2)), x * 2)
+
+
+def test_a_chosen_stream_of_pytorch_or_cupy():
+    cupy = pytest.importorskip("cupy")
+    for make in torch.cuda.Stream, partial(cupy.cuda.Stream, non_blocking=True):
+        tensor = busy_then_filled(3)
+        with nl.cuda.stream(make()):
+            result = nl.add(tensor, 1)
+        del tensor
+        assert (torch.from_dlpack(result) == 4).all().item()

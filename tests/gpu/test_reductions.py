@@ -65,7 +65,9 @@ def test_sums_and_variances_of_any_layout_are_within_the_bound(gpu, either_order
         tag = generate.tag(rng, len(shape))
         total = nl.sum(x, axes, keepdims=True, layout=tag)
         error = abs(back(total) - wide.sum(axes, keepdims=True))
-        assert (error <= BOUND / 2 * abs(wide).sum(axes, keepdims=True)).all(), nl.explain(x.sum, axes)
+        assert (error <= BOUND / 2 * abs(wide).sum(axes, keepdims=True)).all(), nl.explain(
+            x.sum, axes
+        )
         assert_holds(fetched(total), back(total))  # its padding
         np.testing.assert_allclose(back(x.var(axes)), wide.var(axes), BOUND, 0)
 
@@ -90,7 +92,9 @@ def test_float32_neither_overflows_nor_underflows_on_the_way(scale, axis):
     values = (np.random.default_rng(0).uniform(0.1, 1, (70, 300)) * scale).astype("f4")
     for name in "mean", "std":
         expected = getattr(values.astype("f8"), name)(axis).astype("f4")
-        np.testing.assert_allclose(back(getattr(on_gpu(values), name)(axis)), expected, BOUND, 2e-45)
+        np.testing.assert_allclose(
+            back(getattr(on_gpu(values), name)(axis)), expected, BOUND, 2e-45
+        )
 
 
 def test_an_outlier_in_first_place_and_a_constant_row():
@@ -160,7 +164,10 @@ def test_softmax_of_any_layout(gpu, either_order, seed):
     for _ in range(2):
         shape = _shape(rng)
         values, axes = rng.standard_normal(shape).astype("f4"), _axes(rng, len(shape))
-        x, expected = mirrored(gpu, rng, disguised(rng, values)), _softmax(values.astype("f8"), axes)
+        x, expected = (
+            mirrored(gpu, rng, disguised(rng, values)),
+            _softmax(values.astype("f8"), axes),
+        )
         result = nl.softmax(x, axes, layout=choice(rng, [None, generate.tag(rng, len(shape))]))
         np.testing.assert_allclose(back(result), expected, 2e-6, err_msg=str(x.layout))
         assert_holds(fetched(result), back(result))
@@ -235,7 +242,10 @@ def test_gathers_of_any_layout(gpu, either_order, seed):
         key = *[slice(None)] * axis, ids[..., None]
         for result, expected in [
             (nl.take(x, on_gpu(ids), axis), values.take(ids, axis)),
-            (nl.take(x, on_gpu(ids + 9), axis, mode="wrap"), values.take(ids + 9, axis, mode="wrap")),
+            (
+                nl.take(x, on_gpu(ids + 9), axis, mode="wrap"),
+                values.take(ids + 9, axis, mode="wrap"),
+            ),
             (nl.take_along_axis(x, on_gpu(lines), axis), np.take_along_axis(values, lines, axis)),
             (x[key], values[key]),
         ]:

@@ -44,8 +44,9 @@ class ByDLPack(Theirs):
         return 2, self.ordinal
 
     def __dlpack__(self, *, stream=None, max_version=None, **options):
-        assert stream == 1
-        self.simulator.queue(1, partial(self.simulator.reach, *self.simulator.mark(self.stream)))
+        self.simulator.queue(
+            stream, partial(self.simulator.reach, *self.simulator.mark(self.stream))
+        )
         held = self.values.view()
         weakref.finalize(held, self.values.fill, -1)  # as their allocator may, at once
         capsule = held.__dlpack__(max_version=max_version)
@@ -106,7 +107,8 @@ def test_their_memory_is_shared_on_their_device(simulator, kind):
     assert x.device == "cuda:1" and x.tolist() == theirs.values.tolist() == [3, 7] * 32
 
 
-def test_only_a_few_of_their_arrays_wait_for_us(simulator):
+def test_only_a_few_of_their_arrays_wait_for_us(simulator, monkeypatch):
+    monkeypatch.setattr(device, "MOST_RETIRED", 16)
     total, kept = nl.zeros(COUNT, dtype="i4", device="cuda"), []
     for _ in range(3 * device.MOST_RETIRED):
         kept.append(weakref.ref(theirs := ByInterface(simulator)))
@@ -206,11 +208,11 @@ def test_memory_and_events_are_given_back(simulator):
 
     work()
     gc.collect()
-    simulator.cuCtxSynchronize()
+    nl.cuda.synchronize()
     blocks, objects = len(simulator.memory), len(simulator.objects)
     for _ in range(10):
         work()
-    simulator.cuCtxSynchronize()
+    nl.cuda.synchronize()
     assert (len(simulator.memory), len(simulator.objects)) == (blocks + 10, objects)  # theirs
 
 

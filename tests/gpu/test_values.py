@@ -133,6 +133,3 @@ def test_arranging_and_activations(layout):
     assert_holds(fetched(nl.repeat(x, 2, 3)), np.repeat(values, 2, 3))
     for function in nl.sigmoid, nl.erf:
         np.testing.assert_allclose(fetched(function(x)), function(values), 1e-6)
-    for refused in nl.softmax, lambda x: nl.take(x, [1, 0], 1), lambda x: nl.top_k(x, 1):
-        with pytest.raises(TypeError, match="to_device"):
-            refused(x)

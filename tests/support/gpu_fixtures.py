@@ -6,6 +6,7 @@ import os
 
 import pytest
 
+import ndlayout as nl
 from tests.support.gpu import REAL
 
 
@@ -46,7 +47,8 @@ def simulator(gpu):
     if gpu is None:
         pytest.skip("it looks inside the simulated driver")
     gc.collect()
-    gpu.cuCtxSynchronize()
+    nl.cuda.synchronize()
+    gpu.waits.clear()
     return gpu
 
 

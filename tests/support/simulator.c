@@ -1,5 +1,6 @@
 /* Stands in for libcuda.so.1. Python supplies the driver's functions; here kernels' threads run as
    coroutines, and each of their accesses is checked and logged. */
+#include <math.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -71,6 +72,20 @@ int butterfly(int members, int value, int mask, int last) {
     swapcontext(contexts + thread, &scheduler);
     return values[thread ^ mask];
 }
+
+/* Instructions of PTX. The hardware's power of two is less exact, which only a real GPU shows. */
+
+float ex2_approx_ftz_f32(float x) { return x < -126 ? 0 : exp2f(x); }
+
+static uint32_t narrowed(float x, int fraction_bits, int bias) {
+    if (isnan(x)) return 0x7FFF;
+    int exponent = fabsf(x) >= ldexpf(1, bias + 1) || isinf(x) ? bias + 1 : x && ilogbf(x) > -bias ? ilogbf(x) : 1 - bias;
+    double digits = exponent > bias ? 1 << fraction_bits : nearbyint(ldexp(fabs(x), fraction_bits - exponent));
+    return !!signbit(x) << 15 | (((exponent + bias - 1) << fraction_bits) + (uint32_t)digits);
+}
+
+uint32_t cvt_rn_f16x2_f32(float high, float low) { return narrowed(high, 10, 15) << 16 | narrowed(low, 10, 15); }
+uint32_t cvt_rn_bf16x2_f32(float high, float low) { return narrowed(high, 7, 127) << 16 | narrowed(low, 7, 127); }
 
 static void *checked(Word site, Word address, Word nbytes, int sound, void *real) {
     if (access_count < access_room)

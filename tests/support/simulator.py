@@ -57,7 +57,7 @@ def build(folder):
     path = Path(folder, "libcuda.so.1")
     source = Path(__file__).with_suffix(".c")
     flags = ["-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
-    subprocess.run([CC, *flags, source, "-o", path], check=True)
+    subprocess.run([CC, *flags, source, "-o", path, "-lm"], check=True)
     return path
 
 
@@ -96,6 +96,13 @@ class Module:
         for slot, (name, nbytes) in enumerate(self.shared):
             address = int(nbytes) << 32 | slot % 16 << 24
             text = re.sub(rf"{name}\b", f"inttoptr (i64 {address} to ptr)", text)
+        for name, data in self.globals.items():
+            text = re.sub(rf"@{name}\b", f"inttoptr (i64 {data.ctypes.data | TAG} to ptr)", text)
+        text = re.sub(
+            r'asm "(\S+) .*", ".*"(\(.*\)) memory\(none\)',
+            lambda match: self._callee(match[1].replace(".", "_")) + match[2],
+            text,
+        )
         for intrinsic, ours in [
             ("read.ptx.sreg.tid.x", "thread_index"),
             ("read.ptx.sreg.ctaid.x", "block_index"),

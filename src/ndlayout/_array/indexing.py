@@ -79,9 +79,15 @@ def _by_kernels(array: Array, words: tuple[Any, ...], layout: str | None, *indic
 def _on_gpu(array: Array, key: Any) -> Array:
     if (parsed := keys.parse(key, array.shape)) is None:
         raise IndexError(f"{key!r} is no key of integers, slices and arrays")
-    if any(entry.dtype == bool for entry in parsed.arrays):
-        raise devices.no_kernel("indexing with a mask has no GPU kernel", array._flags)
-    return with_indices(partial(_by_kernels, array, parsed.words, "C"), array, parsed.arrays)
+
+    def nonzero(mask: Any) -> Sequence[Any]:
+        if isinstance(mask, Array) and mask._flags & DEVICE:
+            raise devices.no_kernel("indexing with a mask has no GPU kernel", mask._flags)
+        without_replay()
+        return masks.nonzero(mask)
+
+    indices = keys.unmasked(parsed.arrays, nonzero)
+    return with_indices(partial(_by_kernels, array, parsed.words, "C"), array, indices)
 
 
 def with_indices(function: Callable[..., Array], array: Array, indices: Sequence[Any]) -> Array:

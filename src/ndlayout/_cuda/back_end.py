@@ -9,7 +9,7 @@ from .._core import FIRST_GPU
 from .._llvm import kernel_cache
 from .._llvm.guard import guarded
 from .._llvm.target import Target
-from .._lower.launches import Entry, Launch, Place, Refuse, Step
+from .._lower.launches import Dispatch, Entry, Launch, Place, Refuse, Step
 from .._lower.words import Linked, link
 from .plan import launches_of, target_of
 from .spec import SYMBOL, Checks, Schedule, Spec
@@ -64,8 +64,7 @@ class Cuda(NamedTuple):
             calls = [
                 s._replace(spec=s.spec._replace(checks=checks), check=first) for s in schedules
             ]
-            dispatch = launch.dispatches[0]._make((step, title, (*places, *vetoes), calls))
-            result.append(Launch([dispatch]))
+            result.append(Launch([Dispatch(step, title, (*places, *vetoes), calls)]))
             earlier = [*earlier, *launch.checks]
         return result
 

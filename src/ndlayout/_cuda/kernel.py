@@ -1,11 +1,13 @@
 """What the IR of all GPU kernels shares: parameters, addresses, values and checks."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
+from .._dtypes import name_of
 from .._expr import Expr, Op
+from .._llvm import ptx
 from .._llvm.casts import as_stored, element_of
-from .._llvm.ir import Builder, Vector
+from .._llvm.ir import Builder, Vector, constant
 from .._llvm.operations import compute
 from .._llvm.target import Target
 from .library import DeviceBuilder
@@ -25,6 +27,7 @@ class Kernel(Generic[_Spec]):
         self.places = {key: place for place, key in enumerate(parameters(spec))}
         self.argument = f"[{len(self.places)} x i64] %parameters"
         self.integer = "i32" if spec.is_small else "i64"
+        self.tables: dict[bytes, str] = {}  # the constants that it needs, with their names
         self.shared_bytes: dict[str, int] = {}  # of each variable
         self.may_store = self.b.every(list(map(self._has_passed, range(len(spec.checks.vetoes)))))
 
@@ -79,7 +82,7 @@ class Kernel(Generic[_Spec]):
         return word if self.integer == "i64" else self.b.pure(f"trunc i64 {word} to i32")
 
     def address(self, operand: int, offsets: Sequence[str], *displacement: str) -> str:
-        typed = [f"{self.integer} {offset}" for offset in offsets if offset != "0"]
+        typed: list[str] = [f"{self.integer} {offset}" for offset in offsets if offset != "0"]
         element = f"i{8 * self.spec.accesses[operand].itemsize}"
         return self._pointer(self.parameter("operand", operand), element, [*typed, *displacement])
 
@@ -136,13 +139,32 @@ class Kernel(Generic[_Spec]):
     # Values
 
     def computed(self, node: Expr, args: Sequence[Vector]) -> Vector:
+        if node.op == Op.LOOKUP:
+            return self._looked_up(node, args[0])
         return args[0] if node.op == Op.SHARED else compute(self.b, node, args, 1, self.target)
+
+    def _looked_up(self, node: Expr, index: Vector) -> Vector:
+        """One load from the first cache, where choosing among registers would take 19 steps."""
+        b, size = self.b, node.dtype.itemsize
+        table = self.tables.setdefault(node.value, f"@{self.name}_table{len(self.tables)}")
+        entry = b.op("and", b.convert("zext", index, "i32"), len(node.value) // size - 1)
+        place = b.pure(f"getelementptr i{8 * size}, {GLOBAL} {table}, i32 {b.lane(entry)}")
+        return self.as_value(loaded(b, f"{GLOBAL} {place}, align {size}", size, size), node)
+
+    def packed(self, root: Expr, values: Sequence[Callable[[Expr], Vector] | None]) -> Vector:
+        """An output's words, given each lane's values, or None for one that is zero."""
+        b, name = self.b, name_of(root.dtype)
+        is_rounded = root.op == Op.CAST and root.args[0].dtype == "f4" and not len(values) % 2
+        if is_rounded and ptx.rounds_pairs(name, self.target):
+            floats = [value(root.args[0]) if value else constant("float", [0]) for value in values]
+            pairs = zip(floats[::2], floats[1::2])
+            return joined(b, [ptx.rounded_pair(b, name, low, high) for low, high in pairs])
+        zero = constant(f"i{8 * root.dtype.itemsize}", [0])
+        stored = (value and b.bits_of(as_stored(b, value(root), root.dtype)) for value in values)
+        return joined(b, [bits or zero for bits in stored])
 
     def as_value(self, bits: Vector, node: Expr) -> Vector:
         return self.b.convert("bitcast", bits, element_of(node.dtype))
-
-    def as_bits(self, value: Vector, node: Expr) -> Vector:
-        return self.b.bits_of(as_stored(self.b, value, node.dtype))
 
     # Checks
 

@@ -10,9 +10,14 @@ from .spec import Spec, TileSpec
 from .tile_kernel import TileKernel
 
 
-def generate(kernels: Mapping[str, Spec], target: Target, data: Sequence[str] = ()) -> str:
+def constant_bytes(name: str, data: bytes, linkage: str = "") -> str:
+    escaped = "".join(f"\\{byte:02x}" for byte in data)
+    return f'{name} = {linkage} addrspace(1) constant [{len(data)} x i8] c"{escaped}", align 64'
+
+
+def generate(kernels: Mapping[str, Spec], target: Target, variables: Sequence[str] = ()) -> str:
     """With a kernel of each name, and these definitions of global variables."""
-    lines, builders = [f'target triple = "{target.triple}"', *data], list[Builder]()
+    lines, builders = [f'target triple = "{target.triple}"', *variables], list[Builder]()
 
     def define(signature: str, b: Builder, result: object) -> None:
         body = [*b.stack_slots, *b.lines, f"  ret {result}"]
@@ -27,6 +32,7 @@ def generate(kernels: Mapping[str, Spec], target: Target, data: Sequence[str] = 
             else ReductionKernel(spec, target, name)
         )
         kernel.emit()
+        lines += [constant_bytes(table, data, "internal") for data, table in kernel.tables.items()]
         for variable, nbytes in kernel.shared_bytes.items():
             lines.append(
                 f"{variable} = internal addrspace(3) global [{nbytes} x i8] undef, align 16"

@@ -22,7 +22,7 @@ ARCHITECTURES = (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 10
 
 # The same for every GPU, so that a sum's bits are too.
 _PARALLELISM = Parallelism(
-    reduction_schedule.blocks_of, tasks=2048, task_bytes=64 << 10, scratch_bytes=16 << 20
+    reduction_schedule.blocks_of, tasks=1024, task_bytes=64 << 10, scratch_bytes=16 << 20, grain=32
 )
 
 
@@ -66,7 +66,7 @@ def _without_terms(step: Step) -> Step:
     outputs, sources = renumbered(rewrite(step.outputs, of_nothing))
     used = [*range(len(outputs)), *(len(outputs) + number for number in sources)]
     layouts, places = (tuple(own[n] for n in used) for own in (step.layouts, step.places))
-    return Step(step.number, outputs, layouts, places, step.scratch)  # type: ignore[arg-type]
+    return Step(step.number, outputs, layouts, places, step.scratch)
 
 
 def _launches(step: Step, stages: Sequence[Stage], scratch_bytes: int = 0) -> list[Launch]:

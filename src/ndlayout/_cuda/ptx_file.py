@@ -6,8 +6,8 @@ from .._llvm import compiler
 from .._llvm.target import Target
 from .._lower.launches import PHASE_TABLE, Launch
 from .._lower.stage import PHASE_BYTES
-from .module import generate
-from .spec import VECTOR_BYTES, Spec
+from .module import constant_bytes, generate
+from .spec import Spec
 
 
 class PtxFile:
@@ -23,11 +23,8 @@ class PtxFile:
     def constant(self, data: bytes) -> str:
         """The C variable that has its address."""
         variable = f"constant{len(self._globals)}"
-        symbol, escaped = f"{self.name}_{variable}", "".join(f"\\{byte:02x}" for byte in data)
-        self._globals.append(
-            f"@{symbol} = addrspace(1) constant "
-            f'[{len(data)} x i8] c"{escaped}", align {VECTOR_BYTES}'
-        )
+        symbol = f"{self.name}_{variable}"
+        self._globals.append(constant_bytes(f"@{symbol}", data))
         self.statements += [
             f"CUdeviceptr {variable} = 0;",
             f'if (!status) status = cuModuleGetGlobal(&{variable}, NULL, module, "{symbol}");',

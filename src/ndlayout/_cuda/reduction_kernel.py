@@ -15,7 +15,7 @@ from .._llvm.operations import bits_as
 from .._llvm.target import Target
 from . import wide_sums
 from .exchange import Exchange, combined, tree
-from .kernel import Kernel, joined, part
+from .kernel import Kernel, part
 from .spec import ReductionSpec
 
 _Total = tuple[Expr, int]  # a reduction, and the lane of its row
@@ -144,10 +144,10 @@ class ReductionKernel(Kernel[ReductionSpec]):
     def _write(self, operand: int, term: Term) -> None:
         root, access = self.spec.outputs[operand], self.spec.accesses[operand]
         lanes = range(self.spec.lanes if access.strides[0] != 0 else 1)
-        elements = [self.as_bits(self.value(root, term, lane), root) for lane in lanes]
         condition = self.b.every([c for c in (self.row_exists, term.exists) if c != "true"])
         for lane in lanes[:: access.width]:
-            words = joined(self.b, elements[lane : lane + access.width])
+            values = [partial(self.value, term=term, lane=lane + n) for n in range(access.width)]
+            words = self.packed(root, values)
             self.store(operand, self._offsets(operand, term, lane), words, condition)
 
     # Reducing

@@ -42,6 +42,7 @@ class Access(NamedTuple):
     alignment: int | None  # of that access; None for a few bytes that are themselves a parameter
     staged: tuple[int, ...] = ()  # if it goes through shared memory, its loops from the fastest
     flipped: tuple[int, ...] = ()  # those of them that it holds backwards
+    repeats: int = 1  # the neighbouring lanes that get the same element
 
 
 class Checks(NamedTuple):
@@ -61,6 +62,7 @@ class TileSpec(NamedTuple):
     lanes: int  # the neighbouring elements that a thread computes at once
     is_small: bool  # whether every offset fits in 32 bits
     is_even: bool  # whether the array is whole tiles
+    is_unrolled: bool  # whether a thread's steps are, so that it loads for all of them at once
     checks: Checks = Checks()
 
     @property

@@ -125,8 +125,8 @@ _Accesses = list[tuple[int, NDArray]]  # the bytes in an access, and the positio
 
 def staging(spec: TileSpec, access: Access) -> Staging:
     """The first without conflicts, or else the one with the fewest."""
-    sizes = [spec.elements * own.itemsize for own in spec.accesses if own.staged]
-    room = spec.elements * access.itemsize + (SHARED_BYTES - sum(sizes)) // (2 * len(sizes))
+    sizes = [_tile_bytes(spec, own) for own in spec.accesses if own.staged]
+    room = _tile_bytes(spec, access) + (SHARED_BYTES - sum(sizes)) // (2 * len(sizes))
     best: tuple[int, Staging] | None = None
     for candidates, accesses in _candidates(spec, access):
         fits = np.flatnonzero(candidates.nbytes <= room)
@@ -148,6 +148,10 @@ def staging(spec: TileSpec, access: Access) -> Staging:
             break
     assert best is not None
     return best[1]
+
+
+def _tile_bytes(spec: TileSpec, access: Access) -> int:
+    return math.prod(spec.dims[number].size for number in access.staged) * access.itemsize
 
 
 def _candidates(spec: TileSpec, access: Access) -> Iterator[tuple[Staging, _Accesses]]:

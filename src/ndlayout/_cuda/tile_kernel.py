@@ -4,18 +4,15 @@ A load that would fall outside the array goes to the tile's first element instea
 never stored. So loads need no branch, and all of a thread's are in flight at once.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from .._expr import EXPENSIVE, Expr, Op, walk
-from .._llvm.ir import Vector, constant
+from .._expr import Expr, Op, walk
+from .._llvm.ir import Vector
 from .._llvm.target import Target
 from .index import Index
-from .kernel import SHARED, Kernel, joined, loaded, part
+from .kernel import SHARED, Kernel, loaded, part
 from .spec import TileSpec
 from .staging import Coordinates, Order, Twist, staging
-
-_MOST_UNROLLED = 2000  # roughly instructions
-_MOST_PRELOADED = 64  # registers
 
 
 class TileKernel(Kernel[TileSpec]):
@@ -39,7 +36,7 @@ class TileKernel(Kernel[TileSpec]):
         steps = -(-self.order.vectors // spec.threads)
         staged = [list(self._fetch(operand)) for operand in self.stagings]
         direct = [operand for operand in self.sources if operand not in self.stagings]
-        unrolled = self._unrolls(steps, direct)
+        unrolled = spec.is_unrolled
         vectors = [self.thread + step * spec.threads for step in range(steps)] if unrolled else []
         for vector in vectors:
             for operand in direct:
@@ -56,16 +53,6 @@ class TileKernel(Kernel[TileSpec]):
             with b.loop(0, steps) as step:
                 number = Index.variable(b, b.pure(f"trunc i64 {step} to i32"), steps - 1)
                 self._compute(self.thread + number * spec.threads)
-
-    def _unrolls(self, steps: int, direct: Sequence[int]) -> bool:
-        lanes, accesses = self.spec.lanes, [self.spec.accesses[operand] for operand in direct]
-        work = sum(40 if node.op in EXPENSIVE else 1 for node in self.nodes) * lanes * steps
-        registers = sum(
-            lanes // a.width * -(-a.width * a.itemsize // 4)
-            for a in accesses
-            if any(a.strides) or None in a.strides
-        )
-        return work <= _MOST_UNROLLED and registers * steps <= _MOST_PRELOADED
 
     # Where things are
 
@@ -136,7 +123,8 @@ class TileKernel(Kernel[TileSpec]):
 
     def _load(self, operand: int, vector: Index, lane: int) -> Vector:
         """The words that hold a lane of a source that is not staged."""
-        first = lane - lane % self.spec.accesses[operand].width
+        access = self.spec.accesses[operand]
+        first = lane - lane % (access.width * access.repeats)
         return self._words(operand, self.order.coordinates(vector * self.spec.lanes + first))
 
     def _fetch(self, operand: int) -> Iterator[tuple[Index, Vector]]:
@@ -164,9 +152,8 @@ class TileKernel(Kernel[TileSpec]):
         b, access, count = self.b, self.spec.accesses[operand], self.spec.lanes
         size, own = access.itemsize, self.stagings.get(operand)
         if own is None:
-            return {
-                n: part(b, self._load(operand, vector, n), n % access.width, size) for n in lanes
-            }
+            places = {n: n // access.repeats % access.width for n in lanes}
+            return {n: part(b, self._load(operand, vector, n), places[n], size) for n in lanes}
 
         def read(position: Index, nbytes: int) -> Vector:
             return loaded(b, self._shared(operand, position, nbytes), nbytes, size)
@@ -202,31 +189,29 @@ class TileKernel(Kernel[TileSpec]):
     def _compute(self, vector: Index) -> None:
         b, spec = self.b, self.spec
         with b.when(b.every(self._below(vector, self.order.vectors))):
-            zeros = [constant(f"i{8 * output.dtype.itemsize}", [0]) for output in spec.outputs]
-            results = [zeros] * spec.lanes
             lanes = self._lanes_with_data(vector)
             sources = [self._elements(operand, vector, lanes) for operand in self.sources]
             gathers: dict[tuple[Expr, int], Vector] = {}
-            for lane in lanes:
-                results[lane] = self._outputs(vector, lane, [own[lane] for own in sources], gathers)
-            for operand, elements in enumerate(zip(*results)):
+            values = {
+                lane: self._values(vector, lane, [source[lane] for source in sources], gathers)
+                for lane in lanes
+            }
+            for operand, root in enumerate(spec.outputs):
                 width = spec.accesses[operand].width
-                for lane in range(0, spec.lanes, width):
-                    at = self.order.coordinates(vector * spec.lanes + lane)
-                    words, inside = (
-                        joined(b, elements[lane : lane + width]),
-                        self._inside(operand, at),
-                    )
+                for first in range(0, spec.lanes, width):
+                    at = self.order.coordinates(vector * spec.lanes + first)
+                    words = self.packed(root, list(map(values.get, range(first, first + width))))
+                    inside = self._inside(operand, at)
                     self.store(operand, self._offsets(operand, at, inside), words, inside)
 
-    def _outputs(
+    def _values(
         self,
         vector: Index,
         lane: int,
         sources: Sequence[Vector],
         gathers: dict[tuple[Expr, int], Vector],
-    ) -> list[Vector]:
-        """`gathers` has what index nodes have loaded for earlier lanes, by each vector's first."""
+    ) -> Callable[[Expr], Vector]:
+        """Of one lane, or zeros if it is padding. `gathers` has what index nodes have loaded."""
         b, spec, values = self.b, self.spec, dict[Expr, Vector]()
         for node in self.nodes:
             if node.op == Op.LOAD:
@@ -242,9 +227,8 @@ class TileKernel(Kernel[TileSpec]):
                 values[node] = self.as_value(bits, node)
             else:
                 values[node] = self.computed(node, [values[arg] for arg in node.args])
-        results = [self.as_bits(values[root], root) for root in spec.outputs]
+        is_data = "true"
         if spec.dims[0].padding:
             at = self.order.coordinates(vector * spec.lanes + lane)
-            for is_data in self._below(at[0], spec.dims[0].filled):
-                results = [b.where(is_data, result, 0) for result in results]
-        return results
+            is_data = b.every(self._below(at[0], spec.dims[0].filled))
+        return lambda node: b.where(is_data, values[node], 0)

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from .._expr import Op, loads, walk
+from .._expr import EXPENSIVE, Expr, Op, loads, walk
 from .._lower.nest import Loop, Nest
 from .._lower.stage import Stage
 from .loops import Loops
@@ -28,13 +28,16 @@ from .spec import (
 TILE_BYTES = 16 << 10  # of the widest operand: enough loads in flight to hide their latency
 STAGED_BYTES = 24 << 10  # of the 48 KiB that every GPU gives a block; the rest is for skewing
 MOST_STAGED = 8
+MOST_REPEATS = 16  # of a staged element, as of the word that holds several codes
 MOST_THREADS = 256
 MOST_STEPS = 16  # accesses of one thread to one operand
 SECTOR = 32  # the bytes that a GPU fetches at a time
 CACHED_ELEMENTS = 256  # a source with fewer stays in the first cache, however it is read
 LONGEST_WHOLE = 256  # a longer extent is never built into a kernel
 LEAST_TO_SPLIT = 1 << 16  # elements for which a second launch pays
-LONG_EXPRESSION = 24  # nodes, from which a thread takes fewer lanes to spare its registers
+LONG_EXPRESSION = 24  # nodes in each lane, from which a thread takes fewer to spare its registers
+MOST_UNROLLED = 2000  # roughly instructions
+MOST_PRELOADED = 64  # registers
 
 
 def schedules(nest: Nest, stage: Stage, alignments: Sequence[int | None]) -> Iterator[Schedule]:
@@ -76,11 +79,16 @@ class _Tiler:
         roles = [self._role(operand) for operand in self.operands]
         transposed = [operand for operand, role in enumerate(roles) if role == "transposed"]
         self.staged = transposed[:MOST_STAGED]
-        self.direct = [n for n, role in enumerate(roles) if role and n not in self.staged]
+        self.light = [operand for operand, role in enumerate(roles) if role == "light"]
+        self.direct = [
+            n for n, role in enumerate(roles) if role and n not in self.staged + self.light
+        ]
 
-        room = TILE_BYTES // max(self.itemsizes[n] for n in self.direct + self.staged)
+        # What is broadcast takes less than its item size for each element.
+        weights = [max(math.ceil(self._bytes(n) / nest.size), 1) for n in self.operands]
+        room = TILE_BYTES // max(weights[n] for n in self.direct + self.staged)
         if self.staged:
-            room = min(room, STAGED_BYTES // sum(self.itemsizes[n] for n in self.staged))
+            room = min(room, STAGED_BYTES // sum(weights[n] for n in self.staged))
         while (vectors := self._tile(room)) > MOST_STEPS * MOST_THREADS:
             room //= 2
         steps = -(-vectors // MOST_THREADS)
@@ -89,8 +97,13 @@ class _Tiler:
     def _extent(self, operand: int, loop: Loop) -> int:
         return loop.extent if operand < len(self.outputs) else loop.valid
 
+    def _bytes(self, operand: int) -> int:
+        return self.nest.footprint(operand) * self.itemsizes[operand]
+
     def _role(self, operand: int) -> str | None:
-        """None for a source that is broadcast or small, which each thread just reads."""
+        """None for a source that is broadcast or small, which each thread just reads. So it does a
+        "light" one, whose short runs cost little beside the destination.
+        """
         if operand < len(self.outputs):
             return "direct"
         own, lead = self.strides[operand], self.strides[0]
@@ -105,6 +118,9 @@ class _Tiler:
             return None
         if (repeats := math.prod(loop.extent for loop in self.loops[: moving[0]])) > 1:
             return None if repeats >= WARP or own[moving[0]] == 1 else "transposed"
+        is_light = own[0] == 1 and 2 * self._bytes(operand) <= self._bytes(0)
+        if is_light and self.loops[0].valid * self.itemsizes[operand] >= VECTOR_BYTES:
+            return "light"
         alike = itertools.takewhile(lambda number: own[number] == lead[number], range(len(own)))
         run = math.prod(self.loops[number].valid for number in alike) * self.itemsizes[operand]
         return "direct" if run >= SECTOR or own == lead else "transposed"
@@ -114,7 +130,13 @@ class _Tiler:
     def _tile(self, room: int) -> int:
         """Chooses one of at most so many elements. Gives the most vectors of any operand in it."""
         self.sizes = [loop.extent if loop.padding else 1 for loop in self.loops]
-        for doublings, operand in itertools.product(range(11), self.direct + self.staged):
+        for number, loop in enumerate(self.loops):  # so that what is staged is fetched only once
+            is_repeated = any(not self.strides[operand][number] for operand in self.staged)
+            if is_repeated and math.prod(self.sizes) * loop.extent <= min(MOST_REPEATS, room):
+                self.sizes[number] = loop.extent
+        for doublings, operand in itertools.product(
+            range(11), self.direct + self.staged + self.light
+        ):
             grown = self._grown(operand, (VECTOR_BYTES << doublings) // self.itemsizes[operand])
             if math.prod(grown) <= room:
                 self.sizes = grown
@@ -122,7 +144,7 @@ class _Tiler:
         self.uneven: list[tuple[Loop, int]] = []  # loops that a vector's steps do not divide
         tiled = [number for number, size in enumerate(self.sizes) if size > 1]
         most = VECTOR_BYTES // max(self.itemsizes[n] for n in self.direct)
-        if len(walk(self.outputs)) > LONG_EXPRESSION:
+        if len(self._lane_nodes(most)) > LONG_EXPRESSION:
             most = min(most, 4)
         self.lanes = min(self._width(operand, tiled, most) for operand in self.direct)
         self.widths = {n: self._width(n, self._staged_order(n), VECTOR_BYTES) for n in self.staged}
@@ -131,10 +153,43 @@ class _Tiler:
             held = (self._size(operand, number) for number in self._staged_order(operand))
             counts.append(math.prod(held) // self.widths[operand])
         worth_a_split = list(self.uneven)
+        self.repeats = dict.fromkeys(self.operands, 1)
         for operand in set(self.operands) - set(self.staged):
-            self.widths[operand] = self._width(operand, tiled, self.lanes)
+            order, size = tiled, self.sizes[0]
+            is_still = not self.strides[operand][0] and operand not in self.movers
+            if is_still and self._is_whole(0) and not (self.lanes % size or self.loops[0].padding):
+                order, self.repeats[operand] = [number for number in tiled if number], size
+            self.widths[operand] = self._width(operand, order, self.lanes // self.repeats[operand])
         self.uneven = worth_a_split
         return max(counts)
+
+    def _lane_nodes(self, lanes: int) -> set[Expr]:
+        """Those that differ between so many neighbouring elements."""
+        spanned = [n for n in range(len(self.loops)) if math.prod(self.sizes[:n]) < lanes]
+        nodes = set[Expr]()
+        for node in walk(self.outputs):
+            strides = self.strides[len(self.outputs) + node.value] if node.op == Op.LOAD else None
+            if any(strides[n] for n in spanned) if strides else nodes.intersection(node.args):
+                nodes.add(node)
+        return nodes
+
+    def _unrolls(self) -> bool:
+        steps, each = (
+            -(-math.prod(self.sizes) // (self.lanes * self.threads)),
+            self._lane_nodes(self.lanes),
+        )
+        work = sum(
+            (40 if node.op in EXPENSIVE else 1) * (self.lanes if node in each else 1)
+            for node in walk(self.outputs)
+        )
+        registers = 0
+        for node in loads(self.outputs):
+            operand = len(self.outputs) + node.value
+            if operand not in self.staged and self.nest.footprint(operand) >= CACHED_ELEMENTS:
+                width = self.widths[operand]
+                accesses = self.lanes // (width * self.repeats[operand]) if node in each else 1
+                registers += accesses * -(-width * self.itemsizes[operand] // 4)
+        return work * steps <= MOST_UNROLLED and registers * steps <= MOST_PRELOADED
 
     def _chain(self, operand: int) -> list[int]:
         """The loops along which it moves, from the fastest."""
@@ -235,7 +290,10 @@ class _Tiler:
             order, flipped = tuple(self._staged_order(operand)), tuple(self._flipped(operand))
             alignment = self.alignments[operand]
             alignment = alignment and min(alignment, width * itemsize)
-            accesses.append(Access(itemsize, known, like, width, alignment, order, flipped))
+            repeats = self.repeats[operand]
+            accesses.append(
+                Access(itemsize, known, like, width, alignment, order, flipped, repeats)
+            )
 
         blocks, sizes = 1, dict[Parameter, int]()
         for number, (dim, loop) in enumerate(zip(dims, self.loops)):
@@ -250,5 +308,6 @@ class _Tiler:
             self.lanes,
             is_small=self.flat.is_small(self.itemsizes),
             is_even=not any(loop.extent % dim.size for loop, dim in zip(self.loops, dims)),
+            is_unrolled=self._unrolls(),
         )
         return Schedule.of(spec, self.nest, blocks, offsets, strides, sizes)

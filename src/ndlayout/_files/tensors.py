@@ -17,8 +17,8 @@ from .._layout.derived import copy_layout
 from .._layout.errors import MAX_RANK
 from .._layout.form import Form
 from .._layout.layout import wrap
-from .._program.devices import check_on_host
 from ..weights import Encoded
+from ..weights._encoded import check_on_host
 from .decoded import Decoded
 from .derived import Derived
 from .losses import Loss, may_lose
@@ -55,6 +55,7 @@ class Tensor:
         if isinstance(given, Opaque):
             return cls.of_opaque(given._declared, given.storage)
         if isinstance(given, Encoded):
+            check_on_host(given, "save")
             parts = {key: InMemory(asarray(own)) for key, own in given.tensors.items()}
             return cls.of_weight(Decoded(given.scheme, given.shape, parts))
         array = asarray(given)

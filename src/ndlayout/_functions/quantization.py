@@ -16,6 +16,7 @@ from .._dtypes import DType, DTypeLike, NDArray
 from .._graph import quantization
 from .._graph.calls import Out, Symbolic, compute, result_dtype
 from .._graph.purity import pure
+from .._graph.recipes import recipe
 from .._layout import Layout, LayoutLike
 from .._layout.axis import Axis, Digit
 from .._layout.errors import IntsLike, Shape, as_ints, normalize_axes
@@ -172,6 +173,10 @@ def _scaled(
 ) -> Array:
     """Checking a few numbers takes longer than a small array does, so that is remembered."""
     result: Array
+    if not isinstance(x, Symbolic) and (_is_unread(scale) or _is_unread(zero_point)):
+        operands = scale, zero_point
+        if not any(isinstance(operand, Symbolic) for operand in operands):
+            return _checked_on_gpu(x, parts, operands, dtypes, out, layout, options)
     keys = _key_of(scale), _key_of(zero_point)
     args = parts.operation, x, out, layout, options
     has_no_key = any(key is None for key in keys) or (
@@ -184,6 +189,38 @@ def _scaled(
         known = parts, devices.place_of(x.device), *keys, *dtypes
         result = tail_call(_spread_once, *known, then=[(_computed, *args)], writes=out is not None)
     return result
+
+
+def _checked_on_gpu(
+    x: Array,
+    parts: "_Parts",
+    operands: tuple[Any, Any],
+    dtypes: tuple[Any, ...],
+    out: Out,
+    layout: LayoutLike | None,
+    options: dict[str, Any],
+) -> Array:
+    """The host does not wait for a check, so only one within the same Program can protect `out`."""
+    known = tuple(
+        [answer(operator.pos, it) if it.__class__ in (int, float) else None for it in operands]
+    )
+    arrays = [
+        operand if _is_unread(operand) else asarray(operand, device=x.device)
+        for operand, number in zip(operands, known)
+        if number is None
+    ]
+    settings: Any = {"known": known, "dtypes": dtypes, "options": tuple(options.items())}
+    return compute(_with_checks, (x, *arrays), out, layout, parts=parts, **settings)
+
+
+@recipe
+def _with_checks(
+    x: Any, *arrays: Any, parts: "_Parts", known: Any, dtypes: Any, options: Any
+) -> Any:
+    given = iter(arrays)
+    scale, zero_point = (next(given) if number is None else number for number in known)
+    parameters = parts.spread(scale, zero_point, *dtypes)
+    return compute(getattr(quantization, parts.operation), (x, *parameters), **dict(options))
 
 
 def _key_of(operand: Any) -> Any:

@@ -43,8 +43,8 @@ def lookup(table: NDArray, index: Any) -> Any:
     return compute(_lookup, (index,), dtype=table.dtype, entries=table.tobytes())
 
 
-def taken(table: Any, index: Any) -> Any:
-    """From a vector of any length, in memory. An index past its end gives the last."""
+def taken(table: NDArray, index: Any) -> Any:
+    """From a constant vector of any length, in memory. An index past its end gives the last."""
     return compute(gathers.take, (table, index), axis=0, mode="clip")
 
 

@@ -5,14 +5,19 @@ from functools import cache
 from typing import Any
 
 from .. import _dtypes
+from .._core import READ_ONLY, ArrayType, on_gpu, tensor_classes
 from .._cuda import DeviceError, streams
+from .._dtypes import DType
 from .._program import devices, explain
-from .._program.arrays import Array, view
+from .._program.arrays import Array, type_of, view
+from .._program.recording import derive, observe, spoil, unrecorded
 from . import dlpack
 
 
 def share(tensor: Any, copy: bool | None) -> Array:
     """Read-only where a write would be lost, or would go behind autograd's back."""
+    if (known := unrecorded(_on_gpu, tensor)) is not None:
+        return _shared_on_gpu(tensor, *known)
     _check(tensor)
     lazy = tensor.is_neg() or tensor.is_conj()
     if lazy:
@@ -26,7 +31,7 @@ def share(tensor: Any, copy: bool | None) -> Array:
     try:
         # A detached tensor holds the storage, even if the caller's is later given another.
         capsule = sys.modules["torch"].to_dlpack(tensor.detach())
-        is_plain = not (tensor.is_cuda and streams.chosen.get()) or _is_on_our_stream(tensor)
+        is_plain = tensor.is_cuda and _is_on_our_stream(tensor)
         array = dlpack.consume(capsule, legacy_is_readonly=False, is_plain=is_plain)
     except DeviceError:
         raise
@@ -37,10 +42,38 @@ def share(tensor: Any, copy: bool | None) -> Array:
     return view(array, array.layout, array.dtype, True) if lazy or tensor.requires_grad else array
 
 
+def _on_gpu(tensor: Any) -> tuple[ArrayType, int] | None:
+    """Its type and flags, if it is a plain one there."""
+    torch, kind = sys.modules["torch"], type(tensor)
+    if not tensor.is_cuda or kind not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    _check(tensor)
+    dtype = _dtype_of(tensor.dtype)
+    if dtype is None or tensor.is_neg() or tensor.is_conj() or not tensor.numel():
+        return None
+    tensor_classes.add(kind)
+    strides = tuple([stride * dtype.itemsize for stride in tensor.stride()])
+    devices.gpu(place := devices.place_of_gpu(tensor.get_device()))
+    own_type = type_of(tuple(tensor.shape), strides, dtype)
+    return own_type and (own_type, place | (READ_ONLY if tensor.requires_grad else 0))
+
+
+def _shared_on_gpu(tensor: Any, own_type: ArrayType, flags: int) -> Array:
+    """In steps that a replay can repeat without Python, if the tensor is in the signature."""
+    if type(tensor) is (kind := tensor.__class__):
+        spoil()
+    is_chosen = observe(bool, derive(streams.chosen.get))
+    is_plain = derive(_is_on_our_stream, tensor) if is_chosen else True
+    owner = derive(kind.detach, tensor)
+    return derive(on_gpu, owner, derive(kind.data_ptr, owner), own_type, flags, is_plain)
+
+
 def _is_on_our_stream(tensor: Any) -> bool:
     """If `nl.cuda.stream` has chosen another than PyTorch's, that is made to wait."""
-    theirs = sys.modules["torch"].cuda.current_stream(tensor.device).cuda_stream or streams.LEGACY
-    device = devices.gpu(devices.place_of_gpu(tensor.device.index))
+    theirs = (
+        sys.modules["torch"]._C._cuda_getCurrentRawStream(tensor.get_device()) or streams.LEGACY
+    )
+    device = devices.gpu(devices.place_of_gpu(tensor.get_device()))
     device.order(theirs, device.stream())
     return theirs == device.stream()
 
@@ -55,14 +88,15 @@ def _check(tensor: Any) -> None:
         raise BufferError(
             f"the tensor is {kind}, not one strided array; pass tensor.to_dense(), or its parts"
         )
-    _check_dtype(tensor.dtype)
+    _dtype_of(tensor.dtype)
 
 
 @cache
-def _check_dtype(dtype: object) -> None:
+def _dtype_of(dtype: object) -> DType | None:
+    """None for pairs."""
     name = str(dtype).removeprefix("torch.")
     if name == "float4_e2m1fn_x2":
-        return
+        return None
     try:
         resolved = _dtypes.resolve(name)
     except TypeError:
@@ -75,3 +109,4 @@ def _check_dtype(dtype: object) -> None:
             f"{dtype} does not say how its items are packed; pass uint8 to nl.from_physical, "
             "with shape= and dtype="
         )
+    return resolved

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._dtypes import DType, name_of
 from .._expr import Expr
-from . import neon
+from . import neon, ptx
 from .ir import Builder, Vector, like
 from .narrow import FORMATS, narrowed, widened
 from .target import Target
@@ -52,6 +52,8 @@ def cast(b: Builder, x: Vector, source: DType, to: DType, target: Target) -> Vec
     if to.itemsize > 2:
         return b.convert("fpext" if to.itemsize == 8 else "fptrunc", x, element_of(to))
     x = _round_to_odd(b, x) if x.bits == 64 else x
+    if ptx.rounds_pairs(name_of(to), target):
+        return b.convert("trunc", ptx.rounded_pair(b, name_of(to), x, like(x, 0)), "i16")
     return (
         narrowed(b, x, FORMATS[name_of(to)], target) if name_of(to) in FORMATS else _to_bfloat(b, x)
     )

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._dtypes import DType, NDArray, is_floating, is_from_ml_dtypes
 from .._expr import Expr, Op
-from . import elementary, power
+from . import elementary, power, ptx
 from .casts import as_stored, cast, element_of, rounded, rounded_like_bfloat
 from .division import Division, divide_floats, divide_integers
 from .ir import Builder, Vector, constant, like
@@ -78,6 +78,8 @@ def compute(b: Builder, node: Expr, args: Sequence[Vector], lanes: int, target: 
             if node.op in _ARITHMETIC and not target.is_gpu:
                 return rounded_like_bfloat(b, y)
         return cast(b, y, _FLOAT32, node.dtype, target) if y.is_float else y
+    if node.op == "exp" and target.is_gpu and args[0].bits == 32:
+        return ptx.exp(b, args[0])
     if node.op == "exp":
         return elementary.exp(b, args[0], avx512=target.is_x86 and target.vector_bytes == 64)
     if dtypes[0] != dtypes[-1]:

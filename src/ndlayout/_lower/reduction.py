@@ -27,8 +27,6 @@ from .fields import in_bytes, packed_sources, regular_terms
 from .nest import Loop, Nest
 from .stage import SCRATCH, Stage, itemsizes_of, padding_stages
 
-SHARE_GRAIN = 256  # elements of an innermost loop: whole tiles, whatever the tile
-
 _Operand = tuple[int, Layout]  # its number in the call
 
 
@@ -39,6 +37,7 @@ class Parallelism(NamedTuple):
     tasks: int  # that keep it busy
     task_bytes: int  # a share smaller than this is not worth a total of its own
     scratch_bytes: int  # for all those totals
+    grain: int  # of a share along the innermost of its loops
 
 
 class Reduction:
@@ -54,7 +53,7 @@ class Reduction:
 
     def _plan(self, outputs: tuple[Expr, ...], operands: list[_Operand]) -> None:
         call = Call(outputs, operands)
-        tasks_of, tasks, task_bytes, scratch_bytes = self.parallelism
+        tasks_of, tasks, task_bytes, scratch_bytes, _ = self.parallelism
         kept, reduced = call.cut()
         totals_bytes = call.results * sum(node.dtype.itemsize for node in call.totals)
         shares = minimum(tasks, call.nbytes // task_bytes)
@@ -82,7 +81,9 @@ class Reduction:
         terms = sum(box.size for box in reduced)
         boxes, count = [], 0
         for box in reduced:
-            for part, share_loops in _shared_out(box, wanted * box.size // terms):
+            for part, share_loops in _shared_out(
+                box, wanted * box.size // terms, self.parallelism.grain
+            ):
                 boxes.append(_numbered(part, share_loops, count, call.results, len(totals)))
                 count += math.prod(loop.extent for loop in share_loops)
 
@@ -179,7 +180,7 @@ def _extent(layout: Layout, axis_from_end: int) -> int:
     return layout.shape[axis_from_end] if -axis_from_end <= layout.ndim else 1
 
 
-def _shared_out(box: Nest, shares: int) -> Iterator[tuple[Nest, list[Loop]]]:
+def _shared_out(box: Nest, shares: int, grain: int) -> Iterator[tuple[Nest, list[Loop]]]:
     """Cuts a box into about this many shares: the loops within one, and those that count them."""
     loops, counting = list(box.loops), list[Loop]()
     while loops and shares > 1:
@@ -188,8 +189,8 @@ def _shared_out(box: Nest, shares: int) -> Iterator[tuple[Nest, list[Loop]]]:
             counting.append(top)
             shares //= top.extent
             continue
-        grain = 1 if loops else SHARE_GRAIN
-        length = -(-top.extent // (shares * grain)) * grain
+        unit = 1 if loops else grain
+        length = -(-top.extent // (shares * unit)) * unit
         whole, rest = divmod(top.extent, length)
         if whole:
             step = Loop(whole, tuple(stride * length for stride in top.strides))

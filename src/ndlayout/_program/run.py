@@ -65,7 +65,7 @@ def _on_gpu(
 
 def _device(program: Program, inputs: Sequence[Any], outs: Sequence[Any]) -> int:
     """Where it runs. A 0-d argument on the host counts as a number, and goes anywhere."""
-    found = set()
+    found = set[int]()
     for role, type, value in program.slots:
         if role == "out":
             found.add(outs[value]._flags & DEVICE)
@@ -79,4 +79,5 @@ def _device(program: Program, inputs: Sequence[Any], outs: Sequence[Any]) -> int
             f"the arrays are on {' and '.join(names)}, and nothing is copied between devices "
             f"unasked; move one with .to_device({last!r}) or nl.asarray(values, device={last!r})"
         )
-    return found.pop() if found else 0
+    unread = (given._flags & DEVICE for given in inputs if isinstance(given, Array))
+    return found.pop() if found else max(unread, default=0)

@@ -1,4 +1,8 @@
-"""Weights on a GPU. A codec finds its fields on the host, and they then move with the tensors."""
+"""Weights on a GPU. A codec finds its fields on the host, and they then move with the tensors.
+
+A packed field is held there as two: the word in which each element lies, and its shift in that.
+So a thread loads many codes at once, and rows can be gathered.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,11 +11,16 @@ import numpy as np
 
 from .. import _core
 from .._array.array import Array
-from .._dtypes import DType, is_packed, packing_of
-from .._graph.recipes import taken
-from .._layout import Layout
+from .._array.assignment import asarray
+from .._dtypes import is_packed, packing_of
+from .._layout.axis import Axis, Digit
+from .._layout.form import Form, assemble
+from .._layout.layout import wrap
 from .._program import devices
+from .._program.arrays import view
 from ._codec import Fields
+
+_SHIFTS = " shifts of "  # in a name, between the bits and the field
 
 
 def moved_fields(fields: Fields, old: Mapping[str, Array], new: Mapping[str, Array]) -> Fields:
@@ -23,26 +32,55 @@ def moved_fields(fields: Fields, old: Mapping[str, Array], new: Mapping[str, Arr
             start, room = _core.distance(field, tensor), tensor._type.nbytes - field._type.nbytes
             if start is not None and 0 <= start <= room and tensor.layout == new[name].layout:
                 return _core.view(new[name], start, field._type, 0)
-        return field if field._flags & _core.DEVICE == place else devices.transferred(field, place)
+        if field._flags & _core.DEVICE == place:
+            return field
+        return devices.constant(devices.transferred(field, 0), place)
 
-    return {name: moved(field) for name, field in fields.items()}
-
-
-def gatherable(field: Array) -> tuple[Array, tuple[Layout, DType] | None]:
-    """A packed field is given as its bytes, since a gather would first unpack all of it."""
-    if not is_packed(field.dtype):
-        return field, None
-    storage: Any = field.storage
-    return storage, (field.layout, field.dtype)
+    return {name: moved(field) for name, field in _in_words(fields).items()}
 
 
-def gathered(field: Any, packing: tuple[Layout, DType] | None, rows: Any) -> Any:
-    """Those rows of what `gatherable` has given, within a recipe."""
-    if packing is None:
-        return field[rows]
-    (layout, dtype), bits = packing, packing_of(packing[1]).bits
-    integer = np.int32 if layout.span * bits < 1 << 31 else np.int64
-    starts, first_row = layout[:, 0].offsets(), layout[0].offsets()
-    places = np.take((starts * bits).astype(integer), rows, 0)[:, None]
-    places = places + ((first_row - first_row[0]) * bits).astype(integer)
-    return (taken(field, places >> 3) >> (places & 7).astype(np.uint8)).astype(dtype)
+def with_codes(fields: Fields) -> Fields:
+    """Within a recipe: the fields as their codec knows them, but for the dtype of the codes."""
+    result = dict(fields)
+    for key in fields:
+        bits, _, name = key.partition(_SHIFTS)
+        if name:
+            result[name] = fields[name].astype(np.int32) >> result.pop(key) & (1 << int(bits)) - 1
+    return result
+
+
+def _in_words(fields: Fields) -> Fields:
+    result: dict[str, Any] = dict(fields)
+    for name, field in fields.items():
+        bits = packing_of(field.dtype).bits
+        for size in (4, 2, 1) if is_packed(field.dtype) else ():
+            forms = _split(field.layout._form, 8 * size // bits)
+            if forms and forms[0].span * size <= field._type.nbytes:
+                shifts = asarray(np.arange(0, 8 * size, bits, dtype=np.int32))
+                result[name] = view(field, wrap(forms[0]), np.dtype(f"u{size}"))
+                result[f"{bits}{_SHIFTS}{name}"] = view(shifts, wrap(forms[1]), shifts.dtype)
+                break
+    return result
+
+
+def _split(form: Form, count: int) -> tuple[Form, Form] | None:
+    """Which word of `count` items each element is in, and where. None if a digit straddles."""
+    words, places = [], []
+    for axis in form.axes:
+        digits = []
+        for (weight, stride, position), extent in zip(axis.digits, axis.counts()):
+            steps = count // stride if 0 < stride < count and not count % stride else extent
+            if extent > steps:  # it goes on through the next words
+                digits.append(Digit(weight * steps, count, 2 * position))
+            digits.append(Digit(weight, stride if extent > 1 else 0, 2 * position + 1))
+            if extent > steps and len(digits) > 2 and extent % steps:
+                return None
+        words.append(_with_strides(axis, digits, [d.stride // count for d in digits]))
+        places.append(_with_strides(axis, digits, [d.stride % count for d in digits]))
+    forms = assemble(form.base // count, words), assemble(form.base % count, places)
+    return forms if forms[1].span <= count else None
+
+
+def _with_strides(axis: Axis, digits: list[Digit], strides: list[int]) -> Axis:
+    moved = tuple(digit._replace(stride=stride) for digit, stride in zip(digits, strides))
+    return axis._replace(padded=axis.extent, digits=moved)

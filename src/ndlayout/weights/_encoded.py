@@ -13,6 +13,7 @@ from .._array.array import Array
 from .._array.assignment import asarray
 from .._array.indexing import with_indices
 from .._dtypes import DType, DTypeLike, NDArray
+from .._graph import gathers
 from .._graph.calls import Out, Symbolic, compute, result_dtype
 from .._graph.purity import pure
 from .._graph.recipes import recipe
@@ -20,9 +21,9 @@ from .._interop import foreign
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike, Shape, as_shape
 from .._program import devices
-from .._program.replay import composite, replayed, static
+from .._program.replay import composite, replayed, static, without_replay
 from ._codec import FLOATS, Codec, Fields, LossError, Source, blank
-from ._devices import gatherable, gathered, moved_fields
+from ._devices import moved_fields, with_codes
 from ._filling import fill, refill, slabs_of
 from ._roles import by_role, check_shape
 from ._schemes import following, parse
@@ -105,8 +106,11 @@ class Encoded:
             raise TypeError(f"decode: the result must be floating, not {wanted}; use 'float32'")
         return self._decoded(self._fields, self._shape, wanted, layout, out)
 
+    @partial(replayed, has_classes=False)
     def __getitem__(self, key: Any) -> Array:
         """Decodes only the chosen rows, to float32."""
+        if self.device == "cpu":
+            without_replay()
         first, *rest = (key if isinstance(key, tuple) else (key,)) or (...,)
         by_rows = len(self._shape) > 1 and self._codec.matrix(self._shape)[1] == self._shape[-1]
         if not by_rows and isinstance(first, slice) and len(self._shape) > 1:
@@ -188,14 +192,12 @@ class Encoded:
         chosen = {name: field[rows] for name, field in self._fields.items()}
         return self._decoded(chosen, shape, np.dtype(np.float32))
 
-    @replayed
     def _gathered(self, shape: Shape, is_flat: bool, ids: Array) -> Array:
         """In one kernel, after that which checks the indices."""
-        fields, packings = zip(*map(gatherable, self._fields.values()))
         stack = (self._codec.matrix(self._shape)[0],) if is_flat else self._shape[:-1]
         options: Any = {"codec": self._codec, "names": tuple(self._fields), "recomputes": True}
-        options |= {"packings": packings, "stack": stack, "shape": shape}
-        return compute(_decode_rows, (ids, *fields), None, "C", **options)
+        args = ids, *self._fields.values()
+        return compute(_decode_rows, args, None, "C", stack=stack, shape=shape, **options)
 
     def _run_of_rows(self, rows: range) -> Array:
         """Of a weight that its codec sees as one long row."""
@@ -353,7 +355,8 @@ def _made(
 
 
 def _on_gpu(key: Any) -> Array | None:
-    ids = asarray(key) if isinstance(key, Array) or foreign.is_on_gpu(key) else None
+    is_array = isinstance(key, Array) or foreign.is_tensor(key.__class__) or foreign.is_on_gpu(key)
+    ids = asarray(key) if is_array else None
     if ids is None or ids.device == "cpu":
         return None
     if ids.dtype == bool:
@@ -379,7 +382,7 @@ def _decode(
 ) -> Any:
     if not math.prod(shape):
         return fields[0].reshape(-1)[:0].astype(dtype).reshape(shape)
-    return codec.decode(dict(zip(names, fields)), columns).astype(dtype).reshape(shape)
+    return codec.decode(with_codes(dict(zip(names, fields))), columns).astype(dtype).reshape(shape)
 
 
 @recipe
@@ -388,14 +391,14 @@ def _decode_rows(
     *fields: Any,
     codec: Codec,
     names: Sequence[str],
-    packings: Sequence[Any],
     stack: Shape,
     shape: Shape,
 ) -> Any:
     rows = ids.reshape(-1)
     if len(stack) > 1:
-        rows = np.take(np.arange(math.prod(stack)).reshape(stack[0], -1), rows, 0).reshape(-1)
+        numbers = np.arange(math.prod(stack)).reshape(stack[0], -1)
+        rows = compute(gathers.take, (numbers, rows), axis=0).reshape(-1)
     if not math.prod(shape):
         return rows.astype(np.float32).reshape(shape)
-    chosen = (gathered(field, packing, rows) for field, packing in zip(fields, packings))
-    return codec.decode(dict(zip(names, chosen)), shape[-1]).astype(np.float32).reshape(shape)
+    chosen = with_codes({name: field[rows] for name, field in zip(names, fields)})
+    return codec.decode(chosen, shape[-1]).astype(np.float32).reshape(shape)

@@ -1,0 +1,114 @@
+"""`nl.torch.Linear` against PyTorch's own on the decoded weight: on a real GPU, or else the CPU."""
+
+import copy
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import ndlayout as nl
+from tests.support.gpu import REAL
+
+DEVICE = "cuda" if REAL else "cpu"
+SHAPE = 64, 256
+
+pytestmark = pytest.mark.filterwarnings("default::DeprecationWarning")
+
+
+def layers(scheme="gguf:Q4_K", seed=0):
+    values = np.random.default_rng(seed).standard_normal(SHAPE).astype("f2")
+    weight, dense = nl.weights.encode(values, scheme), torch.nn.Linear(*SHAPE[::-1])
+    dense.weight.data = torch.from_dlpack(weight.decode())
+    return nl.torch.Linear(weight, dense.bias.detach().clone()).to(DEVICE), dense.to(DEVICE)
+
+
+def inputs(dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    return torch.randn(2, 5, SHAPE[1], generator=generator).to(DEVICE, dtype).requires_grad_()
+
+
+@pytest.mark.parametrize("scheme", ["gguf:Q4_K", "gptq", "bnb:nf4", "fp8", "nvfp4"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_forward_and_backward_keep_no_dense_weight(scheme, dtype):
+    results, saved = [], []
+    for layer in layers(scheme):
+        x = inputs(dtype)
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            y = layer.to(dtype)(x)
+        assert bool(saved) == isinstance(layer, torch.nn.Linear)
+        y.square().sum().backward()
+        results.append((y, x.grad, layer.bias.grad))
+        with torch.no_grad():
+            assert torch.equal(layer(x), y)
+    torch.testing.assert_close(*results)
+
+
+def test_autocast_and_compile():
+    (ours, dense), x = layers(), inputs()
+    with torch.autocast(DEVICE, torch.bfloat16):
+        y = ours(x)
+        torch.testing.assert_close(y, dense(x))
+    y.sum().backward()
+    assert x.grad.dtype == ours.bias.grad.dtype == torch.float32
+    compiled = torch.compile(torch.nn.Sequential(ours, torch.nn.ReLU()), backend="eager")
+    torch.testing.assert_close(compiled(x), dense(x).relu())
+
+
+@pytest.mark.parametrize("scheme", ["gguf:Q4_K", "gptq:group=32"])
+def test_state_copies_and_moves(scheme):
+    (ours, dense), (other, _), x = layers(scheme), layers(scheme, seed=1), inputs()
+    assert set(ours.state_dict()) == {"bias", *ours.encoded.tensors}
+    before, shared = other.encoded.decode().tolist(), other.encoded
+    other.load_state_dict(ours.state_dict())
+    assert shared.decode().tolist() == before
+    moved = copy.deepcopy(ours).double().cpu().float().to(DEVICE)
+    for layer in other, moved, pickle.loads(pickle.dumps(ours)):
+        assert layer.encoded.device.startswith(DEVICE)
+        torch.testing.assert_close(layer(x), dense(x))
+    with pytest.raises(RuntimeError, match="Missing key"):
+        other.load_state_dict({"bias": ours.bias})
+    with pytest.raises(RuntimeError, match="shape"):
+        other.load_state_dict({name: tensor[:1] for name, tensor in ours.state_dict().items()})
+
+
+def test_a_mapped_file_and_the_first_format(tmp_path):
+    ours, dense = layers()
+    nl.save(tmp_path / "w.gguf", {"w": ours.encoded.to_device("cpu")})
+    mapped = nl.torch.Linear(nl.load(tmp_path / "w.gguf", mmap=True)["w"], dense.bias).to(DEVICE)
+    torch.testing.assert_close(mapped(inputs()), dense(inputs()))
+    stored = pickle.loads((Path(__file__).parents[1] / "data/linear-v1.pickle").read_bytes())
+    assert stored(torch.ones(32)).tolist() == [127 * 32 + 1, -127 * 32 + 2]
+
+
+def test_refusals():
+    ours, dense = layers()
+    stack = nl.weights.encode(np.ones((2, 2, 32), "f4"), "gguf:Q8_0")
+    for error, words, call in [
+        (TypeError, "pass an Encoded", lambda: nl.torch.Linear(dense.weight)),
+        (ValueError, r"\(2, 2, 32\)", lambda: nl.torch.Linear(stack)),
+        (ValueError, r"bias.*\(64,\)", lambda: nl.torch.Linear(ours.encoded, torch.ones(3))),
+        (ValueError, "256 columns", lambda: ours(inputs()[..., 1:])),
+        (TypeError, "int64", lambda: ours(inputs().long())),
+        (ValueError, "meta", lambda: ours(inputs().to("meta"))),
+        (ValueError, "meta", lambda: ours.to("meta")),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
+
+
+@pytest.mark.skipif(not REAL, reason="it needs a real GPU")
+def test_a_graph_of_layers_reuses_the_memory_of_their_dense_weights():
+    weight = nl.weights.encode(np.eye(2048, dtype="f4") * 127, "gguf:Q8_0")
+    model = torch.nn.Sequential(*[nl.torch.Linear(weight) for _ in range(8)]).cuda()
+    x, graph = torch.zeros(4, 2048, device="cuda"), torch.cuda.CUDAGraph()
+    model(x)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with torch.cuda.graph(graph):
+        y = model(x)
+    assert torch.cuda.max_memory_allocated() - before < 4 * 4 * weight.size
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(y, x * 127.0**8)
