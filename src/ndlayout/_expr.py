@@ -33,8 +33,9 @@ class Op(StrEnum):
     MULTIPLY_ADD = auto()  # `x * y + z`, rounded once or twice
     SHARED = auto()  # its argument, computed once for all elements to which that is broadcast
     # Its first argument, but the call fails with the Refusal in `value` if the second is not 0.
-    # It is only in a trace.
+    # It is only in a trace, and in a GPU's kernel.
     UNLESS = auto()
+    OFFSET = auto()  # where its argument, a load, would read. It is only in a GPU's kernel.
     SUM = auto()
     # A float64 sum on the way to a narrower result. A back end may add it in any way within the
     # bound that the manual gives.

@@ -231,6 +231,13 @@ KINDS = {
     "ragged blocks": lambda: _ones(BIG, "f4").to("nChw16c", "f2"),
     "odd bytes": lambda: _ones((301, 303), "u1").to("F"),
     "tables": lambda: _ones((2, 700, 9), "f4", "aBc16b")[:, ::3].to("aBc5b"),
+    **{
+        f"floats at an odd address, as {dtype}": lambda dtype=dtype: nl.copyto(
+            nl.from_physical(_ones(8001, "u1"), "C", 1000, dtype, offset=1), _ones(1000, "i2")
+        )
+        for dtype in ("f2", "f4", "f8")
+    },
+    "quantize, byte by byte": lambda: nl.quantize(_ones((99, 3), "f4")[:, 1:], 0.5, layout="F"),
     "float8": lambda: _ones(BIG, "f8").to("nhwc", "float8_e4m3fn"),
     "filling": lambda: nl.full(BIG, 2.5, dtype="f2", layout="nChw8c", device="cuda"),
     "arithmetic": lambda: nl.fuse(lambda x, y: (x * y + x) / y - 1)(
@@ -267,6 +274,7 @@ KINDS = {
         ]
     },
     "softmax of the longest row in registers": lambda: nl.softmax(_ones((9, 16_380), "f4")),
+    "softmax of an odd row": lambda: nl.softmax(_ones((200, 50_257), "bfloat16")),
     "rows by index": lambda: _ones((500, 512), "f2")[_ones(100, "i8")],
     **{
         f"decoding {scheme}": lambda scheme=scheme: _weight(scheme).decode("bfloat16")
@@ -300,16 +308,27 @@ def _ptx(specs, architecture):
     return compiler.emit_assembly(generate(specs, target), target).partition("// IR")[0]
 
 
+def _floats_stored_in_part(ptx):
+    """ptxas would store such a register's value as an integer, and not its low bits."""
+    floats = re.findall(
+        r"(?:(?:add|sub|mul|fma|div)[.\w]*\.|cvt(?:\.rn)?\.)f(\d\d)\S*\s+(%\w+),", ptx
+    )
+    stores = re.findall(r"st\.\w+\.b(\d+)\s+\[.*\], (%\w+);", ptx)
+    widths = {register: int(bits) for bits, register in floats}
+    return [register for bits, register in stores if widths.get(register, 0) > int(bits)]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_ptxas_assembles_it_without_spills(simulator, monkeypatch, tmp_path, kind):
     simulator.aligned = True
     specs = _specs(KINDS[kind], monkeypatch)
     for architecture in 75, 87, 90:
         ptx = _ptx(specs, architecture)
+        functions = ptx.split(".entry")
         report = assembled(ptx, architecture, tmp_path)
         assert report.count("Compiling entry function") == len(specs) > 0
         assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}, report
-        assert ".extern" not in ptx
+        assert ".extern" not in ptx and not any(map(_floats_stored_in_part, functions))
     # Without a rounding mode, ptxas may contract them.
     assert not re.search(r"\.ftz|\.approx|\.full|\b(add|sub|mul)\.f(32|64)", ptx.replace(EXP2, ""))
     if not re.search("functions|long|integers|var|softmax", kind):

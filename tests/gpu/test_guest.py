@@ -209,7 +209,7 @@ def torch(simulator, monkeypatch):
             self.values, self.shape = values, values.shape
             self.address = simulator.adopt(values.reshape(-1).view("u1"))
 
-        def detach(self):
+        def untyped_storage(self):
             return self
 
         def data_ptr(self):

@@ -146,6 +146,53 @@ def test_long_reductions_are_shared_out_and_repeat_their_bits(gpu, shape, layout
     assert np.array_equal(back(x.max(axes)), values.max(axes))
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f2"])
+@pytest.mark.parametrize("length", [129, 577, 4098, 20_001, 70_003])
+def test_odd_rows_are_read_in_vectors_whose_ends_do_not_count(gpu, either_order, dtype, length):
+    values = np.random.default_rng(length).standard_normal((5, length + 3)).astype(dtype)
+    values[:, :2], values[:, -1] = np.nan, np.inf
+    if gpu:
+        gpu.aligned = True
+    whole, inner = on_gpu(values), np.s_[:, 2:-1]
+    view, wide, step = whole[inner], values[inner].astype("f8"), 4 * float(np.finfo(dtype).eps)
+    for x in view, view.copy():
+        assert np.array_equal(back(x.argmax(1)), wide.argmax(1))
+        assert np.array_equal(back(x.min(1)), wide.min(1))
+        np.testing.assert_allclose(back(x.var(1)), wide.var(1), step)
+        np.testing.assert_allclose(back(nl.softmax(x, out=x)), _softmax(wide, 1), 4 * step, 1e-7)
+        x[...] = on_gpu(values[inner])
+    assert "ends masked" in str(nl.explain(x.max, 1))
+    assert np.array_equal(back(whole), values, equal_nan=True)
+
+
+@pytest.mark.parametrize("axes", [(0, 2), (1, 2), None])
+def test_positions_over_several_axes_and_in_views(axes):
+    values = np.random.default_rng(0).integers(500, size=(3, 4, 5000)).astype("f4")[:, ::-1]
+    x = on_gpu(values[:, ::-1], "Abc2a")[:, ::-1]
+    for name in "argmax", "argmin":
+        expected = getattr(nl.asarray(values), name)(axes)
+        assert np.array_equal(back(getattr(x, name)(axes)), expected)
+
+
+def test_a_gather_checks_its_indices_in_its_one_kernel():
+    values = np.arange(6000, dtype="f4").reshape(50, 120)
+    x, weight = on_gpu(values), nl.weights.encode(values[:, :64], "gguf:Q4_0").to_device("cuda")
+    for gather, shape in [
+        (x.__getitem__, (3, 4)),
+        (weight.__getitem__, (12,)),
+        (lambda ids: nl.take_along_axis(x, ids, 0), (2, 120)),
+        (lambda ids: x[ids, ids + 9], (7,)),
+    ]:
+        ids = np.ones(shape, "i8")
+        ids.flat[-2] = 50
+        with pytest.raises(IndexError, match="index 50 is out of bounds for axis 0 with size 50"):
+            gather(on_gpu(ids)).tolist()
+        assert _launches(gather, on_gpu(ids % 50)) == 1 + (shape == (7,))
+    partly = nl.fuse(lambda x, ids: x[ids][::2])
+    with pytest.raises(IndexError, match="index 99"):
+        partly(x, on_gpu(np.array([0, 99, 1]))).tolist()
+
+
 def test_packed_terms():
     values = np.random.default_rng(0).integers(-8, 8, (33, 70))
     x = nl.asarray(values).astype("int4").to_device("cuda")

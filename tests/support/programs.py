@@ -4,12 +4,14 @@ import numpy as np
 
 from ndlayout._expr import Op, anchors, gathered, loads, reductions, walk
 from ndlayout._program.arrays import ANY_MEMORY
+from ndlayout._program.program import Refusal
 
 ARITIES = {
     Op.LOAD: [0],
     Op.CONST: [0],
     Op.ROUND: [1, 2],
     Op.JOIN: [2],
+    Op.UNLESS: [2],
     Op.SAMPLE: range(6, 1 << 16),
 }
 ARITIES |= dict.fromkeys([Op.WHERE, Op.INDEX, Op.MULTIPLY_ADD], (3,))
@@ -44,7 +46,7 @@ def verify(program):
 
 
 def _verify_node(node, sources, memories):
-    assert node.op != Op.UNLESS
+    assert not isinstance(node.value, Refusal)  # only a GPU's passes check as they go
     if isinstance(node.op, Op):
         assert len(node.args) in ARITIES.get(node.op, [1])
     elif node.op != "real":

@@ -91,13 +91,14 @@ class Module:
     @functools.cached_property
     def engine(self):
         text = re.sub(
-            r"(?m)^(@|target triple|declare .*nvvm).*$|\"nvvm[^ ]*|ptx_kernel", "", self.ir
+            r"(?m)^(@|target triple|declare .*nvvm).*$|\"nvvm[^ ]*|ptx_kernel|.*nounroll.*", "", self.ir
         )
         for slot, (name, nbytes) in enumerate(self.shared):
             address = int(nbytes) << 32 | slot % 16 << 24
             text = re.sub(rf"{name}\b", f"inttoptr (i64 {address} to ptr)", text)
         for name, data in self.globals.items():
             text = re.sub(rf"@{name}\b", f"inttoptr (i64 {data.ctypes.data | TAG} to ptr)", text)
+        text = re.sub(r'call \w+ asm "mov.*"\((.*)\) memory\(none\)', r"freeze \1", text)
         text = re.sub(
             r'asm "(\S+) .*", ".*"(\(.*\)) memory\(none\)',
             lambda match: self._callee(match[1].replace(".", "_")) + match[2],

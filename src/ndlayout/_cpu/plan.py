@@ -53,7 +53,6 @@ class Plan:
                 ENOUGH_TASKS,
                 CHUNK_BYTES,
                 SCRATCH_BYTES,
-                grain=256,  # whole tiles, whatever the tile
             )
             if is_open:  # how terms are shared out would make many classes
                 parallelism = parallelism._replace(tasks=1, scratch_bytes=1 << 62)

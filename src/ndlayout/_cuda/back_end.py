@@ -1,16 +1,18 @@
 """The CUDA back end: from passes to launches of kernels, and to the words that queue them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _core
 from .._core import FIRST_GPU
+from .._dtypes import NDArray
 from .._llvm import kernel_cache
 from .._llvm.guard import guarded
 from .._llvm.target import Target
 from .._lower.launches import Dispatch, Entry, Launch, Place, Refuse, Step
 from .._lower.words import Linked, link
+from .counters import Ramp, ramp_of
 from .plan import launches_of, target_of
 from .spec import SYMBOL, Checks, Schedule, Spec
 
@@ -29,13 +31,19 @@ class Cuda(NamedTuple):
 
     device: Any = None  # a Device, unless the launches are only to be exported
     outs: frozenset[int] = frozenset()  # the slots that a failed check must leave as they are
+    ramps: Mapping[int, Ramp] = {}  # by slot
+
+    @classmethod
+    def of(cls, device: Any, outs: frozenset[int], constants: Mapping[int, NDArray]) -> "Cuda":
+        ramps = {slot: ramp for slot, table in constants.items() if (ramp := ramp_of(table))}
+        return cls(device, outs, ramps)
 
     @property
     def name(self) -> str:
         return "cuda"
 
     def launches(self, steps: Sequence[Step], slabs: tuple[int, ...]) -> list[Launch]:
-        return launches_of(steps)
+        return launches_of(steps, self.ramps)
 
     def load(
         self, launches: Sequence[Launch], homes: Sequence[int], refuse: Refuse | None
@@ -59,8 +67,9 @@ class Cuda(NamedTuple):
             written = places[: len(schedules[0].spec.outputs)] if schedules else ()
             vetoes = earlier if any(place.slot in self.outs for place in written) else []
             reports = tuple(map(written.index, launch.checks))
-            checks = Checks(reports, tuple(place.nbytes for place in vetoes))
-            first = serial + len(earlier) if reports else 0
+            first = serial if reports or launch.inner_checks else 0
+            serial += len(launch.inner_checks) + len(reports)
+            checks = Checks(len(launch.inner_checks), reports, tuple(it.nbytes for it in vetoes))
             calls = [
                 s._replace(spec=s.spec._replace(checks=checks), check=first) for s in schedules
             ]

@@ -27,6 +27,7 @@ class Kernel(Generic[_Spec]):
         self.places = {key: place for place, key in enumerate(parameters(spec))}
         self.argument = f"[{len(self.places)} x i64] %parameters"
         self.integer = "i32" if spec.is_small else "i64"
+        self._reported: set[tuple[int, Vector]] = set()
         self.tables: dict[bytes, str] = {}  # the constants that it needs, with their names
         self.shared_bytes: dict[str, int] = {}  # of each variable
         self.may_store = self.b.every(list(map(self._has_passed, range(len(spec.checks.vetoes)))))
@@ -127,11 +128,12 @@ class Kernel(Generic[_Spec]):
         return b.get(result)
 
     def store(self, operand: int, offsets: Sequence[str], words: Vector, condition: str) -> None:
-        b, alignment = self.b, self.spec.accesses[operand].alignment
+        b, alignment = self.b, self.spec.accesses[operand].alignment or 1
+        alignment = min(alignment, words.lanes * words.bits // 8)
         with b.when(b.every([each for each in (condition, self.may_store) if each != "true"])):
             b.do(f"store {words}, {self.address(operand, offsets)}, align {alignment}")
-            if operand in self.spec.checks.reports:
-                self._report(self.spec.checks.reports.index(operand), words)
+            if operand in (checks := self.spec.checks).reports:
+                self._report(checks.inner + checks.reports.index(operand), words)
 
     def barrier(self) -> None:
         self.b.do(self.b.call_text("void", "llvm.nvvm.barrier.cta.sync.aligned.all", ("i32", "0")))
@@ -139,6 +141,9 @@ class Kernel(Generic[_Spec]):
     # Values
 
     def computed(self, node: Expr, args: Sequence[Vector]) -> Vector:
+        if node.op == Op.UNLESS:
+            self._report(node.value, self.b.bits_of(as_stored(self.b, args[1], node.args[1].dtype)))
+            return args[0]
         if node.op == Op.LOOKUP:
             return self._looked_up(node, args[0])
         return args[0] if node.op == Op.SHARED else compute(self.b, node, args, 1, self.target)
@@ -175,6 +180,9 @@ class Kernel(Generic[_Spec]):
 
     def _report(self, number: int, value: Vector) -> None:
         b = self.b
+        if (number, value) in self._reported:  # as for all lanes that share an index
+            return
+        self._reported.add((number, value))
         with b.when(b.condition(b.truth(value)), rare=True):
             serial = b.splat(b.scalar("add", self.parameter("check"), number), "i64", 1)
             record = joined(b, [serial, b.convert("zext", value, "i64")])

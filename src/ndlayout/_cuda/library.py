@@ -30,6 +30,20 @@ class DeviceBuilder(Builder):
             self.put(result, self.convert("fptrunc", exact, usual.element))
         return self.get(result)
 
+    def convert(self, op: str, a: Vector, element: str) -> Vector:
+        """LLVM would store part of a float's bits straight from its register. NVIDIA's assembler
+        takes that for a conversion of its value, unless a move comes between.
+        """
+        result = super().convert(op, a, element)
+        if op != "bitcast" or not a.is_float or result.is_float:
+            return result
+        kind = {16: "h", 32: "r", 64: "l"}[a.bits]
+        move = f'asm "mov.b{a.bits} $0, $1;", "={kind},{kind}"({element} {self.lane(result)})'
+        word = self.pure(f"call {element} {move} memory(none)")
+        return result._replace(
+            name=self.pure(f"insertelement {result.type} poison, {element} {word}, i32 0")
+        )
+
     def mask(self, condition: str) -> Vector:
         return Vector(self.pure(f"insertelement <1 x i1> poison, i1 {condition}, i32 0"), "i1", 1)
 

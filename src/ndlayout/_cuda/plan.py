@@ -1,11 +1,11 @@
 """Plans passes for a GPU: lowers them as the CPU does, and schedules each of their nests."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 
-from .._expr import Expr, constant, identity, reductions, renumbered, rewrite, samples
-from .._layout.errors import broadcast_shapes
+from .._expr import Expr, Op, constant, gathered, identity, reductions, rewrite, samples, walk
+from .._layout.errors import Shape, broadcast_shapes
 from .._llvm.support import why_no_kernel
 from .._llvm.target import Target
 from .._lower import NoKernel
@@ -15,6 +15,7 @@ from .._lower.nesting import nested
 from .._lower.reduction import Parallelism, Reduction
 from .._lower.stage import Stage
 from . import reduction_schedule, tile_schedule
+from .counters import Ramp, counted, only_used
 from .spec import VECTOR_BYTES, Schedule
 
 TRIPLE = "nvptx64-nvidia-cuda"
@@ -22,7 +23,11 @@ ARCHITECTURES = (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 10
 
 # The same for every GPU, so that a sum's bits are too.
 _PARALLELISM = Parallelism(
-    reduction_schedule.blocks_of, tasks=1024, task_bytes=64 << 10, scratch_bytes=16 << 20, grain=32
+    reduction_schedule.blocks_of,
+    tasks=1024,
+    task_bytes=64 << 10,
+    scratch_bytes=16 << 20,
+    interleaves=True,
 )
 
 
@@ -38,7 +43,7 @@ def named_target(cpu: str | None) -> Target:
     return target_of(int((cpu or "sm_75")[3:]))
 
 
-def launches_of(steps: Sequence[Step]) -> list[Launch]:
+def launches_of(steps: Sequence[Step], ramps: Mapping[int, Ramp]) -> list[Launch]:
     """Several steps become one kernel. Raises NoKernel if a GPU cannot do that."""
     for step in steps:
         if reason := why_no_kernel(step.outputs):
@@ -46,27 +51,46 @@ def launches_of(steps: Sequence[Step]) -> list[Launch]:
         if samples(step.outputs):
             raise NoKernel("resampling an image has no GPU kernel")
     if len(steps) > 1:
-        step, stages = nested(steps)
-        return _launches(step, stages)
+        return _launches(*nested([_counted(step, ramps) for step in steps]))
     (step,) = steps
     if not step.layouts[0].size:
         return []
     if not reductions(step.outputs):
-        return _launches(step, lower_elementwise(step.outputs, step.layouts))
-    if 0 in (broadcast_shapes([layout.shape for layout in step.layouts]) or ()):
-        return launches_of([_without_terms(step)])
+        return _elementwise(step)
+    if 0 in _shape_of(step):
+        return _elementwise(_without_terms(step))
+    step = _counted(step, ramps)
     reduction = Reduction(step.outputs, step.layouts, _PARALLELISM)
     return _launches(step, reduction.stages, reduction.scratch_bytes)
+
+
+def _shape_of(step: Step) -> Shape:
+    return broadcast_shapes([layout.shape for layout in step.layouts]) or ()
+
+
+def _counted(step: Step, ramps: Mapping[int, Ramp]) -> Step:
+    is_plain = reductions(step.outputs) and not gathered(step.outputs)
+    return counted(step, _shape_of(step), ramps) if is_plain else step
 
 
 def _without_terms(step: Step) -> Step:
     def of_nothing(node: Expr) -> Expr | None:
         return constant(identity(node).item(), node.dtype) if node.combiner else None
 
-    outputs, sources = renumbered(rewrite(step.outputs, of_nothing))
-    used = [*range(len(outputs)), *(len(outputs) + number for number in sources)]
-    layouts, places = (tuple(own[n] for n in used) for own in (step.layouts, step.places))
-    return Step(step.number, outputs, layouts, places, step.scratch)
+    return only_used(step, rewrite(step.outputs, of_nothing), [*step.layouts], [*step.places])
+
+
+def _elementwise(step: Step) -> list[Launch]:
+    """A kernel knows its checks only by number."""
+    checks = [node for node in walk(step.outputs) if node.op == Op.UNLESS]
+    numbers = {node.value: number for number, node in enumerate(checks)}
+    new: dict[Expr, Expr] = {}
+    for node in walk(step.outputs):
+        value = numbers[node.value] if node.op == Op.UNLESS else node.value
+        new[node] = Expr(node.op, node.dtype, *map(new.__getitem__, node.args), value=value)
+    stages = lower_elementwise(tuple(map(new.__getitem__, step.outputs)), step.layouts)
+    inner = tuple(node.value for node in checks)
+    return [launch._replace(inner_checks=inner) for launch in _launches(step, stages)]
 
 
 def _launches(step: Step, stages: Sequence[Stage], scratch_bytes: int = 0) -> list[Launch]:

@@ -6,7 +6,7 @@ The order is fixed, so the bits are too. A term beyond the row reads the row's f
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 from .._expr import Expr, Op, identity, reductions, walk
@@ -26,7 +26,7 @@ class Term(NamedTuple):
 
     digits: dict[int, str]  # along the reduced loops
     ahead: int  # steps of the one reduced loop that the digits leave out
-    exists: str
+    masks: Sequence[str]  # for each lane, whether it is in the row
     values: dict[tuple[Expr, int], Vector]  # by node and lane
 
 
@@ -38,7 +38,13 @@ class ReductionKernel(Kernel[ReductionSpec]):
         row = b.pure(f"add i32 {first}, {self.exchange.row}")
         self.row_exists = b.pure(f"icmp ult i32 {row}, {self.parameter('rows', kind='i32')}")
         self.row = self.apart(b.choose(self.row_exists, row, "0", "i32"), spec.loops(False))
-        self.whole_row = Term({}, 0, "true", {})  # for what all its terms share
+        self.whole_row = Term({}, 0, ["true"] * spec.lanes, {})  # for what all its terms share
+        self.skew = "0"  # how many lanes of its first vector come before the row
+        if spec.skewed is not None:
+            start, _ = self._offsets(spec.skewed, self.whole_row, 0)
+            start = start if self.integer == "i32" else b.pure(f"trunc i64 {start} to i32")
+            start = b.pure(f"add i32 {start}, {self.parameter('skew', kind='i32')}")
+            self.skew = b.pure(f"and i32 {start}, {spec.lanes - 1}")
         self.resident: dict[int, Term] = {}
         self.rows_of_lanes = [0 if spec.is_reduced[0] else lane for lane in range(spec.lanes)]
         self.levels: dict[Expr, int] = {}  # how many reductions deep each node is
@@ -58,7 +64,7 @@ class ReductionKernel(Kernel[ReductionSpec]):
         is_first = self.b.pure(f"icmp eq i32 {self.exchange.term}, 0")
         for operand in range(len(spec.outputs)):
             if operand not in of_terms:
-                self._write(operand, self.whole_row._replace(exists=is_first))
+                self._write(operand, self.whole_row._replace(masks=[is_first] * spec.lanes))
 
         def write(terms: Sequence[Term], _round: str, _totals: list[Vector]) -> list[Vector]:
             self._fetch([spec.outputs[operand] for operand in of_terms], terms)
@@ -76,31 +82,45 @@ class ReductionKernel(Kernel[ReductionSpec]):
         strides = self.spec.accesses[operand].strides
         return any(strides[loop] != 0 for loop in self.spec.loops(True))
 
-    def _term(self, step: str, ahead: int = 0) -> Term:
+    def _term(self, step: str, ahead: int = 0, is_whole: bool = False) -> Term:
         """This thread's, at an i32 step and so many more."""
         b, spec, threads = self.b, self.spec, self.exchange.term_threads
         number = b.pure(f"add i32 {b.pure(f'mul i32 {step}, {threads}')}, {self.exchange.term}")
-        loops, ahead = spec.loops(True), ahead * threads
-        if spec.is_even and len(loops) == 1 and not spec.tabulated[loops[0]]:
-            return Term({loops[0]: number}, ahead, "true", {})
-        number, exists = b.pure(f"add i32 {number}, {ahead}"), "true"
-        if not spec.is_even:
-            exists = b.pure(f"icmp ult i32 {number}, {self.parameter('terms', kind='i32')}")
-            number = b.choose(exists, number, "0", "i32")
-        return Term(self.apart(number, loops), 0, exists, {})
+        loops, ahead, masks = spec.loops(True), ahead * threads, ["true"] * spec.lanes
+        if is_whole and len(loops) == 1 and not spec.tabulated[loops[0]]:
+            return Term({loops[0]: number}, ahead, masks, {})
+        number, terms = b.pure(f"add i32 {number}, {ahead}"), self.parameter("terms", kind="i32")
+        if is_whole:
+            return Term(self.apart(number, loops), 0, masks, {})
+        if spec.skewed is None:
+            masks = [exists := b.pure(f"icmp ult i32 {number}, {terms}")] * spec.lanes
+        else:
+            first = b.pure(f"sub i32 {b.pure(f'mul i32 {number}, {spec.lanes}')}, {self.skew}")
+            places = (b.pure(f"add i32 {first}, {lane}") for lane in range(spec.lanes))
+            masks = [b.pure(f"icmp ult i32 {place}, {terms}") for place in places]
+            exists = b.pure(f"icmp slt i32 {first}, {terms}")
+        return Term(self.apart(b.choose(exists, number, "0", "i32"), loops), 0, masks, {})
 
     def _offsets(self, operand: int, term: Term, lane: int) -> list[str]:
-        """The sum of the first is the same for all of a thread's terms, if it can be."""
+        """The first is the same for all of a thread's terms, if it can be."""
         spec, varying, fixed = self.spec, "0", "0"
         for loop, digit in (self.row | term.digits).items():
             if (stride := self.stride(operand, loop)) == 0:
                 continue
+            index = self.widened(digit)
             if spec.tabulated[loop]:
-                varying = self.plus(varying, self.tabulated(operand, loop, self.widened(digit)))
+                varying = self.plus(varying, self.tabulated(operand, loop, index))
                 continue
             lanes = spec.lanes if loop == 0 else 1
-            varying = self.plus(varying, self.times(self.times(self.widened(digit), lanes), stride))
+            index = self.times(index, lanes)
             steps = (term.ahead * lanes if spec.is_reduced[loop] else 0) + (0 if loop else lane)
+            if spec.skewed is not None and loop == 0:
+                index = self.b.pure(f"sub {self.integer} {index}, {self.widened(self.skew)}")
+                has_memory = operand not in spec.counters
+                if spec.accesses[operand].width == 1 and term.masks[lane] != "true" and has_memory:
+                    index = self.plus(index, str(steps))
+                    index, steps = self.b.choose(term.masks[lane], index, "0", self.integer), 0
+            varying = self.plus(varying, self.times(index, stride))
             fixed = self.plus(fixed, self.times(str(steps), stride))
         return [varying, fixed]
 
@@ -129,6 +149,13 @@ class ReductionKernel(Kernel[ReductionSpec]):
             access = self.spec.accesses[operand := first + node.value]
             words = self.words(operand, self._offsets(operand, term, lane - lane % access.width))
             return self.as_value(part(self.b, words, lane % access.width, access.itemsize), node)
+        if node.op == Op.OFFSET:
+            offset = self.parameter(
+                "first", operand := first + node.args[0].value, kind=self.integer
+            )
+            offset = reduce(self.plus, self._offsets(operand, term, lane), offset)
+            wide = offset if self.integer == "i64" else self.b.pure(f"sext i32 {offset} to i64")
+            return self.b.splat(wide, f"i{8 * node.dtype.itemsize}", 1)
         if node.op == Op.INDEX:
             offsets = self._offsets(anchor := first + node.args[1].value, term, lane)
             return self.as_value(self.gathered(anchor, offsets, args[2], 1), node)
@@ -144,11 +171,19 @@ class ReductionKernel(Kernel[ReductionSpec]):
     def _write(self, operand: int, term: Term) -> None:
         root, access = self.spec.outputs[operand], self.spec.accesses[operand]
         lanes = range(self.spec.lanes if access.strides[0] != 0 else 1)
-        condition = self.b.every([c for c in (self.row_exists, term.exists) if c != "true"])
         for lane in lanes[:: access.width]:
             values = [partial(self.value, term=term, lane=lane + n) for n in range(access.width)]
-            words = self.packed(root, values)
-            self.store(operand, self._offsets(operand, term, lane), words, condition)
+            ends = dict.fromkeys(
+                [self.row_exists, term.masks[lane], term.masks[lane + access.width - 1]]
+            )
+            is_whole = self.b.every([mask for mask in ends if mask != "true"])
+            offsets = self._offsets(operand, term, lane)
+            self.store(operand, offsets, self.packed(root, values), is_whole)
+            if len(ends) > 2:
+                with self.b.when(self.b.pure(f"xor i1 {is_whole}, {self.row_exists}"), rare=True):
+                    for n, value in enumerate(values):
+                        word = self.packed(root, [value])
+                        self.store(operand, [*offsets, str(n)], word, term.masks[lane + n])
 
     # Reducing
 
@@ -159,19 +194,46 @@ class ReductionKernel(Kernel[ReductionSpec]):
         body: Callable[[Sequence[Term], str, list[Vector]], list[Vector]],
     ) -> list[Vector]:
         """`body` gets each round's terms, its first step and the totals, and gives new totals."""
-        b, steps = self.b, range(self.spec.steps)
+        b, steps, whole = self.b, range(self.spec.steps), self.spec.whole_steps
         for node in walk(roots, into_reductions=False):
             for lane in () if self.varies[node] else set(self.rows_of_lanes):
                 self.value(node, self.whole_row, lane)
         if self.spec.is_resident:
-            self.resident = self.resident or {step: self._term("0", step) for step in steps}
-            return body(list(self.resident.values()), "0", totals)
+            first = self._first_step("0")
+            self.resident = self.resident or {n: self._term(first, n, n in whole) for n in steps}
+            return body(list(self.resident.values()), first, totals)
 
         def one(number: str, totals: list[Vector]) -> list[Vector]:
-            first = b.pure(f"mul i32 {b.pure(f'trunc i64 {number} to i32')}, {len(steps)}")
-            return body([self._term(first, step) for step in steps], first, totals)
+            first = self._first_step(b.pure(f"trunc i64 {number} to i32"))
+            if whole or (self.spec.is_reduced[0] and self.spec.skewed is None):
+                return body([self._term(first, n, n in whole) for n in steps], first, totals)
+            # A mask for each lane costs as much as its term, so only the row's ends get one.
+            variables, is_inner = list(map(b.variable, totals)), self._is_inner(first)
+            for is_whole in True, False:
+                with b.when(is_inner) if is_whole else b.unless(is_inner):
+                    terms = [self._term(first, n, is_whole) for n in steps]
+                    for variable, total in zip(variables, body(terms, first, totals)):
+                        b.put(variable, total)
+            return list(map(b.get, variables))
 
         return b.fold(self.parameter("rounds"), totals, one)
+
+    def _first_step(self, number: str) -> str:
+        """Of this thread's round of that number."""
+        b, spec = self.b, self.spec
+        if spec.is_shared_out:
+            earlier = b.pure(f"mul i32 {number}, {self.parameter('shares', kind='i32')}")
+            number = b.pure(f"add i32 {earlier}, {self.row[len(spec.is_reduced) - 1]}")
+        return b.pure(f"mul i32 {number}, {spec.steps}")
+
+    def _is_inner(self, first: str) -> str:
+        b, is_skewed = self.b, self.spec.skewed is not None
+        size = self.exchange.term_threads * (self.spec.lanes if is_skewed else 1)
+        end = b.pure(f"mul i32 {b.pure(f'add i32 {first}, {self.spec.steps}')}, {size}")
+        ends_within = b.pure(f"icmp ule i32 {end}, {self.parameter('terms', kind='i32')}")
+        return (
+            b.every([b.pure(f"icmp ne i32 {first}, 0"), ends_within]) if is_skewed else ends_within
+        )
 
     def _reduce(self, nodes: Sequence[Expr]) -> None:
         keys: list[_Total] = [(node, row) for node in nodes for row in set(self.rows_of_lanes)]
@@ -199,11 +261,26 @@ class ReductionKernel(Kernel[ReductionSpec]):
                 yield (node, row), shares.get(node) or self._share(node, terms, lanes)
 
     def _share(self, node: Expr, terms: Sequence[Term], lanes: Sequence[int]) -> Vector:
-        b, combine, vectors = self.b, partial(self._combine, node), []
-        for term in terms:
-            vector = tree(combine, [self.value(node.args[0], term, lane) for lane in lanes])
-            vectors.append(b.where(term.exists, vector, self._identity(node)))
-        return tree(combine, vectors)
+        values = [[self.value(node.args[0], term, lane) for lane in lanes] for term in terms]
+        return self.masked_total(partial(self._combine, node), self._identity(node), terms, values)
+
+    def masked_total(
+        self,
+        combine: Callable[[Vector, Vector], Vector],
+        neutral: Vector | float,
+        terms: Sequence[Term],
+        values: Sequence[Sequence[Vector]],
+    ) -> Vector:
+        """Pairwise. `values` has those of each term's lanes that belong to one row."""
+        totals = []
+        for (_, _, masks, _), vector in zip(terms, values):
+            if len(set(masks)) == 1:
+                totals.append(self.b.where(masks[0], tree(combine, vector), neutral))
+            else:
+                totals.append(
+                    tree(combine, [self.b.where(*it, neutral) for it in zip(masks, vector)])
+                )
+        return tree(combine, totals)
 
     def _term_by_term(
         self, first: str, lanes: Sequence[int], nodes: Sequence[Expr]
@@ -211,6 +288,7 @@ class ReductionKernel(Kernel[ReductionSpec]):
         """The same shares by a short loop, which reads its terms again."""
 
         def add(step: str, totals: list[Vector]) -> list[Vector]:
+            self.b.do(r'call void asm sideeffect ".pragma \22nounroll\22;", ""()')
             term = self._term(
                 self.b.pure(f"add i32 {first}, {self.b.pure(f'trunc i64 {step} to i32')}")
             )

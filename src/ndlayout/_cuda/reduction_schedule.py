@@ -6,7 +6,7 @@ Neighbouring threads take neighbouring vectors, whether those are terms of one r
 import math
 from collections.abc import Iterator, Sequence
 
-from .._expr import EXPENSIVE, loads, reductions, walk
+from .._expr import EXPENSIVE, gathered, loads, reductions, walk
 from .._lower import NoKernel
 from .._lower.nest import Nest
 from .._lower.stage import Stage
@@ -23,9 +23,13 @@ from .spec import (
 )
 
 THREADS = 256
-MOST_THREADS = 512  # of a block that is to keep its rows: more would have too few registers each
-ENOUGH_THREADS = 1 << 17  # to hide the memory's latency
+MOST_THREADS = 512  # of a block that keeps its rows in registers
+MOST_REREADING = 1024  # of one that reads them again, so that few are in the cache at a time
+ENOUGH_THREADS, ENOUGH_BLOCKS = 1 << 17, 128  # to hide the memory's latency
+SECTOR = 32
 LEAST_RUN_BYTES = 64  # that neighbouring threads read together
+LEAST_KEPT_BYTES = 4  # in an access to several nested rows
+LEAST_SKEWED = 128  # terms, of which the two ragged vectors are then a small part
 ROUND_ELEMENTS = 32  # of one thread; twice as many if it need not keep them
 ROUND_BYTES = 128
 MOST_WORK = 2400  # roughly the instructions in a round
@@ -34,12 +38,12 @@ STEPS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
 
 def schedules(nest: Nest, stage: Stage, alignments: Sequence[int | None]) -> Iterator[Schedule]:
     """`alignments` are for the operands after the nest's first, which only gives the order."""
-    yield _Rows(nest, stage, alignments).schedule()
+    yield _Rows(nest, stage, alignments, ENOUGH_BLOCKS).schedule()
 
 
 def blocks_of(stage: Stage) -> int:
     alignments = [VECTOR_BYTES] * len(stage.operands)
-    return sum(_Rows(nest, stage, alignments).blocks for nest in stage.nests)
+    return sum(_Rows(nest, stage, alignments, 0).blocks for nest in stage.nests)
 
 
 def _ceiling_power(number: int) -> int:
@@ -47,40 +51,62 @@ def _ceiling_power(number: int) -> int:
 
 
 class _Rows:
-    def __init__(self, nest: Nest, stage: Stage, alignments: Sequence[int | None]) -> None:
+    """With fewer than `least_blocks`, narrow blocks are preferred to long runs."""
+
+    def __init__(
+        self, nest: Nest, stage: Stage, alignments: Sequence[int | None], least_blocks: int
+    ) -> None:
         self.nest, self.outputs, self.alignments = nest, stage.outputs, alignments
-        self.itemsizes, self.operands = stage.itemsizes[1:], range(len(stage.operands) - 1)
-        # Where the totals lie: nested rows have an extra operand for that.
-        totals = -1 if len(nest.offsets) > len(stage.operands) else 1
-        offsets, loops, tables = Loops.of(nest)
+        self.itemsizes, self.least_blocks = stage.itemsizes[1:], least_blocks
+        self.is_nested = len(nest.offsets) > len(stage.operands)
+        self._order_loops()
+        self._choose_lanes()
+        self._count()
+        # Fewer rows for each thread leave it more of their terms, and less to exchange.
+        while (
+            self.is_nested
+            and not self.is_reduced[0]
+            and self.terms > self._most_steps()
+            and self.lanes * self.widest > LEAST_KEPT_BYTES
+            and self.lanes > 1
+        ):
+            self.lanes //= 2
+            self._count()
+        self._share_out()
+        self.blocks = -(-self.rows // self.row_threads)
+
+    def _order_loops(self) -> None:
+        """That over the shares, along which the order stands still, goes last."""
+        offsets, loops, tables = Loops.of(self.nest)
+        self.shares = 1 if loops[0].strides[0] else loops[0].extent
+        if self.shares > 1:
+            loops, tables = loops[1:] + loops[:1], tables[1:] + tables[:1]
+        totals = -1 if self.is_nested else 1  # the operand that says where they lie
         self.is_reduced = [not loop.strides[totals] for loop in loops]
         self.loops = Loops(
             offsets[1:],
             [loop._replace(strides=loop.strides[1:]) for loop in loops],
             [None if table is None else table[1:] for table in tables],
         )
-        self.nested = totals == -1
-        self._choose_lanes()
-        self.extents = [loop.extent for loop in loops]
-        self.extents[0] //= self.lanes
-        self.rows, self.terms = (
-            math.prod(e for e, kind in zip(self.extents, self.is_reduced) if kind == reduced)
-            for reduced in (False, True)
-        )
-        self._share_out()
-        self.blocks = -(-self.rows // self.row_threads)
+
+    # Vectors
 
     def _choose_lanes(self) -> None:
-        first = len(self.outputs)
-        terms = [first + node.value for node in loads(reductions(self.outputs))]
-        sizes = [self._footprint(operand) for operand in terms]
+        terms = [len(self.outputs) + node.value for node in loads(reductions(self.outputs))]
+        sizes = [self.nest.footprint(1 + operand) for operand in terms]
         self.large = [n for n, size in zip(terms, sizes) if size == max(sizes)]
         self.widest = max((self.itemsizes[operand] for operand in self.large), default=1)
         most = min(VECTOR_BYTES // self.widest, 16 if self.is_reduced[0] else 8)
         self.lanes = max((self._width(operand, most) for operand in self.large), default=1)
-
-    def _footprint(self, operand: int) -> int:
-        return math.prod(loop.extent for loop in self.loops.loops if loop.strides[operand])
+        self.skewed: int | None = None  # the operand by whose addresses the vectors start
+        is_one_run = self.is_reduced[0] and sum(self.is_reduced) == 1 and not gathered(self.outputs)
+        if (
+            self.lanes < most
+            and is_one_run
+            and LEAST_SKEWED <= self.loops.loops[0].extent < 1 << 30
+        ):
+            self.skewed = next((n for n in self.large if self._is_skewed_as(n, n, most)), None)
+            self.lanes = self.lanes if self.skewed is None else most
 
     def _width(self, operand: int, most: int) -> int:
         """How many elements along the fastest loop are always one aligned vector."""
@@ -91,55 +117,100 @@ class _Rows:
         steps = [loop.strides[operand] for loop in others] + self.loops.table_steps(operand)
         return math.gcd(most, aligned, fastest.extent, self.loops.offsets[operand], *steps)
 
-    def _most_steps(self) -> int:
+    def _is_skewed_as(self, operand: int, model: int, lanes: int) -> bool:
+        """Whether each of its rows starts as far into an aligned vector as the model's does."""
+        offsets, loops, tables = self.loops
+        if loops[0].strides[operand] != 1 or any(table is not None for table in tables):
+            return False
+        apart = (row[operand] - row[model] for row in (offsets, *(it.strides for it in loops)))
+        is_aligned = (self.alignments[operand] or 0) >= lanes * self.itemsizes[operand]
+        return is_aligned and not any(distance % lanes for distance in apart)
+
+    def _count(self) -> None:
+        self.extents = [loop.extent for loop in self.loops.loops]
+        self.extents[0] += 0 if self.skewed is None else 2 * (self.lanes - 1)
+        self.extents[0] //= self.lanes
+        self.rows, self.terms = (
+            math.prod(e for e, kind in zip(self.extents, self.is_reduced) if kind == reduced)
+            for reduced in (False, True)
+        )
+
+    # Threads
+
+    def _most_steps(self, elements: int = 0) -> int:
         work = sum(40 if node.op in EXPENSIVE else 1 for node in walk(self.outputs))
-        nbytes = sum(self.itemsizes[operand] for operand in self.large)
-        elements = ROUND_ELEMENTS if self.nested else 2 * ROUND_ELEMENTS
-        elements = min(elements, MOST_WORK // work, 2 * ROUND_BYTES // max(nbytes, 2 * self.widest))
+        nbytes = max(sum(self.itemsizes[operand] for operand in self.large), 2 * self.widest)
+        elements = elements or (ROUND_ELEMENTS if self.is_nested else 2 * ROUND_ELEMENTS)
+        elements = min(elements, MOST_WORK // work, 2 * ROUND_BYTES // nbytes)
         return max(steps for steps in STEPS if steps == 1 or steps * self.lanes <= elements)
 
     def _share_out(self) -> None:
-        most_steps, run = self._most_steps(), self.extents[0]
-        for_one_round = _ceiling_power(-(-self.terms // most_steps))
-        # So many neighbours must go along the fastest loop.
-        least = min(
-            LEAST_RUN_BYTES // (self.lanes * self.widest), WARP, _ceiling_power(run + 1) // 2
+        most_steps, terms = self._most_steps(), -(-self.terms // self.shares)
+        for_one_round, vector_bytes = (
+            _ceiling_power(-(-terms // most_steps)),
+            self.lanes * self.widest,
         )
+        # So many neighbours must go along the fastest loop.
+        least = min(LEAST_RUN_BYTES // vector_bytes, WARP, _ceiling_power(self.extents[0] + 1) // 2)
         if self.is_reduced[0]:
-            for_one_round, beside = max(for_one_round, least), 1
+            for_one_round, self.beside = max(for_one_round, least), 1
         else:
-            beside = least if self.nested else min(WARP, _ceiling_power(run))
-        if self.nested:  # a row that is read again should still be in the cache
-            self.term_threads = min(for_one_round, MOST_THREADS // beside)
-        else:
+            self.beside = least if self.is_nested else min(WARP, _ceiling_power(self.extents[0]))
+        while (
+            self.rows < self.least_blocks * self.beside
+            and self.beside * vector_bytes > SECTOR
+            and self.beside * for_one_round > THREADS
+        ):
+            self.beside //= 2
+        if not self.is_nested:
             busy = max(_ceiling_power(-(-ENOUGH_THREADS // self.rows)), WARP * self.is_reduced[0])
-            self.term_threads = min(for_one_round, busy, THREADS // beside)
-        wanted = max(beside, THREADS // self.term_threads)
+            self.term_threads = min(for_one_round, busy, THREADS // self.beside)
+        elif for_one_round * self.beside <= MOST_THREADS:
+            self.term_threads = for_one_round
+        else:
+            self.term_threads = min(for_one_round, MOST_REREADING // self.beside)
+            most_steps = self._most_steps(ROUND_ELEMENTS // 2)
+        wanted = max(self.beside, THREADS // self.term_threads)
         self.row_threads = max(min(wanted, _ceiling_power(self.rows)), WARP // self.term_threads)
-        each = -(-self.terms // self.term_threads)
-        self.steps = next(steps for steps in STEPS if steps >= min(each, most_steps))
-        self.rounds = -(-each // self.steps)
+        each = -(-terms // self.term_threads)
+        self.rounds = -(-each // most_steps)
+        self.steps = next(steps for steps in STEPS if steps * self.rounds >= each)
 
     def _thread_bits(self) -> tuple[bool, ...]:
         """Along the fastest loop, then along those of the other kind, and then the rest."""
         kind = self.is_reduced[0]
         counts = {True: self.term_threads, False: self.row_threads}
         same, other = (counts[reduced].bit_length() - 1 for reduced in (kind, not kind))
-        first = min(same, (self.extents[0] - 1).bit_length())
+        # Shuffles cost less than shared memory.
+        together = self.extents[0] if kind else max(self.beside, WARP // self.term_threads)
+        first = min(same, (min(together, self.extents[0]) - 1).bit_length())
         return (kind,) * first + (not kind,) * other + (kind,) * (same - first)
 
+    # The result
+
+    def _whole_steps(self) -> range:
+        """Those in which every thread has a whole vector, in every round."""
+        if self.skewed is None:
+            if self.rounds * self.steps * self.term_threads * self.shares == self.terms:
+                return range(self.steps)
+            whole = range(self.terms // self.term_threads)
+        else:
+            whole = range(1, self.loops.loops[0].extent // (self.lanes * self.term_threads))
+        return whole if self.rounds == self.shares == 1 else range(0)
+
     def schedule(self) -> Schedule:
-        padded_terms = self.rounds * self.steps * self.term_threads
+        padded_terms = self.rounds * self.steps * self.term_threads * self.shares
         if max(self.blocks * self.row_threads, padded_terms) >= 1 << 31:
             raise NoKernel(f"{self.nest.size} elements are more than one launch can cover")
-        strides, accesses = Strides(self.loops.tables), []
-        for operand, size in zip(self.operands, self.itemsizes):
+        strides, accesses, offsets = Strides(self.loops.tables), [], list(self.loops.offsets)
+        for operand, size in enumerate(self.itemsizes):
             steps = [loop.strides[operand] for loop in self.loops.loops]
             known, like = strides.add(steps, [False] * len(steps))
             width, alignment = self._width(operand, self.lanes), self.alignments[operand]
-            accesses.append(
-                Access(size, known, like, width, alignment and min(alignment, width * size))
-            )
+            if self.skewed is not None:
+                width = self.lanes if self._is_skewed_as(operand, self.skewed, self.lanes) else 1
+            alignment = alignment and min(alignment, width * size)
+            accesses.append(Access(size, known, like, width, alignment))
         spec = ReductionSpec(
             self.outputs,
             tuple(self.is_reduced),
@@ -148,15 +219,21 @@ class _Rows:
             self.lanes,
             self._thread_bits(),
             self.steps,
+            self._whole_steps(),
+            self.skewed,
             is_resident=self.rounds == 1,
-            is_even=padded_terms == self.terms,
+            is_shared_out=self.shares > 1,
             is_small=self.loops.is_small(self.itemsizes),
         )
         sizes: dict[Parameter, int] = {
             ("rows",): self.rows,
-            ("terms",): self.terms,
+            ("terms",): self.terms if self.skewed is None else self.loops.loops[0].extent,
             ("rounds",): self.rounds,
+            ("shares",): self.shares,
+            ("skew",): 0 if self.skewed is None else offsets[self.skewed],
         }
         for number, extent in enumerate(self.extents):
             sizes |= dividing_by(extent, number)
-        return Schedule.of(spec, self.nest, self.blocks, self.loops.offsets, strides, sizes)
+        for operand in spec.counters:
+            sizes["first", operand], offsets[operand] = offsets[operand], 0
+        return Schedule.of(spec, self.nest, self.blocks, offsets, strides, sizes)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from .._expr import Expr
+from .._expr import Expr, Op, walk
 from .._layout.axis import Offsets
 from .._lower import NoKernel
 from .._lower.nest import Nest
@@ -46,6 +46,7 @@ class Access(NamedTuple):
 
 
 class Checks(NamedTuple):
+    inner: int = 0  # the "unless" nodes, which are numbered first
     reports: tuple[int, ...] = ()  # the outputs that go into the failure record unless they are 0
     vetoes: tuple[
         int, ...
@@ -92,8 +93,12 @@ class ReductionSpec(NamedTuple):
     lanes: int
     thread_bits: tuple[bool, ...]  # whether each bit of a thread's number chooses terms, or rows
     steps: int  # the vectors of terms that a thread takes in a round
+    whole_steps: range  # those that need no masks
+    # If rows do not start on vectors, this operand's aligned vectors are taken, with their ends
+    # masked. So are those of the others that have a width. "terms" then counts elements.
+    skewed: int | None
     is_resident: bool  # whether there is just one round, so that registers keep the row
-    is_even: bool  # whether the last round is full
+    is_shared_out: bool  # whether the last loop counts shares, which take the rounds in turn
     is_small: bool
     checks: Checks = Checks()
 
@@ -101,11 +106,18 @@ class ReductionSpec(NamedTuple):
     def threads(self) -> int:
         return 1 << len(self.thread_bits)
 
+    @property
+    def counters(self) -> list[int]:
+        """The operands that have no memory, since only their offsets are wanted."""
+        nodes = (node for node in walk(self.outputs) if node.op == Op.OFFSET)
+        return [len(self.outputs) + node.args[0].value for node in nodes]
+
     def loops(self, reduced: bool) -> list[int]:
         return [number for number, kind in enumerate(self.is_reduced) if kind == reduced]
 
     def sizes(self) -> Iterator[Parameter]:
-        yield from [("rows",), ("terms",), ("rounds",)]
+        yield from [("rows",), ("terms",), ("rounds",), ("shares",), ("skew",)]
+        yield from (("first", operand) for operand in self.counters)
         yield from _divisors(self.loops(False))
         yield from _divisors(self.loops(True))
 
@@ -203,6 +215,7 @@ class Schedule(NamedTuple):
         else:
             share = f"threads to a row: {1 << sum(spec.thread_bits)}"
             share += ", in registers" if spec.is_resident else ""
+            share += "" if spec.skewed is None else ", ends masked"
         accesses = (
             f"{access.width * access.itemsize}{' staged' if access.staged else ''}"
             if access.alignment

@@ -189,7 +189,8 @@ class _Tiler:
                 width = self.widths[operand]
                 accesses = self.lanes // (width * self.repeats[operand]) if node in each else 1
                 registers += accesses * -(-width * self.itemsizes[operand] // 4)
-        return work * steps <= MOST_UNROLLED and registers * steps <= MOST_PRELOADED
+        fits = work * steps <= MOST_UNROLLED and registers * steps <= MOST_PRELOADED
+        return fits and registers > 0 and not self.movers
 
     def _chain(self, operand: int) -> list[int]:
         """The loops along which it moves, from the fastest."""

@@ -18,7 +18,6 @@ from .._expr import Expr, Op
 from .._llvm.casts import cast
 from .._llvm.elementary import multiply_add
 from .._llvm.ir import Vector, constant
-from .exchange import tree
 
 if TYPE_CHECKING:
     from .reduction_kernel import ReductionKernel, Term
@@ -82,12 +81,12 @@ class Run:
         if not any(centres):
             return [wide(total)], self._overflows(total)
 
-        count = self._total([[constant("float", [len(self.lanes)])] for _ in self.terms])
         one = constant("float", [1])
+        count = self._total([[one] * len(self.lanes) for _ in self.terms])
         mean = b.op("fmul", total, b.op("fdiv", one, b.intrinsic("maxnum", count, one)))
         distances = [[b.op("fsub", x, mean) for x in vector] for vector in values]
         first = self._total(distances)
-        second = self._total([[self._squared_length(vector)] for vector in distances])
+        second = self._total([[b.op("fmul", x, x) for x in vector] for vector in distances])
         bits = self._total([list(map(b.bits_of, vector)) for vector in distances], "or")
         is_tiny = b.compare("olt", second, _LEAST_SQUARES)
         underflows = b.op("and", is_tiny, b.truth(b.op("shl", bits, 1)))
@@ -102,15 +101,7 @@ class Run:
         return shares, b.op("or", self._overflows(second), underflows)
 
     def _total(self, vectors: Sequence[Sequence[Vector]], op: str = "fadd") -> Vector:
-        add = partial(self.b.op, op)
-        sums = (tree(add, vector) for vector in vectors)
-        return tree(add, [self.b.where(t.exists, s, 0) for t, s in zip(self.terms, sums)])
-
-    def _squared_length(self, vector: Sequence[Vector]) -> Vector:
-        total = self.b.op("fmul", vector[0], vector[0])
-        for x in vector[1:]:
-            total = multiply_add(self.b, x, x, total)
-        return total
+        return self.kernel.masked_total(partial(self.b.op, op), 0, self.terms, vectors)
 
     def _overflows(self, total: Vector) -> Vector:
         return self.b.compare("uge", self.b.intrinsic("fabs", total), math.inf)

@@ -64,8 +64,8 @@ def _shared_on_gpu(tensor: Any, own_type: ArrayType, flags: int) -> Array:
         spoil()
     is_chosen = observe(bool, derive(streams.chosen.get))
     is_plain = derive(_is_on_our_stream, tensor) if is_chosen else True
-    owner = derive(kind.detach, tensor)
-    return derive(on_gpu, owner, derive(kind.data_ptr, owner), own_type, flags, is_plain)
+    owner, address = derive(kind.untyped_storage, tensor), derive(kind.data_ptr, tensor)
+    return derive(on_gpu, owner, address, own_type, flags, is_plain)
 
 
 def _is_on_our_stream(tensor: Any) -> bool:

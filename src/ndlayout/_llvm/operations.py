@@ -33,6 +33,7 @@ _STRUCTURAL = (
     Op.INDEX,
     Op.SHARED,
     Op.LOOKUP,
+    Op.UNLESS,
 )
 _EXACT = ("absolute", "negative", "maximum", "minimum", "floor", "ceil", "trunc", "rint")
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "square", "reciprocal", "sqrt")

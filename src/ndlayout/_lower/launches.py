@@ -70,6 +70,7 @@ class Launch(NamedTuple):
     slabs: tuple[int, ...] = ()  # the counts of the loops over them, the slowest first
     local_bytes: int = 0
     checks: tuple[Place, ...] = ()  # the call fails unless these hold only zeros afterwards
+    inner_checks: tuple[Any, ...] = ()  # what its "unless" nodes stand for, by their numbers
 
 
 Refuse = Callable[[int, bytes], None]  # raises, given a failed check's number and its bytes

@@ -27,6 +27,8 @@ from .fields import in_bytes, packed_sources, regular_terms
 from .nest import Loop, Nest
 from .stage import SCRATCH, Stage, itemsizes_of, padding_stages
 
+SHARE_GRAIN = 256  # elements of an innermost loop: whole tiles, whatever the tile
+
 _Operand = tuple[int, Layout]  # its number in the call
 
 
@@ -37,7 +39,8 @@ class Parallelism(NamedTuple):
     tasks: int  # that keep it busy
     task_bytes: int  # a share smaller than this is not worth a total of its own
     scratch_bytes: int  # for all those totals
-    grain: int  # of a share along the innermost of its loops
+    # Whether its shares take the terms in turn. Their loop then moves only the destinations.
+    interleaves: bool = False
 
 
 class Reduction:
@@ -80,10 +83,9 @@ class Reduction:
         kept, reduced = first.cut()
         terms = sum(box.size for box in reduced)
         boxes, count = [], 0
+        share_out = _in_turn if self.parallelism.interleaves else _shared_out
         for box in reduced:
-            for part, share_loops in _shared_out(
-                box, wanted * box.size // terms, self.parallelism.grain
-            ):
+            for part, share_loops in share_out(box, wanted * box.size // terms):
                 boxes.append(_numbered(part, share_loops, count, call.results, len(totals)))
                 count += math.prod(loop.extent for loop in share_loops)
 
@@ -180,7 +182,11 @@ def _extent(layout: Layout, axis_from_end: int) -> int:
     return layout.shape[axis_from_end] if -axis_from_end <= layout.ndim else 1
 
 
-def _shared_out(box: Nest, shares: int, grain: int) -> Iterator[tuple[Nest, list[Loop]]]:
+def _in_turn(box: Nest, shares: int) -> Iterator[tuple[Nest, list[Loop]]]:
+    yield box, [Loop(shares, (0,) * len(box.offsets))] if shares > 1 else []
+
+
+def _shared_out(box: Nest, shares: int) -> Iterator[tuple[Nest, list[Loop]]]:
     """Cuts a box into about this many shares: the loops within one, and those that count them."""
     loops, counting = list(box.loops), list[Loop]()
     while loops and shares > 1:
@@ -189,8 +195,8 @@ def _shared_out(box: Nest, shares: int, grain: int) -> Iterator[tuple[Nest, list
             counting.append(top)
             shares //= top.extent
             continue
-        unit = 1 if loops else grain
-        length = -(-top.extent // (shares * unit)) * unit
+        grain = 1 if loops else SHARE_GRAIN
+        length = -(-top.extent // (shares * grain)) * grain
         whole, rest = divmod(top.extent, length)
         if whole:
             step = Loop(whole, tuple(stride * length for stride in top.strides))

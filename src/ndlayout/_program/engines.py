@@ -138,9 +138,15 @@ def compiled_for_gpu(
     distances: Distances = (),
 ) -> tuple[Executable, BackEnd]:
     from .._cuda.back_end import Cuda
+    from .rows.inlining import inlined
     from .rows.nesting import in_nested_rows
 
-    gpu = Cuda(device, frozenset(n for n, slot in enumerate(program.slots) if slot.role == "out"))
+    slots = list(enumerate(program.slots))
+    outs = frozenset(number for number, slot in slots if slot.role == "out")
+    tables = {n: s.value._ndarray() for n, s in slots if s.role == "constant" and s.type.strided}
+    gpu = Cuda.of(device, outs, tables)
+    if not distances:
+        program = inlined(program, checks=device is not None and not outs)
     with suppress(NoKernel):
         return compile_program(in_nested_rows(program, distances), gpu, alignments), gpu
     return compile_program(program, gpu, alignments), gpu

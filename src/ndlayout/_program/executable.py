@@ -32,7 +32,10 @@ class Executable(NamedTuple):
 
     def refusals(self, launches: Sequence[Launch]) -> Iterator[tuple[Refusal, DType]]:
         """For each check, with the dtype of what it finds."""
-        for launch in (launch for launch in launches if launch.checks):
+        for launch in launches:
+            yield from launch.inner_checks
+            if not launch.checks:
+                continue
             step = self.program.passes[launch.dispatches[0].step]
             yield from ((refusal, step.views[n].type.dtype) for n, refusal in step.refusals)
 

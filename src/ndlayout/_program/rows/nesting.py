@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ..._dtypes import is_packed
-from ..._expr import gathered, reductions
+from ..._expr import Op, reductions, walk
 from ..._layout.errors import Shape
 from ..aliasing import Distances
 from ..executable import shape_of
@@ -41,7 +41,8 @@ def _may_nest(passes: Sequence[Pass], distances: Distances) -> bool:
     for step in passes:
         shapes = shape_of(step), step.views[0].type.shape
         allowed = [(shape, totals)] if reductions(step.outputs) else [(shape,) * 2, (totals,) * 2]
-        is_plain = not (step.refusals or gathered(step.outputs))
+        nodes = walk(step.outputs)
+        is_plain = not step.refusals and not any(node.op in (Op.INDEX, Op.UNLESS) for node in nodes)
         if (
             shapes not in allowed
             or not is_plain
