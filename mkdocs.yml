@@ -73,6 +73,7 @@ nav:
       - indexing.md
       - numpy.md
       - gpu.md
+      - gpu-speed.md
   - Other libraries:
       - interop.md
       - dask.md

@@ -259,7 +259,8 @@ else:
         raise AttributeError(f"module 'ndlayout' has no attribute {name!r}")
 
     def __dir__():
-        return sorted({*globals(), *_SUBMODULES, *_HOMES})
+        # `help` would import PyTorch, which may be missing.
+        return sorted({*globals(), *_SUBMODULES, *_HOMES} - {"torch"})
 
 
 __version__ = "0.1.0"

@@ -14,7 +14,7 @@ from ndlayout._llvm import compiler
 from ndlayout._lower.words import Linked
 from ndlayout.weights._codec import blank
 from ndlayout.weights._schemes import parse
-from tests.support.gpu import assembled
+from tests.support.gpu import assembled, layer_norm
 from tests.support.kernels import forget_calls
 
 # Each has rows that allow vectors on both sides.
@@ -141,7 +141,7 @@ def test_a_reduction_reads_each_term_once_in_wide_accesses(
     x = nl.ones(shape, dtype=dtype, layout=layout, device="cuda")
     simulator.cuCtxSynchronize()
     accesses, report = _traced(simulator, lambda: function(x, axes)), nl.explain(function, x, axes)
-    assert {n for name, n, _ in accesses if name == "global load"} == {16}, report
+    assert {n for name, n, _ in accesses if name == "global load"} <= {8, 16}, report
     assert _sectors(accesses, "global load") == x.nbytes / 32, report
     if function is nl.softmax:
         assert _sectors(accesses, "global store") == x.nbytes / 32, report
@@ -273,8 +273,14 @@ KINDS = {
             ("log_softmax", 1, "f2"),
         ]
     },
-    "softmax of the longest row in registers": lambda: nl.softmax(_ones((9, 16_380), "f4")),
+    "softmax of the longest row in registers": lambda: nl.softmax(_ones((9, 32_760), "f4")),
     "softmax of an odd row": lambda: nl.softmax(_ones((200, 50_257), "bfloat16")),
+    **{
+        f"a norm of {length} {dtype}": lambda length=length, dtype=dtype: nl.fuse(layer_norm)(
+            _ones((200, length), dtype), _ones(length, dtype), _ones(length, dtype)
+        )
+        for length, dtype in [(32_768, "f4"), (24_001, "f2"), (16_384, "f8"), (90_000, "f4")]
+    },
     "rows by index": lambda: _ones((500, 512), "f2")[_ones(100, "i8")],
     **{
         f"decoding {scheme}": lambda scheme=scheme: _weight(scheme).decode("bfloat16")
@@ -331,7 +337,7 @@ def test_ptxas_assembles_it_without_spills(simulator, monkeypatch, tmp_path, kin
         assert ".extern" not in ptx and not any(map(_floats_stored_in_part, functions))
     # Without a rounding mode, ptxas may contract them.
     assert not re.search(r"\.ftz|\.approx|\.full|\b(add|sub|mul)\.f(32|64)", ptx.replace(EXP2, ""))
-    if not re.search("functions|long|integers|var|softmax", kind):
+    if not re.search("functions|long|integers|var|softmax|norm", kind):
         assert not re.search(r"\bfma\.|\b(div|rem)\.[su]", ptx)
 
 

@@ -7,7 +7,7 @@ import ndlayout as nl
 from tests.support import generate, oracle
 from tests.support.arrays import assert_holds, disguised
 from tests.support.generate import SEEDS, choice
-from tests.support.gpu import REAL, fetched, mirrored
+from tests.support.gpu import REAL, fetched, layer_norm, mirrored
 
 pytestmark = pytest.mark.usefixtures("gpu", "quiet_oracle")
 
@@ -218,13 +218,6 @@ def test_softmax_of_any_layout(gpu, either_order, seed):
         result = nl.softmax(x, axes, layout=choice(rng, [None, generate.tag(rng, len(shape))]))
         np.testing.assert_allclose(back(result), expected, 2e-6, err_msg=str(x.layout))
         assert_holds(fetched(result), back(result))
-
-
-def layer_norm(x, gain, bias):
-    wide = x.astype("f8" if x.dtype == "f8" else "f4")
-    centred = wide - wide.mean(-1, keepdims=True)
-    scale = 1 / np.sqrt((centred * centred).mean(-1, keepdims=True) + 1e-5)
-    return (centred * scale * gain + bias).astype(x.dtype)
 
 
 def with_statistics(x, gain, bias):

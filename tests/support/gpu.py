@@ -43,6 +43,13 @@ def fetched(x):
     return _core.view(x.storage.to_device("cpu"), 0, x._type, 0)
 
 
+def layer_norm(x, gain, bias):
+    wide = x.astype("f8" if x.dtype == "f8" else "f4")
+    centred = wide - wide.mean(-1, keepdims=True)
+    scale = 1 / np.sqrt((centred * centred).mean(-1, keepdims=True) + 1e-5)
+    return (centred * scale * gain + bias).astype(x.dtype)
+
+
 def toolkit(wheel, path):
     """A file of one of NVIDIA's wheels, or else of the machine's CUDA toolkit."""
     roots = [Path(folder, "nvidia", wheel) for folder in sys.path]

@@ -91,7 +91,9 @@ class Module:
     @functools.cached_property
     def engine(self):
         text = re.sub(
-            r"(?m)^(@|target triple|declare .*nvvm).*$|\"nvvm[^ ]*|ptx_kernel|.*nounroll.*", "", self.ir
+            r"(?m)^(@|target triple|declare .*nvvm).*$|\"nvvm[^ ]*|ptx_kernel|.*nounroll.*",
+            "",
+            self.ir,
         )
         for slot, (name, nbytes) in enumerate(self.shared):
             address = int(nbytes) << 32 | slot % 16 << 24

@@ -42,6 +42,9 @@ class Exchange:
         self.of_warps = of_terms[len(self.in_warp) :]
         self.row, self.term = self._number(self.of_rows), self._number(of_terms)
         self.row_threads, self.term_threads = 1 << len(self.of_rows), 1 << len(of_terms)
+        # Each warp's totals take so many slots, which keeps those read together in different banks.
+        in_a_warp = WARP >> len(self.in_warp)
+        self.pitch = self.row_threads + (in_a_warp if self.row_threads > in_a_warp else 0)
         self.variable, self.used = f"@{kernel.name}_totals", 0
 
     def shared_by_all(self, nodes: Sequence[Expr], totals: Sequence[Vector]) -> list[Vector]:
@@ -49,7 +52,7 @@ class Exchange:
         pairs = [(n, self._butterfly(n, total, self.in_warp)) for n, total in zip(nodes, totals)]
         if not self.of_warps:
             return [total for _, total in pairs]
-        nbytes, results = (8 * self.row_threads) << len(self.of_warps), []
+        nbytes, results = (8 * self.pitch) << len(self.of_warps), []
         while pairs:
             if self.used + nbytes > _SHARED_BYTES:
                 self.kernel.barrier()
@@ -78,9 +81,9 @@ class Exchange:
 
     def _place(self, start: int, warp: str, more: int, value: Vector) -> str:
         b, size = self.b, self._word(value).bits // 8
-        slot = b.pure(f"add i32 {b.pure(f'mul i32 {warp}, {self.row_threads}')}, {self.row}")
+        slot = b.pure(f"add i32 {b.pure(f'mul i32 {warp}, {self.pitch}')}, {self.row}")
         pointer = b.pure(f"getelementptr i{8 * size}, {SHARED} {self.variable}, i32 {slot}")
-        start += more * self.row_threads * size
+        start += more * self.pitch * size
         pointer = b.pure(f"getelementptr i8, {SHARED} {pointer}, i32 {start}")
         return f"{SHARED} {pointer}, align {size}"
 

@@ -28,11 +28,11 @@ MOST_REREADING = 1024  # of one that reads them again, so that few are in the ca
 ENOUGH_THREADS, ENOUGH_BLOCKS = 1 << 17, 128  # to hide the memory's latency
 SECTOR = 32
 LEAST_RUN_BYTES = 64  # that neighbouring threads read together
-LEAST_KEPT_BYTES = 4  # in an access to several nested rows
+LEAST_KEPT_BYTES = 8  # in an access to several nested rows
 LEAST_SKEWED = 128  # terms, of which the two ragged vectors are then a small part
 ROUND_ELEMENTS = 32  # of one thread; twice as many if it need not keep them
 ROUND_BYTES = 128
-MOST_WORK = 2400  # roughly the instructions in a round
+MOST_WORK = 4800  # roughly the instructions in a round
 STEPS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
 
 
@@ -66,9 +66,8 @@ class _Rows:
         while (
             self.is_nested
             and not self.is_reduced[0]
-            and self.terms > self._most_steps()
+            and self._most_steps() < self.terms <= 2 * ROUND_ELEMENTS
             and self.lanes * self.widest > LEAST_KEPT_BYTES
-            and self.lanes > 1
         ):
             self.lanes //= 2
             self._count()
@@ -137,10 +136,11 @@ class _Rows:
 
     # Threads
 
-    def _most_steps(self, elements: int = 0) -> int:
+    def _most_steps(self, stretch: float = 1) -> int:
         work = sum(40 if node.op in EXPENSIVE else 1 for node in walk(self.outputs))
-        nbytes = max(sum(self.itemsizes[operand] for operand in self.large), 2 * self.widest)
-        elements = elements or (ROUND_ELEMENTS if self.is_nested else 2 * ROUND_ELEMENTS)
+        nbytes = max(sum(self.itemsizes[operand] for operand in self.large), 1)
+        nbytes = nbytes if self.is_nested else max(nbytes, 2 * self.widest)
+        elements = stretch * ROUND_ELEMENTS * (1 if self.is_nested else 2)
         elements = min(elements, MOST_WORK // work, 2 * ROUND_BYTES // nbytes)
         return max(steps for steps in STEPS if steps == 1 or steps * self.lanes <= elements)
 
@@ -162,14 +162,19 @@ class _Rows:
             and self.beside * for_one_round > THREADS
         ):
             self.beside //= 2
+        reduced = [loop for loop, kind in zip(self.loops.loops, self.is_reduced) if kind]
+        sources = range(len(self.outputs), len(self.itemsizes))
+        is_alone = sum(any(loop.strides[n] for loop in reduced) for n in sources) == 1
         if not self.is_nested:
             busy = max(_ceiling_power(-(-ENOUGH_THREADS // self.rows)), WARP * self.is_reduced[0])
             self.term_threads = min(for_one_round, busy, THREADS // self.beside)
         elif for_one_round * self.beside <= MOST_THREADS:
             self.term_threads = for_one_round
+        elif is_alone and terms * self.beside <= MOST_THREADS * (more := self._most_steps(2)):
+            self.term_threads, most_steps = MOST_THREADS // self.beside, more
         else:
             self.term_threads = min(for_one_round, MOST_REREADING // self.beside)
-            most_steps = self._most_steps(ROUND_ELEMENTS // 2)
+            most_steps = self._most_steps(1 if is_alone else 1 / 2)
         wanted = max(self.beside, THREADS // self.term_threads)
         self.row_threads = max(min(wanted, _ceiling_power(self.rows)), WARP // self.term_threads)
         each = -(-terms // self.term_threads)

@@ -12,6 +12,7 @@ from ..arrays import array_type
 from ..program import Pass, Program, View
 
 _MOST_NODES = 32
+_GIVEN = "argument", "scalar", "constant"
 
 
 def inlined(program: Program, checks: bool) -> Program:
@@ -34,24 +35,18 @@ def _merged(program: Program, step: Pass, later: list[Pass]) -> list[Pass] | Non
         view if (whole := program.slots[view.slot].type).shape else view._replace(type=whole)
         for view in step.views[count:]
     )
-    arrays = [view for view in sources if view.type.shape]
-    given = all(
-        program.slots[view.slot].role in ("argument", "scalar", "constant") for view in sources
-    )
-    if not (given and arrays and all(_is_dense(view.type.layout) for view in arrays)):
+    if any(program.slots[view.slot].role not in _GIVEN for view in sources):
         return None
     for number, (output, destination) in enumerate(zip(step.outputs, destinations)):
-        slot = program.slots[destination.slot]
-        if slot.role != "temporary" or destination.type is not slot.type:
+        arrays = [view for node in loads([output]) if (view := sources[node.value]).type.shape]
+        slot, merged = program.slots[destination.slot], None
+        is_whole = slot.role == "temporary" and destination.type is slot.type
+        if not (is_whole and arrays and all(_is_dense(view.type.layout) for view in arrays)):
             return None
-        if number in refusals:
-            merged = (
-                _checking(later, output, sources, refusals[number]) if len(arrays) == 1 else None
-            )
-        elif all(view.type.layout == slot.type.layout for view in arrays):
+        if number in refusals and len(arrays) == 1:
+            merged = _checking(later, output, sources, arrays[0], refusals[number])
+        elif number not in refusals and all(it.type.layout == slot.type.layout for it in arrays):
             merged = _computing(later, output, sources, destination.slot)
-        else:
-            merged = None
         if merged is None:
             return None
         later = merged
@@ -79,10 +74,9 @@ def _computing(
 
 
 def _checking(
-    passes: list[Pass], worst: Expr, sources: tuple[View, ...], refusal: object
+    passes: list[Pass], worst: Expr, sources: tuple[View, ...], array: View, refusal: object
 ) -> list[Pass] | None:
     """By the first elementwise pass that reads all of the same array."""
-    (array,) = (view for view in sources if view.type.shape)
     (total,) = (node for node in walk([worst]) if node.combiner)
     fault = total.args[0]
     for number, step in enumerate(passes if _is_cheap(fault) else ()):
