@@ -8,6 +8,7 @@ typedef void *Handle;
 typedef unsigned long long Address;
 
 #define LEGACY_STREAM ((Handle)1)
+#define VECTOR_BYTES 16 /* a kernel may load all of the one in which an array ends */
 
 /* In the order of DRIVER_FUNCTIONS. Each gives 0 on success. */
 static struct {
@@ -137,8 +138,9 @@ static Allocation *allocated(Work *work, Py_ssize_t nbytes) {
     Device *device = work->device;
     if (!collected(device)) return NULL;
     Address address;
+    size_t size = nbytes ? ((size_t)nbytes + VECTOR_BYTES - 1) / VECTOR_BYTES * VECTOR_BYTES : VECTOR_BYTES;
     Handle pool = work->is_capturing ? NULL : (Handle)(uintptr_t)device->pool;
-    if (!pool || driver.allocate(&address, nbytes ? (size_t)nbytes : 1, pool, work->handle))
+    if (!pool || driver.allocate(&address, size, pool, work->handle))
         return (Allocation *)PyObject_CallMethod((PyObject *)device, "allocate", "nO", nbytes, work->stream);
     PyObject *streams = PyTuple_Pack(1, work->stream);
     Allocation *self = streams ? allocation_at(device, address, nbytes, Py_None, streams) : NULL;

@@ -18,6 +18,7 @@ from .._core import Allocation, DeviceBase
 from . import DeviceError, driver
 from .driver import attempt, beside_captures, call, is_capturing
 from .failures import Failures
+from .spec import VECTOR_BYTES
 from .streams import LEGACY, PER_THREAD, UNKNOWN
 
 OLDEST, NEWEST = 50, 90  # architectures. A newer GPU's driver compiles the PTX of an older one.
@@ -148,7 +149,7 @@ class Device(DeviceBase):
 
     def _memory(self, nbytes: int, stream: int) -> Allocation | None:
         """A pool can be missing, or limited to less than the device has."""
-        size = max(nbytes, 1)
+        size = -(-max(nbytes, 1) // VECTOR_BYTES) * VECTOR_BYTES  # as in gpu.c
         with suppress(MemoryError):
             if self.pool:
                 address = int(call("cuMemAllocFromPoolAsync", size, self.pool, self.uploads))

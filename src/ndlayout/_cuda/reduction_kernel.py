@@ -20,7 +20,6 @@ from .spec import ReductionSpec
 
 _FETCHED_AHEAD = 32  # elements, when writing: more would not leave registers for the row
 
-ZIGZAG = True
 _Total = tuple[Expr, int]  # a reduction, and the lane of its row
 
 
@@ -48,7 +47,6 @@ class ReductionKernel(Kernel[ReductionSpec]):
             start = start if self.integer == "i32" else b.pure(f"trunc i64 {start} to i32")
             start = b.pure(f"add i32 {start}, {self.parameter('skew', kind='i32')}")
             self.skew = b.pure(f"and i32 {start}, {spec.lanes - 1}")
-        self.trips = 0
         self.resident: dict[int, Term] = {}
         self.rows_of_lanes = [0 if spec.is_reduced[0] else lane for lane in range(spec.lanes)]
         self.levels: dict[Expr, int] = {}  # how many reductions deep each node is
@@ -208,12 +206,7 @@ class ReductionKernel(Kernel[ReductionSpec]):
             self.resident = self.resident or {n: self._term(first, n, n in whole) for n in steps}
             return body(list(self.resident.values()), first, totals)
 
-        # Each trip over a row starts where the last has ended, since that is still in the cache.
-        self.trips += 1
-
         def one(number: str, totals: list[Vector]) -> list[Vector]:
-            if not self.trips % 2 and ZIGZAG:
-                number = b.scalar("sub", b.scalar("sub", self.parameter("rounds"), 1), number)
             first = self._first_step(b.pure(f"trunc i64 {number} to i32"))
             if whole or (self.spec.is_reduced[0] and self.spec.skewed is None):
                 return body([self._term(first, n, n in whole) for n in steps], first, totals)

@@ -25,7 +25,7 @@ from .spec import (
 THREADS = 256
 MOST_THREADS = 512  # of a block that keeps its rows in registers
 MOST_REREADING = 1024  # of one that reads them again, so that few are in the cache at a time
-ENOUGH_THREADS, ENOUGH_BLOCKS = 1 << 17, 128  # to hide the memory's latency
+ENOUGH_THREADS, ENOUGH_BLOCKS = 1 << 16, 128  # to hide the memory's latency
 SECTOR = 32
 LEAST_RUN_BYTES = 64  # that neighbouring threads read together
 LEAST_KEPT_BYTES = 8  # in an access to several nested rows
