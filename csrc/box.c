@@ -1,5 +1,5 @@
-/* A box shows only what a signature holds: its value's class, and an ndarray's shape, strides and
-   dtype. Any other look abandons the recording, and the call starts again without boxes. So no tape
+/* A box shows only what a signature holds: its value's class, and an array's shape, strides and
+   dtype, or a tensor's few other facts. Any other look abandons the recording, and the call starts again without boxes. So no tape
    depends on a value that the next call may change. */
 #include "trace.h"
 
@@ -8,7 +8,7 @@
 PyTypeObject *box_class;
 static PyObject *facts;       /* a set of the attributes that a box shows */
 static PyObject *sized_facts; /* a tuple of those that depend on sizes, in the order below */
-enum { SHAPE, STRIDES, SIZE, NBYTES, FLAGS };
+enum { SHAPE, STRIDES, SIZE, NBYTES, FLAGS, STRIDE }; /* the last is a tensor's, and is then no method */
 static size_t boxes;
 
 PyObject *box_new(PyObject *value, Attempt *attempt, intptr_t operand, PyObject *sizes) {
@@ -46,7 +46,7 @@ static PyObject *opened(PyObject *self) {
 }
 
 static PyObject *in_symbols(Box *self, Py_ssize_t fact) {
-    if (fact <= STRIDES) return Py_NewRef(PyTuple_GetItem(self->sizes, fact));
+    if (fact <= STRIDES || fact == STRIDE) return Py_NewRef(PyTuple_GetItem(self->sizes, fact == SHAPE ? SHAPE : STRIDES));
     PyObject *shape = PyTuple_GetItem(self->sizes, SHAPE);
     PyObject *product = PyLong_FromSsize_t(fact == NBYTES ? PyArray_ITEMSIZE((PyArrayObject *)self->value) : 1);
     for (Py_ssize_t axis = 0; product && axis < PyTuple_Size(shape); axis++) {
@@ -61,7 +61,8 @@ static PyObject *box_getattro(PyObject *self, PyObject *name) {
     PyObject *value = ((Box *)self)->value, *sizes = ((Box *)self)->sizes;
     if (sizes && PySequence_Contains(sized_facts, name) == 1) {
         Py_ssize_t fact = PySequence_Index(sized_facts, name);
-        if (sizes == Py_None) return opened(self) ? PyObject_GetAttr(value, name) : NULL;
+        bool is_its_own = fact == SHAPE || (PyArray_Check(value) ? fact != STRIDE : fact == STRIDE);
+        if (sizes == Py_None || !is_its_own) return opened(self) ? PyObject_GetAttr(value, name) : NULL;
         if (fact != FLAGS) return in_symbols((Box *)self, fact);
     }
     bool is_known = PySet_Contains(facts, name) == 1 || !PyObject_HasAttr((PyObject *)Py_TYPE(value), name);
@@ -140,10 +141,12 @@ static PyType_Slot slots[] = {
 static PyType_Spec spec = {"ndlayout._core.Box", sizeof(Box), 0, SEALED | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
 
 int box_register(PyObject *module) {
-    PyObject *names = Py_BuildValue("(sssssssssss)", "__class__", "__array_priority__", "dtype", "flags",
-                                    "itemsize", "nbytes", "ndim", "requires_grad", "shape", "size", "strides");
+    PyObject *names = Py_BuildValue("(ssssssssss sssssssss)", "__class__", "__array_priority__", "dtype", "flags", "itemsize",
+                                    "nbytes", "ndim", "shape", "size", "strides",
+                                    "get_device", "is_conj", "is_cpu", "is_cuda", "is_neg", "is_nested", "layout",
+                                    "requires_grad", "stride");
     facts = names ? PyFrozenSet_New(names) : NULL;
     Py_XDECREF(names);
-    sized_facts = Py_BuildValue("(sssss)", "shape", "strides", "size", "nbytes", "flags");
+    sized_facts = Py_BuildValue("(ssssss)", "shape", "strides", "size", "nbytes", "flags", "stride");
     return !facts || !sized_facts || !(box_class = add_type(module, &spec));
 }

@@ -83,12 +83,21 @@ static bool has_foreign_frame(PyObject *traceback) {
     return foreign;
 }
 
+/* A GPU's failed check is raised only once, so calling again would lose it. */
+static bool is_of_an_earlier_call(void) {
+    PyObject *class, *value, *traceback;
+    PyErr_Fetch(&class, &value, &traceback);
+    bool is_marked = value && PyObject_HasAttrString(value, "_is_of_an_earlier_call");
+    PyErr_Restore(class, value, traceback);
+    return is_marked;
+}
+
 bool is_foreign_error(void) {
     PyObject *class, *value, *traceback;
     PyErr_Fetch(&class, &value, &traceback);
-    bool foreign = has_foreign_frame(traceback) || (value && PyObject_HasAttrString(value, "_is_of_an_earlier_call"));
+    bool foreign = has_foreign_frame(traceback);
     PyErr_Restore(class, value, traceback);
-    return foreign;
+    return foreign || is_of_an_earlier_call();
 }
 
 static PyObject *is_foreign(PyObject *Py_UNUSED(module), PyObject *traceback) {
@@ -461,7 +470,7 @@ static PyObject *attempt_call(Recording *self, const Call *call) {
     bool is_doubtful = boxed ? attempt->is_abandoned || (trace && !keeps)
                        : attempt->is_abandoned || (trace && (trace->is_spoiled || !is_foreign_error())) ? PyErr_ExceptionMatches(PyExc_Exception)
                                                                                  : PyErr_ExceptionMatches(PyExc_TypeError);
-    bool restarts = is_doubtful && attempt->has_boxes && !attempt->has_acted;
+    bool restarts = is_doubtful && attempt->has_boxes && !attempt->has_acted && !is_of_an_earlier_call();
     attempt->has_acted = true;
     if (restarts && trace) trace_tell("started again");
     if (restarts) PyErr_Clear();

@@ -40,7 +40,6 @@ static bool add_size(Signature *self, PyObject *sized, PyObject *sizes) {
 static bool add_type_of(Signature *self, Array *array) {
     PyObject *type = (PyObject *)array->type;
     if (array->symbolic_type && !array->symbolic_type->trace->is_over) return false;
-    if (self->sizes && array->flags & DEVICE) return false; /* its planner takes no symbols */
     if (!self->sizes || !array->type->ndim) return add_address(self, type);
     Py_ssize_t earlier = position_in(self->sized, type);
     return add_address(self, array->type->kind) && add(self, earlier) && (earlier >= 0 || add_size(self, type, type));
@@ -89,21 +88,26 @@ static bool add_integer(Signature *self, PyObject *integer) {
 /* One of PyTorch's on a GPU. Asking lets go of the GIL, so no leaf may be borrowed from a list. */
 static bool add_tensor(Signature *self, PyObject *tensor) {
     static const char *const texts[] = {"is_cuda", "dtype", "layout", "requires_grad", "shape", "stride", "get_device", "is_neg", "is_conj"};
-    enum { FIRST_METHOD = 5, COUNT = sizeof texts / sizeof *texts };
+    enum { SHAPE = 4, STRIDE, COUNT = sizeof texts / sizeof *texts };
     static PyObject *names[COUNT];
-    bool sound = !self->sizes && !self->borrows && add_address(self, Py_TYPE(tensor)) && add_leaf(self, tensor, 0, false);
-    for (int n = 0; sound && n < COUNT; n++) {
-        if (!names[n] && !(names[n] = PyUnicode_InternFromString(texts[n]))) return false;
-        PyObject *fact = n < FIRST_METHOD ? PyObject_GetAttr(tensor, names[n]) : PyObject_CallMethodObjArgs(tensor, names[n], NULL);
-        if (!fact) return false;
-        if (PyTuple_Check(fact)) {
-            sound = add(self, PyTuple_Size(fact));
-            for (Py_ssize_t axis = 0; sound && axis < PyTuple_Size(fact); axis++) sound = add_integer(self, PyTuple_GetItem(fact, axis));
-        } else {
-            sound = (n || fact == Py_True) && (PyLong_CheckExact(fact) ? add_integer(self, fact) : add_address(self, fact));
-        }
-        Py_DECREF(fact);
+    PyObject *facts[COUNT] = {0};
+    int known = self->leaf_count;
+    bool sound = !self->borrows && add_address(self, Py_TYPE(tensor)) && add_leaf(self, tensor, 0, false);
+    for (int n = 0; sound && n < COUNT && self->leaf_count > known; n++) {
+        if (names[n] || (names[n] = PyUnicode_InternFromString(texts[n])))
+            facts[n] = n < STRIDE ? PyObject_GetAttr(tensor, names[n]) : PyObject_CallMethodObjArgs(tensor, names[n], NULL);
+        if (!facts[n] || facts[0] != Py_True) sound = false;
+        else if (!PyTuple_Check(facts[n])) sound = PyLong_CheckExact(facts[n]) ? add_integer(self, facts[n]) : add_address(self, facts[n]);
+        else sound = add(self, PyTuple_Size(facts[n]));
+        for (Py_ssize_t axis = 0; sound && !self->sizes && PyTuple_Check(facts[n]) && axis < PyTuple_Size(facts[n]); axis++)
+            sound = add_integer(self, PyTuple_GetItem(facts[n], axis));
     }
+    if (sound && self->sizes && facts[STRIDE]) {
+        PyObject *sizes = Py_BuildValue("NO", PySequence_Tuple(facts[SHAPE]), facts[STRIDE]);
+        sound = add_size(self, tensor, sizes);
+        Py_XDECREF(sizes);
+    }
+    for (int n = 0; n < COUNT; n++) Py_XDECREF(facts[n]);
     return sound;
 }
 

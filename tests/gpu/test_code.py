@@ -11,7 +11,6 @@ from ndlayout._cuda import back_end
 from ndlayout._cuda.module import generate
 from ndlayout._cuda.plan import ARCHITECTURES, target_of
 from ndlayout._llvm import compiler
-from ndlayout._lower.words import Linked
 from ndlayout.weights._codec import blank
 from ndlayout.weights._schemes import parse
 from tests.support.gpu import assembled, layer_norm
@@ -297,11 +296,11 @@ def _specs(call, monkeypatch):
     """Those of the kernels that a call would launch."""
     specs = {}
 
-    def note(device, held, schedule):
-        specs[schedule.spec] = None
-        return Linked(0, 0, 0, ())
+    def note(device, checks, code):
+        specs[code.spec._replace(checks=checks)] = None
+        return 0, 0, 0, None
 
-    monkeypatch.setattr(back_end, "_linked", note)
+    monkeypatch.setattr(back_end, "_loaded", note)
     monkeypatch.setattr(_core, "execute", lambda *args: None)
     forget_calls()
     call()

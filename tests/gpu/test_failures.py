@@ -103,6 +103,7 @@ def test_a_fault_on_the_device_is_reported(simulator):
     simulator.failed = True
     with pytest.raises(nl.DeviceError, match="CUDA_ERROR_ILLEGAL_ADDRESS"):
         x.to_device("cpu")
+    simulator.failed = False
 
 
 def test_another_thread_has_no_context_of_its_own(gpu):

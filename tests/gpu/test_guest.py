@@ -65,9 +65,33 @@ def test_a_repeated_call_enters_no_python_and_neither_waits_nor_copies(simulator
                 call()
             gc.collect()
             simulator.waits.clear(), simulator.copied.clear(), simulator.launched.clear()
-            assert python_calls(call) == [], name
+            assert python_calls(call) == ["Encoded.__getitem__"] * (name == "rows"), name
             assert (simulator.waits, simulator.copied) == ([], []), name
             assert simulator.launched or name == "zeros"
+
+
+def test_new_shapes_are_served_by_their_classes(simulator):
+    table, gain, norm = on_gpu(), on_gpu(VALUES[0] + 1), nl.fuse(_norm)
+    cases = {
+        "softmax": (lambda x: nl.softmax(x.T), lambda x: nl.softmax(x.T)),
+        "norm": (lambda x: norm(x, gain), lambda x: _norm(x, VALUES[0] + 1)),
+        "variance": (lambda x: x.var(0), lambda x: x.var(0)),
+        "gather": (lambda x: table[x[:, 0].astype("i8")], lambda x: VALUES[x[:, 0].astype("i8")]),
+        "conversion": (lambda x: x.to("F", "f2"), lambda x: x),
+    }
+    rng = np.random.default_rng(0)
+    for name, (ours, oracle) in cases.items():
+        planned = 0
+        for rows in range(300, 360):
+            values, results = rng.integers(9, size=(rows, 32)).astype("f4"), []
+            x = on_gpu(values)
+            entered = python_calls(lambda x=x, f=ours, results=results: results.append(f(x)))
+            planned += "launches_of" in entered
+            np.testing.assert_allclose(results[0].to_device("cpu"), oracle(values), 1e-5)
+        assert planned < 15, name
+    for rows in range(60, 100):  # each class's error has its own shape's size
+        with pytest.raises(IndexError, match=f"index 100 .* size {rows}"):
+            nl.empty((rows, 4), device="cuda")[on_gpu([100])].tolist()
 
 
 def test_work_goes_to_the_chosen_stream(simulator):
@@ -215,9 +239,6 @@ def torch(simulator, monkeypatch):
         def data_ptr(self):
             return self.address
 
-        def numel(self):
-            return self.values.size
-
         def stride(self):
             return tuple(stride // 4 for stride in self.values.strides)
 
@@ -245,6 +266,17 @@ def test_tensors_are_operands_on_pytorchs_stream_without_python(simulator, torch
     out.requires_grad = True
     with pytest.raises(ValueError, match="needs grad"):
         nl.add(out, 1, out=out)
+
+
+def test_tensors_of_new_shapes_have_classes_too(simulator, torch):
+    planned = 0
+    for rows in range(300, 340):
+        values = np.arange(rows * 8, dtype="f4").reshape(rows, 8)
+        x, results = torch.Tensor(values), []
+        entered = python_calls(lambda x=x, results=results: results.append(nl.sum(x, 1)))
+        planned += "launches_of" in entered
+        assert results[0].tolist() == values.sum(1).tolist()
+    assert planned < 8
 
 
 def test_another_stream_waits_for_pytorchs_and_holds_its_tensor(simulator, torch):

@@ -165,6 +165,17 @@ def test_each_call_sees_its_own_tensors():
         assert torch.equal(torch.from_dlpack(nl.multiply(x, 2)), x * 2)
 
 
+def test_tensors_of_ever_new_shapes_and_strides():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        rows, columns, step = rng.integers(1, [400, 400, 3]).tolist()
+        x = torch.randn(rows, columns * step, device="cuda")[:, ::step]
+        x = x.T if rng.integers(2) else x
+        ids = torch.randint(len(x), (rows,), device="cuda")
+        torch.testing.assert_close(torch.from_dlpack(nl.softmax(x)), x.softmax(-1))
+        assert torch.equal(torch.from_dlpack(nl.take(x, ids, 0)), x[ids])
+
+
 def test_a_chosen_stream_of_pytorch_or_cupy():
     cupy = pytest.importorskip("cupy")
     for make in torch.cuda.Stream, partial(cupy.cuda.Stream, non_blocking=True):

@@ -39,7 +39,8 @@ def gpu(_driver):
         _driver.waits.clear()
     yield _driver
     if _driver:
-        assert not _driver.cuCtxSynchronize() and not _driver.contexts
+        status, _driver.failed = _driver.cuCtxSynchronize(), False
+        assert not status and not _driver.contexts
 
 
 @pytest.fixture

@@ -234,8 +234,7 @@ class Driver:
 
     def cuStreamSynchronize(self, stream):
         self.reach(*self.mark(stream))
-        failed, self.failed = self.failed, False
-        return ILLEGAL_ADDRESS * failed
+        return ILLEGAL_ADDRESS * self.failed
 
     def cuCtxSynchronize(self):
         for stream, queue in list(self.queues.items()):

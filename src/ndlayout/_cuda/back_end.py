@@ -12,18 +12,25 @@ from .._llvm.guard import guarded
 from .._llvm.target import Target
 from .._lower.launches import Dispatch, Entry, Launch, Place, Refuse, Step
 from .._lower.words import Linked, link
+from .._symbols import computed
+from .calls import Call, Code
 from .counters import Ramp, ramp_of
 from .plan import launches_of, target_of
-from .spec import SYMBOL, Checks, Schedule, Spec
+from .spec import SYMBOL, Checks, Spec
 
 if TYPE_CHECKING:
     from .device import Device
 
 
-class _Code(bytes):
-    """An Executable's words. It holds the kernels and tables whose addresses they have."""
+class _Words(bytes):
+    """An Executable's. It holds the kernels and tables whose addresses it has."""
 
-    held: list[object]
+    held: tuple[object, ...]
+
+    def __new__(cls, words: bytes, *held: object) -> "_Words":
+        self = super().__new__(cls, words)
+        self.held = held
+        return self
 
 
 class Cuda(NamedTuple):
@@ -49,12 +56,11 @@ class Cuda(NamedTuple):
         self, launches: Sequence[Launch], homes: Sequence[int], refuse: Refuse | None
     ) -> Entry:
         held: list[object] = [refuse]
-        if refuse:
-            launches = self._reporting(launches, self.device.failures.register(refuse))
-        linked = partial(guarded, _linked, self.device, held)
-        code = _Code(link(launches, homes, linked, (self.device.ordinal + 1) * FIRST_GPU))
-        code.held = held
-        return _core.execute, code
+        if refuse is not None:
+            launches = self._reporting(launches, computed(self.device.failures.register, refuse))
+        linked = partial(_linked, self.device, held)
+        words = link(launches, homes, linked, (self.device.ordinal + 1) * FIRST_GPU)
+        return _core.execute, computed(_Words, words, *held)
 
     def describe(self, launch: Launch, threads: int) -> str:
         return f"on {self.device}"
@@ -63,34 +69,46 @@ class Cuda(NamedTuple):
         """The host does not wait for a check, so its kernel reports, and later ones heed it."""
         result, earlier = [], list[Place]()
         for launch in launches:
-            ((step, title, places, schedules),) = launch.dispatches
-            written = places[: len(schedules[0].spec.outputs)] if schedules else ()
+            ((step, title, places, calls),) = launch.dispatches
+            written = places[: calls[0].destinations] if calls else ()
             vetoes = earlier if any(place.slot in self.outs for place in written) else []
             reports = tuple(map(written.index, launch.checks))
             first = serial if reports or launch.inner_checks else 0
             serial += len(launch.inner_checks) + len(reports)
             checks = Checks(len(launch.inner_checks), reports, tuple(it.nbytes for it in vetoes))
-            calls = [
-                s._replace(spec=s.spec._replace(checks=checks), check=first) for s in schedules
-            ]
+            calls = [call._replace(checks=checks, serial=first) for call in calls]
             result.append(Launch([Dispatch(step, title, (*places, *vetoes), calls)]))
             earlier = [*earlier, *launch.checks]
         return result
 
 
-def _linked(device: "Device", held: list[object], schedule: Schedule) -> Linked:
+def _linked(device: "Device", held: list[object], call: Call) -> Linked:
+    load = partial(guarded, _loaded, device, call.checks)
+    function, threads, tables, kept = computed(load, call.code)
+    held.append(kept)
+    starts = *call.starts, *[0] * len(call.checks.vetoes)
+    head = (
+        threads,
+        len(starts),
+        call.destinations,
+        *starts,
+        tables,
+        device.failures.address,
+        call.serial,
+    )
+    return Linked(function, call.blocks, len(head) + call.length, (head, call.words))
+
+
+def _loaded(device: "Device", checks: Checks, code: Code) -> tuple[int, int, int, object]:
+    """The kernel's handle and threads, the address of its tables, and what keeps both."""
     from .device import Kernel
 
-    spec, target = schedule.spec, target_of(device.architecture)
+    spec, target = code.spec._replace(checks=checks), target_of(device.architecture)
     kernel = kernel_cache.obtain(spec, target, _compile, partial(Kernel, device, SYMBOL), device)
-    tables = device.constant(schedule.tables) if schedule.tables else None
-    held += kernel, tables
-    starts = *schedule.starts, *[0] * len(spec.checks.vetoes)
-    addresses = tables.address if tables else 0, device.failures.address
-    words = spec.threads, len(starts), len(spec.outputs), *starts, *addresses, schedule.check
-    return Linked(
-        kernel.function, schedule.blocks, len(words + schedule.words), words + schedule.words
-    )
+    if not code.tables:
+        return kernel.function, spec.threads, 0, kernel
+    tables = device.constant(code.tables)
+    return kernel.function, spec.threads, tables.address, frozenset([kernel, tables])
 
 
 def _compile(spec: Spec, target: Target) -> bytes:

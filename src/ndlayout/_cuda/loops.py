@@ -7,6 +7,7 @@ import numpy as np
 
 from .._layout.axis import Offsets
 from .._lower.nest import Loop, Nest
+from .._symbols import maximum
 
 
 class Loops(NamedTuple):
@@ -45,5 +46,5 @@ class Loops(NamedTuple):
                 for loop, table in zip(self.loops, self.tables)
             )
 
-        longest = max(loop.extent for loop in self.loops)
-        return max(longest, *(reach(n) * size for n, size in enumerate(itemsizes))) < 1 << 31
+        reaches = (reach(n) * size for n, size in enumerate(itemsizes))
+        return maximum(*(loop.extent for loop in self.loops), *reaches) < 1 << 31

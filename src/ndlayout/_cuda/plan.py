@@ -1,8 +1,6 @@
 """Plans passes for a GPU: lowers them as the CPU does, and schedules each of their nests."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 
 from .._expr import Expr, Op, constant, gathered, identity, reductions, rewrite, samples, walk
 from .._layout.errors import Shape, broadcast_shapes
@@ -14,16 +12,17 @@ from .._lower.launches import Dispatch, Launch, Place, Step
 from .._lower.nesting import nested
 from .._lower.reduction import Parallelism, Reduction
 from .._lower.stage import Stage
-from . import reduction_schedule, tile_schedule
+from .._symbols import fixed, gcd
+from .calls import blocks_of, calls_for
 from .counters import Ramp, counted, only_used
-from .spec import VECTOR_BYTES, Schedule
+from .spec import VECTOR_BYTES
 
 TRIPLE = "nvptx64-nvidia-cuda"
 ARCHITECTURES = (50, 52, 53, 60, 61, 62, 70, 72, 75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)
 
 # The same for every GPU, so that a sum's bits are too.
 _PARALLELISM = Parallelism(
-    reduction_schedule.blocks_of,
+    blocks_of,
     tasks=1024,
     task_bytes=64 << 10,
     scratch_bytes=16 << 20,
@@ -97,11 +96,9 @@ def _launches(step: Step, stages: Sequence[Stage], scratch_bytes: int = 0) -> li
     launches = []
     for stage in stages:
         places = step.places_of(stage, scratch_bytes)
-        schedules: Callable[..., Iterable[Schedule]] = tile_schedule.schedules
-        if reductions(stage.outputs):
-            places, schedules = places[1:], reduction_schedule.schedules
-        scheduled = partial(schedules, stage=stage, alignments=list(map(_alignment, places)))
-        calls = [call for nest in stage.nests for call in scheduled(nest)]
+        places = places[1:] if reductions(stage.outputs) else places
+        alignments = list(map(_alignment, places))
+        calls = [call for nest in stage.nests for call in calls_for(nest, stage, alignments)]
         launches.append(Launch([Dispatch(step.number, stage.title, places, calls)]))
     return launches
 
@@ -110,4 +107,4 @@ def _alignment(place: Place) -> int | None:
     """None for an operand that is passed by value."""
     if place.alignment is None:
         return None
-    return math.gcd(VECTOR_BYTES, place.alignment + place.start)
+    return fixed(gcd(VECTOR_BYTES, place.alignment + place.start))

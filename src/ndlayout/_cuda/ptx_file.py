@@ -55,22 +55,22 @@ class PtxFile:
 
     def add(self, launch: Launch, homes: Mapping[int, str | bytes]) -> None:
         """A home is the C variable that holds its address, or its bytes if it goes by value."""
-        ((_, _, places, schedules),) = launch.dispatches
+        ((_, _, places, calls),) = launch.dispatches
         bases = [PHASE_BYTES if home == PHASE_TABLE else homes[home] for home, *_ in places]
-        for schedule in schedules:
+        for call in calls:
             words = []
-            for base, place, offset in zip(bases, places, schedule.starts):
+            for base, place, offset in zip(bases, places, call.starts):
                 start = place.start + offset
                 words.append(
                     f"{base!s} + {start}u"
                     if isinstance(base, str)
                     else f"{int.from_bytes(base[start:], 'little')}u"
                 )
-            words += self.constant(schedule.tables) if schedule.tables else "0u", "0u", "0u"
-            words += [f"{word % (1 << 64)}u" for word in schedule.words]
-            spec = schedule.spec
+            words += self.constant(call.code.tables) if call.code.tables else "0u", "0u", "0u"
+            words += [f"{word}u" for word in memoryview(call.words).cast("Q")]
+            spec = call.code.spec
             symbol = self._kernels.setdefault(spec, f"{self.name}_kernel{len(self._kernels)}")
-            grid = f"{schedule.blocks}, 1, 1, {spec.threads}, 1, 1, 0, stream"
+            grid = f"{call.blocks}, 1, 1, {spec.threads}, 1, 1, 0, stream"
             self.statements += [
                 "{",
                 f"    uint64_t words[] = {{{', '.join(words)}}};",

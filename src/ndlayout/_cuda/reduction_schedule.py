@@ -4,23 +4,15 @@ Neighbouring threads take neighbouring vectors, whether those are terms of one r
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from .._expr import EXPENSIVE, gathered, loads, reductions, walk
 from .._lower import NoKernel
 from .._lower.nest import Nest
-from .._lower.stage import Stage
+from .._symbols import fixed, gcd, maximum
 from .loops import Loops
-from .spec import (
-    VECTOR_BYTES,
-    WARP,
-    Access,
-    Parameter,
-    ReductionSpec,
-    Schedule,
-    Strides,
-    dividing_by,
-)
+from .schedule import Problem, Schedule, Strides, ceiling_power, dividing_by
+from .spec import VECTOR_BYTES, WARP, Access, Parameter, ReductionSpec
 
 THREADS = 256
 MOST_THREADS = 512  # of a block that keeps its rows in registers
@@ -36,29 +28,26 @@ MOST_WORK = 4800  # roughly the instructions in a round
 STEPS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
 
 
-def schedules(nest: Nest, stage: Stage, alignments: Sequence[int | None]) -> Iterator[Schedule]:
-    """`alignments` are for the operands after the nest's first, which only gives the order."""
-    yield _Rows(nest, stage, alignments, ENOUGH_BLOCKS).schedule()
+def schedules(problem: Problem, nest: Nest) -> Iterator[Schedule]:
+    yield _Rows(problem, nest, ENOUGH_BLOCKS).schedule()
 
 
-def blocks_of(stage: Stage) -> int:
-    alignments = [VECTOR_BYTES] * len(stage.operands)
-    return sum(_Rows(nest, stage, alignments, 0).blocks for nest in stage.nests)
+def blocks_of(problem: Problem, nest: Nest) -> int:
+    return _Rows(problem, nest, 0).blocks
 
 
-def _ceiling_power(number: int) -> int:
-    return 1 << (number - 1).bit_length()
+def _power(number: int) -> int:
+    """More than a block's threads are all alike."""
+    return ceiling_power(number, 2 * MOST_REREADING)
 
 
 class _Rows:
     """With fewer than `least_blocks`, narrow blocks are preferred to long runs."""
 
-    def __init__(
-        self, nest: Nest, stage: Stage, alignments: Sequence[int | None], least_blocks: int
-    ) -> None:
-        self.nest, self.outputs, self.alignments = nest, stage.outputs, alignments
-        self.itemsizes, self.least_blocks = stage.itemsizes[1:], least_blocks
-        self.is_nested = len(nest.offsets) > len(stage.operands)
+    def __init__(self, problem: Problem, nest: Nest, least_blocks: int) -> None:
+        self.outputs, (_, *self.itemsizes), self.alignments = problem
+        self.nest, self.least_blocks = nest, least_blocks
+        self.is_nested = len(nest.offsets) > len(problem.itemsizes)
         self._order_loops()
         self._choose_lanes()
         self._count()
@@ -93,7 +82,7 @@ class _Rows:
     def _choose_lanes(self) -> None:
         terms = [len(self.outputs) + node.value for node in loads(reductions(self.outputs))]
         sizes = [self.nest.footprint(1 + operand) for operand in terms]
-        self.large = [n for n, size in zip(terms, sizes) if size == max(sizes)]
+        self.large = [n for n, size in zip(terms, sizes) if size == maximum(*sizes)]
         self.widest = max((self.itemsizes[operand] for operand in self.large), default=1)
         most = min(VECTOR_BYTES // self.widest, 16 if self.is_reduced[0] else 8)
         self.lanes = max((self._width(operand, most) for operand in self.large), default=1)
@@ -114,7 +103,7 @@ class _Rows:
             return 1
         aligned = max((self.alignments[operand] or 0) // size, 1)
         steps = [loop.strides[operand] for loop in others] + self.loops.table_steps(operand)
-        return math.gcd(most, aligned, fastest.extent, self.loops.offsets[operand], *steps)
+        return fixed(gcd(most, aligned, fastest.extent, self.loops.offsets[operand], *steps))
 
     def _is_skewed_as(self, operand: int, model: int, lanes: int) -> bool:
         """Whether each of its rows starts as far into an aligned vector as the model's does."""
@@ -147,15 +136,17 @@ class _Rows:
     def _share_out(self) -> None:
         most_steps, terms = self._most_steps(), -(-self.terms // self.shares)
         for_one_round, vector_bytes = (
-            _ceiling_power(-(-terms // most_steps)),
+            _power(-(-terms // most_steps)),
             self.lanes * self.widest,
         )
         # So many neighbours must go along the fastest loop.
-        least = min(LEAST_RUN_BYTES // vector_bytes, WARP, _ceiling_power(self.extents[0] + 1) // 2)
+        least = min(
+            LEAST_RUN_BYTES // vector_bytes, WARP, ceiling_power(self.extents[0] + 1, 2 * WARP) // 2
+        )
         if self.is_reduced[0]:
             for_one_round, self.beside = max(for_one_round, least), 1
         else:
-            self.beside = least if self.is_nested else min(WARP, _ceiling_power(self.extents[0]))
+            self.beside = least if self.is_nested else ceiling_power(self.extents[0], WARP)
         while (
             self.rows < self.least_blocks * self.beside
             and self.beside * vector_bytes > SECTOR
@@ -166,7 +157,7 @@ class _Rows:
         sources = range(len(self.outputs), len(self.itemsizes))
         is_alone = sum(any(loop.strides[n] for loop in reduced) for n in sources) == 1
         if not self.is_nested:
-            busy = max(_ceiling_power(-(-ENOUGH_THREADS // self.rows)), WARP * self.is_reduced[0])
+            busy = max(_power(-(-ENOUGH_THREADS // self.rows)), WARP * self.is_reduced[0])
             self.term_threads = min(for_one_round, busy, THREADS // self.beside)
         elif for_one_round * self.beside <= MOST_THREADS:
             self.term_threads = for_one_round
@@ -176,7 +167,7 @@ class _Rows:
             self.term_threads = min(for_one_round, MOST_REREADING // self.beside)
             most_steps = self._most_steps(1 if is_alone else 1 / 2)
         wanted = max(self.beside, THREADS // self.term_threads)
-        self.row_threads = max(min(wanted, _ceiling_power(self.rows)), WARP // self.term_threads)
+        self.row_threads = max(ceiling_power(self.rows, wanted), WARP // self.term_threads)
         each = -(-terms // self.term_threads)
         self.rounds = -(-each // most_steps)
         self.steps = next(steps for steps in STEPS if steps * self.rounds >= each)
@@ -187,25 +178,25 @@ class _Rows:
         counts = {True: self.term_threads, False: self.row_threads}
         same, other = (counts[reduced].bit_length() - 1 for reduced in (kind, not kind))
         # Shuffles cost less than shared memory.
-        together = self.extents[0] if kind else max(self.beside, WARP // self.term_threads)
-        first = min(same, (min(together, self.extents[0]) - 1).bit_length())
+        together = counts[kind] if kind else max(self.beside, WARP // self.term_threads)
+        first = min(same, ceiling_power(self.extents[0], together).bit_length() - 1)
         return (kind,) * first + (not kind,) * other + (kind,) * (same - first)
 
     # The result
 
     def _whole_steps(self) -> range:
         """Those in which every thread has a whole vector, in every round."""
-        if self.skewed is None:
-            if self.rounds * self.steps * self.term_threads * self.shares == self.terms:
-                return range(self.steps)
-            whole = range(self.terms // self.term_threads)
-        else:
-            whole = range(1, self.loops.loops[0].extent // (self.lanes * self.term_threads))
-        return whole if self.rounds == self.shares == 1 else range(0)
+        padded_terms = self.rounds * self.steps * self.term_threads * self.shares
+        if self.skewed is None and padded_terms == self.terms:
+            return range(self.steps)
+        if self.rounds > 1 or self.shares > 1:
+            return range(0)
+        vectors = self.terms if self.skewed is None else self.loops.loops[0].extent // self.lanes
+        return range(0 if self.skewed is None else 1, fixed(vectors // self.term_threads))
 
     def schedule(self) -> Schedule:
         padded_terms = self.rounds * self.steps * self.term_threads * self.shares
-        if max(self.blocks * self.row_threads, padded_terms) >= 1 << 31:
+        if maximum(self.blocks * self.row_threads, padded_terms) >= 1 << 31:
             raise NoKernel(f"{self.nest.size} elements are more than one launch can cover")
         strides, accesses, offsets = Strides(self.loops.tables), [], list(self.loops.offsets)
         for operand, size in enumerate(self.itemsizes):
@@ -237,8 +228,8 @@ class _Rows:
             ("shares",): self.shares,
             ("skew",): 0 if self.skewed is None else offsets[self.skewed],
         }
-        for number, extent in enumerate(self.extents):
-            sizes |= dividing_by(extent, number)
+        for number in spec.loops(False)[:-1] + spec.loops(True)[:-1]:
+            sizes |= dividing_by(self.extents[number], number)
         for operand in spec.counters:
             sizes["first", operand], offsets[operand] = offsets[operand], 0
         return Schedule.of(spec, self.nest, self.blocks, offsets, strides, sizes)

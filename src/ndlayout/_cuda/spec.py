@@ -1,20 +1,14 @@
 """The description of a GPU kernel: all that its code depends on, and so its cache key."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
-
 from .._expr import Expr, Op, walk
-from .._layout.axis import Offsets
-from .._lower import NoKernel
-from .._lower.nest import Nest
 
 SYMBOL = "ndlayout_kernel"
 WARP = 32  # threads that run one instruction together
 VECTOR_BYTES = 16  # the widest access of one thread
-MOST_PARAMETERS = 4096 // 8 - 16  # some are kept for checks
 
 Parameter: TypeAlias = tuple[Any, ...]  # a name, then the numbers of an operand or a loop
 
@@ -130,13 +124,6 @@ def _divisors(loops: Sequence[int]) -> Iterator[Parameter]:
     return ((name, loop) for loop in loops[:-1] for name in ("count", "factor", "shift"))
 
 
-def dividing_by(count: int, loop: int) -> dict[Parameter, int]:
-    """Multiplying by the factor and shifting divides any number below 2^31 by the count."""
-    shift = 31 + (count - 1).bit_length()
-    words = {"count": count, "factor": -(-(1 << shift) // count), "shift": shift}
-    return {(name, loop): value for name, value in words.items()}
-
-
 def parameters(spec: Spec) -> list[Parameter]:
     """A kernel's one argument is an array of these, as 64-bit words. Addresses come first."""
     words: list[Parameter] = [("operand", number) for number in range(len(spec.accesses))]
@@ -146,84 +133,3 @@ def parameters(spec: Spec) -> list[Parameter]:
         if access.like == operand:
             words += [("stride", operand, n) for n, s in enumerate(access.strides) if s is None]
     return words
-
-
-class Strides:
-    """Sorts the operands' strides into those that a kernel knows, parameters, and tables."""
-
-    def __init__(self, tables: Sequence[Offsets | None]) -> None:
-        self.tables = tables  # for each loop, with a row for each operand
-        self.values: dict[Parameter, int] = {}
-        self.rows: list[Offsets] = []
-        self._seen: list[Sequence[int]] = []
-
-    def add(self, strides: Sequence[int], built_in: Sequence[bool]) -> tuple[Any, int]:
-        """The next operand's `strides` and `like`. Strides of 0 and 1 are always built in."""
-        operand, known = len(self._seen), list[int | None]()
-        self._seen.append(strides)
-        for number, (stride, table) in enumerate(zip(strides, self.tables)):
-            is_known = table is None and (stride == 1 or built_in[number])
-            known.append(stride if is_known or not stride else None)
-            self.values["stride", operand, number] = stride
-            if stride and table is not None:  # the place of its row stands for the stride
-                self.values["stride", operand, number] = sum(map(len, self.rows))
-                self.rows.append(table[operand])
-        has_tables = any(table is not None for table in self.tables)
-        return tuple(known), operand if has_tables else self._seen.index(strides)
-
-
-class Schedule(NamedTuple):
-    """One launch of a kernel."""
-
-    spec: Spec
-    nest: Nest
-    blocks: int
-    starts: tuple[int, ...]  # in bytes, of each operand's first element
-    tables: bytes
-    words: tuple[int, ...]  # the parameters that follow the addresses and the check
-    check: int = 0  # the serial of the first that it reports
-
-    @classmethod
-    def of(
-        cls,
-        spec: Spec,
-        nest: Nest,
-        blocks: int,
-        offsets: Sequence[int],
-        strides: Strides,
-        sizes: Mapping[Parameter, int],
-    ) -> "Schedule":
-        if len(keys := parameters(spec)) > MOST_PARAMETERS:
-            raise NoKernel(f"{len(spec.accesses)} operands are more than a GPU kernel can be given")
-        if blocks >= 1 << 31:
-            raise NoKernel(f"{nest.size} elements are more than one launch can cover")
-        values = {**strides.values, **sizes}
-        starts = tuple(offset * access.itemsize for offset, access in zip(offsets, spec.accesses))
-        tables = b"".join(row.astype(np.int64).tobytes() for row in strides.rows)
-        return cls(
-            spec, nest, blocks, starts, tables, tuple(values[k] for k in keys if k in values)
-        )
-
-    def describe(self) -> list[str]:
-        spec = self.spec
-        loops = [
-            *map(str, self.nest.loops[::-1]),
-            *(f"{t.shape[1]}:table" for t in self.nest.tables),
-        ]
-        if isinstance(spec, TileSpec):
-            share = "tile " + ("x".join(str(d.size) for d in spec.dims if d.size > 1) or "1")
-        else:
-            share = f"threads to a row: {1 << sum(spec.thread_bits)}"
-            share += ", in registers" if spec.is_resident else ""
-            share += "" if spec.skewed is None else ", ends masked"
-        accesses = (
-            f"{access.width * access.itemsize}{' staged' if access.staged else ''}"
-            if access.alignment
-            else "by value"
-            for access in spec.accesses
-        )
-        return [
-            f"loops {' '.join(loops) or 'none'}",
-            f"  {share}, bytes in an access: {', '.join(accesses)}; "
-            f"blocks: {self.blocks} of {spec.threads} threads",
-        ]

@@ -11,19 +11,10 @@ from collections.abc import Iterator, Sequence
 
 from .._expr import EXPENSIVE, Expr, Op, loads, walk
 from .._lower.nest import Loop, Nest
-from .._lower.stage import Stage
+from .._symbols import fixed, gcd, minimum
 from .loops import Loops
-from .spec import (
-    VECTOR_BYTES,
-    WARP,
-    Access,
-    Dim,
-    Parameter,
-    Schedule,
-    Strides,
-    TileSpec,
-    dividing_by,
-)
+from .schedule import Problem, Schedule, Strides, ceiling_power, dividing_by
+from .spec import VECTOR_BYTES, WARP, Access, Dim, Parameter, TileSpec
 
 TILE_BYTES = 16 << 10  # of the widest operand: enough loads in flight to hide their latency
 STAGED_BYTES = 24 << 10  # of the 48 KiB that every GPU gives a block; the rest is for skewing
@@ -40,12 +31,9 @@ MOST_UNROLLED = 2000  # roughly instructions
 MOST_PRELOADED = 64  # registers
 
 
-def schedules(nest: Nest, stage: Stage, alignments: Sequence[int | None]) -> Iterator[Schedule]:
-    """`alignments` are those of the operands' addresses, or None for one that is passed by value.
-
-    A last few elements that would rule out vectors get a kernel of their own.
-    """
-    tiler = _Tiler(nest, stage, alignments)
+def schedules(problem: Problem, nest: Nest) -> Iterator[Schedule]:
+    """A last few elements that would rule out vectors get a kernel of their own."""
+    tiler = _Tiler(problem, nest)
     if not tiler.uneven or nest.size < LEAST_TO_SPLIT:
         yield tiler.schedule()
         return
@@ -54,13 +42,13 @@ def schedules(nest: Nest, stage: Stage, alignments: Sequence[int | None]) -> Ite
     even = loop.extent // grain * grain
     for first, count in (0, even), (even, loop.extent - even):
         part = Nest(tuple(first * stride for stride in loop.strides), (Loop(count, loop.strides),))
-        yield from schedules(rest.times(part).normalized(), stage, alignments)
+        yield from schedules(problem, rest.times(part).normalized())
 
 
 class _Tiler:
-    def __init__(self, nest: Nest, stage: Stage, alignments: Sequence[int | None]) -> None:
-        self.nest, self.outputs, self.itemsizes = nest, stage.outputs, stage.itemsizes
-        self.alignments, self.operands = alignments, range(len(nest.offsets))
+    def __init__(self, problem: Problem, nest: Nest) -> None:
+        self.outputs, self.itemsizes, self.alignments = problem
+        self.nest, self.operands = nest, range(len(nest.offsets))
         self.offsets, self.loops, self.tables = self.flat = Loops.of(nest)
         self.strides = [
             [
@@ -85,7 +73,7 @@ class _Tiler:
         ]
 
         # What is broadcast takes less than its item size for each element.
-        weights = [max(math.ceil(self._bytes(n) / nest.size), 1) for n in self.operands]
+        weights = [fixed(-(-self._bytes(n) // nest.size)) for n in self.operands]
         room = TILE_BYTES // max(weights[n] for n in self.direct + self.staged)
         if self.staged:
             room = min(room, STAGED_BYTES // sum(weights[n] for n in self.staged))
@@ -129,11 +117,11 @@ class _Tiler:
 
     def _tile(self, room: int) -> int:
         """Chooses one of at most so many elements. Gives the most vectors of any operand in it."""
-        self.sizes = [loop.extent if loop.padding else 1 for loop in self.loops]
+        self.sizes = [fixed(loop.extent) if loop.padding else 1 for loop in self.loops]
         for number, loop in enumerate(self.loops):  # so that what is staged is fetched only once
             is_repeated = any(not self.strides[operand][number] for operand in self.staged)
             if is_repeated and math.prod(self.sizes) * loop.extent <= min(MOST_REPEATS, room):
-                self.sizes[number] = loop.extent
+                self.sizes[number] = fixed(loop.extent)
         for doublings, operand in itertools.product(
             range(11), self.direct + self.staged + self.light
         ):
@@ -210,13 +198,13 @@ class _Tiler:
                 0 if following is None else LONGEST_WHOLE if abs(own[following]) == span else WARP
             )
             if extent <= min(2 * wanted, longest) or self._is_whole(number):
-                sizes[number] = extent
+                sizes[number] = extent = fixed(extent)
             else:
-                needed = min(wanted, extent) if len(self.loops) > 1 else wanted
-                sizes[number] = max(sizes[number], 1 << (needed - 1).bit_length())
+                needed = minimum(wanted, extent) if len(self.loops) > 1 else wanted
+                sizes[number] = max(sizes[number], ceiling_power(needed, 2 * wanted))
             if sizes[number] < extent:
                 break
-            wanted = -(-wanted // self._extent(operand, loop))
+            wanted = fixed(-(-wanted // self._extent(operand, loop)))
         return sizes
 
     def _is_whole(self, number: int) -> bool:
@@ -226,7 +214,7 @@ class _Tiler:
 
     def _size(self, operand: int, number: int) -> int:
         loop = self.loops[number]
-        return self._extent(operand, loop) if loop.padding else self.sizes[number]
+        return fixed(self._extent(operand, loop)) if loop.padding else self.sizes[number]
 
     def _staged_order(self, operand: int) -> list[int]:
         chain = self._chain(operand) if operand in self.staged else []
@@ -264,14 +252,14 @@ class _Tiler:
                 break
         others += self.flat.table_steps(operand)
         aligned = max((self.alignments[operand] or 0) // itemsize, 1)
-        width = math.gcd(most, aligned, run, offset, *others)
+        width = fixed(gcd(most, aligned, run, offset, *others))
         if not ragged:
             return width
         loop, inner = ragged
         grain = width // math.gcd(width, inner)
         if loop.extent % grain and loop.extent > WARP * grain:
             self.uneven.append((loop, grain))
-        return math.gcd(width, loop.extent * inner)
+        return fixed(gcd(width, loop.extent * inner))
 
     # The result
 
@@ -285,7 +273,7 @@ class _Tiler:
         for operand, own in enumerate(steps):
             # What lies within a step of every long loop is the format's, and not the shape's.
             outer = [abs(stride) for stride, dim in zip(own, dims) if stride and not dim.whole]
-            inner = min([LONGEST_WHOLE, *outer])
+            inner = minimum(LONGEST_WHOLE, *outer)
             known, like = strides.add(own, [d.whole and abs(s) < inner for s, d in zip(own, dims)])
             width, itemsize = self.widths[operand], self.itemsizes[operand]
             order, flipped = tuple(self._staged_order(operand)), tuple(self._flipped(operand))
@@ -299,7 +287,9 @@ class _Tiler:
         blocks, sizes = 1, dict[Parameter, int]()
         for number, (dim, loop) in enumerate(zip(dims, self.loops)):
             tiles = -(-loop.extent // dim.size)
-            sizes |= {("extent", number): loop.extent, **dividing_by(tiles, number)}
+            sizes["extent", number] = loop.extent
+            if not dim.whole and not all(later.whole for later in dims[number + 1 :]):
+                sizes |= dividing_by(tiles, number)
             blocks *= tiles
         spec = TileSpec(
             self.outputs,
@@ -308,7 +298,7 @@ class _Tiler:
             self.threads,
             self.lanes,
             is_small=self.flat.is_small(self.itemsizes),
-            is_even=not any(loop.extent % dim.size for loop, dim in zip(self.loops, dims)),
+            is_even=not sum(loop.extent % dim.size for loop, dim in zip(self.loops, dims)),
             is_unrolled=self._unrolls(),
         )
         return Schedule.of(spec, self.nest, blocks, offsets, strides, sizes)

@@ -75,7 +75,7 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
                 may_be_pure = retraces < _MOST_RETRACES
                 why_impure = "it looks at numbers that keep changing"
             except Exception as error:
-                if is_foreign(error.__traceback__):
+                if is_foreign(error.__traceback__) or hasattr(error, "_is_of_an_earlier_call"):
                     raise
                 why_impure = str(error)
         if explain.steps.get() is not None:

@@ -10,13 +10,13 @@ from .._cuda import DeviceError, streams
 from .._dtypes import DType
 from .._program import devices, explain
 from .._program.arrays import Array, type_of, view
-from .._program.recording import derive, observe, spoil, unrecorded
+from .._program.recording import derive, observe, spoil
 from . import dlpack
 
 
 def share(tensor: Any, copy: bool | None) -> Array:
     """Read-only where a write would be lost, or would go behind autograd's back."""
-    if (known := unrecorded(_on_gpu, tensor)) is not None:
+    if (known := _on_gpu(tensor)) is not None:
         return _shared_on_gpu(tensor, *known)
     _check(tensor)
     lazy = tensor.is_neg() or tensor.is_conj()
@@ -44,15 +44,16 @@ def share(tensor: Any, copy: bool | None) -> Array:
 
 def _on_gpu(tensor: Any) -> tuple[ArrayType, int] | None:
     """Its type and flags, if it is a plain one there."""
-    torch, kind = sys.modules["torch"], type(tensor)
+    torch, kind = sys.modules["torch"], tensor.__class__
     if not tensor.is_cuda or kind not in (torch.Tensor, torch.nn.Parameter):
         return None
     _check(tensor)
     dtype = _dtype_of(tensor.dtype)
-    if dtype is None or tensor.is_neg() or tensor.is_conj() or not tensor.numel():
+    if dtype is None or tensor.is_neg() or tensor.is_conj() or 0 in tensor.shape:
         return None
     tensor_classes.add(kind)
-    strides = tuple([stride * dtype.itemsize for stride in tensor.stride()])
+    steps = tensor.stride() if callable(tensor.stride) else tensor.stride  # a trace has them ready
+    strides = tuple([step * dtype.itemsize for step in steps])
     devices.gpu(place := devices.place_of_gpu(tensor.get_device()))
     own_type = type_of(tuple(tensor.shape), strides, dtype)
     return own_type and (own_type, place | (READ_ONLY if tensor.requires_grad else 0))

@@ -23,7 +23,7 @@ def nested(steps: Sequence[Step]) -> tuple[Step, list[Stage]]:
     for step in steps:
         count = len(step.outputs)
         sources = list(zip(step.places[count:], step.layouts[count:]))
-        read += [source for source in dict.fromkeys(sources) if source not in read]
+        read += sources  # of equal ones, only the first is used
         new = {
             node: values.get(sources[node.value][0].slot)
             or load(read.index(sources[node.value]), node.dtype)

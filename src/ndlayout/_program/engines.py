@@ -19,14 +19,15 @@ from .._llvm.guard import guarded
 from .._lower import NoKernel
 from .._lower.launches import BackEnd
 from .._settings import Settings
-from .._symbols import computed, maximum
+from .._symbols import computed, fixed, maximum
 from . import devices
 from .aliasing import Distances
+from .arrays import Array, from_bytes
 from .executable import Executable, compile_program, layouts_of, shape_of
 from .numpy_backend import Interpreter
-from .program import Pass, Program
+from .program import Formula, Pass, Program, Slot
 from .recording import observe, unrecorded
-from .runner import Runner
+from .runner import Runner, is_passed_by_value
 
 # From this many elements a kernel pays at once. An element of 8 bytes counts twice.
 SMALL = 1 << 14
@@ -143,13 +144,29 @@ def compiled_for_gpu(
 
     slots = list(enumerate(program.slots))
     outs = frozenset(number for number, slot in slots if slot.role == "out")
-    tables = {n: s.value._ndarray() for n, s in slots if s.role == "constant" and s.type.strided}
+    program = _with_plain_tables(program)
+    constants = ((n, s) for n, s in enumerate(program.slots) if s.role == "constant")
+    tables = {
+        n: unrecorded(Array._ndarray, s.value)
+        for n, s in constants
+        if s.type.shape and s.type.strided
+    }
     gpu = Cuda.of(device, outs, tables)
     if not distances:
         program = inlined(program, checks=device is not None and not outs)
     with suppress(NoKernel):
         return compile_program(in_nested_rows(program, distances), gpu, alignments), gpu
     return compile_program(program, gpu, alignments), gpu
+
+
+def _with_plain_tables(program: Program) -> Program:
+    """A table is copied to the GPU once, so a class has only the shapes that give the same."""
+    slots = list(program.slots)
+    for number, (role, type, value) in enumerate(slots):
+        if isinstance(value, Formula) and not is_passed_by_value(type):
+            table = value.function(*fixed(value.args)).tobytes()
+            slots[number] = Slot(role, fixed(type), unrecorded(from_bytes, table, type))
+    return Program(slots, program.passes, program.results)
 
 
 def setting() -> str:

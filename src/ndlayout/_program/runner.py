@@ -21,9 +21,7 @@ from .arrays import Array, flat_type, new
 from .executable import Executable, OnNumPy, is_home, shape_of
 from .numpy_backend import Interpreter
 from .program import Formula, Refusal, Slot
-from .recording import commit, constant, derive, observe
-
-_PARAMETER_BYTES = 8
+from .recording import commit, constant, derive, observe, unrecorded
 
 
 class _Native(NamedTuple):
@@ -70,8 +68,11 @@ class Runner:
     def run(self, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Array]:
         """Everything that can fail but a check comes before the first write."""
         arrays = {home: bound(slot, inputs, outs, self.device) for home, slot in self.slots.items()}
-        if self.device:
-            arrays = {home: _within_reach(array, self.device) for home, array in arrays.items()}
+        for home, (role, type, _) in self.slots.items() if self.device else ():
+            # A complex number is too large for a parameter.
+            is_large = not (type.shape or is_passed_by_value(type) or role == "constant")
+            if is_large and not arrays[home]._flags & DEVICE:
+                arrays[home] = derive(devices.transferred, arrays[home], self.device)
         constant(self.kernels)
         is_parallel = any(isinstance(part, _Native) and part.is_parallel for part in self.parts)
         limit = thread_limit() if is_parallel else 1
@@ -161,19 +162,12 @@ def _resident(slot: Slot, device: int) -> Slot:
     """A number is a parameter of the kernel. A Program's own table is copied to the GPU, once."""
     if slot.role != "constant" or is_passed_by_value(slot.type):
         return slot
-    return slot._replace(value=devices.constant(slot.value, device))
-
-
-def _within_reach(array: Array, device: int) -> Array:
-    """A complex number is too large for a parameter."""
-    if array._flags & DEVICE or array._type.nbytes <= _PARAMETER_BYTES:
-        return array
-    return derive(devices.transferred, array, device)
+    return slot._replace(value=unrecorded(devices.constant, slot.value, device))
 
 
 def is_passed_by_value(type: ArrayType) -> bool:
     """To a GPU, if it is on the host."""
-    return not type.shape and type.nbytes <= _PARAMETER_BYTES
+    return not type.shape and type.nbytes <= 8
 
 
 def _refuse(refusals: Sequence[tuple[Refusal, DType]], number: int, fault: bytes) -> None:

@@ -12,6 +12,7 @@ from .. import _dtypes
 from .._array.array import Array
 from .._array.assignment import asarray
 from .._array.indexing import with_indices
+from .._core import DEVICE, tensor_classes
 from .._dtypes import DType, DTypeLike, NDArray
 from .._graph import gathers
 from .._graph.calls import Out, Symbolic, compute, result_dtype
@@ -21,7 +22,7 @@ from .._interop import foreign
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike, Shape, as_shape
 from .._program import devices
-from .._program.replay import composite, replayed, static, without_replay
+from .._program.replay import composite, replayed, static
 from ._codec import FLOATS, Codec, Fields, LossError, Source, blank
 from ._devices import moved_fields, with_codes
 from ._filling import fill, refill, slabs_of
@@ -106,11 +107,12 @@ class Encoded:
             raise TypeError(f"decode: the result must be floating, not {wanted}; use 'float32'")
         return self._decoded(self._fields, self._shape, wanted, layout, out)
 
-    @partial(replayed, has_classes=False)
     def __getitem__(self, key: Any) -> Array:
         """Decodes only the chosen rows, to float32."""
-        if self.device == "cpu":
-            without_replay()
+        is_replayed = key.__class__ in tensor_classes or getattr(key, "_flags", 0) & DEVICE
+        return (_replayed_item if is_replayed else Encoded._item)(self, key)
+
+    def _item(self, key: Any) -> Array:
         first, *rest = (key if isinstance(key, tuple) else (key,)) or (...,)
         by_rows = len(self._shape) > 1 and self._codec.matrix(self._shape)[1] == self._shape[-1]
         if not by_rows and isinstance(first, slice) and len(self._shape) > 1:
@@ -222,6 +224,9 @@ class Encoded:
         options: Any = {"codec": self._codec, "names": tuple(fields), "columns": columns}
         options |= {} if self.device == "cpu" else {"recomputes": True}
         return compute(_decode, args, out, layout, shape=shape, dtype=dtype, **options)
+
+
+_replayed_item = replayed(Encoded._item)
 
 
 @static

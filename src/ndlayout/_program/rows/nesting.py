@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ..._dtypes import is_packed
 from ..._expr import Op, reductions, walk
 from ..._layout.errors import Shape
+from ..._symbols import maximum
 from ..aliasing import Distances
 from ..executable import shape_of
 from ..program import Pass, Program, Rows, View
@@ -33,7 +34,7 @@ def in_nested_rows(program: Program, distances: Distances) -> Program:
 
 def _may_nest(passes: Sequence[Pass], distances: Distances) -> bool:
     shape, totals = shape_of(passes[0]), passes[0].views[0].type.shape
-    rows, terms = math.prod(totals), math.prod(shape) // max(math.prod(totals), 1)
+    rows, terms = math.prod(totals), math.prod(shape) // maximum(math.prod(totals), 1)
     if not reductions(passes[0].outputs) or terms < 2:
         return False
     if rows < _ENOUGH_ROWS and terms > _SHORT_ROW:
