@@ -8,18 +8,19 @@ typedef void *Handle;
 typedef unsigned long long Address;
 
 #define LEGACY_STREAM ((Handle)1)
+#define RELAXED 2       /* the capture mode in which allocating and freeing end no other stream's capture */
 #define VECTOR_BYTES 16 /* a kernel may load all of the one in which an array ends */
 
 /* In the order of DRIVER_FUNCTIONS. Each gives 0 on success. */
 static struct {
-    int (*push_context)(Handle), (*pop_context)(Handle *), (*is_capturing)(Handle, int *);
+    int (*push_context)(Handle), (*pop_context)(Handle *), (*is_capturing)(Handle, int *), (*swap_capture_mode)(int *);
     int (*allocate)(Address *, size_t, Handle pool, Handle), (*free)(Address, Handle);
     int (*fill)(Address, unsigned char, size_t, Handle), (*record)(Handle event, Handle);
     int (*launch)(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void **, void **);
 } driver;
 
-static const char DRIVER_FUNCTIONS[] = "cuCtxPushCurrent,cuCtxPopCurrent,cuStreamIsCapturing,cuMemAllocFromPoolAsync,"
-                                       "cuMemFreeAsync,cuMemsetD8Async,cuEventRecord,cuLaunchKernel";
+static const char DRIVER_FUNCTIONS[] = "cuCtxPushCurrent,cuCtxPopCurrent,cuStreamIsCapturing,cuThreadExchangeStreamCaptureMode,"
+                                       "cuMemAllocFromPoolAsync,cuMemFreeAsync,cuMemsetD8Async,cuEventRecord,cuLaunchKernel";
 
 struct Device {
     PyObject_HEAD
@@ -38,7 +39,7 @@ typedef struct {
 } Allocation;
 
 static PyTypeObject *device_class, *allocation_class;
-static PyObject *gpus, *chosen_streams, *legacy_stream, *pytorch_name, *pytorch_stream_name;
+static PyObject *gpus, *modules, *chosen_streams, *legacy_stream, *pytorch_name, *pytorch_stream_name;
 
 static bool called(PyObject *result) {
     Py_XDECREF(result);
@@ -58,7 +59,7 @@ static PyObject *current_stream(Device *device) {
     stream = Py_XNewRef(stream ? stream : PyDict_GetItem(chosen, Py_None));
     Py_DECREF(chosen);
     if (stream) return stream;
-    PyObject *pytorch = PyDict_GetItem(PyImport_GetModuleDict(), pytorch_name);
+    PyObject *pytorch = PyDict_GetItem(modules, pytorch_name);
     PyObject *ask = pytorch && PyModule_Check(pytorch) ? PyDict_GetItem(PyModule_GetDict(pytorch), pytorch_stream_name) : NULL;
     if (ask && !(stream = PyObject_CallFunctionObjArgs(ask, device->ordinal, NULL))) return NULL;
     if (stream && PyObject_IsTrue(stream)) return stream;
@@ -104,14 +105,17 @@ bool gpu_acquire(Work *work, Array *array, bool writes) {
     return called(PyObject_CallMethod((PyObject *)work->device, "acquire", "OOi", memory, work->stream, writes));
 }
 
+static bool captured(Work *work, PyObject *needed) {
+    return called(PyObject_CallMethod((PyObject *)work->device, "captured", "OO", work->stream, needed));
+}
+
 bool gpu_prepare(Work *work, PyObject *code, PyObject *const *arrays, Py_ssize_t count, bool has_checks) {
     PyObject *device = (PyObject *)work->device;
     const volatile int64_t *failure = (const int64_t *)(uintptr_t)work->device->failure;
     if (has_checks && failure && *failure && !called(PyObject_CallMethod(device, "raise_failure", NULL))) return false;
-    bool is_sound = !work->is_capturing || called(PyObject_CallMethod(device, "captured", "OO", work->stream, code));
+    bool is_sound = !work->is_capturing || captured(work, code);
     for (Py_ssize_t n = 0; is_sound && work->is_capturing && n < count; n++)
-        if (((Array *)arrays[n])->flags & DEVICE)
-            is_sound = called(PyObject_CallMethod(device, "captured", "OO", work->stream, array_owner((Array *)arrays[n])));
+        if (((Array *)arrays[n])->flags & DEVICE) is_sound = captured(work, array_owner((Array *)arrays[n]));
     return is_sound;
 }
 
@@ -140,8 +144,11 @@ static Allocation *allocated(Work *work, Py_ssize_t nbytes) {
     Address address;
     size_t size = nbytes ? ((size_t)nbytes + VECTOR_BYTES - 1) / VECTOR_BYTES * VECTOR_BYTES : VECTOR_BYTES;
     Handle pool = work->is_capturing ? NULL : (Handle)(uintptr_t)device->pool;
-    if (!pool || driver.allocate(&address, size, pool, work->handle))
-        return (Allocation *)PyObject_CallMethod((PyObject *)device, "allocate", "nO", nbytes, work->stream);
+    int mode = RELAXED;
+    driver.swap_capture_mode(&mode);
+    bool is_allocated = pool && !driver.allocate(&address, size, pool, work->handle);
+    driver.swap_capture_mode(&mode);
+    if (!is_allocated) return (Allocation *)PyObject_CallMethod((PyObject *)device, "allocate", "nO", nbytes, work->stream);
     PyObject *streams = PyTuple_Pack(1, work->stream);
     Allocation *self = streams ? allocation_at(device, address, nbytes, Py_None, streams) : NULL;
     Py_XDECREF(streams);
@@ -154,8 +161,8 @@ PyObject *gpu_allocate(Py_ssize_t nbytes, int flags, char **address) {
     Work work;
     if (!gpu_begin(&work, flags)) return NULL;
     Allocation *self = allocated(&work, nbytes);
-    bool is_sound = self;
-    if (self && nbytes && flags & ZEROED)
+    bool is_sound = self && (!work.is_capturing || captured(&work, (PyObject *)self));
+    if (is_sound && nbytes && flags & ZEROED)
         is_sound = succeeded(work.device, "cuMemsetD8Async", driver.fill(self->address, 0, (size_t)nbytes, work.handle));
     if (!gpu_end(&work, is_sound)) Py_CLEAR(self);
     if (self) *address = (char *)(uintptr_t)self->address;
@@ -181,8 +188,10 @@ static bool freed_on_its_stream(Allocation *self) {
     Py_XDECREF(current);
     PyErr_Clear();
     if (!is_current || driver.push_context((Handle)(uintptr_t)self->device->context)) return false;
-    int is_capturing = 0;
+    int is_capturing = 0, mode = RELAXED;
+    driver.swap_capture_mode(&mode);
     bool is_freed = !driver.is_capturing(handle, &is_capturing) && !is_capturing && !driver.free(self->address, handle);
+    driver.swap_capture_mode(&mode);
     driver.pop_context(&(Handle){0});
     return is_freed;
 }
@@ -258,6 +267,7 @@ static void raise_flag(volatile char *flag) { *flag = 1; }
 static PyMethodDef functions[] = {{"use_driver", use_driver, METH_VARARGS, NULL}, {0}};
 
 int gpu_register(PyObject *module) {
+    modules = Py_NewRef(PyImport_GetModuleDict()); /* an array may be freed after the interpreter has let go of it */
     PyObject *address = PyLong_FromSize_t((uintptr_t)raise_flag);
     int status = !address || PyModule_AddObjectRef(module, "RAISE_FLAG", address);
     Py_XDECREF(address);

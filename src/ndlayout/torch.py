@@ -1,16 +1,19 @@
 """PyTorch modules whose weights stay packed."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from ._array.assignment import asarray
+from ._core import READ_ONLY
+from ._cuda import streams
 from .weights import Encoded, wrap
-from .weights._encoded import rebound
 
 __all__ = ["Linear"]
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
+_PICKLE_VERSION = 1
 
 
 class Linear(torch.nn.Module):
@@ -33,16 +36,18 @@ class Linear(torch.nn.Module):
         if weight.ndim != 2:
             raise ValueError(f"Linear: the weight has shape {weight.shape}, and not (out, in)")
         self.out_features, self.in_features = weight.shape
-        self.scheme, self._encoded = weight.scheme, weight
-        self._tensors = {name: _tensor(array) for name, array in weight.tensors.items()}
+        self.scheme = weight.scheme
+        self._hold(weight)
         if bias is not None:
-            bias = bias if isinstance(bias, torch.Tensor) else _tensor(bias)
+            if not isinstance(bias, torch.Tensor):
+                bias = torch.from_dlpack(asarray(bias, copy=True))
             if bias.shape != (self.out_features,):
                 raise ValueError(
                     f"Linear: the bias has shape {tuple(bias.shape)}, but a weight of shape "
                     f"{weight.shape} needs ({self.out_features},)"
                 )
-            bias = bias if isinstance(bias, torch.nn.Parameter) else torch.nn.Parameter(bias)
+            if not isinstance(bias, torch.nn.Parameter):
+                bias = torch.nn.Parameter(bias.to(self._device))
         self.register_parameter("bias", bias)
 
     @property
@@ -51,23 +56,20 @@ class Linear(torch.nn.Module):
         return self._encoded
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            raise TypeError(
+                "Linear: a packed weight cannot be traced or exported; use torch.nn.Linear with "
+                "torch.from_dlpack(layer.encoded.decode())"
+            )
         if torch.compiler.is_compiling():
-            return torch.compiler.disable(self.forward)(x)
-        self._check(x)
-        if torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu") and x.itemsize < 8:
-            x = x.to(torch.get_autocast_dtype(kind))
-        bias = None if self.bias is None else self.bias.to(x.dtype)
-        if torch.is_grad_enabled() and (
-            x.requires_grad or (bias is not None and bias.requires_grad)
-        ):
-            return _Product.apply(x, bias, self._encoded)
-        return torch.nn.functional.linear(x, _decoded(self._encoded, x), bias)
+            return torch.compiler.disable(self._product)(x)
+        return self._product(x)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, scheme={self.scheme}"
 
-    def _check(self, x: torch.Tensor) -> None:
+    def _product(self, x: torch.Tensor) -> torch.Tensor:
         if x.dtype not in _DTYPES:
             raise TypeError(f"Linear: x is {x.dtype}; cast it to float32, bfloat16 or float16")
         if x.shape[-1:] != (self.in_features,):
@@ -75,61 +77,80 @@ class Linear(torch.nn.Module):
                 f"Linear: x has shape {tuple(x.shape)}, but its last axis must have the weight's "
                 f"{self.in_features} columns"
             )
-        if x.device != (device := next(iter(self._tensors.values())).device):
-            raise ValueError(f"Linear: x is on {x.device} and the weight on {device}; use .to()")
+        if x.device != self._device:
+            raise ValueError(
+                f"Linear: x is on {x.device} and the weight on {self._device}; use .to()"
+            )
+        if torch.is_autocast_enabled(kind := "cuda" if x.is_cuda else "cpu") and x.itemsize < 8:
+            x = x.to(torch.get_autocast_dtype(kind))
+        bias = None if (parameter := self.bias) is None else parameter.to(x.dtype)
+        needs_grad = x.requires_grad or (bias is not None and bias.requires_grad)
+        if needs_grad and torch.is_grad_enabled():
+            return _Product.apply(x, bias, self._encoded)
+        return torch.nn.functional.linear(x, _decoded(self._encoded, x), bias)
+
+    # The weight is no buffer, since PyTorch casts those, and moves their memory to share it.
+
+    def _hold(self, weight: Encoded) -> None:
+        self._encoded, self._device = weight, torch.device(weight.device)
+
+    def _take(self, tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
+        copies = {name: asarray(tensor.cpu(), copy=True) for name, tensor in tensors.items()}
+        weight = wrap(self.scheme, copies, (self.out_features, self.in_features))
+        self._hold(weight.to_device(device))
+
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        """PyTorch would write to a mapped file's, so those are copies."""
+        arrays = {name: asarray(tensor) for name, tensor in self._encoded.tensors.items()}
+        return {
+            name: torch.from_dlpack(array.copy() if array._flags & READ_ONLY else array)
+            for name, array in arrays.items()
+        }
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        """`fn` is only asked where a tensor goes, since it may also cast."""
-        first = next(iter(self._tensors.values()))
-        if (device := fn(first.new_empty(0, dtype=torch.uint8)).device) != first.device:
-            if device.type not in ("cpu", "cuda"):
-                raise ValueError(f"Linear: a packed weight cannot go to {device}; use cpu or cuda")
-            tensors = {name: tensor.to(device) for name, tensor in self._tensors.items()}
-            self._encoded = rebound(self._encoded, {n: asarray(t) for n, t in tensors.items()})
-            self._tensors = tensors
+        device = fn(torch.empty(0, dtype=torch.uint8, device=self._device)).device
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"Linear: a packed weight cannot go to {device}; use cpu or cuda")
+        self._hold(self._encoded.to_device(device))
         return super()._apply(fn, recurse)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        destination.update({prefix + name: tensor for name, tensor in self._tensors.items()})
+        destination.update({prefix + name: tensor for name, tensor in self._tensors().items()})
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
-        """The tensors are replaced, since others may share them, or they may be a file's."""
-        _, strict, missing, _, errors = others
-        tensors = dict(self._tensors)
-        for name, old in self._tensors.items():
-            if (new := state.pop(prefix + name, None)) is not None:
-                tensors[name] = new.detach().to(old.device, copy=True)
-            elif strict:
-                missing.append(prefix + name)
-        try:
-            self._hold(tensors)
-        except (TypeError, ValueError) as error:
-            errors.append(f"While loading {prefix or 'a Linear'}: {error}")
+        """The weight is replaced, since others may share it."""
+        _, _, missing, unexpected, errors = others
         super()._load_from_state_dict(state, prefix, *others)
+        keys = {prefix + name: name for name in self._encoded.tensors}
+        unexpected[:] = [key for key in unexpected if key not in keys]
+        missing += [key for key in keys if key not in state]
+        if given := {name: state[key] for key, name in keys.items() if key in state}:
+            try:
+                self._take(
+                    given if len(given) == len(keys) else self._tensors() | given, self._device
+                )
+            except (TypeError, ValueError) as error:
+                errors.append(f"While loading {prefix or 'a Linear'}: {error}")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_encoded": _PICKLE_VERSION}
+        state = {**super().__getstate__(), "_encoded": _PICKLE_VERSION, "_tensors": self._tensors()}
+        del state["_device"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["_encoded"] != _PICKLE_VERSION:
             raise ValueError("this Linear was pickled by a newer ndlayout; upgrade it")
-        super().__setstate__(state)
-        self._hold(self._tensors)
-
-    def _hold(self, tensors: dict[str, torch.Tensor]) -> None:
-        self._encoded = wrap(self.scheme, tensors, (self.out_features, self.in_features))
-        self._tensors = tensors
-
-
-_PICKLE_VERSION = 1
+        super().__setstate__({name: value for name, value in state.items() if name != "_tensors"})
+        self._take(state["_tensors"], next(iter(state["_tensors"].values())).device)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, bias: torch.Tensor | None, weight: Encoded) -> Any:
         ctx.weight = weight
-        return torch.nn.functional.linear(x, _decoded(weight, x), bias)
+        # Autograd would forbid changing a view in place, as this can be.
+        return torch.nn.functional.linear(x, _decoded(weight, x), bias).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
@@ -142,10 +163,10 @@ class _Product(torch.autograd.Function):
 
 
 def _decoded(weight: Encoded, like: torch.Tensor) -> torch.Tensor:
-    dense = like.new_empty(weight.shape)
-    weight.decode(out=dense)
+    """On PyTorch's stream, where the product will be, whichever has been chosen."""
+    dense, token = like.new_empty(weight.shape), streams.chosen.set({})
+    try:
+        weight.decode(out=dense)
+    finally:
+        streams.chosen.reset(token)
     return dense
-
-
-def _tensor(array: Any) -> torch.Tensor:
-    return torch.from_dlpack(asarray(array))

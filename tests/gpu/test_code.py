@@ -327,7 +327,7 @@ def _floats_stored_in_part(ptx):
 def test_ptxas_assembles_it_without_spills(simulator, monkeypatch, tmp_path, kind):
     simulator.aligned = True
     specs = _specs(KINDS[kind], monkeypatch)
-    for architecture in 75, 87, 90:
+    for architecture in 50, 75, 87, 90:
         ptx = _ptx(specs, architecture)
         functions = ptx.split(".entry")
         report = assembled(ptx, architecture, tmp_path)

@@ -79,6 +79,19 @@ def test_a_later_process_finds_its_ptx_without_llvm(simulated, tmp_path):
     assert run_python(code, NDLAYOUT_CACHE_DIR=tmp_path) == str([2.0] * 5)
 
 
+def test_at_exit_arrays_are_let_go_and_a_failed_check_is_told(simulated, tmp_path):
+    code = """
+import contextvars, warnings
+warnings.showwarning = lambda message, *where: print(message)
+with nl.cuda.stream(0x7000):
+    x = nl.ones(3, device="cuda")
+    (kept := contextvars.ContextVar("kept")).set(x)
+    x[nl.asarray([7], device="cuda")]
+driver.cuCtxSynchronize()
+"""
+    assert "index 7 is out of bounds" in run_python(simulated + code, NDLAYOUT_CACHE_DIR=tmp_path)
+
+
 def test_a_device_that_is_not_there(gpu):
     with pytest.raises(nl.DeviceError, match="there is no cuda:99"):
         nl.zeros(3, device="cuda:99")

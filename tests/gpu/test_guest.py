@@ -175,13 +175,15 @@ def test_calls_are_captured_in_a_graph_which_keeps_what_it_needs(simulator, is_w
 
     x, ids, escaped = on_gpu(VALUES * 0), on_gpu([3, 1, 4]), on_gpu()
     escaped.__dlpack__(stream=-1)
+    plain, theirs = on_gpu(), described(simulator.adopt(np.zeros(8, "u1")), 8, stream=1)
     nl.configure(), gc.collect()
     for _ in range(3 * is_warm):
         work()
     nl.cuda.synchronize()
     with nl.cuda.stream(FIRST), simulator.capturing(FIRST) as graph:
         result = work()
-        del escaped
+        del escaped, plain
+        nl.zeros(5, device="cuda"), nl.asarray(theirs)
         with pytest.raises(nl.DeviceError, match="being captured"):
             result.tolist()
     nl.configure(), gc.collect(), nl.cuda.synchronize()

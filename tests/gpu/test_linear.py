@@ -38,7 +38,7 @@ def test_forward_and_backward_keep_no_dense_weight(scheme, dtype):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             y = layer.to(dtype)(x)
         assert bool(saved) == isinstance(layer, torch.nn.Linear)
-        y.square().sum().backward()
+        y.mul_(1).square().sum().backward()
         results.append((y, x.grad, layer.bias.grad))
         with torch.no_grad():
             assert torch.equal(layer(x), y)
@@ -67,6 +67,14 @@ def test_state_copies_and_moves(scheme):
     for layer in other, moved, pickle.loads(pickle.dumps(ours)):
         assert layer.encoded.device.startswith(DEVICE)
         torch.testing.assert_close(layer(x), dense(x))
+    for tensor in moved.state_dict().values():
+        tensor.share_memory_()
+    torch.testing.assert_close(moved(x), dense(x))
+    renamed = {f"old.{name}": tensor for name, tensor in ours.state_dict().items()}
+    with moved.register_load_state_dict_pre_hook(
+        lambda _, state, *others: state.update({key[4:]: state.pop(key) for key in list(state)})
+    ):
+        moved.load_state_dict(renamed)
     with pytest.raises(RuntimeError, match="Missing key"):
         other.load_state_dict({"bias": ours.bias})
     with pytest.raises(RuntimeError, match="shape"):
@@ -75,9 +83,11 @@ def test_state_copies_and_moves(scheme):
 
 def test_a_mapped_file_and_the_first_format(tmp_path):
     ours, dense = layers()
-    nl.save(tmp_path / "w.gguf", {"w": ours.encoded.to_device("cpu")})
-    mapped = nl.torch.Linear(nl.load(tmp_path / "w.gguf", mmap=True)["w"], dense.bias).to(DEVICE)
-    torch.testing.assert_close(mapped(inputs()), dense(inputs()))
+    nl.save(tmp_path / "w.gguf", {"w": ours.encoded.to_device("cpu"), "b": dense.bias.cpu()})
+    file = nl.load(tmp_path / "w.gguf", mmap=True)
+    mapped = nl.torch.Linear(file["w"], file["b"])
+    mapped.state_dict()["data"].zero_(), mapped.bias.data.add_(0)
+    torch.testing.assert_close(mapped.to(DEVICE)(inputs()), dense(inputs()))
     stored = pickle.loads((Path(__file__).parents[1] / "data/linear-v1.pickle").read_bytes())
     assert stored(torch.ones(32)).tolist() == [127 * 32 + 1, -127 * 32 + 2]
 
@@ -93,6 +103,7 @@ def test_refusals():
         (TypeError, "int64", lambda: ours(inputs().long())),
         (ValueError, "meta", lambda: ours(inputs().to("meta"))),
         (ValueError, "meta", lambda: ours.to("meta")),
+        (TypeError, "exported", lambda: torch.export.export(ours, (inputs(),))),
     ]:
         with pytest.raises(error, match=words):
             call()
@@ -111,4 +122,8 @@ def test_a_graph_of_layers_reuses_the_memory_of_their_dense_weights():
     assert torch.cuda.max_memory_allocated() - before < 4 * 4 * weight.size
     x.normal_()
     graph.replay()
+    with nl.cuda.stream(side := torch.cuda.Stream()):
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(100_000_000)
+        assert torch.equal(model(x), y)
     torch.testing.assert_close(y, x * 127.0**8)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import ndlayout as nl
+from ndlayout._lower import reduction
 from tests.support import generate, oracle
 from tests.support.arrays import assert_holds, disguised
 from tests.support.generate import SEEDS, choice
@@ -191,6 +192,21 @@ def test_a_gather_checks_its_indices_in_its_one_kernel():
     partly = nl.fuse(lambda x, ids: x[ids][::2])
     with pytest.raises(IndexError, match="index 99"):
         partly(x, on_gpu(np.array([0, 99, 1]))).tolist()
+
+
+def test_a_huge_row_is_cut_before_it_is_shared_out(monkeypatch):
+    monkeypatch.setattr(reduction, "MOST_IN_TURN", 100_000)
+    values = np.random.default_rng(0).integers(1 << 30, size=345_679, dtype="i4")
+    assert (on_gpu(values).sum(), on_gpu(values).argmax()) == (values.sum(), values.argmax())
+
+
+@pytest.mark.skipif(not REAL, reason="the simulator is too slow")
+@pytest.mark.parametrize(("shape", "layout"), [((2**32 + 3,), "C"), ((32_785, 65_536), "AB16a16b")])
+def test_more_elements_than_32_bits_count(shape, layout):
+    x, last = nl.ones(shape, dtype="u1", layout=layout, device="cuda"), (-1,) * len(shape)
+    x[last] = 9
+    assert (x.argmax(), x.sum(), (x + 1).max()) == (x.size - 1, x.size + 8, 10)
+    assert x[tuple(on_gpu([-1, 0]) for _ in shape)].tolist() == [9, 1]
 
 
 def test_packed_terms():

@@ -382,7 +382,7 @@ class Driver:
         return OUT_OF_MEMORY if nbytes > self.pool_room else self.cuMemAlloc(address, nbytes)
 
     def cuMemHostAlloc(self, address, nbytes):
-        self.objects[next(self.handles)] = buffer = guarded(nbytes, at_end=True)
+        self.adopt(buffer := guarded(nbytes, at_end=True))
         _put(address, buffer.ctypes.data)
 
     def cuMemHostGetDevicePointer(self, address, host_address):

@@ -194,7 +194,7 @@ class Device(DeviceBase):
         """For the current stream."""
         with self, beside_captures():
             call("cuStreamSynchronize", self.stream())
-        if self.has_retired:
+        if self.has_retired or self.graphs:
             self.collect()
         self.raise_failure()
 
@@ -208,7 +208,7 @@ class Device(DeviceBase):
         for earlier in streams if writes else streams[:1]:
             self._wait(stream, earlier)
         self._record(stream)
-        memory.streams, memory.is_plain = (stream,) if writes else (*streams, stream), False
+        memory.streams, memory.is_plain = (stream,) if writes else (*memory.streams, stream), False
 
     def hand_over(self, memory: Allocation, stream: int) -> None:
         """To another library, which may read or write it on that stream."""
@@ -224,18 +224,21 @@ class Device(DeviceBase):
 
     def order(self, first: int, then: int) -> None:
         """What is queued on `then` from now on waits for what is on `first`. Both must exist."""
-        if first != then:
-            with self:
-                event = _new_event()
-                try:
-                    if status := attempt("cuEventRecord", event, first)[0]:
-                        raise DeviceError(
-                            f"cuEventRecord failed with {status.name}; stream {first:#x} must "
-                            f"belong to the primary context of {self}"
-                        )
-                    call("cuStreamWaitEvent", then, event, 0)
-                finally:
-                    call("cuEventDestroy", event)
+        with self:
+            if first == then or (
+                is_capturing(then) and (first == LEGACY or not is_capturing(first))
+            ):
+                return  # a graph cannot wait for what is outside it
+            event = _new_event()
+            try:
+                if status := attempt("cuEventRecord", event, first)[0]:
+                    raise DeviceError(
+                        f"cuEventRecord failed with {status.name}; stream {first:#x} must belong "
+                        f"to the primary context of {self}"
+                    )
+                call("cuStreamWaitEvent", then, event, 0)
+            finally:
+                call("cuEventDestroy", event)
 
     def synchronize(self) -> None:
         with self:
@@ -255,7 +258,9 @@ class Device(DeviceBase):
         """The graph that is being captured keeps it alive, unless it is another library's."""
         if isinstance(needed, Allocation) and not isinstance(needed.owner, Releaser | None):
             return
-        _, _, number, graph, *_ = attempt("cuStreamGetCaptureInfo", stream)
+        status, _, number, graph, *_ = attempt("cuStreamGetCaptureInfo", stream)
+        if status or not graph:
+            raise DeviceError("the capture of a CUDA graph has failed already")
         if int(number) not in self.graphs:
             self._forget_graphs()
             flag = ctypes.c_bool()
@@ -322,7 +327,10 @@ class Device(DeviceBase):
     def _drain(self) -> None:
         self._forget_graphs()
         entries = list(iter(self.quarantine.take, None))
-        call("cuCtxSynchronize")
+        if status := attempt("cuCtxSynchronize")[0]:
+            for entry in entries:
+                self.quarantine.add(entry)
+            self.fail("cuCtxSynchronize", status)
         for entry in entries:
             if entry.owner is None:
                 call("cuMemFreeAsync", entry.address, self.releases)

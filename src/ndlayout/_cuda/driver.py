@@ -13,7 +13,6 @@ NOT_READY = 600
 
 _OUT_OF_MEMORY, _NO_DEVICE, _PTX_IS_TOO_NEW = 2, 100, 222
 _VERSION = 11020  # the first with all the functions that the core calls
-_UPDATE = "it must support CUDA 12 or later"
 
 
 @cache
@@ -28,7 +27,7 @@ def api() -> Any:
         addresses = [int(driver.cuGetProcAddress(name, _VERSION, 0)[1] or 0) for name in names]
     except RuntimeError as error:
         raise DeviceError(
-            f"NVIDIA's driver is not installed, or is too old ({error}); {_UPDATE}"
+            f"NVIDIA's driver is not installed, or is too old ({error}); it must support CUDA 12"
         ) from None
     if status == _NO_DEVICE:
         raise DeviceError("the driver finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
@@ -107,4 +106,4 @@ def ordinal_of_stream(stream: int) -> int:
 
 
 def _too_old(function: str) -> DeviceError:
-    return DeviceError(f"NVIDIA's driver is too old: it lacks {function}; {_UPDATE}")
+    return DeviceError(f"NVIDIA's driver is too old: it lacks {function}; update it")

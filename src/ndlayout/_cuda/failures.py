@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from .._lower.launches import Refuse
 from . import DeviceError
-from .driver import call
+from .driver import call, ordinal_of
 
 _CHECKS = 1 << 24  # of one Executable
 _MOST_IDLE = 1024  # Executables that are gone, but whose kernels may still be queued
@@ -52,6 +52,10 @@ class Failures:
             raise
 
     def _warn(self) -> None:
+        try:
+            ordinal_of(self.address)
+        except DeviceError:  # the record has gone with its context, as in a forked child
+            return
         try:
             self.raise_any()
         except Exception as error:

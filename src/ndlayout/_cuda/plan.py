@@ -31,7 +31,8 @@ _PARALLELISM = Parallelism(
 
 
 def target_of(architecture: int) -> Target:
-    return Target(TRIPLE, f"sm_{architecture}", "", 16, (), converts_half=True)
+    features = "+ptx63" if architecture < 75 else ""  # by default they would lack shuffles
+    return Target(TRIPLE, f"sm_{architecture}", features, 16, (), converts_half=True)
 
 
 def named_target(cpu: str | None) -> Target:

@@ -6,7 +6,7 @@ The order is fixed, so the bits are too. A term beyond the row reads the row's f
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import NamedTuple
 
 from .._expr import Expr, Op, identity, reductions, walk
@@ -153,12 +153,12 @@ class ReductionKernel(Kernel[ReductionSpec]):
             words = self.words(operand, self._offsets(operand, term, lane - lane % access.width))
             return self.as_value(part(self.b, words, lane % access.width, access.itemsize), node)
         if node.op == Op.OFFSET:
-            offset = self.parameter(
-                "first", operand := first + node.args[0].value, kind=self.integer
-            )
-            offset = reduce(self.plus, self._offsets(operand, term, lane), offset)
-            wide = offset if self.integer == "i64" else self.b.pure(f"sext i32 {offset} to i64")
-            return self.b.splat(wide, f"i{8 * node.dtype.itemsize}", 1)
+            offset, operand = "0", first + node.args[0].value
+            for within in self._offsets(operand, term, lane):
+                wide = within if self.integer == "i64" else self.b.pure(f"sext i32 {within} to i64")
+                offset = self.b.scalar("add", offset, wide)
+            offset = self.b.scalar("add", offset, self.parameter("first", operand))
+            return self.b.splat(offset, f"i{8 * node.dtype.itemsize}", 1)
         if node.op == Op.INDEX:
             offsets = self._offsets(anchor := first + node.args[1].value, term, lane)
             return self.as_value(self.gathered(anchor, offsets, args[2], 1), node)

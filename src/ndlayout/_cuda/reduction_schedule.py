@@ -197,7 +197,9 @@ class _Rows:
     def schedule(self) -> Schedule:
         padded_terms = self.rounds * self.steps * self.term_threads * self.shares
         if maximum(self.blocks * self.row_threads, padded_terms) >= 1 << 31:
-            raise NoKernel(f"{self.nest.size} elements are more than one launch can cover")
+            raise NoKernel(
+                f"{self.nest.size // self.shares} elements are more than one launch can cover"
+            )
         strides, accesses, offsets = Strides(self.loops.tables), [], list(self.loops.offsets)
         for operand, size in enumerate(self.itemsizes):
             steps = [loop.strides[operand] for loop in self.loops.loops]

@@ -28,6 +28,7 @@ from .nest import Loop, Nest
 from .stage import SCRATCH, Stage, itemsizes_of, padding_stages
 
 SHARE_GRAIN = 256  # elements of an innermost loop: whole tiles, whatever the tile
+MOST_IN_TURN = 1 << 28
 
 _Operand = tuple[int, Layout]  # its number in the call
 
@@ -183,7 +184,10 @@ def _extent(layout: Layout, axis_from_end: int) -> int:
 
 
 def _in_turn(box: Nest, shares: int) -> Iterator[tuple[Nest, list[Loop]]]:
-    yield box, [Loop(shares, (0,) * len(box.offsets))] if shares > 1 else []
+    """Positions within a share's terms are counted in 32 bits, so a huge box is cut first."""
+    parts = box.size // MOST_IN_TURN + 1
+    turns = [Loop(shares // parts, (0,) * len(box.offsets))] if shares // parts > 1 else []
+    return ((part, counting + turns) for part, counting in _shared_out(box, parts))
 
 
 def _shared_out(box: Nest, shares: int) -> Iterator[tuple[Nest, list[Loop]]]:

@@ -151,7 +151,7 @@ class Encoded:
         if devices.name_of(devices.place_of(device)) == self.device:
             return self
         tensors = {name: asarray(t, device=device or "cpu") for name, t in self.tensors.items()}
-        return rebound(self, tensors)
+        return _rebound(self, tensors)
 
     def to(self, scheme: str, lossy: bool = False) -> "Encoded":
         """The same values in another scheme. Options that it leaves out follow this weight.
@@ -286,10 +286,10 @@ def wrap(scheme: str, tensors: Mapping[str, Any], shape: IntsLike) -> Encoded:
     arrays = {key: np.asarray(tensor.to_device("cpu")) for key, tensor in given.items()}
     fields = codec.fields(by_role(name, shape, arrays), shape)
     weight = _made(name, shape, arrays, fields, sum(array.nbytes for array in arrays.values()))
-    return weight if places == ["cpu"] else rebound(weight, given)
+    return weight if places == ["cpu"] else _rebound(weight, given)
 
 
-def rebound(weight: Encoded, tensors: Mapping[str, Array]) -> Encoded:
+def _rebound(weight: Encoded, tensors: Mapping[str, Array]) -> Encoded:
     """The weight on copies of its tensors, which are all on one device."""
     if next(iter(tensors.values())).device == "cpu":
         return wrap(weight.scheme, tensors, weight.shape)
