@@ -34,8 +34,8 @@ typedef struct {
     Device *device;
     Address address;
     Py_ssize_t nbytes;
-    PyObject *owner, *streams, *consumers;
-    char is_plain;
+    PyObject *owner, *streams;
+    char is_plain, has_escaped;
 } Allocation;
 
 static PyTypeObject *device_class, *allocation_class;
@@ -132,7 +132,7 @@ static Allocation *allocation_at(Device *device, Address address, Py_ssize_t nby
     Allocation *self = (Allocation *)PyType_GenericAlloc(allocation_class, 0);
     if (!self) return NULL;
     self->device = (Device *)Py_NewRef((PyObject *)device), self->address = address, self->nbytes = nbytes;
-    self->owner = Py_NewRef(owner), self->streams = Py_NewRef(streams), self->consumers = PyTuple_New(0);
+    self->owner = Py_NewRef(owner), self->streams = Py_NewRef(streams);
     return self;
 }
 
@@ -200,13 +200,12 @@ static void allocation_dealloc(PyObject *object) {
     Allocation *self = (Allocation *)object;
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    bool is_done = self->is_plain && (self->owner != Py_None || freed_on_its_stream(self));
-    if (!is_done && !called(PyObject_CallMethod((PyObject *)self->device, "retire", "KnOOO", self->address, self->nbytes,
-                                                self->owner, self->streams, self->consumers)))
+    bool is_done = self->is_plain && !self->has_escaped && (self->owner != Py_None || freed_on_its_stream(self));
+    if (!is_done && !called(PyObject_CallMethod((PyObject *)self->device, "retire", "KnOOi", self->address, self->nbytes,
+                                                self->owner, self->streams, self->has_escaped)))
         PyErr_WriteUnraisable(NULL);
     Py_DECREF(self->owner);
     Py_DECREF(self->streams);
-    Py_XDECREF(self->consumers);
     Py_DECREF(self->device);
     PyErr_Restore(type, value, traceback);
     free_object(object);
@@ -225,7 +224,7 @@ static PyMemberDef allocation_members[] = {
     {"address", T_ULONGLONG, offsetof(Allocation, address), READONLY, NULL},
     {"owner", T_OBJECT, offsetof(Allocation, owner), READONLY, NULL},
     {"streams", T_OBJECT, offsetof(Allocation, streams), 0, NULL},
-    {"consumers", T_OBJECT, offsetof(Allocation, consumers), 0, NULL},
+    {"has_escaped", T_BOOL, offsetof(Allocation, has_escaped), 0, NULL},
     {"is_plain", T_BOOL, offsetof(Allocation, is_plain), 0, NULL},
     {0},
 };

@@ -1,5 +1,6 @@
 """The host's time for a call on so little data that the device keeps up, beside eager PyTorch's."""
 
+import itertools
 from dataclasses import replace
 from functools import partial
 
@@ -79,6 +80,16 @@ def _export(x):
     return side_by_side(torch.from_dlpack, torch.from_dlpack, x, exact=True)
 
 
+def _softmax_of_new_lengths():
+    x = normal((4096, SHAPE[1]))
+    a, ours, theirs = nl.asarray(x), itertools.count(100), itertools.count(100)
+    return Trial(
+        lambda: nl.softmax(a[: next(ours)], -1)[0],
+        x[0].softmax(-1),
+        peers={"PyTorch": lambda: x[: next(theirs)].softmax(-1)[0]},
+    )
+
+
 def _decode():
     on_host = encoded("gguf:Q4_0", WEIGHT_SHAPE)
     return Trial(
@@ -112,5 +123,6 @@ CASES = [
     _case("nl.asarray(tensor), beside torch.from_dlpack(tensor)", _import),
     _case("torch.from_dlpack(a), beside that of a tensor", _export),
     _case("a + a on a side stream", _add_on_side_stream),
+    Case("softmax(a[:n])[0], with a new n in each call", _softmax_of_new_lengths),
     Case("Linear, beside a dense one", _linear),
 ]

@@ -311,7 +311,7 @@ class Allocation:
     address: int
     owner: object
     streams: tuple[int, ...]
-    consumers: tuple[int, ...]
+    has_escaped: bool  # whether it may be in use on any stream, and so is not plain
     is_plain: bool
     def __new__(
         cls, device: Device, address: int, nbytes: int, owner: object, streams: tuple[int, ...], /

@@ -1,4 +1,4 @@
-"""Streams on NVIDIA GPUs."""
+"""Streams and memory on NVIDIA GPUs."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any
 from ._cuda import streams
 from ._program import devices
 
-__all__ = ["stream", "synchronize"]
+__all__ = ["empty_cache", "stream", "synchronize"]
 
 
 @contextlib.contextmanager
@@ -31,10 +31,19 @@ def stream(stream: Any) -> Iterator[None]:
 
 
 def synchronize(device: Any = "cuda") -> None:
-    """Waits for all work on a GPU, raises if a check there has failed, and frees what it can."""
+    """Waits for all work on a GPU, and raises if a check there has failed."""
+    _gpu("synchronize", device).synchronize()
+
+
+def empty_cache(device: Any = "cuda") -> None:
+    """Waits for all work on a GPU, and gives the memory that no array uses back to the driver."""
+    _gpu("empty_cache", device).empty_cache()
+
+
+def _gpu(operation: str, device: Any) -> Any:
     if not (place := devices.place_of(device)):
-        raise ValueError(f"synchronize: device must be 'cuda' or 'cuda:N', not {device!r}")
-    devices.gpu(place).synchronize()
+        raise ValueError(f"{operation}: device must be 'cuda' or 'cuda:N', not {device!r}")
+    return devices.gpu(place)
 
 
 def _handle_of(stream: Any) -> int:

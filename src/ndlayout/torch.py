@@ -9,11 +9,13 @@ from ._array.assignment import asarray
 from ._core import READ_ONLY
 from ._cuda import streams
 from .weights import Encoded, wrap
+from .weights._encoded import overwrite
 
 __all__ = ["Linear"]
 
 _DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 _PICKLE_VERSION = 1
+_SCHEME = "packed_as"  # a key of `state_dict`, since several schemes have tensors that look alike
 
 
 class Linear(torch.nn.Module):
@@ -38,6 +40,8 @@ class Linear(torch.nn.Module):
         self.out_features, self.in_features = weight.shape
         self.scheme = weight.scheme
         self._hold(weight)
+        if isinstance(bias, bool):
+            raise TypeError(f"Linear: bias={bias} has no values; pass a tensor, or None for none")
         if bias is not None:
             if not isinstance(bias, torch.Tensor):
                 bias = torch.from_dlpack(asarray(bias, copy=True))
@@ -48,6 +52,10 @@ class Linear(torch.nn.Module):
                 )
             if not isinstance(bias, torch.nn.Parameter):
                 bias = torch.nn.Parameter(bias.to(self._device))
+            if bias.device != self._device:
+                raise ValueError(
+                    f"Linear: the bias is on {bias.device} and the weight on {self._device}"
+                )
         self.register_parameter("bias", bias)
 
     @property
@@ -70,6 +78,8 @@ class Linear(torch.nn.Module):
         return f"{sizes}, bias={self.bias is not None}, scheme={self.scheme}"
 
     def _product(self, x: torch.Tensor) -> torch.Tensor:
+        if not isinstance(x, torch.Tensor):
+            raise TypeError(f"Linear: x is a {type(x).__name__}; pass torch.from_dlpack(x)")
         if x.dtype not in _DTYPES:
             raise TypeError(f"Linear: x is {x.dtype}; cast it to float32, bfloat16 or float16")
         if x.shape[-1:] != (self.in_features,):
@@ -94,10 +104,17 @@ class Linear(torch.nn.Module):
     def _hold(self, weight: Encoded) -> None:
         self._encoded, self._device = weight, torch.device(weight.device)
 
-    def _take(self, tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_encoded" in vars(self) and name in (*self._encoded.tensors, _SCHEME):
+            raise AttributeError(
+                f"Linear: {name} is part of the packed weight; use load_state_dict"
+            )
+        super().__setattr__(name, value)
+
+    def _copy_of(self, tensors: Mapping[str, torch.Tensor], device: torch.device) -> Encoded:
         copies = {name: asarray(tensor.cpu(), copy=True) for name, tensor in tensors.items()}
         weight = wrap(self.scheme, copies, (self.out_features, self.in_features))
-        self._hold(weight.to_device(device))
+        return weight.to_device(device)
 
     def _tensors(self) -> dict[str, torch.Tensor]:
         """PyTorch would write to a mapped file's, so those are copies."""
@@ -116,22 +133,29 @@ class Linear(torch.nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination.update({prefix + name: tensor for name, tensor in self._tensors().items()})
+        name = torch.tensor(list(self.scheme.encode()), dtype=torch.uint8, device="cpu")
+        destination[prefix + _SCHEME] = name.to(self._device)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
-        """The weight is replaced, since others may share it."""
+        """On a GPU it loads in place, for CUDA graphs. On the host the weight may be a file's."""
         _, _, missing, unexpected, errors = others
         super()._load_from_state_dict(state, prefix, *others)
-        keys = {prefix + name: name for name in self._encoded.tensors}
+        keys = {prefix + name: name for name in (*self._encoded.tensors, _SCHEME)}
         unexpected[:] = [key for key in unexpected if key not in keys]
         missing += [key for key in keys if key not in state]
-        if given := {name: state[key] for key, name in keys.items() if key in state}:
-            try:
-                self._take(
-                    given if len(given) == len(keys) else self._tensors() | given, self._device
-                )
-            except (TypeError, ValueError) as error:
-                errors.append(f"While loading {prefix or 'a Linear'}: {error}")
+        given = {name: state[key] for key, name in keys.items() if key in state}
+        try:
+            saved = bytes(given.pop(_SCHEME).tolist()).decode() if _SCHEME in given else self.scheme
+            if saved != self.scheme:
+                raise ValueError(f"the weight is {saved!r}, and the layer's is {self.scheme!r}")
+            if given:
+                whole = given if len(given) == len(keys) - 1 else self._tensors() | given
+                weight = self._copy_of(whole, self._device)
+                if weight.device == "cpu" or not overwrite(self._encoded, weight):
+                    self._hold(weight)
+        except (TypeError, ValueError) as error:
+            errors.append(f"While loading {prefix or 'a Linear'}: {error}")
 
     def __getstate__(self) -> dict[str, Any]:
         state = {**super().__getstate__(), "_encoded": _PICKLE_VERSION, "_tensors": self._tensors()}
@@ -141,8 +165,9 @@ class Linear(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["_encoded"] != _PICKLE_VERSION:
             raise ValueError("this Linear was pickled by a newer ndlayout; upgrade it")
-        super().__setstate__({name: value for name, value in state.items() if name != "_tensors"})
-        self._take(state["_tensors"], next(iter(state["_tensors"].values())).device)
+        super().__setstate__({k: v for k, v in state.items() if k not in ("_encoded", "_tensors")})
+        tensors = state["_tensors"]
+        self._hold(self._copy_of(tensors, next(iter(tensors.values())).device))
 
 
 class _Product(torch.autograd.Function):

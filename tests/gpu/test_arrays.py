@@ -390,6 +390,7 @@ def test_habits_from_other_libraries_get_a_hint(tmp_path):
     x = on_gpu()
     for words, call in {
         r"to_device\('cuda'\)": lambda: x.to("cuda"),
+        "use axis=": lambda: x.sum(dim=0),
         "nl.stack": lambda: nl.asarray([x, x]),
         "add with where=": lambda: np.add(x, 1, out=x, where=x > 0),
         "nvptx64": lambda: nl.export(tmp_path / "k", VALUES, layout="nhwc", cpu="sm_87"),

@@ -134,7 +134,7 @@ def _sectors(accesses, kind):
     ],
 )
 def test_a_reduction_reads_each_term_once_in_wide_accesses(
-    simulator, function, dtype, shape, layout, axes
+    simulator, scheduled_as_if_large, function, dtype, shape, layout, axes
 ):
     simulator.aligned = True
     x = nl.ones(shape, dtype=dtype, layout=layout, device="cuda")

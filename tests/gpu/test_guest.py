@@ -94,6 +94,12 @@ def test_new_shapes_are_served_by_their_classes(simulator):
             nl.empty((rows, 4), device="cuda")[on_gpu([100])].tolist()
 
 
+def test_a_growing_row_needs_few_kernels(simulator):
+    for length in range(1, 1500, 23):
+        nl.softmax(nl.empty((9, length), dtype="f2", device="cuda"))
+    assert len(set(simulator.launched)) <= 12
+
+
 def test_work_goes_to_the_chosen_stream(simulator):
     x = on_gpu()
     for given in FIRST, SimpleNamespace(__cuda_stream__=lambda: (0, FIRST)):
@@ -156,16 +162,22 @@ def test_a_stream_may_be_destroyed_while_arrays_remember_it(simulator):
     nl.cuda.synchronize()
 
 
-def test_freeing_never_waits_and_what_went_out_is_freed_in_time(simulator, monkeypatch):
+def test_freeing_never_waits_and_what_went_out_is_freed_after_every_stream(simulator, monkeypatch):
     monkeypatch.setattr(device, "MOST_RETIRED", 8)
-    blocks = len(simulator.memory)
+    blocks, seen = len(simulator.memory), []
     for number in range(40):
-        x = nl.empty(100, device="cuda")
+        x = nl.full(100, number, dtype="u1", device="cuda")
         x.__dlpack__(stream=[FIRST, -1, 1, 2][number % 4])
-        waits = len(simulator.waits)
+        # The consumer goes on to a stream of which we are not told.
+        memory = simulator._bytes(x._address, 100)
+        simulator.queue(SECOND, partial(simulator.reach, *simulator.mark(1)))
+        simulator.queue(SECOND, lambda memory=memory: seen.append(memory[0]))
         del x
-        assert len(simulator.waits) == waits
-    assert len(simulator.memory) <= blocks + 12 and simulator.waits.count("cuCtxSynchronize") < 5
+    assert not simulator.waits
+    simulator.cuStreamSynchronize(device.device(0).releases)
+    assert len(simulator.memory) <= blocks + 8 and seen[:32] == list(range(32))
+    nl.cuda.empty_cache()
+    assert len(simulator.memory) <= blocks
 
 
 @pytest.mark.parametrize("is_warm", [True, False])
@@ -247,6 +259,7 @@ def torch(simulator, monkeypatch):
     module, core = ModuleType("torch"), ModuleType("torch._C")
     module.Tensor, module.nn, module._C = Tensor, SimpleNamespace(Parameter=Tensor), core
     module.strided, module.version, module.current = "strided", SimpleNamespace(hip=None), FIRST
+    module.autograd = SimpleNamespace(graph=SimpleNamespace(increment_version=id))
     core._cuda_getCurrentRawStream = lambda ordinal: module.current
     monkeypatch.setitem(sys.modules, "torch", module)
     monkeypatch.setitem(sys.modules, "torch._C", core)

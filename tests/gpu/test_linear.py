@@ -59,10 +59,10 @@ def test_autocast_and_compile():
 @pytest.mark.parametrize("scheme", ["gguf:Q4_K", "gptq:group=32"])
 def test_state_copies_and_moves(scheme):
     (ours, dense), (other, _), x = layers(scheme), layers(scheme, seed=1), inputs()
-    assert set(ours.state_dict()) == {"bias", *ours.encoded.tensors}
+    assert set(ours.state_dict()) == {"bias", "packed_as", *ours.encoded.tensors}
     before, shared = other.encoded.decode().tolist(), other.encoded
     other.load_state_dict(ours.state_dict())
-    assert shared.decode().tolist() == before
+    assert (shared.decode().tolist() == before) == (DEVICE == "cpu")
     moved = copy.deepcopy(ours).double().cpu().float().to(DEVICE)
     for layer in other, moved, pickle.loads(pickle.dumps(ours)):
         assert layer.encoded.device.startswith(DEVICE)
@@ -78,7 +78,9 @@ def test_state_copies_and_moves(scheme):
     with pytest.raises(RuntimeError, match="Missing key"):
         other.load_state_dict({"bias": ours.bias})
     with pytest.raises(RuntimeError, match="shape"):
-        other.load_state_dict({name: tensor[:1] for name, tensor in ours.state_dict().items()})
+        other.load_state_dict(
+            {name: t[:1] if t.ndim > 1 else t for name, t in ours.state_dict().items()}
+        )
 
 
 def test_a_mapped_file_and_the_first_format(tmp_path):
@@ -103,6 +105,18 @@ def test_refusals():
         (TypeError, "int64", lambda: ours(inputs().long())),
         (ValueError, "meta", lambda: ours(inputs().to("meta"))),
         (ValueError, "meta", lambda: ours.to("meta")),
+        (TypeError, "bias=False", lambda: nl.torch.Linear(ours.encoded, False)),
+        (TypeError, "from_dlpack", lambda: ours(nl.asarray(inputs()))),
+        (
+            RuntimeError,
+            "Q4_0.*Q4_K",
+            lambda: ours.load_state_dict(layers("gguf:Q4_0")[0].state_dict()),
+        ),
+        (
+            AttributeError,
+            "load_state_dict",
+            lambda: torch.func.functional_call(ours, ours.state_dict(), inputs()),
+        ),
         (TypeError, "exported", lambda: torch.export.export(ours, (inputs(),))),
     ]:
         with pytest.raises(error, match=words):
@@ -127,3 +141,18 @@ def test_a_graph_of_layers_reuses_the_memory_of_their_dense_weights():
             torch.cuda._sleep(100_000_000)
         assert torch.equal(model(x), y)
     torch.testing.assert_close(y, x * 127.0**8)
+    negated = nl.torch.Linear(nl.weights.encode(-weight.decode(), weight.scheme))
+    model[3].load_state_dict(negated.state_dict())
+    graph.replay()
+    torch.testing.assert_close(y, -x * 127.0**8)
+
+
+def test_autograd_notices_a_write_to_a_tensor_that_it_has_saved():
+    for _ in range(4):
+        x, factor = inputs(), inputs().detach()
+        y = (x * factor).sum()
+        nl.multiply(factor, 5, out=factor)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            y.backward()
+        with torch.inference_mode():
+            assert not nl.multiply(factor, 0, out=factor * 1).any()

@@ -84,6 +84,28 @@ def test_we_do_not_reuse_memory_that_pytorch_still_reads():
     del others
 
 
+def test_a_result_may_go_on_to_another_stream(monkeypatch):
+    monkeypatch.setattr("ndlayout._cuda.device.MOST_RETIRED", 2)
+    x, side, seen = torch.ones(COUNT, device="cuda"), torch.cuda.Stream(), []
+    x.max(), nl.multiply(x, 2)
+    for factor in range(12):
+        y = torch.from_dlpack(nl.multiply(x, factor))
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(LONG // 20)
+            seen.append(y.max())
+        del y
+        nl.multiply(x, -1)
+    torch.cuda.synchronize()
+    assert [value.item() for value in seen] == list(range(12))
+
+
+def test_a_cupy_array_as_out():
+    cupy = pytest.importorskip("cupy")
+    x, out = cupy.arange(5.0), cupy.zeros(5)
+    assert nl.add(x, 1, out=out) is out and (out == x + 1).all()
+
+
 class ByInterface:
     def __init__(self, array):
         self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__

@@ -1,5 +1,6 @@
 """Every scheme decodes on a GPU to the bits that it has on the CPU."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import ndlayout as nl
 from ndlayout.weights import encode, wrap
+from ndlayout.weights._encoded import overwrite
 from ndlayout.weights._ggml import BLOCKS
 from ndlayout.weights._schemes import _FAMILIES
 from tests.support import oracle
@@ -83,6 +85,7 @@ def test_it_shares_tensors_that_are_there_already_and_comes_back(scheme):
     assert weight.to_device("cuda:0") is weight and "cuda:0" in repr(weight)
     assert all(weight.tensors[name] is tensor for name, tensor in tensors.items())
     oracle.assert_same_bits(weight.to_device("cpu").decode(), np.asarray(host.decode()))
+    oracle.assert_same_bits(back(copy.deepcopy(weight).decode()), np.asarray(host.decode()))
     codes = max(tensors, key=lambda name: tensors[name].nbytes)
     tensors[codes][...] = host.tensors[codes][...] = 17
     oracle.assert_same_bits(back(weight.decode()), np.asarray(host.decode()))
@@ -113,9 +116,20 @@ def test_refusals(tmp_path):
         with pytest.raises(TypeError, match=r"to_device\('cpu'\)"):
             call()
     assert not list(tmp_path.iterdir())
+    with pytest.raises(ValueError, match=r"to_device\('cuda'\)"):
+        host.to("cuda")
     with pytest.raises(ValueError, match="cpu and cuda:0"):
         wrap("gptq", host.tensors | {"scales": weight.tensors["scales"]}, SHAPE)
     with pytest.raises(IndexError, match="32"):
         weight[[32]]
     with pytest.raises(IndexError, match="index 32 is out of bounds"):
         weight[nl.asarray([32], device="cuda")].tolist()
+
+
+def test_overwriting_reaches_the_fields_that_are_copies():
+    first = random_weight("gptq:bits=3,group=32")
+    second = encode(-np.asarray(first.decode()), like=first)
+    weight = first.to_device("cuda")
+    assert overwrite(weight, second.to_device("cuda"))
+    assert not overwrite(weight, encode(first.decode(), first.scheme).to_device("cuda"))
+    oracle.assert_same_bits(back(weight.decode()), np.asarray(second.decode()))

@@ -8,6 +8,7 @@ import pytest
 
 import ndlayout as nl
 from tests.support.gpu import REAL
+from tests.support.kernels import forget_calls
 
 
 @pytest.fixture(scope="session")
@@ -59,3 +60,15 @@ def either_order(request, gpu):
     if gpu:
         gpu.backwards = request.param == "backwards"
     return request.param == "backwards"
+
+
+@pytest.fixture
+def scheduled_as_if_large(monkeypatch, request):
+    """Small reductions get the kernels of large ones, but for those that run backwards."""
+    from ndlayout._cuda import reduction_schedule
+
+    if "backwards" not in request.node.name:
+        monkeypatch.setattr(reduction_schedule, "BRIEF", 0)
+    forget_calls()
+    yield
+    forget_calls()

@@ -200,7 +200,7 @@ class Driver:
                 return INVALID_CONTEXT
             self.waits += [name] if name in _WAITS else []
             is_unsafe = name in _UNSAFE and self.capture_mode == GLOBAL_MODE
-            if self.captures and (is_unsafe or name == "cuCtxSynchronize"):
+            if self.captures and (is_unsafe or name in ("cuCtxSynchronize", "cuCtxRecordEvent")):
                 return self._end_captures(CAPTURE_UNSUPPORTED)
             try:
                 return method(*words[: method.__code__.co_argcount - 1]) or 0
@@ -240,6 +240,12 @@ class Driver:
         for stream, queue in list(self.queues.items()):
             self.reach(stream, len(queue))
         return self.cuStreamSynchronize(LEGACY)
+
+    def cuCtxRecordEvent(self, context, event):
+        everything = -event  # a stream that only waits
+        for stream in list(self.queues):
+            self.queue(everything, functools.partial(self.reach, stream, len(self.queues[stream])))
+        self.objects[event] = self.mark(everything)
 
     def cuStreamCreate(self, stream):
         _put(stream, next(self.handles) << 8)
@@ -368,6 +374,12 @@ class Driver:
 
     def cuMemPoolSetAttribute(self):
         pass
+
+    def cuMemPoolTrimTo(self):
+        pass
+
+    def cuMemGetInfo(self, free):
+        _put(free, self.room - sum(buffer.size for buffer, _ in self.memory.values()))
 
     def cuMemAlloc(self, address, nbytes):
         if sum(buffer.size for buffer, _ in self.memory.values()) + nbytes > self.room:

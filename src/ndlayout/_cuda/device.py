@@ -11,6 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, final
 
 from .. import _core
@@ -19,7 +20,7 @@ from . import DeviceError, driver
 from .driver import attempt, beside_captures, call, is_capturing
 from .failures import Failures
 from .spec import VECTOR_BYTES
-from .streams import LEGACY, PER_THREAD, UNKNOWN
+from .streams import LEGACY, UNKNOWN
 
 OLDEST, NEWEST = 50, 90  # architectures. A newer GPU's driver compiles the PTX of an older one.
 SPARE_SHARE = 16  # the part of its memory that the pool, or what has been dropped, may hold
@@ -93,8 +94,8 @@ class Device(DeviceBase):
         self.graphs: dict[int, tuple[ctypes.c_bool, list[object]]] = {}
         with self, beside_captures():
             spare = call("cuDeviceTotalMem", self.handle) // SPARE_SHARE
-            # What waits for an event, and what waits until the whole device has been idle.
-            self.fenced, self.quarantine = _Backlog(spare), _Backlog(spare)
+            # What waits for an event, and what has to wait for all streams, and so does in batches.
+            self.fenced, self.quarantine = _Backlog(spare), _Backlog(spare // 4)
             self.uploads, self.releases = (
                 int(call("cuStreamCreate", _NON_BLOCKING)) for _ in range(2)
             )
@@ -141,10 +142,15 @@ class Device(DeviceBase):
         with self, beside_captures():
             memory = self._memory(nbytes, stream)
             if memory is None and not is_capturing(self.stream()):
-                self._drain()
+                self.empty_cache()
+                if torch := sys.modules.get("torch"):
+                    torch.cuda.empty_cache()
                 memory = self._memory(nbytes, stream)
-        if memory is None:
-            raise MemoryError(f"cannot allocate {nbytes} bytes on {self}")
+            if memory is None:
+                free = call("cuMemGetInfo")
+                raise MemoryError(
+                    f"cannot allocate {nbytes} bytes on {self}, which has {free} free"
+                )
         return memory
 
     def _memory(self, nbytes: int, stream: int) -> Allocation | None:
@@ -159,7 +165,7 @@ class Device(DeviceBase):
             address = int(call("cuMemAlloc", size))
             owner = Releaser(self, "cuMemFree", address)
             memory = Allocation(self, address, nbytes, owner, (stream,))
-            memory.consumers = (UNKNOWN,)  # freeing it waits for the device anyway
+            memory.has_escaped = True  # freeing it waits for the device anyway
             return memory
         return None
 
@@ -167,7 +173,7 @@ class Device(DeviceBase):
         """A copy of a flat buffer that is only read, on any stream and without a wait."""
         source = _core.borrow(data)
         memory = self.allocate(source.nbytes, self.uploads)
-        memory.streams, memory.consumers = (), (UNKNOWN,)
+        memory.streams, memory.has_escaped = (), True
         with self, beside_captures():
             call("cuMemcpyHtoDAsync", memory.address, source.address, source.nbytes, self.uploads)
             call("cuStreamSynchronize", self.uploads)
@@ -211,15 +217,12 @@ class Device(DeviceBase):
         memory.streams, memory.is_plain = (stream,) if writes else (*memory.streams, stream), False
 
     def hand_over(self, memory: Allocation, stream: int) -> None:
-        """To another library, which may read or write it on that stream."""
+        """To another library, which starts on that stream, and may go on to any other."""
         self.raise_failure()
-        consumer = UNKNOWN if stream == PER_THREAD else stream
-        if consumer not in memory.consumers:
-            memory.consumers += (consumer,)
-        if memory.streams != (stream,):
-            memory.is_plain = False
+        memory.has_escaped = True
+        if stream != UNKNOWN and memory.streams != (stream,):
             with self:
-                for earlier in () if stream == UNKNOWN or is_capturing(stream) else memory.streams:
+                for earlier in () if is_capturing(stream) else memory.streams:
                     self._wait(stream, earlier)
 
     def order(self, first: int, then: int) -> None:
@@ -280,62 +283,83 @@ class Device(DeviceBase):
         nbytes: int,
         owner: object,
         streams: tuple[int, ...],
-        consumers: tuple[int, ...],
+        has_escaped: bool,
         is_finalizing: Callable[[], bool] = sys.is_finalizing,
     ) -> None:
-        """`consumers` are streams on which others may have queued work. It never waits."""
+        """It never waits."""
         if is_finalizing():
             return
         entry = _Retired(address, nbytes, owner)
         # After a fork or a fault, the context is gone, and all that it held.
-        with suppress(DeviceError), self, beside_captures():
-            unrecorded = {*consumers, *({LEGACY} & {*streams})}
-            if unrecorded - {LEGACY, self.stream()} or any(map(is_capturing, unrecorded)):
-                self.quarantine.add(entry)
-                self.has_retired |= self.quarantine.is_full
-                return
-            for stream in unrecorded - {LEGACY}:
-                self._record(stream)
-            for stream in {*streams, *consumers}:
-                self._wait(self.releases, stream)
-            if owner is None:
-                call("cuMemFreeAsync", address, self.releases)
-                return
-            call("cuEventRecord", event := _new_event(), self.releases)
-            self.fenced.add(entry._replace(event=event))
-            self._release_fenced(waits=False)
+        with suppress(DeviceError):
+            if not has_escaped:
+                with self, beside_captures():
+                    if not (LEGACY in streams and is_capturing(LEGACY)):
+                        for stream in streams:
+                            self._wait(self.releases, stream)
+                        self._release([entry], is_counted=owner is not None)
+                        return
+            self.quarantine.add(entry)
+            self.has_retired |= self.quarantine.is_full
 
     def collect(self) -> None:
-        """It waits only if too much has piled up."""
+        """It waits only if the host is so far ahead that too much has piled up."""
         with self, beside_captures():
-            may_wait = not is_capturing(self.stream())
-            if may_wait and self.quarantine.is_full:
-                self._drain()
-            self._forget_graphs()
-            self._release_fenced(may_wait)
+            if not is_capturing(self.stream()):
+                self._forget_graphs()
+                if self.quarantine.is_full:
+                    self._end_quarantine(self._follow_everything)
+                self._let_go()
 
-    def _release_fenced(self, waits: bool) -> None:
+    def empty_cache(self) -> None:
+        with self:
+            self._drain()
+            if self.pool:
+                call("cuMemPoolTrimTo", self.pool, 0)
+
+    def _release(self, entries: Sequence[_Retired], is_counted: bool = True) -> None:
+        """Once `releases` has got this far."""
+        for entry in entries:
+            if entry.owner is None:
+                call("cuMemFreeAsync", entry.address, self.releases)
+        if is_counted:
+            call("cuEventRecord", event := _new_event(), self.releases)
+            self.fenced.add(_Retired(0, sum(entry.nbytes for entry in entries), entries, event))
+            self.has_retired = True
+
+    def _let_go(self) -> None:
         while entry := self.fenced.take():
             if attempt("cuEventQuery", entry.event)[0] == driver.NOT_READY:
-                if not (waits and self.fenced.is_full):
+                if not self.fenced.is_full:
                     self.fenced.add(entry, first=True)
                     break
                 call("cuEventSynchronize", entry.event)
             call("cuEventDestroy", entry.event)
         self.has_retired = bool(self.fenced.entries) or self.quarantine.is_full
 
-    def _drain(self) -> None:
-        self._forget_graphs()
+    def _end_quarantine(self, wait: Callable[[], None]) -> None:
         entries = list(iter(self.quarantine.take, None))
-        if status := attempt("cuCtxSynchronize")[0]:
+        try:
+            wait()
+        except BaseException:
             for entry in entries:
                 self.quarantine.add(entry)
-            self.fail("cuCtxSynchronize", status)
-        for entry in entries:
-            if entry.owner is None:
-                call("cuMemFreeAsync", entry.address, self.releases)
+            raise
+        self._release(entries)
+
+    def _follow_everything(self) -> None:
+        """Makes `releases` wait for every stream. Before CUDA 12.5, only the host can."""
+        try:
+            call("cuCtxRecordEvent", self.context, self.events[UNKNOWN])
+            call("cuStreamWaitEvent", self.releases, self.events[UNKNOWN], 0)
+        except DeviceError:
+            call("cuCtxSynchronize")
+
+    def _drain(self) -> None:
+        self._forget_graphs()
+        self._end_quarantine(partial(call, "cuCtxSynchronize"))
         call("cuStreamSynchronize", self.releases)
-        self._release_fenced(waits=False)
+        self._let_go()
 
     def _forget_graphs(self) -> None:
         for number, (has_ended, _) in list(self.graphs.items()):
@@ -363,9 +387,9 @@ class Kernel:
     def __init__(self, device: Device, symbol: str, ptx: bytes) -> None:
         with device, beside_captures():
             module = call("cuModuleLoadData", ptx + b"\0")
-            # It is unloaded as a constant is freed: once the device has been idle.
+            # It is unloaded as a constant is freed: after all that is queued.
             self.code = Allocation(device, 0, 0, Releaser(device, "cuModuleUnload", module), ())
-            self.code.consumers = (UNKNOWN,)
+            self.code.has_escaped = True
             self.function = int(call("cuModuleGetFunction", module, symbol.encode()))
 
 

@@ -11,7 +11,11 @@ from .streams import chosen
 
 NOT_READY = 600
 
-_OUT_OF_MEMORY, _NO_DEVICE, _PTX_IS_TOO_NEW = 2, 100, 222
+_OUT_OF_MEMORY, _NO_DEVICE = 2, 100
+_ADVICE = {
+    3: "; CUDA does not survive a fork, so start worker processes with 'spawn'",
+    222: "; update NVIDIA's driver",
+}
 _VERSION = 11020  # the first with all the functions that the core calls
 
 
@@ -59,7 +63,7 @@ def call(function: str, *args: Any) -> Any:
 def error_of(function: str, status: int) -> Exception:
     if status == _OUT_OF_MEMORY:
         return MemoryError(f"the GPU has no memory left for {function}")
-    advice = "; update NVIDIA's driver" if status == _PTX_IS_TOO_NEW else ""
+    advice = _ADVICE.get(status, "")
     return DeviceError(f"{function} failed with {api().CUresult(status).name}{advice}")
 
 

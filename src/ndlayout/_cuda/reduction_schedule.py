@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from .._expr import EXPENSIVE, gathered, loads, reductions, walk
 from .._lower import NoKernel
 from .._lower.nest import Nest
-from .._symbols import fixed, gcd, maximum
+from .._symbols import fixed, gcd, maximum, minimum
 from .loops import Loops
 from .schedule import Problem, Schedule, Strides, ceiling_power, dividing_by
 from .spec import VECTOR_BYTES, WARP, Access, Parameter, ReductionSpec
@@ -25,6 +25,7 @@ LEAST_SKEWED = 128  # terms, of which the two ragged vectors are then a small pa
 ROUND_ELEMENTS = 32  # of one thread; twice as many if it need not keep them
 ROUND_BYTES = 128
 MOST_WORK = 4800  # roughly the instructions in a round
+BRIEF = 1 << 16  # elements that take less time than a launch, and so get one of a few plain kernels
 STEPS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
 
 
@@ -48,6 +49,7 @@ class _Rows:
         self.outputs, (_, *self.itemsizes), self.alignments = problem
         self.nest, self.least_blocks = nest, least_blocks
         self.is_nested = len(nest.offsets) > len(problem.itemsizes)
+        self.is_brief = nest.size <= BRIEF
         self._order_loops()
         self._choose_lanes()
         self._count()
@@ -85,6 +87,7 @@ class _Rows:
         self.large = [n for n, size in zip(terms, sizes) if size == maximum(*sizes)]
         self.widest = max((self.itemsizes[operand] for operand in self.large), default=1)
         most = min(VECTOR_BYTES // self.widest, 16 if self.is_reduced[0] else 8)
+        most = 1 if self.is_brief else most
         self.lanes = max((self._width(operand, most) for operand in self.large), default=1)
         self.skewed: int | None = None  # the operand by whose addresses the vectors start
         is_one_run = self.is_reduced[0] and sum(self.is_reduced) == 1 and not gathered(self.outputs)
@@ -156,7 +159,11 @@ class _Rows:
         reduced = [loop for loop, kind in zip(self.loops.loops, self.is_reduced) if kind]
         sources = range(len(self.outputs), len(self.itemsizes))
         is_alone = sum(any(loop.strides[n] for loop in reduced) for n in sources) == 1
-        if not self.is_nested:
+        if self.is_brief:
+            most_steps = min(most_steps, 4)
+            wide = ceiling_power(terms, THREADS // self.beside)
+            self.term_threads = max(wide, WARP if self.is_reduced[0] and terms > 4 else 1)
+        elif not self.is_nested:
             busy = max(_power(-(-ENOUGH_THREADS // self.rows)), WARP * self.is_reduced[0])
             self.term_threads = min(for_one_round, busy, THREADS // self.beside)
         elif for_one_round * self.beside <= MOST_THREADS:
@@ -167,7 +174,8 @@ class _Rows:
             self.term_threads = min(for_one_round, MOST_REREADING // self.beside)
             most_steps = self._most_steps(1 if is_alone else 1 / 2)
         wanted = max(self.beside, THREADS // self.term_threads)
-        self.row_threads = max(ceiling_power(self.rows, wanted), WARP // self.term_threads)
+        rows = wanted if self.is_brief else ceiling_power(self.rows, wanted)
+        self.row_threads = max(rows, WARP // self.term_threads)
         each = -(-terms // self.term_threads)
         self.rounds = -(-each // most_steps)
         self.steps = next(steps for steps in STEPS if steps * self.rounds >= each)
@@ -187,12 +195,18 @@ class _Rows:
     def _whole_steps(self) -> range:
         """Those in which every thread has a whole vector, in every round."""
         padded_terms = self.rounds * self.steps * self.term_threads * self.shares
+        if self.is_brief:
+            return range(0)
         if self.skewed is None and padded_terms == self.terms:
             return range(self.steps)
         if self.rounds > 1 or self.shares > 1:
             return range(0)
         vectors = self.terms if self.skewed is None else self.loops.loops[0].extent // self.lanes
-        return range(0 if self.skewed is None else 1, fixed(vectors // self.term_threads))
+        surely = max(
+            steps for steps in (0, *STEPS) if steps < self.steps
+        )  # so that rows share code
+        whole = fixed(minimum(vectors // self.term_threads, surely))
+        return range(0 if self.skewed is None else 1, whole)
 
     def schedule(self) -> Schedule:
         padded_terms = self.rounds * self.steps * self.term_threads * self.shares

@@ -58,6 +58,8 @@ def delegate(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
     def unwrap(value: Any) -> Any:
         if isinstance(value, Array) and value._flags & DEVICE:
+            if typos := sorted(kwargs.keys() & {"dim", "keepdim"}):
+                raise TypeError(f"{_name(function)} has no {typos[0]}=; use axis= and keepdims=")
             options = "".join(f" with {name}=" for name in kwargs.keys() & {"where"})
             raise devices.no_kernel(f"{_name(function)}{options} has no GPU kernel", value._flags)
         if isinstance(value, (Array, np.ndarray)):

@@ -58,7 +58,6 @@ def interface(array: Array) -> dict[str, Any]:
             "pass .physical to share the memory, or .to('C')"
         )
     hand_over(array, stream := current_stream(devices.ordinal_of(array._flags)))
-    hand_over(array, UNKNOWN)
     return {
         "version": 3,
         "shape": type.shape,
@@ -87,7 +86,9 @@ def share(producer: Any) -> Array:
     if given.get("mask") is not None:
         raise BufferError("the CUDA array has a mask, which an Array cannot hold; pass its data")
     if stream == 0:
-        raise BufferError("__cuda_array_interface__ has stream 0, which is ambiguous; use 1 or 2")
+        raise BufferError(
+            "__cuda_array_interface__ has stream 0, which is ambiguous; the default stream is 1"
+        )
     own = type_of(shape, strides, dtype) if strides and len(strides) == len(shape) else None
     if not strides and dtype.isnative:
         own = array_type(Layout("C", shape), _dtypes.resolve(dtype))

@@ -1,5 +1,6 @@
 """Takes foreign objects in as Arrays, sharing their memory wherever a layout can describe it."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -46,12 +47,17 @@ def destination(out: Any, name: str) -> Array | None:
     if isinstance(out, np.ndarray):
         return borrowing(out)
     if not foreign.is_tensor(out.__class__):
+        if foreign.is_on_gpu(out):
+            return foreign.share_from_gpu(out)
         raise TypeError(
             f"{name} must be an Array, an ndarray or a tensor, not {out.__class__.__name__}"
         )
     if out.requires_grad:
         raise ValueError(f"{name} needs grad, and autograd would not see the write; pass .detach()")
-    return take(out, None, False)[0]
+    array = take(out, None, False)[0]
+    # So that a backward pass that has saved it raises, as after PyTorch's own writes.
+    derive(sys.modules["torch"].autograd.graph.increment_version, out)
+    return array
 
 
 def readable(obj: Any) -> Any:

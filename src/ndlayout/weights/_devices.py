@@ -32,9 +32,7 @@ def moved_fields(fields: Fields, old: Mapping[str, Array], new: Mapping[str, Arr
             start, room = _core.distance(field, tensor), tensor._type.nbytes - field._type.nbytes
             if start is not None and 0 <= start <= room and tensor.layout == new[name].layout:
                 return _core.view(new[name], start, field._type, 0)
-        if field._flags & _core.DEVICE == place:
-            return field
-        return devices.constant(devices.transferred(field, 0), place)
+        return devices.transferred(field, place)
 
     return {name: moved(field) for name, field in _in_words(fields).items()}
 

@@ -1,6 +1,8 @@
 """An encoded weight, and the two ways to get one."""
 
+import copy
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -10,9 +12,9 @@ import numpy as np
 
 from .. import _dtypes
 from .._array.array import Array
-from .._array.assignment import asarray
+from .._array.assignment import asarray, copyto
 from .._array.indexing import with_indices
-from .._core import DEVICE, tensor_classes
+from .._core import DEVICE, READ_ONLY, tensor_classes
 from .._dtypes import DType, DTypeLike, NDArray
 from .._graph import gathers
 from .._graph.calls import Out, Symbolic, compute, result_dtype
@@ -159,6 +161,8 @@ class Encoded:
         If it cannot hold them exactly, this raises. With `lossy`, they are then encoded again,
         which adds an error.
         """
+        if re.fullmatch(r"cpu|cuda(:\d+)?", str(scheme)):
+            raise ValueError(f"Encoded.to takes a scheme; use .to_device({str(scheme)!r})")
         check_on_host(self, "Encoded.to")
         name, codec = parse(resolved(scheme, self))
         try:
@@ -176,6 +180,11 @@ class Encoded:
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(f"{self!r} is no array; call .decode() for its values")
+
+    def __deepcopy__(self, memo: object) -> "Encoded":
+        if self.device != "cpu":
+            return self.to_device("cpu").to_device(self.device)
+        return wrap(self._scheme, copy.deepcopy(self.tensors), self._shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
         check_on_host(self, "pickle")
@@ -296,6 +305,21 @@ def _rebound(weight: Encoded, tensors: Mapping[str, Array]) -> Encoded:
     old = {name: asarray(tensor) for name, tensor in weight.tensors.items()}
     fields = moved_fields(weight._fields, old, tensors)
     return _made(weight.scheme, weight.shape, dict(tensors), fields, weight.nbytes)
+
+
+def overwrite(weight: Encoded, source: Encoded) -> bool:
+    """Of one scheme on one GPU. It does nothing unless the two are laid out alike."""
+    old, new = (
+        each.tensors | {f" {n}": f for n, f in each._fields.items()} for each in (weight, source)
+    )
+    if old.keys() != new.keys() or any(
+        array._flags & READ_ONLY or (array.layout, array.dtype) != (new[n].layout, new[n].dtype)
+        for n, array in old.items()
+    ):
+        return False
+    for name, array in old.items():
+        copyto(array.storage, new[name].storage)
+    return True
 
 
 def check_on_host(x: Array | Encoded, operation: str) -> None:
