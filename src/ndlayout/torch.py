@@ -64,11 +64,6 @@ class Linear(torch.nn.Module):
         return self._encoded
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():
-            raise TypeError(
-                "Linear: a packed weight cannot be traced or exported; use torch.nn.Linear with "
-                "torch.from_dlpack(layer.encoded.decode())"
-            )
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._product)(x)
         return self._product(x)
@@ -78,6 +73,12 @@ class Linear(torch.nn.Module):
         return f"{sizes}, bias={self.bias is not None}, scheme={self.scheme}"
 
     def _product(self, x: torch.Tensor) -> torch.Tensor:
+        # Not in `forward`, where the compiler of PyTorch 2.11 says that it is exporting.
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            raise TypeError(
+                "Linear: a packed weight cannot be traced or exported; use torch.nn.Linear with "
+                "torch.from_dlpack(layer.encoded.decode())"
+            )
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"Linear: x is a {type(x).__name__}; pass torch.from_dlpack(x)")
         if x.dtype not in _DTYPES:
