@@ -12,7 +12,7 @@ import griffe
 
 import ndlayout as nl
 
-SUBMODULES = "ffi", "fft", "image", "linalg", "ncnn", "nd4j", "onednn", "weights"
+SUBMODULES = "cuda", "ffi", "fft", "image", "linalg", "ncnn", "nd4j", "onednn", "weights"
 # These make a class work, and tell its user nothing.
 MACHINERY = {
     *("__init__", "__new__", "__del__", "__getattr__", "__setattr__", "__delattr__", "__replace__"),
