@@ -55,6 +55,7 @@ def rms_norm(x):
 
 CASES = [
     case("softmax", softmax, (1 << 18, 128)),
+    case("softmax", softmax, (1 << 20, 49), "float16"),
     case("softmax", softmax, (65536, 1024), "bfloat16"),
     case("softmax", softmax, (8192, 4096)),
     case("softmax", softmax, (1024, 50257)),

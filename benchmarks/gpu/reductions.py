@@ -52,6 +52,7 @@ CASES = [
     _case("sum", -1, (1 << 20, 64)),
     _case("mean", (0, 2, 3), ACTIVATIONS, layout="nchw"),
     _case("mean", (0, 2, 3), ACTIVATIONS, "float16", "nhwc"),
+    _case("mean", (2, 3), (512, 2048, 7, 7), "float16"),
     _case("var", (0, 2, 3), ACTIVATIONS, layout="nchw"),
     _case("var", (0, 2, 3), ACTIVATIONS, layout="nhwc"),
     case("sum along 1 of nChw16c", _sum_blocked_channels, ACTIVATIONS),

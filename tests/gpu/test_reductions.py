@@ -147,6 +147,15 @@ def test_long_reductions_are_shared_out_and_repeat_their_bits(gpu, shape, layout
     assert np.array_equal(back(x.max(axes)), values.max(axes))
 
 
+@pytest.mark.parametrize(("length", "threads"), [(3, 1), (21, 2), (49, 4)])
+def test_a_short_row_takes_few_threads(either_order, length, threads):
+    values = np.random.default_rng(length).integers(-9, 9, (301, length)).astype("f2")
+    x = on_gpu(values)
+    assert np.array_equal(back(x.sum(1)), values.sum(1))
+    np.testing.assert_allclose(back(nl.softmax(x)), _softmax(values.astype("f8"), 1), 2**-10, 1e-7)
+    assert either_order or f"threads to a row: {threads}," in str(nl.explain(x.sum, 1))
+
+
 @pytest.mark.parametrize("dtype", ["f4", "f2"])
 @pytest.mark.parametrize("length", [129, 577, 4098, 20_001, 70_003])
 def test_odd_rows_are_read_in_vectors_whose_ends_do_not_count(gpu, either_order, dtype, length):

@@ -20,6 +20,7 @@ MOST_REREADING = 1024  # of one that reads them again, so that few are in the ca
 ENOUGH_THREADS, ENOUGH_BLOCKS = 1 << 16, 128  # to hide the memory's latency
 SECTOR = 32
 LEAST_RUN_BYTES = 64  # that neighbouring threads read together
+SHORT_SHARE_BYTES = 32  # of a short row for each thread, lest it do little but exchange totals
 LEAST_KEPT_BYTES = 8  # in an access to several nested rows
 LEAST_SKEWED = 128  # terms, of which the two ragged vectors are then a small part
 ROUND_ELEMENTS = 32  # of one thread; twice as many if it need not keep them
@@ -87,7 +88,9 @@ class _Rows:
         self.large = [n for n, size in zip(terms, sizes) if size == maximum(*sizes)]
         self.widest = max((self.itemsizes[operand] for operand in self.large), default=1)
         most = min(VECTOR_BYTES // self.widest, 16 if self.is_reduced[0] else 8)
-        most = 1 if self.is_brief else most
+        strides = self.loops.loops[0].strides[: len(self.outputs) * self.is_nested]
+        self.stored = max((n for n, stride in zip(self.itemsizes, strides) if stride), default=0)
+        most = 1 if self.is_brief else min(most, SECTOR // max(self.stored, 1))
         self.lanes = max((self._width(operand, most) for operand in self.large), default=1)
         self.skewed: int | None = None  # the operand by whose addresses the vectors start
         is_one_run = self.is_reduced[0] and sum(self.is_reduced) == 1 and not gathered(self.outputs)
@@ -147,6 +150,9 @@ class _Rows:
             LEAST_RUN_BYTES // vector_bytes, WARP, ceiling_power(self.extents[0] + 1, 2 * WARP) // 2
         )
         if self.is_reduced[0]:
+            # The first cache gathers scattered loads, but not stores, so those weigh more.
+            nbytes = terms * self.lanes * max(self.widest, 2, 4 * self.stored)
+            least = min(least, _power(-(-nbytes // SHORT_SHARE_BYTES)))
             for_one_round, self.beside = max(for_one_round, least), 1
         else:
             self.beside = least if self.is_nested else ceiling_power(self.extents[0], WARP)
