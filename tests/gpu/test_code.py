@@ -13,7 +13,7 @@ from ndlayout._cuda.plan import ARCHITECTURES, target_of
 from ndlayout._llvm import compiler
 from ndlayout.weights._codec import blank
 from ndlayout.weights._schemes import parse
-from tests.support.gpu import assembled, layer_norm
+from tests.support.gpu import assembled, known_to_ptxas, layer_norm
 from tests.support.kernels import forget_calls
 
 # Each has rows that allow vectors on both sides.
@@ -327,7 +327,7 @@ def _floats_stored_in_part(ptx):
 def test_ptxas_assembles_it_without_spills(simulator, monkeypatch, tmp_path, kind):
     simulator.aligned = True
     specs = _specs(KINDS[kind], monkeypatch)
-    for architecture in 50, 75, 87, 90:
+    for architecture in known_to_ptxas(50, 75, 87, 90):
         ptx = _ptx(specs, architecture)
         functions = ptx.split(".entry")
         report = assembled(ptx, architecture, tmp_path)

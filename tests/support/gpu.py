@@ -57,6 +57,14 @@ def toolkit(wheel, path):
     return next(root / path for root in roots if (root / path).exists())
 
 
+def known_to_ptxas(*architectures):
+    """The wheel's knows them all. Without it, a toolkit from CUDA 13 on starts at sm_75."""
+    usage = subprocess.check_output([toolkit("cuda_nvcc", "bin/ptxas"), "--help"], text=True)
+    known = [number for number in architectures if f"'sm_{number}'" in usage]
+    assert known, usage
+    return known
+
+
 def assembled(ptx, architecture, folder):
     """What NVIDIA's assembler says of it."""
     (folder / "k.ptx").write_text(ptx.partition("// IR")[0])
