@@ -29,6 +29,9 @@ if ! [ "$home/installed" -nt pyproject.toml ]; then
       opencv-python-headless pillow safetensors 'tokenizers>=1' networkx sympy
   # Later versions need CUDA's libraries, and pip would pick this one's requirements as for x86.
   "${install[@]}" --no-deps 'torch<2.11'
+  # ptxas is the host's, since qemu does not emulate the programs that a test starts.
+  "$host" -m pip install -q --no-deps --target "$home/python/host" nvidia-cuda-nvcc-cu12
+  ln -s "$home/python/host/nvidia/cuda_nvcc" "$site/nvidia/cuda_nvcc"
   "$host" -m compileall -qq -j 0 -x site-packages "${site%/*}" || true # some are invalid on purpose
 
   # qemu looks here first. Without cpuinfo, LLVM sees a generic CPU and ONNX Runtime crashes.
