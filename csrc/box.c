@@ -1,6 +1,6 @@
 /* A box shows only what a signature holds: its value's class, and an array's shape, strides and
-   dtype, or a tensor's few other facts. Any other look abandons the recording, and the call starts again without boxes. So no tape
-   depends on a value that the next call may change. */
+   dtype, or a tensor's few other facts. Any other look abandons the recording, and the call starts
+   again without boxes. So no tape depends on a value that the next call may change. */
 #include "trace.h"
 
 #include <stdlib.h>

@@ -8,7 +8,6 @@ from functools import partial
 from .._expr import Expr
 from .._llvm.ir import Builder, Vector
 from .._llvm.operations import apply
-from .._llvm.target import Target
 from .kernel import SHARED, Kernel
 from .spec import WARP, ReductionSpec
 
@@ -16,7 +15,7 @@ _SHARED_BYTES = 16 << 10
 _WARP_BITS = WARP.bit_length() - 1
 
 
-def combined(b: Builder, node: Expr, target: Target, x: Vector, y: Vector) -> Vector:
+def combined(b: Builder, node: Expr, x: Vector, y: Vector) -> Vector:
     assert node.combiner
     if x.element == "float" and node.combiner in ("maximum", "minimum"):
         return b.intrinsic(node.combiner, x, y)  # one instruction from sm_80 on
@@ -77,7 +76,7 @@ class Exchange:
         for warp in range(0, 1 << len(self.of_warps), 1 << len(bits)):
             text = f"load {word.type}, {self._place(start, self._number(bits), warp, model)}"
             values.append(self._unworded(word._replace(name=b.fresh(text)), model))
-        return self._butterfly(node, tree(self._combiner(node), values), bits)
+        return self._butterfly(node, tree(partial(combined, b, node), values), bits)
 
     def _place(self, start: int, warp: str, more: int, value: Vector) -> str:
         b, size = self.b, self._word(value).bits // 8
@@ -99,11 +98,8 @@ class Exchange:
                 other = b.pure(f"insertelement <1 x i32> poison, i32 {b.fresh(text)}, i32 0")
                 others.append(Vector(other, "i32", 1))
             word = b.reinterpret(b.joined(others, words.lanes), f"i{32 * words.lanes}")
-            total = self._combiner(node)(total, self._unworded(word, total))
+            total = combined(b, node, total, self._unworded(word, total))
         return total
-
-    def _combiner(self, node: Expr) -> Callable[[Vector, Vector], Vector]:
-        return partial(combined, self.b, node, self.kernel.target)
 
     def _word(self, value: Vector) -> Vector:
         return self.b.convert("zext", self.b.bits_of(value), f"i{max(value.bits, 32)}")

@@ -245,7 +245,9 @@ class ReductionKernel(Kernel[ReductionSpec]):
         def add(terms: Sequence[Term], first: str, totals: list[Vector]) -> list[Vector]:
             self._fetch(roots, terms)
             shares = dict(self._shares(nodes, terms, first))
-            return [self._combine(key[0], total, shares[key]) for key, total in zip(keys, totals)]
+            return [
+                combined(self.b, key[0], total, shares[key]) for key, total in zip(keys, totals)
+            ]
 
         totals = self._rounds(roots, [self._identity(node) for node, _ in keys], add)
         totals = self.exchange.shared_by_all([node for node, _ in keys], totals)
@@ -265,7 +267,8 @@ class ReductionKernel(Kernel[ReductionSpec]):
 
     def _share(self, node: Expr, terms: Sequence[Term], lanes: Sequence[int]) -> Vector:
         values = [[self.value(node.args[0], term, lane) for lane in lanes] for term in terms]
-        return self.masked_total(partial(self._combine, node), self._identity(node), terms, values)
+        combine = partial(combined, self.b, node)
+        return self.masked_total(combine, self._identity(node), terms, values)
 
     def masked_total(
         self,
@@ -296,14 +299,11 @@ class ReductionKernel(Kernel[ReductionSpec]):
                 self.b.pure(f"add i32 {first}, {self.b.pure(f'trunc i64 {step} to i32')}")
             )
             return [
-                self._combine(node, total, self._share(node, [term], lanes))
+                combined(self.b, node, total, self._share(node, [term], lanes))
                 for node, total in zip(nodes, totals)
             ]
 
         return self.b.fold(str(self.spec.steps), list(map(self._identity, nodes)), add)
-
-    def _combine(self, node: Expr, x: Vector, y: Vector) -> Vector:
-        return combined(self.b, node, self.target, x, y)
 
     def _identity(self, node: Expr) -> Vector:
         return bits_as(self.b, int.from_bytes(identity(node).tobytes(), "little"), node.dtype, 1)

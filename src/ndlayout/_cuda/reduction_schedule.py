@@ -6,19 +6,18 @@ Neighbouring threads take neighbouring vectors, whether those are terms of one r
 import math
 from collections.abc import Iterator
 
-from .._expr import EXPENSIVE, gathered, loads, reductions, walk
+from .._expr import gathered, loads, reductions, walk
 from .._lower import NoKernel
 from .._lower.nest import Nest
 from .._symbols import fixed, gcd, maximum, minimum
 from .loops import Loops
-from .schedule import Problem, Schedule, Strides, ceiling_power, dividing_by
-from .spec import VECTOR_BYTES, WARP, Access, Parameter, ReductionSpec
+from .schedule import Problem, Schedule, Strides, ceiling_power, dividing_by, instructions_of
+from .spec import SECTOR, VECTOR_BYTES, WARP, Access, Parameter, ReductionSpec
 
 THREADS = 256
 MOST_THREADS = 512  # of a block that keeps its rows in registers
 MOST_REREADING = 1024  # of one that reads them again, so that few are in the cache at a time
 ENOUGH_THREADS, ENOUGH_BLOCKS = 1 << 16, 128  # to hide the memory's latency
-SECTOR = 32
 LEAST_RUN_BYTES = 64  # that neighbouring threads read together
 SHORT_SHARE_BYTES = 32  # of a short row for each thread, lest it do little but exchange totals
 LEAST_KEPT_BYTES = 8  # in an access to several nested rows
@@ -132,7 +131,7 @@ class _Rows:
     # Threads
 
     def _most_steps(self, stretch: float = 1) -> int:
-        work = sum(40 if node.op in EXPENSIVE else 1 for node in walk(self.outputs))
+        work = sum(map(instructions_of, walk(self.outputs)))
         nbytes = max(sum(self.itemsizes[operand] for operand in self.large), 1)
         nbytes = nbytes if self.is_nested else max(nbytes, 2 * self.widest)
         elements = stretch * ROUND_ELEMENTS * (1 if self.is_nested else 2)
@@ -198,9 +197,8 @@ class _Rows:
 
     # The result
 
-    def _whole_steps(self) -> range:
+    def _whole_steps(self, padded_terms: int) -> range:
         """Those in which every thread has a whole vector, in every round."""
-        padded_terms = self.rounds * self.steps * self.term_threads * self.shares
         if self.is_brief:
             return range(0)
         if self.skewed is None and padded_terms == self.terms:
@@ -208,9 +206,7 @@ class _Rows:
         if self.rounds > 1 or self.shares > 1:
             return range(0)
         vectors = self.terms if self.skewed is None else self.loops.loops[0].extent // self.lanes
-        surely = max(
-            steps for steps in (0, *STEPS) if steps < self.steps
-        )  # so that rows share code
+        surely = max(steps for steps in (0, *STEPS) if steps < self.steps)  # so rows share code
         whole = fixed(minimum(vectors // self.term_threads, surely))
         return range(0 if self.skewed is None else 1, whole)
 
@@ -237,7 +233,7 @@ class _Rows:
             self.lanes,
             self._thread_bits(),
             self.steps,
-            self._whole_steps(),
+            self._whole_steps(padded_terms),
             self.skewed,
             is_resident=self.rounds == 1,
             is_shared_out=self.shares > 1,

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._expr import Expr
+from .._expr import EXPENSIVE, Expr
 from .._layout.axis import Offsets
 from .._lower import NoKernel
 from .._lower.nest import Nest
@@ -23,6 +23,11 @@ class Problem(NamedTuple):
     outputs: tuple[Expr, ...]
     itemsizes: tuple[int, ...]
     alignments: tuple[int | None, ...]  # of the addresses, or None for what is passed by value
+
+
+def instructions_of(node: Expr) -> int:
+    """Roughly, for one element."""
+    return 40 if node.op in EXPENSIVE else 1
 
 
 def ceiling_power(number: int, most: int) -> int:

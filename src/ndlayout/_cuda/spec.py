@@ -8,6 +8,7 @@ from .._expr import Expr, Op, walk
 
 SYMBOL = "ndlayout_kernel"
 WARP = 32  # threads that run one instruction together
+SECTOR = 32  # the bytes that a GPU fetches at a time
 VECTOR_BYTES = 16  # the widest access of one thread
 
 Parameter: TypeAlias = tuple[Any, ...]  # a name, then the numbers of an operand or a loop
@@ -42,9 +43,7 @@ class Access(NamedTuple):
 class Checks(NamedTuple):
     inner: int = 0  # the "unless" nodes, which are numbered first
     reports: tuple[int, ...] = ()  # the outputs that go into the failure record unless they are 0
-    vetoes: tuple[
-        int, ...
-    ] = ()  # the bytes of each earlier check; unless all are 0, none is stored
+    vetoes: tuple[int, ...] = ()  # each earlier check's bytes; unless all are 0, nothing is stored
 
 
 class TileSpec(NamedTuple):

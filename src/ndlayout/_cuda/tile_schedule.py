@@ -9,12 +9,12 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from .._expr import EXPENSIVE, Expr, Op, loads, walk
+from .._expr import Expr, Op, loads, walk
 from .._lower.nest import Loop, Nest
 from .._symbols import fixed, gcd, minimum
 from .loops import Loops
-from .schedule import Problem, Schedule, Strides, ceiling_power, dividing_by
-from .spec import VECTOR_BYTES, WARP, Access, Dim, Parameter, TileSpec
+from .schedule import Problem, Schedule, Strides, ceiling_power, dividing_by, instructions_of
+from .spec import SECTOR, VECTOR_BYTES, WARP, Access, Dim, Parameter, TileSpec
 
 TILE_BYTES = 16 << 10  # of the widest operand: enough loads in flight to hide their latency
 STAGED_BYTES = 24 << 10  # of the 48 KiB that every GPU gives a block; the rest is for skewing
@@ -22,7 +22,6 @@ MOST_STAGED = 8
 MOST_REPEATS = 16  # of a staged element, as of the word that holds several codes
 MOST_THREADS = 256
 MOST_STEPS = 8  # accesses of one thread to one operand
-SECTOR = 32  # the bytes that a GPU fetches at a time
 CACHED_ELEMENTS = 256  # a source with fewer stays in the first cache, however it is read
 LONGEST_WHOLE = 256  # a longer extent is never built into a kernel
 LEAST_TO_SPLIT = 1 << 16  # elements for which a second launch pays
@@ -167,7 +166,7 @@ class _Tiler:
             self._lane_nodes(self.lanes),
         )
         work = sum(
-            (40 if node.op in EXPENSIVE else 1) * (self.lanes if node in each else 1)
+            instructions_of(node) * (self.lanes if node in each else 1)
             for node in walk(self.outputs)
         )
         registers = 0
