@@ -29,6 +29,7 @@ class Op(StrEnum):
     # In the memory of its first load's source, the element that lies a *displacement* away from
     # that of its second load, the *anchor*. It always exists.
     INDEX = auto()
+    DOT = auto()  # tokens times a packed matrix; `value` is a Dot of `_lower/dot.py`
     LOOKUP = auto()  # the entry that an int32's low bits name; `value` has the bytes of all 16
     MULTIPLY_ADD = auto()  # `x * y + z`, rounded once or twice
     SHARED = auto()  # its argument, computed once for all elements to which that is broadcast
@@ -80,7 +81,7 @@ class Expr:
 _FUNCTIONS = {"exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "power"}
 EXPENSIVE = _FUNCTIONS | {"floor_divide", "remainder", "fmod"}  # these take tens of instructions
 # The last four can give either zero for two zeros.
-_APPROXIMATE = _FUNCTIONS | {Op.MULTIPLY_ADD, "maximum", "minimum", "fmax", "fmin"}
+_APPROXIMATE = _FUNCTIONS | {Op.DOT, Op.MULTIPLY_ADD, "maximum", "minimum", "fmax", "fmin"}
 # The arguments of a "sample". Its coordinates are int32 that count up along their own axis.
 RECORDS, IMAGE, CHANNEL, ROW, COLUMN, MEMORIES = range(6)
 _interned: WeakValueDictionary[tuple[object, ...], Expr] = WeakValueDictionary()
@@ -164,6 +165,7 @@ def gathered(roots: tuple[Expr, ...]) -> frozenset[Any]:
     """The sources that are read at computed places."""
     wholes = [node.args[0] for node in walk(roots) if node.op in (Op.INDEX, Op.SAMPLE)]
     wholes += [memory for node in samples(roots) for memory in node.args[MEMORIES:]]
+    wholes += [operand for node in dots(roots) for operand in node.args]
     return frozenset(whole.value for whole in wholes)
 
 
@@ -179,6 +181,11 @@ def reductions(roots: Iterable[Expr]) -> list[Expr]:
 
 def samples(roots: Iterable[Expr]) -> list[Expr]:
     return [node for node in _nodes(*roots) if node.op == Op.SAMPLE]
+
+
+def dots(roots: Iterable[Expr]) -> list[Expr]:
+    """Such a node is all that its pass does."""
+    return [root for root in roots if root.op == Op.DOT]
 
 
 def shared_nodes(roots: Iterable[Expr]) -> list[Expr]:

@@ -13,6 +13,7 @@ ARITIES = {
     Op.JOIN: [2],
     Op.UNLESS: [2],
     Op.SAMPLE: range(6, 1 << 16),
+    Op.DOT: range(2, 16),
 }
 ARITIES |= dict.fromkeys([Op.WHERE, Op.INDEX, Op.MULTIPLY_ADD], (3,))
 

@@ -18,7 +18,7 @@ _LOADED = attrgetter("loaded")
 
 class Cpu(NamedTuple):
     target: Target
-    threads: int = 0  # the limit, if the Program samples frames and is to run here
+    threads: int = 0  # the limit, if the Program has a pass without nests and is to run here
     is_open: bool = False  # whether it is for an export with open extents
 
     @property
@@ -44,8 +44,9 @@ class Cpu(NamedTuple):
             calls = plan.calls(number, offset)
             chunks = chunks_of(calls)
             most = maximum(chunks // 2, 1)
-            if plan.samples and self.threads:  # each chunk makes its tables, and rereads some rows
+            if not plan.has_nests and self.threads:  # each chunk rereads rows, or all tokens
                 rounds = maximum(chunks // (_COARSE * self.threads), 1)
+                rounds = minimum(rounds, _COARSE) if plan.multiplies else rounds
                 chunks = 1 if self.threads == 1 else minimum(chunks, self.threads * rounds)
                 most = minimum(chunks, self.threads)
             places = step.places_of(stage, plan.scratch_bytes)

@@ -91,6 +91,21 @@ def sampling_call(output: Expr, layouts: Sequence[Layout], target: Target) -> Ca
     )
 
 
+def product_calls(
+    output: Expr, layouts: Sequence[Layout], target: Target
+) -> tuple[list[tuple[Stage, list[Call]]], int]:
+    """Each stage with its call, and the scratch bytes that they share."""
+    from .products import schedule as products
+
+    parts, words, scratch_bytes = products.schedule(output, layouts, target)
+    code, stages = packed_words(*words), []
+    for part in parts:
+        title, operands, spec, *work = part
+        call = Call(kernel_for(spec, target), code, len(words), *work, describe=part.describe)  # type: ignore[misc, arg-type]
+        stages.append((Stage(title, operands, (output,), (), ()), [call]))
+    return stages, scratch_bytes
+
+
 @budgeted(512)
 def _family(problem: _Problem) -> Family:
     return Family(partial(_facts, problem))

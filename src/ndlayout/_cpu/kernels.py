@@ -11,9 +11,10 @@ from .spec import KernelSpec
 
 if TYPE_CHECKING:
     from .._llvm.ir import Builder
+    from .products.spec import AnySpec as ProductSpec
     from .sampling.schedule import SamplingSpec
 
-AnySpec: TypeAlias = "KernelSpec | SamplingSpec"
+AnySpec: TypeAlias = "KernelSpec | SamplingSpec | ProductSpec"
 
 
 @final
@@ -75,9 +76,15 @@ def generate(spec: AnySpec, target: Target) -> tuple["Builder", int]:
         from .codegen.kernel import accumulator_bytes, body
 
         return body(spec, target), accumulator_bytes(spec, target)
-    from .sampling import kernel
+    from .sampling.schedule import SamplingSpec
 
-    return kernel.body(spec, target), 0
+    if isinstance(spec, SamplingSpec):
+        from .sampling import kernel as sampling
+
+        return sampling.body(spec, target), 0
+    from .products import kernel as products
+
+    return products.body(spec, target), 0
 
 
 def _compile(spec: AnySpec, target: Target) -> bytes:

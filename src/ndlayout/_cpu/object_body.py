@@ -207,7 +207,7 @@ class Body:
             operands = self._operands(first)
             with b.loop(*self._share(launch.chunks, launch)) as chunk:
                 self._call(first, operands, chunk, b.scalar("add", chunk, 1), launch.chunks)
-        else:  # frames are sampled in one go, for each call makes its tables
+        else:  # in one go, for each call makes its tables or rereads all tokens
             tasks = tasks_of(first.calls)
             self._call(first, self._operands(first), *self._share(tasks, launch), tasks)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .._caches import budgeted
 from .._dtypes import bytes_for
-from .._expr import Expr, reductions, samples, with_float64_sums
+from .._expr import Expr, dots, reductions, samples, with_float64_sums
 from .._layout import Layout
 from .._llvm.support import why_no_kernel
 from .._llvm.target import LEAST_STREAM_BYTES, Target
@@ -12,7 +12,7 @@ from .._lower import NoKernel
 from .._lower.elementwise import lower_elementwise
 from .._lower.stage import Stage
 from .._symbols import maximum, minimum
-from .calls import Call, Prefetch, call_for, pinned_call, sampling_call
+from .calls import Call, Prefetch, call_for, pinned_call, product_calls, sampling_call
 from .schedule import from_line_starts
 
 CHUNK_BYTES = 1 << 17  # read and written at a go; less is not worth waking a thread for
@@ -40,11 +40,17 @@ class Plan:
             raise NoKernel(reason)
         self.target, self.scratch_bytes, self.is_open = target, 0, is_open
         self.samples, self.reduces = bool(samples(outputs)), bool(reductions(outputs))
+        self.multiplies = bool(dots(outputs))
+        self.has_nests = not (self.samples or self.multiplies)
         self.written_bytes = bytes_for(layouts[0]._padded, outputs[0].dtype)
         self._cached: dict[int, tuple[Stage, list[Call]]] = {}  # by the stage's identity
         if self.samples:
             self.stages = [stage := Stage("pixels", tuple(range(len(layouts))), outputs, (), ())]
             self._cached[id(stage)] = stage, [sampling_call(outputs[0], layouts, target)]
+        elif self.multiplies:
+            planned, self.scratch_bytes = product_calls(outputs[0], layouts, target)
+            self.stages = [stage for stage, _ in planned]
+            self._cached = {id(entry[0]): entry for entry in planned}
         elif self.reduces:
             from .._lower.reduction import Parallelism, Reduction
 
@@ -75,7 +81,7 @@ class Plan:
         """Of a stage. Destinations that start `alignment_offset` into a line may stream."""
         stage = self.stages[number]
         offset = alignment_offset if stage.overwrites else None
-        if self.samples or (offset is None and not prefetches):
+        if not self.has_nests or (offset is None and not prefetches):
             return self._through_cache(stage)
         nests = stage.nests
         if offset is not None:
@@ -87,7 +93,8 @@ class Plan:
     def may_stream(self) -> bool:
         """Whether it does better past the cache."""
         nbytes, large = self.written_bytes, self.large_bytes
-        if self.samples or self.reduces or self.is_open or nbytes < min(large, LEAST_STREAM_BYTES):
+        is_plain = self.has_nests and not (self.reduces or self.is_open)
+        if not is_plain or nbytes < min(large, LEAST_STREAM_BYTES):
             return False
         if nbytes >= large or not self.target.memory.streams_well:
             return nbytes >= large

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._core import SCALAR, ArrayType
 from .._dtypes import DType, is_packed, size_of
-from .._expr import Expr, Op, anchors, cast, load, loads, rewrite, samples, walk
+from .._expr import Expr, Op, anchors, cast, dots, load, loads, rewrite, samples, walk
 from .._layout import Layout, LayoutLike
 from .._layout.derived import dense_layout
 from .._layout.errors import Shape
@@ -41,7 +41,7 @@ def build(terms: Sequence[Term], targets: Target | tuple[Target, ...]) -> Progra
         raise ValueError(
             f"there are {len(terms)} results, but out= or layout= has {len(targets)} entries"
         )
-    values, builder = list(map(_packable, terms, targets)), _Passes()
+    values, builder = list(map(_in_place, map(_packable, terms, targets), targets)), _Passes()
     parts = [
         _in_pieces(value) if _is_filled(target, value) else [Piece(value)]
         for value, target in zip(values, targets)
@@ -114,7 +114,7 @@ class _Passes(Builder):
                 key = level, domain.shape, domain.axes, None
                 if not domain.keepdims:
                     to = part(to, to.type.layout.expand_dims(domain.axes))
-            if is_packed(to.type.dtype) or samples([expr]):  # its kernel has only one output
+            if is_packed(to.type.dtype) or samples([expr]) or dots([expr]):  # it is written alone
                 key = *key[:3], to
             self.groups.setdefault(self._key(key), []).append((cast(expr, to.type.dtype), to))
         if pieces and pieces[0].box:
@@ -148,7 +148,7 @@ class _Passes(Builder):
                 leaf, layout, whole = node.value
                 new[node] = load(len(views) - len(roots), node.dtype)
                 home = self.home(leaf)
-                if whole:
+                if whole and not dots(roots):
                     views.append(home._replace(type=span_type(home.type)))
                 else:
                     views.append(home if layout is leaf.type.layout else part(home, layout))
@@ -166,6 +166,20 @@ def _packable(term: Term, target: Target) -> Value:
     if value.domain and is_packed(target.dtype if isinstance(target, ArrayType) else value.dtype):
         return materialised(value)
     return value
+
+
+def _in_place(value: Value, target: Target) -> Value:
+    """A product goes to a temporary in C order, unless the result is just such an array."""
+    if value.expr.op != Op.LOAD:
+        return value
+    leaf, layout, _ = value.expr.value
+    if leaf.role != "temporary" or not leaf.value or not dots([leaf.value[0].value.expr]):
+        return value
+    if isinstance(target, ArrayType):
+        fits = target.dtype == value.dtype and target.layout.same_mapping(layout)
+    else:
+        fits = _result_layout(value, target) == layout
+    return leaf.value[0].value if fits and layout == leaf.type.layout else value
 
 
 def _is_filled(target: Target, value: Value) -> bool:

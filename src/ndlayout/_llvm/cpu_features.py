@@ -31,8 +31,8 @@ builder.getModulePassManager().run(module, builder)
 print(*(feature for feature in features if "call" not in str(module.get_function(feature))))
 '''
 # The features that code for arithmetic may use. Virtual machines often hide the others.
-_ARITHMETIC = re.compile(r"avx|s?sse|sve|fma|f16c|xop|gfni|bmi|tbm|lzcnt|popcnt|movbe|egpr")
-_PLANNED_FOR = ("avx2", "avx512bw", "f16c", "avx512vnni", "avxvnni")
+_ARITHMETIC = re.compile(r"avx|s?sse|sve|fma|f16c|xop|gfni|bmi|tbm|lzcnt|popcnt|movbe|egpr|dotprod")
+_PLANNED_FOR = ("avx2", "avx512bw", "f16c", "avx512vnni", "avxvnni", "ssse3")
 # What timings have shown, and no system tells. Skylake's servers copy a run faster through the
 # cache. Zen's shared cache is a fast one, and Zen 4's first can wait for too few lines at once.
 _MEASURED: dict[str, dict[str, Any]] = {
@@ -80,7 +80,7 @@ def named_target(triple: str | None, cpu: str | None) -> Target:
         r"^(\w+)(-linux.*|-none-elf)?$", lambda m: f"{m[1]}-unknown{m[2] or '-linux-gnu'}", triple
     )
     cpu = cpu or ("x86-64-v2" if triple.startswith("x86") else "generic")
-    asked = _PLANNED_FOR if triple.startswith("x86") else ()
+    asked = _PLANNED_FOR if triple.startswith("x86") else ("dotprod",)
     return _with_features(triple, cpu, "", _features_of(triple, cpu, "cpu", *asked))
 
 
@@ -89,7 +89,9 @@ def _with_features(triple: str, cpu: str, features: str, has: set[str]) -> Targe
         if cpu in _IN_ORDER:  # they wait for a pair of vectors, but overlap two single loads
             features = f"{features},+slow-paired-128".lstrip(",")
         neon = Target(triple, cpu, features, 16, (), converts_half=True, memory=_memory_of(cpu))
-        return neon._replace(registers=32, scalar_registers=31, fields=4)
+        return neon._replace(
+            registers=32, scalar_registers=31, fields=4, byte_terms=4 if "dotprod" in has else 1
+        )
     vector_bytes = 64 if "avx512bw" in has else 32 if "avx2" in has else 16
     dots_bytes = {64: "avx512vnni", 32: "avxvnni"}.get(vector_bytes) in has
     return Target(
@@ -101,6 +103,7 @@ def _with_features(triple: str, cpu: str, features: str, has: set[str]) -> Targe
         converts_half="f16c" in has,
         registers=32 if vector_bytes == 64 else 16,
         dot_terms=4 if dots_bytes else 2,
+        byte_terms=4 if dots_bytes else 2 if "ssse3" in has else 0,
         costs=Costs(mask=0 if vector_bytes == 64 else 1),
         memory=_memory_of(cpu),
     )

@@ -30,6 +30,7 @@ _STRUCTURAL = (
     Op.ROUND,
     Op.WHERE,
     Op.SAMPLE,
+    Op.DOT,
     Op.INDEX,
     Op.SHARED,
     Op.LOOKUP,

@@ -57,6 +57,7 @@ class Target(NamedTuple):
     converts_half: bool  # whether it has instructions between float16 and float32
     registers: int = 16
     dot_terms: int = 1  # the narrow products that one instruction adds up in a 32-bit lane
+    byte_terms: int = 0  # those of bytes that one adds up in any lane; 0 if it cannot multiply them
     scalar_registers: int = 16
     fields: int = 1  # the interleaved channels that one load splits, or one store joins
     costs: Costs = Costs()

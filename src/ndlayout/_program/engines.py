@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from .. import _settings
-from .._expr import Expr, anchors, has_one_answer, loads, samples
+from .._expr import Expr, anchors, dots, has_one_answer, loads, samples
 from .._layout.errors import Shape
 from .._llvm import host
 from .._llvm.guard import guarded
@@ -42,7 +42,7 @@ class Situation(NamedTuple):
     device: int
     distances: Distances
     alignments: tuple[tuple[int, int | None], ...]  # of the slots that the caller gives
-    threads: int  # if the Program samples frames
+    threads: int  # if the Program samples frames, or has a product
 
 
 class Engines:
@@ -181,7 +181,11 @@ def _is_small(step: Pass, shape: Shape) -> bool:
         return True
     # Sampling depends on frames of any size. NumPy needs a table to gather from a blocked array.
     anchored = (step.views[len(step.outputs) + number] for number in anchors(step.outputs))
-    if samples(step.outputs) or not all(view.type.strided for view in anchored):
+    if (
+        samples(step.outputs)
+        or dots(step.outputs)
+        or not all(view.type.strided for view in anchored)
+    ):
         return False
     elements = maximum(math.prod(shape), *[layout._padded for layout in layouts_of(step)])
     return _traits(step.outputs)[1] * elements < SMALL

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .._core import ArrayType
 from .._dtypes import DType, is_packed
-from .._expr import gathered, reductions
+from .._expr import dots, gathered, reductions
 from .._layout import Layout
 from .._layout.errors import Shape, broadcast_shapes
 from .._llvm.target import whole_lines
@@ -115,16 +115,16 @@ def compile_program(
 
 
 def layouts_of(step: Pass) -> tuple[Layout, ...]:
-    """As the loops see them: what is gathered from stands still."""
+    """As the loops see them: what is gathered from stands still. A product has its own loops."""
     layouts = [view.type.layout for view in step.views]
-    for number in gathered(step.outputs):
+    for number in () if dots(step.outputs) else gathered(step.outputs):
         layouts[len(step.outputs) + number] = NO_AXES
     return tuple(layouts)
 
 
 def shape_of(step: Pass) -> Shape:
     """What it runs over. It raises unless the sources broadcast to that."""
-    layouts = layouts_of(step)
+    layouts = layouts_of(step)[: 1 if dots(step.outputs) else None]
     shapes = [layout._shape for layout in layouts]
     shape = (broadcast_shapes(shapes) or ()) if reductions(step.outputs) else shapes[0]
     for layout in layouts[len(step.outputs) :]:

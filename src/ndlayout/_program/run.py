@@ -5,7 +5,7 @@ from typing import Any
 
 from .. import _settings
 from .._core import DEVICE, alignment_offset
-from .._expr import samples
+from .._expr import dots, samples
 from .._llvm.target import CACHE_LINE, LEAST_STREAM_BYTES
 from . import devices
 from .aliasing import Distances, lengths, overlaps, protected
@@ -28,8 +28,8 @@ def run_once(program: Program, inputs: Sequence[Any], outs: Sequence[Any] = ()) 
         alignments = tuple(_on_gpu(program, inputs, outs))
     elif outs:
         alignments = tuple(_of_outs(program, outs, distances))
-    resamples = any(samples(step.outputs) for step in program.passes)
-    threads = thread_limit() if resamples else 0
+    is_coarse = any(samples(step.outputs) or dots(step.outputs) for step in program.passes)
+    threads = thread_limit() if is_coarse else 0
     situation = Situation(_settings.current(), device, distances, alignments, threads)
     return cached(Engines, program, situation).runner().run(inputs, outs)
 

@@ -6,6 +6,7 @@ matrix's rows, so that slicing every field gives a slab, and indexing every fiel
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -137,6 +138,20 @@ class Codec:
     def decode(self, fields: Fields, columns: int) -> Any:
         """The float32 matrix."""
         raise NotImplementedError
+
+    def records(self, tensors: Tensors, shape: Shape) -> Fields:
+        """Further fields, which only products read."""
+        return {}
+
+    def spans(self, fields: Fields, columns: int) -> dict[str, Fraction | None]:
+        """For each field that a product reads, the columns that one of its items stands for. None
+        is all of them, and 0 those that the field "groups" gives it.
+        """
+        raise NotImplementedError
+
+    def decode_period(self, fields: Fields, columns: int) -> Any:
+        """From just those fields."""
+        return self.decode(fields, columns)
 
     def decode_in(self, dtype: DTypeLike, fields: Fields, columns: int) -> Any:
         """As a tool that computes in that dtype decodes it, but for the last rounding."""

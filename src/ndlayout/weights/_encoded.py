@@ -3,10 +3,10 @@
 import copy
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NoReturn, final
+from typing import Any, Literal, NoReturn, final
 
 import numpy as np
 
@@ -23,11 +23,13 @@ from .._graph.recipes import recipe
 from .._interop import foreign
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike, Shape, as_shape
+from .._lower.dot import BIAS, EXPERTS
 from .._program import devices
 from .._program.replay import composite, replayed, static
 from ._codec import FLOATS, Codec, Fields, LossError, Source, blank
 from ._devices import moved_fields, with_codes
 from ._filling import fill, refill, slabs_of
+from ._products import product
 from ._roles import by_role, check_shape
 from ._schemes import following, parse
 
@@ -47,6 +49,8 @@ class Encoded:
     _scheme: str
     _shape: Shape
     _tensors: Mapping[str, Any] | None  # None in the copy that a fused function gets
+
+    __array_ufunc__ = None  # so that an array leaves `@` to it
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Encoded":
         raise TypeError("make an Encoded with nl.weights.encode, nl.weights.wrap or nl.load")
@@ -108,6 +112,69 @@ class Encoded:
         if not _dtypes.is_floating(wanted):
             raise TypeError(f"decode: the result must be floating, not {wanted}; use 'float32'")
         return self._decoded(self._fields, self._shape, wanted, layout, out)
+
+    @pure
+    @replayed
+    def linear(
+        self,
+        x: Any,
+        bias: Any = None,
+        *,
+        experts: Any = None,
+        activations: Literal["int8"] | None = None,
+        out: Out = None,
+    ) -> Array:
+        """`x @ w.T + bias`, from the packed bytes. The result has the dtype of `out`, or of `x`.
+
+        In a stack of matrices, `experts` chooses one for each row of `x`, with whose leading axes it
+        broadcasts. `activations="int8"` lets `x` be rounded to 8 bits in blocks, which is faster.
+
+        >>> w = encode(np.full((2, 32), 0.5, np.float32), "gguf:Q4_0")
+        >>> w.linear(np.ones(32, np.float32), bias=[0, 1]).tolist()
+        [16.0, 17.0]
+        """
+        if not (activations is None or (isinstance(activations, str) and activations == "int8")):
+            raise ValueError(f"linear: activations={activations!r} must be None or 'int8'")
+        return self._product(x, bias, experts, out, False, activations is not None)
+
+    @pure
+    @replayed
+    def matmul(self, x: Any, *, experts: Any = None, out: Out = None) -> Array:
+        """`x @ w`, with the options of `linear`, whose input's gradient it gives."""
+        return self._product(x, None, experts, out, True, False)
+
+    @property
+    def mT(self) -> "Transposed":  # noqa: N802
+        """Each matrix transposed, for `x @ w.mT`."""
+        return Transposed(self)
+
+    @property
+    def T(self) -> "Transposed":  # noqa: N802
+        """For `x @ w.T`, which is `w.linear(x)`."""
+        if len(self._shape) != 2:
+            raise ValueError(f".T needs a weight of 2 axes, not {self._shape}; a stack has .mT")
+        return Transposed(self)
+
+    def __matmul__(self, x: Any) -> Array:
+        return _from_the_left(self.linear, x)
+
+    def __rmatmul__(self, x: Any) -> Array:
+        return self.matmul(x)
+
+    def _product(
+        self, x: Any, bias: Any, experts: Any, out: Out, along_rows: bool, is_coarse: bool
+    ) -> Array:
+        operation = "x @ w" if along_rows else "linear"
+        if len(self._shape) < 2:
+            raise ValueError(f"{operation}: the weight has shape {self._shape}, and not (out, in)")
+        dtype = None if out is None else result_dtype(operation, None, out, "float32")
+        given = self._fields | {BIAS: bias, EXPERTS: experts}
+        given = {name: asarray(value) for name, value in given.items() if value is not None}
+        args, on_gpu = (asarray(x), *given.values()), self.device != "cpu"
+        options: Any = {"codec": self._codec, "names": tuple(given), "shape": self._shape}
+        options |= {"along_rows": along_rows, "is_coarse": is_coarse}
+        options |= {"dtype": dtype if dtype is not None and dtype.name in FLOATS else None}
+        return compute(product, args, out, None, on_gpu=on_gpu, recomputes=on_gpu, **options)
 
     def __getitem__(self, key: Any) -> Array:
         """Decodes only the chosen rows, to float32."""
@@ -235,6 +302,39 @@ class Encoded:
         return compute(_decode, args, out, layout, shape=shape, dtype=dtype, **options)
 
 
+@final
+class Transposed:
+    """What `w.T` and `w.mT` give. It can only be multiplied by."""
+
+    __slots__ = ("_weight",)
+    __array_ufunc__ = None
+
+    def __init__(self, weight: Encoded) -> None:
+        self._weight = weight
+
+    @property
+    def shape(self) -> Shape:
+        *stack, rows, columns = self._weight.shape
+        return *stack, columns, rows
+
+    def __matmul__(self, x: Any) -> Array:
+        return _from_the_left(self._weight.matmul, x)
+
+    def __rmatmul__(self, x: Any) -> Array:
+        return self._weight.linear(x)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(f"{self!r} is no array; use it with @, or transpose w.decode()")
+
+    def __repr__(self) -> str:
+        return f"{self._weight!r}.mT"
+
+
+def _from_the_left(product: Callable[[Any], Array], x: Any) -> Array:
+    x = asarray(x)
+    return product(x) if x.ndim < 2 else product(x.mT).mT
+
+
 _replayed_item = replayed(Encoded._item)
 
 
@@ -293,7 +393,8 @@ def wrap(scheme: str, tensors: Mapping[str, Any], shape: IntsLike) -> Encoded:
             f"wrap: the tensors are on {' and '.join(places)}; bring them to one with .to_device()"
         )
     arrays = {key: np.asarray(tensor.to_device("cpu")) for key, tensor in given.items()}
-    fields = codec.fields(by_role(name, shape, arrays), shape)
+    roles = by_role(name, shape, arrays)
+    fields = codec.fields(roles, shape) | codec.records(roles, shape)
     weight = _made(name, shape, arrays, fields, sum(array.nbytes for array in arrays.values()))
     return weight if places == ["cpu"] else _rebound(weight, given)
 

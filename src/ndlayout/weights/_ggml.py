@@ -1,6 +1,7 @@
 """The codec for GGUF's block types."""
 
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import reduce
 from typing import Any
 
@@ -44,6 +45,21 @@ class Gguf(Codec):
 
     def decode(self, fields: Fields, columns: int) -> Any:
         return self.block.decode(fields).reshape(-1, columns)
+
+    def records(self, tensors: Tensors, shape: Shape) -> Fields:
+        """A block's members lie side by side, so one load can serve several."""
+        return {"data": asarray(tensors["data"].reshape(self.matrix(shape)[0], -1))}
+
+    def spans(self, fields: Fields, columns: int) -> dict[str, Fraction | None]:
+        return {"data": Fraction(self.block.size, self.block.record.itemsize)}
+
+    def decode_period(self, fields: Fields, columns: int) -> Any:
+        blocks = fields["data"].reshape(1, -1, self.block.record.itemsize)
+        members = {
+            name: blocks[..., start : start + dtype.itemsize].view(dtype.base)
+            for name, (dtype, start, *_) in (self.block.record.fields or {}).items()
+        }
+        return self.decode(members, columns)
 
     def encode(self, x: Any, fields: Fields) -> tuple[Fields, Any]:
         if isinstance(self.block.encode, str):

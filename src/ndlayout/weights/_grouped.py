@@ -5,6 +5,7 @@ weight's scales and choose only its codes.
 """
 
 from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,18 @@ class Grouped(Codec):
 
     def decode(self, fields: Fields, columns: int) -> Any:
         return self.values(self.unpacked(fields, columns), fields)
+
+    def spans(self, fields: Fields, columns: int) -> dict[str, Fraction | None]:
+        def span(name: str) -> Fraction | None:
+            if name == "words":
+                return Fraction(32, vars(self)["bits"])
+            if name == "codes":
+                return Fraction(1 if fields[name].shape[1] == columns else 2)
+            if fields[name].shape[1] == 1:
+                return None
+            return Fraction(0 if "groups" in fields else self.size(columns))
+
+        return {name: span(name) for name in fields if name != "groups"}
 
     def encode(self, x: Any, fields: Fields) -> tuple[Fields, Any]:
         scales, finite = self.scales_for(x, fields)

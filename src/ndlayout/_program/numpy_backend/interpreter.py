@@ -14,7 +14,7 @@ from ..._core import ArrayType, alignment_offset
 from ..._dtypes import (
     is_packed,
 )
-from ..._expr import Expr, Op, gathered, identity, loads, reductions, walk, with_float64_sums
+from ..._expr import Expr, Op, dots, gathered, identity, loads, reductions, walk, with_float64_sums
 from ..._layout import Layout, index_maths
 from ..._layout.axis import Offsets
 from ..._layout.derived import paddings
@@ -65,7 +65,7 @@ class Interpreter:
                 flat = [entry for operand, step in (*args, out) for entry in (*operand, step)]
                 loop = None if moves else ufunc, number, self.types[0].size
                 return partial(derive, _core.inner_loop, *loop, *flat)
-        if self.direct or math.prod(self.shape) <= SLAB:
+        if self.direct or math.prod(self.shape) <= SLAB or dots(self.outputs):
             return partial(self._at_once, operands)
         interpreter = computed(Interpreter, self.step, self.shape)
         return partial(derive, Interpreter._by_slabs, interpreter, operands)
@@ -167,6 +167,9 @@ class Interpreter:
                 first = (start - origin) // node.dtype.itemsize
                 places = _offsets(type), values[displacement]
                 values[node] = call(displaced, first, values[memory], *places)
+            elif node.op == Op.DOT:
+                rows = call(function, *[values[arg] for arg in node.args])
+                values[node] = call(np.ndarray.reshape, rows, self.shape)
             else:
                 values[node] = call(function, *[values[arg] for arg in node.args])
         return values

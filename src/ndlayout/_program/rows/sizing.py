@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ..._dtypes import size_of
 from ..._expr import (
+    dots,
     samples,
 )
 from ..._llvm.target import CACHE_LINE, Memory
@@ -45,7 +46,7 @@ def saved_bytes(group: Group) -> int:
 
 def is_seed(step: Pass, slots: Sequence[Slot], least: int) -> bool:
     feeds = any(slots[view.slot].role == "temporary" for view in writes(step))
-    return feeds and not step.refusals and largest_bytes(step) >= least
+    return feeds and not (step.refusals or dots(step.outputs)) and largest_bytes(step) >= least
 
 
 def ways_to_cut(passes: Sequence[Pass], memory: Memory) -> Iterator[tuple[Loop, ...]]:

@@ -1,0 +1,87 @@
+"""Each CPU's instructions on the four bytes of a word: dot products, and a table of 16."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..._llvm.ir import Builder, Vector, constant, like
+from ..._llvm.target import Target
+from .spec import TOP_DIGIT, is_signed
+
+_X86 = {
+    "pairs": ("ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"),
+    "widen": ("sse2.pmadd.wd", "avx2.pmadd.wd", "avx512.pmaddw.d.512"),
+    "table": ("ssse3.pshuf.b.128", "avx2.pshuf.b", "avx512.pshuf.b.512"),
+    "sign": ("ssse3.psign.b.128", "avx2.psign.b", ""),
+    "quads": tuple(f"avx512.vpdpbusd.{bits}" for bits in (128, 256, 512)),
+}
+_ARM = {"table": "tbl1.v16i8", "quads": "sdot.v4i32.v16i8"}
+
+
+class Sum(NamedTuple):
+    wide: Vector | None
+    narrow: Vector | None = None  # in 16 bits, for as long as that cannot overflow
+    steps: int = 0
+
+
+class Dots:
+    """Of codes up to `top`, and digits."""
+
+    def __init__(self, b: Builder, top: int, target: Target) -> None:
+        self.b, self.target, self.is_signed = b, target, is_signed(top, target)
+        self.most_steps = 32767 // (min(top, 128) * TOP_DIGIT * target.byte_terms)
+
+    def add(self, total: Sum, codes: Vector, digits: Vector) -> Sum:
+        b, target = self.b, self.target
+        x, y = b.reinterpret(codes, "i8"), b.reinterpret(digits, "i8")
+        if target.byte_terms == 4:
+            return Sum(_native(b, "quads", "i32", target, total.wide or like(codes, 0), x, y))
+        if target.byte_terms == 1:
+            products = b.op("mul", b.convert("sext", x, "i16"), b.convert("sext", y, "i16"))
+        else:
+            if self.is_signed:  # the instruction wants one side unsigned
+                x, y = b.intrinsic("smax", x, b.op("sub", like(x, 0), x)), self._with_sign(y, x)
+            products = _native(b, "pairs", "i16", target, x, y)
+        # Fenced, or LLVM would put off the additions and spill their terms.
+        narrow = b.fenced(b.op("add", total.narrow, products)) if total.narrow else products
+        total = Sum(total.wide, narrow, total.steps + 1)
+        return Sum(self.result(total)) if total.steps == self.most_steps else total
+
+    def result(self, total: Sum) -> Vector:
+        b, (wide, narrow, _) = self.b, total
+        if narrow and self.target.is_x86:
+            narrow = _native(b, "widen", "i32", self.target, narrow, like(narrow, 1))
+        elif narrow:
+            narrow = b.convert("sext", narrow, "i32")
+            for _ in range(2):
+                halves = (b.shuffle(narrow, None, range(n, narrow.lanes, 2)) for n in range(2))
+                narrow = b.op("add", *halves)
+        result = b.op("add", wide, narrow) if wide and narrow else wide or narrow
+        assert result
+        return result
+
+    def _with_sign(self, y: Vector, x: Vector) -> Vector:
+        b = self.b
+        if self.target.vector_bytes < 64:
+            return _native(b, "sign", "i8", self.target, y, x)
+        return b.select(b.compare("slt", x, 0), b.op("sub", like(y, 0), y), y)
+
+
+def looked_up(b: Builder, indices: Vector, table: Sequence[int], target: Target) -> Vector:
+    entries = constant("i8", [*table] * (indices.lanes // 4))
+    found = _native(b, "table", "i8", target, entries, b.reinterpret(indices, "i8"))
+    return b.reinterpret(found, "i32")
+
+
+def _native(b: Builder, job: str, element: str, target: Target, *args: Vector) -> Vector:
+    """One register at a time."""
+    size = target.vector_bytes
+    name = f"x86.{_X86[job][size // 32]}" if target.is_x86 else f"aarch64.neon.{_ARM[job]}"
+    model = Vector("", element, 8 * size // Vector("", element, 1).bits)
+    count, parts = args[0].lanes * args[0].bits // 8 // size, []
+    for n in range(count):
+        pieces = (
+            b.shuffle(x, None, range(n * x.lanes // count, (n + 1) * x.lanes // count))
+            for x in args
+        )
+        parts.append(b.native(name, model, *pieces))
+    return b.joined(parts, count * model.lanes)

@@ -1,0 +1,170 @@
+"""Plans a pass with a "dot" node: sorting tokens by expert, storing them as records, multiplying.
+
+    for each matrix, block of tokens, block of units:       a unit is a strip; along rows, a period
+        for each chunk of the inner axis, and each unit:
+            unpack that much into a panel
+            for each tile of tokens: totals += panel x records
+        write the totals
+
+A task is one unit, for a share of the blocks of tokens. Each result has one order of terms, however
+tasks are handed out.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..._expr import Expr
+from ..._layout import Layout
+from ..._llvm.target import CACHE_LINE, Target, whole_lines
+from ..._lower.codes import codes_of
+from ..._lower.dot import BIAS, BLOCK, EXPERTS, GROUPS, Access, Dot, access_of
+from ..._lower.stage import SCRATCH
+from ..._symbols import either, exceeds, maximum, minimum
+from .spec import (
+    VECTORS,
+    ActivationSpec,
+    AnySpec,
+    ProductSpec,
+    Record,
+    SortingSpec,
+    Word,
+    is_signed,
+    lanes_of,
+)
+
+EXACT_DIGITS = 3  # of an activation, by default
+TOKEN_BLOCK = 256
+FEW_TOKENS = 16  # all of whose records stay in the cache
+TERMS_PER_BYTE = 16  # about as many products take the time in which a copy moves a byte
+
+
+class Part(NamedTuple):
+    title: str
+    operands: tuple[int, ...]
+    spec: AnySpec
+    tasks: int
+    nbytes: int  # as if it moved them
+    buffer_bytes: int = 0
+
+    def describe(self) -> list[str]:
+        if not isinstance(spec := self.spec, ProductSpec):
+            return []
+        kind = f"{8 * spec.record.digits}-bit integers" if spec.record.digits else "floats"
+        way = "from registers" if spec.is_direct else "through panels"
+        return [f"multiplies as {kind}, {way}, in {self.tasks} tasks"]
+
+
+class Product(NamedTuple):
+    parts: list[Part]
+    words: list[int]
+    scratch_bytes: int
+
+
+def schedule(node: Expr, layouts: Sequence[Layout], target: Target) -> Product:
+    dot: Dot = node.value
+    (x, *operands), period = [1 + arg.value for arg in node.args], dot.period
+    extras = dict(zip(dot.extras, operands[len(period.fields) :]))
+    (tokens, inner), (matrices, rows, _) = layouts[x].shape, layouts[operands[0]].shape
+    found = [
+        access_of(layouts[number], arg.dtype, field)
+        for number, arg, field in zip(operands, node.args[1:], period.fields)
+    ]
+    accesses, pitches = zip(*filter(None, found))
+    if not (tail := dot.columns % len(period.values)):
+        accesses = tuple([access._replace(last=0) for access in accesses])
+    each = -(-tokens // matrices)
+    record, order = _record(dot, accesses, each, target)
+    is_direct = not dot.along_rows and each == 1
+    spec = ProductSpec(
+        period, accesses, tail, record, node.dtype, dot.extras, dot.along_rows, is_direct
+    )
+    words, buffer_bytes = _blocks(spec, tokens, each, rows, dot.columns, target)
+
+    first_record = whole_lines(4 * (matrices + 1 + tokens)) if EXPERTS in extras else 0
+    pitch = whole_lines(tokens * record.nbytes) // (2 * CACHE_LINE) * 2 * CACHE_LINE + CACHE_LINE
+    pitch = either(exceeds(tokens, 1), pitch, record.nbytes)  # odd, to spread over the cache's sets
+    size = node.args[0].dtype.itemsize
+    words |= {
+        Word.TOKENS: tokens,
+        Word.MATRICES: matrices,
+        Word.RECORDS: first_record,
+        Word.RECORD_PITCH: pitch,
+        Word.INNER: inner,
+        Word.X_FIRST: layouts[x]._form.base * size,
+        Word.X_PITCH: _pitch(layouts[x]) * size,
+        Word.OUT_FIRST: layouts[0]._form.base * node.dtype.itemsize,
+    }
+    firsts = {GROUPS: Word.GROUPS_FIRST, BIAS: Word.BIAS_FIRST, EXPERTS: Word.EXPERTS_FIRST}
+    words |= {firsts[name]: 4 * layouts[number]._form.base for name, number in extras.items()}
+    if BIAS in extras:
+        words[Word.BIAS_PITCH] = 4 * _pitch(layouts[extras[BIAS]])
+
+    activations = ActivationSpec(node.args[0].dtype, record, order, EXPERTS in extras)
+    values = rows * dot.columns
+    work = 2 * values * minimum(matrices, tokens) + values * tokens // TERMS_PER_BYTE
+    tasks = words[Word.UNITS] * words[Word.SHARES]
+    parts = [
+        Part("activations", (SCRATCH, x), activations, tokens, 8 * tokens * inner),
+        Part("products", (0, SCRATCH, *operands), spec, tasks, work, buffer_bytes),
+    ]
+    if EXPERTS in extras:
+        parts.insert(0, Part("experts", (SCRATCH, extras[EXPERTS]), SortingSpec(), 1, 0))
+    blocks = -(-inner // len(order)) * len(order) // BLOCK
+    listed = [words.get(word, 0) for word in list(Word)[:-1]]
+    return Product(parts, listed + [n for it in pitches for n in it], first_record + blocks * pitch)
+
+
+def _pitch(layout: Layout) -> int:
+    """Between the rows of a matrix."""
+    rows = layout._form.axes[0]
+    return (rows.offset(1) - rows.offset(0)) * exceeds(rows.extent, 1)
+
+
+def _record(
+    dot: Dot, accesses: tuple[Access, ...], tokens: int, target: Target
+) -> tuple[Record, tuple[int, ...]]:
+    """Three digits cost about as much as floats do, but need less unpacking."""
+    most = 16 if target.byte_terms == 4 else 3
+    wanted = target.byte_terms and not dot.along_rows and (dot.is_coarse or tokens <= most)
+    if not (codes := codes_of(dot.period, accesses) if wanted else None):
+        return Record(), tuple(range(BLOCK))
+    zero = codes.zero - 128 * is_signed(codes.top, target)
+    record = Record(1 if dot.is_coarse else EXACT_DIGITS, codes.group, zero, bool(codes.offsets))
+    repeats = all(c % BLOCK == codes.order[n % BLOCK] for n, c in enumerate(codes.order))
+    return record, codes.order[:BLOCK] if repeats else codes.order
+
+
+def _blocks(
+    spec: ProductSpec, tokens: int, each: int, rows: int, columns: int, target: Target
+) -> tuple[dict[Word, int], int]:
+    """A panel takes half of the first cache, and totals a quarter of the second."""
+    lanes, length, memory = lanes_of(target), len(spec.period.values), target.memory
+    strip, periods = VECTORS * lanes, -(-columns // length)
+    room = memory.first_cache // 2
+    if spec.along_rows:
+        chunk = max(room // (4 * strip * BLOCK), 1) * BLOCK
+        units, outputs, panel = periods, length, 4 * length * (chunk + lanes)
+    else:
+        nbytes = 4 * strip * spec.record.slots * length // BLOCK
+        units, outputs, chunk = -(-rows // strip), strip, max(room // nbytes, 1)
+        panel = 0 if spec.is_direct else chunk * nbytes
+    block = 1 if spec.is_direct else minimum(tokens, TOKEN_BLOCK)
+    most = maximum(memory.second_cache // 4 // (4 * outputs * block), 1)
+    if spec.accesses[0].width and not spec.along_rows:  # it lies column by column
+        chunk = 1 if spec.is_direct else chunk
+    elif not spec.along_rows:  # one strip after the other reads memory in order
+        most = either(exceeds(each, FEW_TOKENS), most, 1)
+        chunk = periods if spec.is_direct else chunk
+    most = minimum(most, units)
+    words = {
+        Word.OUTPUTS: columns if spec.along_rows else rows,
+        Word.UNITS: units,
+        Word.SHARES: -(-each // TOKEN_BLOCK),
+        Word.TOKEN_BLOCK: block,
+        Word.UNIT_BLOCK: most,
+        Word.CHUNK: chunk,
+        Word.PERIODS: columns // length,
+        Word.ROWS: rows,
+        Word.TOTALS: whole_lines(panel),
+    }
+    return words, whole_lines(panel) + whole_lines(4 * outputs * block * most)

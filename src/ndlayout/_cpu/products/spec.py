@@ -1,0 +1,97 @@
+"""What the three kernels of a product depend on, and their parameters."""
+
+from enum import IntEnum
+from typing import NamedTuple, TypeAlias
+
+from ..._dtypes import DType
+from ..._llvm.target import Target
+from ..._lower.codes import Codes, codes_of
+from ..._lower.dot import BLOCK, Access, Period
+
+TOP_DIGIT = 127
+BASE = 2 * TOP_DIGIT  # a digit is worth this many of the next
+VECTORS = 2  # of outputs, side by side: a *strip*
+FLOAT_STEP = 4  # columns in the innermost loop over floats
+
+# From FIELDS on, each field has its Pitches.
+Word = IntEnum(
+    "Word",
+    "TOKENS MATRICES RECORDS RECORD_PITCH INNER X_FIRST X_PITCH OUTPUTS OUT_FIRST UNITS SHARES "
+    "TOKEN_BLOCK UNIT_BLOCK CHUNK PERIODS ROWS TOTALS GROUPS_FIRST BIAS_FIRST BIAS_PITCH "
+    "EXPERTS_FIRST FIELDS",
+    start=0,
+)
+
+
+def lanes_of(target: Target) -> int:
+    """At least as many as the rows that share a word."""
+    return max(target.vector_bytes // 4, 8)
+
+
+class Record(NamedTuple):
+    """How one token's block of activations is stored: as floats, or with `digits` as
+
+    each digit's bytes, the scale, each group's sum, each group's and digit's sum times -zero
+    """
+
+    digits: int = 0
+    group: int = BLOCK
+    zero: int = 0
+    has_sums: bool = False
+
+    @property
+    def scale(self) -> int:
+        return BLOCK * self.digits
+
+    def sum(self, group: int) -> int:
+        return self.scale + 4 + 4 * group * self.has_sums
+
+    def start(self, group: int, digit: int) -> int:
+        return self.sum(BLOCK // self.group) + 4 * (group * self.digits + digit) * bool(self.zero)
+
+    @property
+    def nbytes(self) -> int:
+        return self.start(BLOCK // self.group, 0) if self.digits else 4 * BLOCK
+
+    @property
+    def slots(self) -> int:
+        """The vectors that a block of weights takes: words, scales and offsets, or else floats."""
+        return BLOCK // 4 + BLOCK // self.group * (1 + self.has_sums) if self.digits else BLOCK
+
+
+class SortingSpec(NamedTuple):
+    """Lists the tokens by their matrices."""
+
+    name: str = "sorting"
+
+
+class ActivationSpec(NamedTuple):
+    dtype: DType
+    record: Record
+    order: tuple[int, ...]  # of the columns in some whole blocks
+    is_sorted: bool
+
+
+class ProductSpec(NamedTuple):
+    period: Period
+    accesses: tuple[Access, ...]
+    tail: int
+    record: Record
+    dtype: DType
+    extras: tuple[str, ...]
+    along_rows: bool
+    is_direct: bool  # whether weights go from registers to one token, and not through a panel
+
+    @property
+    def codes(self) -> Codes:
+        codes = codes_of(self.period, self.accesses)
+        assert codes
+        return codes
+
+
+AnySpec: TypeAlias = SortingSpec | ActivationSpec | ProductSpec
+
+
+def is_signed(top: int, target: Target) -> bool:
+    """Whether codes up to `top` are multiplied as signed bytes, which are 128 less."""
+    return top > 127 and not (target.is_x86 and target.byte_terms == 4)

@@ -1,0 +1,238 @@
+"""Unpacks one period of as many rows as a vector has lanes.
+
+The rows' bytes are loaded in windows and transposed, so that a vector has the same word of each
+row. From there on all lanes do the same: a column's shifts and masks are constants, and a scale is
+worked out for all rows at once.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from ..._expr import Expr, Op
+from ..._llvm import operations
+from ..._llvm.casts import element_of
+from ..._llvm.ir import Builder, Vector, constant
+from ..._llvm.target import CACHE_LINE, Target
+from ..._lower.bits import WORD, Bits, Provenance, is_word
+from ..._lower.bits import Word as FieldWord
+from ..._lower.dot import BLOCK, BY_TABLE, GROUPS, NEVER, Pitches
+from ..codegen.gathers import gather
+from .bytes import looked_up
+from .operands import Operands
+from .spec import ProductSpec, Word, is_signed, lanes_of
+
+FIRST_FIELD = 2  # among the operands
+
+
+def pitch_of(given: Operands, field: int, name: str) -> str:
+    return given[Word.FIELDS + len(Pitches._fields) * field + Pitches._fields.index(name)]
+
+
+def rows_at(given: Operands, spec: ProductSpec, matrix: str, row: str) -> list[str]:
+    """Where each field has that row."""
+    b, pointers = given.b, []
+    for field, access in enumerate(spec.accesses):
+        steps = {"matrix": matrix, "bundle": b.scalar("udiv", row, len(access.phases))}
+        moves = [b.scalar("mul", n, pitch_of(given, field, name)) for name, n in steps.items()]
+        first = given.address(FIRST_FIELD + field, pitch_of(given, field, "first"))
+        pointers.append(reduce(b.advance, moves, first))
+    return pointers
+
+
+class Unpacker:
+    """Of the period's first `columns`. The others give zeros, and nothing of theirs is read."""
+
+    def __init__(
+        self,
+        given: Operands,
+        spec: ProductSpec,
+        target: Target,
+        rows: Sequence[str],
+        period: str,
+        columns: int,
+    ) -> None:
+        self.b, self.given, self.spec, self.target = given.b, given, spec, target
+        self.rows, self.period, self.columns = rows, period, columns
+        self.lanes, self.provenance = lanes_of(target), Provenance(spec.accesses)
+        self._words, self._values = dict[FieldWord, Vector](), dict[Expr, Vector]()
+
+    def slot(self, block: int, number: int) -> Vector:
+        """See `Record.slots`."""
+        if not self.spec.record.digits:
+            return self._of_column(BLOCK * block + number, self.spec.period.values, 1)
+        codes, words = self.spec.codes, BLOCK // 4
+        if number >= words:
+            is_offset, group = divmod(number - words, BLOCK // codes.group)
+            values = codes.offsets if is_offset else codes.scales
+            return self._of_column(BLOCK * block + group * codes.group, values, codes.group)
+        bits, flip = (
+            codes.word(words * block + number, self.columns),
+            is_signed(codes.top, self.target),
+        )
+        if codes.table:
+            table = [entry - 128 * flip for entry in codes.table]
+            return looked_up(self.b, self._gathered(bits), table, self.target)
+        return self._gathered(bits._replace(flips=bits.flips ^ 0x80808080 * flip))
+
+    def _of_column(self, column: int, values: Sequence[Expr], each: int) -> Vector:
+        if column >= self.columns:
+            return constant("float", [0] * self.lanes)
+        return self._value(values[column // each])
+
+    # Expressions
+
+    def _value(self, node: Expr) -> Vector:
+        b, element = self.b, element_of(node.dtype)
+        if node.op == Op.LOAD or (is_word(node.dtype) and not self.provenance.is_computed(node)):
+            narrow = b.convert("trunc", self._integer(node), f"i{8 * node.dtype.itemsize}")
+            return b.convert("bitcast", narrow, element)
+        if node not in self._values:
+            self._values[node] = self._computed(node)
+        return self._values[node]
+
+    def _computed(self, node: Expr) -> Vector:
+        b = self.b
+        if node.op == Op.CAST and node.dtype == np.float32 and is_word(node.args[0].dtype):
+            op = "uitofp" if node.args[0].dtype == np.uint32 else "sitofp"
+            return b.convert(op, self._integer(node.args[0]), "float")
+        if node.op == Op.LOOKUP and len(node.value) != 16 * node.dtype.itemsize:
+            return self._from_memory(
+                node.value, self._integer(node.args[0]), element_of(node.dtype)
+            )
+        return operations.compute(
+            b, node, list(map(self._value, node.args)), self.lanes, self.target
+        )
+
+    def _from_memory(self, table: bytes, index: Vector, element: str) -> Vector:
+        b, name = self.b, f"@ndlayout.table.{hashlib.sha256(table).hexdigest()[:16]}"
+        text = "".join(f"\\{byte:02x}" for byte in table)
+        b.declarations.add(f'{name} = private constant [{len(table)} x i8] c"{text}", align 64')
+        return gather(b, name, b.variable(index), element, element)
+
+    def _integer(self, node: Expr) -> Vector:
+        bits = self.provenance.of(node)
+        if not bits.sources[-1] or not (spare := WORD - bits.signed_width):
+            return self._gathered(bits)
+        return self.b.op("ashr", self._gathered(bits.shifted(spare)), spare)
+
+    def _gathered(self, bits: Bits) -> Vector:
+        b, masks = self.b, dict[tuple[FieldWord | Expr, int], int]()
+        for to, source in enumerate(bits.sources):
+            if source:
+                key = source[0], to - source[1]
+                masks[key] = masks.get(key, 0) | 1 << to
+        result = None
+        for (origin, left), mask in masks.items():
+            if isinstance(origin, Expr):
+                word = b.convert("zext", b.bytes_of(self._value(origin)), "i32")
+            else:
+                word = self._word(origin)
+            moved = b.op("shl" if left > 0 else "lshr", word, abs(left)) if left else word
+            part = b.op("and", moved, mask)
+            result = b.op("or", result, part) if result else part
+        flips = constant("i32", [bits.flips] * self.lanes)
+        return flips if not result else b.op("xor", result, flips) if bits.flips else result
+
+    # Memory
+
+    def _word(self, word: FieldWord) -> Vector:
+        if word not in self._words:
+            b, access = self.b, self.spec.accesses[word.field]
+            first, vectors = self._window(word)
+            phases = constant("i32", access.phases * (self.lanes // len(access.phases)))
+            for number, vector in enumerate(vectors, first):
+                moved = b.op("lshr", vector, phases) if any(access.phases) else vector
+                self._words.setdefault(word._replace(number=number), moved)
+        return self._words[word]
+
+    def _window(self, word: FieldWord) -> tuple[int, list[Vector]]:
+        """Neighbouring words, among them this one, with the number of the first."""
+        b, access, run = self.b, self.spec.accesses[word.field], self._run(word.field, word.run)
+        bundles = [lane // len(access.phases) for lane in range(self.lanes)]
+        if access.width:
+            words = b.load(run, f"i{8 * access.width}", bundles[-1] + 1)
+            return 0, [b.shuffle(b.convert("zext", words, "i32"), None, bundles)]
+        items = access.run
+        if self.columns < len(self.spec.period.values) and items > 1:
+            items = min(items, access.last - word.run * items)
+        nbytes, pitch = access.nbytes(items), pitch_of(self.given, word.field, "bundle")
+
+        def loads(start: int, element: str, count: int) -> list[Vector]:
+            def at(bundle: int) -> str:
+                """Four rows share a register, as x86 can add 0, 1, 2 or 3 pitches to it."""
+                base = b.opaque(b.advance(run, b.scalar("mul", pitch, bundle // 4 * 4)))
+                return b.advance(b.advance(base, b.scalar("mul", pitch, bundle % 4)), start)
+
+            loaded = {
+                bundle: b.load(at(bundle), element, count) for bundle in dict.fromkeys(bundles)
+            }
+            return [loaded[bundle] for bundle in bundles]
+
+        whole, rest = divmod(nbytes, 4)
+        if not whole:
+            parts = [b.convert("zext", part, "i32") for part in loads(0, f"i{8 * rest}", 1)]
+            return 0, [b.joined(parts, self.lanes)]
+        if word.number >= whole:
+            last = b.joined(loads(nbytes - 4, "i32", 1), self.lanes)
+            return whole, [b.op("lshr", last, WORD - 8 * rest)]
+        size = min(max(self.target.vector_bytes // 8, 4), 1 << whole.bit_length() - 1)
+        if (first := word.number // size * size) + size > whole:
+            size = 1 << (whole - first - 1).bit_length()
+            first = whole - size
+        windows = loads(4 * first, "i32", size)
+        return first, transposed(b, [b.joined(windows[n::size], self.lanes) for n in range(size)])
+
+    def _run(self, field: int, run: int) -> str:
+        b, (items, every), given = self.b, self.spec.period.fields[field], self.given
+        if every == BY_TABLE:
+            groups = FIRST_FIELD + len(self.spec.accesses) + self.spec.extras.index(GROUPS)
+            column = b.scalar("mul", self.period, 4 * len(self.spec.period.values))
+            first = b.advance(given.address(groups, given[Word.GROUPS_FIRST]), column)
+            index = given.number(b.advance(first, 4 * run))
+        else:
+            steps = "0" if every == NEVER else b.scalar("udiv", self.period, every)
+            index = b.scalar(
+                "add", b.scalar("mul", steps, items // self.spec.accesses[field].run), run
+            )
+        return b.advance(self.rows[field], b.scalar("mul", index, pitch_of(given, field, "run")))
+
+
+def transposed(b: Builder, vectors: Sequence[Vector]) -> list[Vector]:
+    """Each square of as many lanes as there are vectors."""
+    rows, lanes = [b.fenced(vector) for vector in vectors], vectors[0].lanes
+
+    def exchange(span: int, lows: Sequence[int], moved: int) -> None:
+        for n in range(len(rows)):
+            if not n & span:
+                pair = rows[n], rows[n + span]
+                rows[n] = b.fenced(b.shuffle(*pair, lows))
+                rows[n + span] = b.fenced(b.shuffle(*pair, [lane + moved for lane in lows]))
+
+    done = 1
+    if len(rows) >= 4:  # as the instructions that interleave do it
+        exchange(2, [n // 4 * 4 + n % 4 // 2 + n % 2 * lanes for n in range(lanes)], 2)
+        exchange(1, [n // 4 * 4 + n % 4 // 2 + n % 2 * lanes for n in range(lanes)], 2)
+        done = 4
+    while done < len(rows):
+        exchange(done, [n - done + lanes if n & done else n for n in range(lanes)], done)
+        done *= 2
+    return rows
+
+
+def prefetch(
+    given: Operands, spec: ProductSpec, rows: Sequence[str], count: int, block: str, level: int = 2
+) -> None:
+    """For `count` rows that follow each other in memory: a block's share of their bytes, in order."""
+    b, blocks = given.b, len(spec.period.values) // BLOCK
+    for field, (access, (items, every)) in enumerate(zip(spec.accesses, spec.period.fields)):
+        if access.width or access.run < items or every < 1:
+            continue
+        nbytes = count // len(access.phases) * access.nbytes(items)
+        start = b.scalar("udiv", b.scalar("mul", block, nbytes), blocks * every)
+        for line in range(0, -(-nbytes // (blocks * every)), CACHE_LINE):
+            address = b.advance(b.advance(rows[field], start), line)
+            hints = ("i32", "0"), ("i32", str(4 - level)), ("i32", "1")
+            b.do(b.call_text("void", "llvm.prefetch.p0", ("ptr", address), *hints))
