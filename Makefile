@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test test-simulator test-runtimes test-processors test-vendors test-arm test-windows lint lint-workflows docs bench bench-weights bench-processors test-gpu bench-gpu sanitize fuzz portability clean
+.PHONY: demo test test-simulator test-runtimes test-processors test-vendors test-arm test-windows lint lint-workflows docs bench bench-weights bench-products bench-processors test-gpu bench-gpu sanitize fuzz portability clean
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,10 @@ test-processors: $(RUNTIMES)/.installed
 
 bench-weights:
 	$(RUNTIMES)/bin/python -m benchmarks weights $(ARGS)
+
+# The head of benchmarks/products.py says where ggml and the model come from.
+bench-products: $(RUNTIMES)/.installed
+	$(RUNTIMES)/bin/python -m benchmarks products $(ARGS)
 
 bench-processors: $(RUNTIMES)/.installed
 	$(RUNTIMES)/bin/pip install -q hf-processors-rs

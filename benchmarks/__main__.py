@@ -1,4 +1,4 @@
-"""python -m benchmarks [SUITE ...] [--match TEXT] [--write]"""
+"""python -m benchmarks [SUITE ...] [--match TEXT] [--threads N] [--write]"""
 
 import argparse
 import importlib
@@ -31,6 +31,8 @@ SUITES = [
     "native",
     "fixed_costs",
 ]
+# Their peers are in the environment that `make test-runtimes` sets up.
+RUNTIME_SUITES = ["weights", "products", "products_avx2", "processors", "processors_avx2"]
 # Otherwise a peer's fresh outputs pay for page faults that our pool avoids.
 WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
@@ -67,8 +69,10 @@ def in_own_process(suite, match, threads, environment):
 
 def main():
     parser = argparse.ArgumentParser(description="Times ndlayout beside its peers.")
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)}; by default all")
+    usual, apart = ", ".join(SUITES), ", ".join(RUNTIME_SUITES)
+    parser.add_argument("suites", nargs="*", help=f"by default all of {usual}; or {apart}")
     parser.add_argument("--match", default="", help="only the cases whose names match")
+    parser.add_argument("--threads", type=int, help="only this count, for the products")
     parser.add_argument("--write", action="store_true", help="update the tables in docs/")
     parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -84,6 +88,8 @@ def main():
         own_table = getattr(module, "markdown", None)
         threaded = getattr(module, "THREADED", not own_table)
         counts = sorted({1, len(os.sched_getaffinity(0))}) if threaded else [1]
+        if options.threads and suite.startswith("products"):
+            counts = [options.threads]
         environment = getattr(module, "ENVIRONMENT", {})
         results = {n: in_own_process(suite, options.match, n, environment) for n in counts}
         print(text := (own_table or report.markdown)(results))

@@ -20,6 +20,8 @@ PACKAGES = {
     "ONNX Runtime": "onnxruntime",
     "safetensors": "safetensors",
     **{name: name for name in ("compressed-tensors", "bitsandbytes", "torchao")},
+    "MLX": "mlx",
+    "GPTQModel": "gptqmodel",
     "TVM FFI": "apache-tvm-ffi",
     **{name: name for name in ("transformers", "hf-processors-rs")},
 }

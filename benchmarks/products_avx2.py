@@ -1,0 +1,18 @@
+"""The products with ndlayout, PyTorch and BLAS held to AVX2. GGML_LIBRARIES must be too."""
+
+from . import products
+
+ENVIRONMENT = {
+    "NDLAYOUT_CPU": "haswell",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+}
+THREADED, measure, markdown = True, products.measure, products.markdown
+# ONNX Runtime and bitsandbytes choose their own instructions.
+CASES = [
+    case
+    for case in products.CASES
+    if not (case.table == "schemes" and case.scheme.startswith(("onnx", "bnb")))
+]
