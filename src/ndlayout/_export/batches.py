@@ -16,10 +16,11 @@ from .._array.array import Array
 from .._array.assignment import asarray
 from .._core import ArrayType
 from .._dtypes import size_of
-from .._expr import MEMORIES, gathered, samples
+from .._expr import MEMORIES, dots, gathered, samples
 from .._layout.axis import Axis
 from .._layout.form import assemble
 from .._layout.layout import describe, wrap
+from .._lower.dot import EXPERTS
 from .._program.arrays import array_type
 from .._program.program import Program, View
 
@@ -87,6 +88,14 @@ def check_items_are_apart(program: Program, steps: Mapping[int, int], count: int
         for node in samples(outputs):  # whose records step from frame to frame
             is_batch = all(reads[arg.value].slot in moves for arg in node.args[MEMORIES:])
             own, found = [], found[: len(writes)] if is_batch else [None] * len(writes) + found[:1]
+        for node in dots(outputs):  # whose tokens are the items, end to end
+            by_token = [node.args[0], *node.args[len(node.args) - (EXPERTS in node.value.extras) :]]
+            if any(
+                moves.get(reads[arg.value].slot)
+                != (_per_item(reads[arg.value], count) if arg in by_token and found[0] else None)
+                for arg in node.args
+            ) or (found[0] and found[0][0] != -len(writes[0].type.shape)):
+                raise refusal("the function mixes its items, or multiplies by them")
         axes = {axis for axis, _ in filter(None, found)}
         is_right = all(
             (move and move[1]) == moves.get(view.slot)
@@ -105,6 +114,11 @@ def _moving(view: View, count: int) -> tuple[int, float] | None:
         if axis.extent == count and (step := _advance(axis, view.type)):
             return number, step
     return None
+
+
+def _per_item(view: View, count: int) -> float:
+    first = view.type.layout._form.axes[0]
+    return _advance(first, view.type) * first.extent / count
 
 
 def _advance(axis: Axis, type: ArrayType) -> float:

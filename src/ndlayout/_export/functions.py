@@ -12,7 +12,7 @@ from .._core import ArrayType
 from .._cpu.object_body import Size
 from .._dtypes import DTypeLike
 from .._functions.quantization import exporting
-from .._graph.fuse import Run, flatten
+from .._graph.fuse import Run, containers, flatten
 from .._graph.tracer import Trace
 from .._lower import NoKernel
 from .._program.arrays import array_type
@@ -20,9 +20,11 @@ from .._program.devices import transferred
 from .._program.program import Formula, Program
 from .._program.runner import bound
 from .._symbols import is_symbolic
+from ..weights import Encoded
 from . import batches
 from .checks import checked_program
 from .interface import Interface, Parameter
+from .weights import with_tensors
 
 
 class _Traced(NamedTuple):
@@ -138,6 +140,8 @@ def _traced(
         exporting.reset(token)
     layout = tuple(layout) if isinstance(layout, list) else layout
     program = checked_program(run.terms, layout, run.trace.inputs, given)
+    for weight in (it for it in containers(examples) if isinstance(it, Encoded)):
+        program, given = with_tensors(weight, program, run.trace.inputs, given)
     return _Traced(program, run.trace, given, names)
 
 

@@ -80,7 +80,7 @@ def fuse(function: Callable[..., Any], /) -> Callable[..., Any]:
                 why_impure = str(error)
         if explain.steps.get() is not None:
             _explain_reruns(run, why_impure, (args, kwargs, out, layout))
-        originals = _containers((*args, *kwargs.values()))
+        originals = containers((*args, *kwargs.values()))
         if run is None or not run.terms:
             has_failed = has_failed or tried
             spoil()
@@ -154,7 +154,7 @@ class Run:
         self.stand_ins = trace.stand_ins(leaves, for_scalars)
         self.args, self.kwargs = _rebuild(nesting, iter(self.stand_ins))
         # The function gets copies of lists and dicts. Each is here with what it held at first.
-        copies = _containers((*self.args, *self.kwargs.values()))
+        copies = containers((*self.args, *self.kwargs.values()))
         self.containers = [(copy, _contents(copy)) for copy in copies]
         self.terms: tuple[Term, ...] = ()
         self.results: _Nesting = None
@@ -210,14 +210,14 @@ class Run:
                 (original.update if isinstance(copy, dict) else original.extend)(entries)
 
 
-def _containers(entries: Iterable[Any]) -> list[Any]:
+def containers(entries: Iterable[Any]) -> list[Any]:
     """Those of which a body gets a copy: lists, dicts, encoded weights and Frames."""
     found = []
     for entry in entries:
         if (kind := type(entry)) in (list, dict, OrderedDict):
-            found += [entry, *_containers(entry if kind is list else entry.values())]
+            found += [entry, *containers(entry if kind is list else entry.values())]
         elif kind is tuple or (isinstance(entry, tuple) and hasattr(kind, "_make")):
-            found += _containers(entry)
+            found += containers(entry)
         elif kind in composite_classes:
             found.append(entry)
     return found

@@ -48,7 +48,7 @@ def dot(
 def checked_experts(experts: Value, count: int) -> Value:
     """A negative index is refused: some runtimes mean "none" by it, and NumPy the last."""
     index = materialised(experts).cast(_I64)
-    inside = call(np.less, index.cast(_U64), literal(count))
+    inside = call(np.less, index.cast(_U64), literal(count).cast(_U64))
     message = "expert {} is out of range: the weight has {} matrices, counted from 0"
     zero = constant(index, 0)
     refusal = Refusal(IndexError, message, (count,))

@@ -24,6 +24,7 @@ Fields: TypeAlias = dict[str, Any]  # Arrays, or within an expression their stan
 Slabs: TypeAlias = Callable[[], Iterator[tuple[int, Array]]]  # each with its first row's number
 
 FLOATS = "float16", "bfloat16", "float32"
+RECORDS = "records"  # a field with the bytes of all others, where those lie side by side
 
 
 class Stored(NamedTuple):
@@ -140,7 +141,7 @@ class Codec:
         raise NotImplementedError
 
     def records(self, tensors: Tensors, shape: Shape) -> Fields:
-        """Further fields, which only products read."""
+        """RECORDS, if it has them. Products then read just that field."""
         return {}
 
     def spans(self, fields: Fields, columns: int) -> dict[str, Fraction | None]:
@@ -149,9 +150,9 @@ class Codec:
         """
         raise NotImplementedError
 
-    def decode_period(self, fields: Fields, columns: int) -> Any:
-        """From just those fields."""
-        return self.decode(fields, columns)
+    def members(self, records: Any) -> Fields:
+        """Within a recipe: the other fields, from RECORDS."""
+        raise NotImplementedError
 
     def decode_in(self, dtype: DTypeLike, fields: Fields, columns: int) -> Any:
         """As a tool that computes in that dtype decodes it, but for the last rounding."""

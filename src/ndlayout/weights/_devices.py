@@ -11,13 +11,13 @@ import numpy as np
 
 from .. import _core
 from .._array.array import Array
-from .._array.assignment import asarray
 from .._dtypes import is_packed, packing_of
 from .._layout.axis import Axis, Digit
 from .._layout.form import Form, assemble
 from .._layout.layout import wrap
 from .._program import devices
-from .._program.arrays import view
+from .._program.arrays import flat_type, view
+from .._program.replay import held
 from ._codec import Fields
 
 _SHIFTS = " shifts of "  # in a name, between the bits and the field
@@ -34,7 +34,7 @@ def moved_fields(fields: Fields, old: Mapping[str, Array], new: Mapping[str, Arr
                 return _core.view(new[name], start, field._type, 0)
         return devices.transferred(field, place)
 
-    return {name: moved(field) for name, field in _in_words(fields).items()}
+    return {name: moved(field) for name, field in in_words(fields).items()}
 
 
 def with_codes(fields: Fields) -> Fields:
@@ -47,16 +47,17 @@ def with_codes(fields: Fields) -> Fields:
     return result
 
 
-def _in_words(fields: Fields) -> Fields:
+def in_words(fields: Fields) -> Fields:
     result: dict[str, Any] = dict(fields)
     for name, field in fields.items():
         bits = packing_of(field.dtype).bits
         for size in (4, 2, 1) if is_packed(field.dtype) else ():
             forms = _split(field.layout._form, 8 * size // bits)
             if forms and forms[0].span * size <= field._type.nbytes:
-                shifts = asarray(np.arange(0, 8 * size, bits, dtype=np.int32))
+                shifts = np.arange(0, 8 * size, bits, dtype=np.int32)
                 result[name] = view(field, wrap(forms[0]), np.dtype(f"u{size}"))
-                result[f"{bits}{_SHIFTS}{name}"] = view(shifts, wrap(forms[1]), shifts.dtype)
+                table = held(shifts.tobytes(), flat_type(len(shifts), shifts.dtype))
+                result[f"{bits}{_SHIFTS}{name}"] = view(table, wrap(forms[1]), shifts.dtype)
                 break
     return result
 

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any, Literal, NoReturn, final
 
 import numpy as np
@@ -13,21 +13,18 @@ import numpy as np
 from .. import _dtypes
 from .._array.array import Array
 from .._array.assignment import asarray, copyto
-from .._array.indexing import with_indices
-from .._core import DEVICE, READ_ONLY, tensor_classes
-from .._dtypes import DType, DTypeLike, NDArray
-from .._graph import gathers
+from .._core import READ_ONLY
+from .._dtypes import DType, DTypeLike
 from .._graph.calls import Out, Symbolic, compute, result_dtype
 from .._graph.purity import pure
-from .._graph.recipes import recipe
-from .._interop import foreign
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike, Shape, as_shape
 from .._lower.dot import BIAS, EXPERTS
 from .._program import devices
 from .._program.replay import composite, replayed, static
-from ._codec import FLOATS, Codec, Fields, LossError, Source, blank
-from ._devices import moved_fields, with_codes
+from ._codec import FLOATS, RECORDS, Codec, Fields, LossError, Source, blank
+from ._decoding import Decoder, is_array
+from ._devices import moved_fields
 from ._filling import fill, refill, slabs_of
 from ._products import product
 from ._roles import by_role, check_shape
@@ -111,7 +108,7 @@ class Encoded:
         wanted = result_dtype("decode", dtype, out, "float32")
         if not _dtypes.is_floating(wanted):
             raise TypeError(f"decode: the result must be floating, not {wanted}; use 'float32'")
-        return self._decoded(self._fields, self._shape, wanted, layout, out)
+        return self._decoder.decoded(wanted, layout, out)
 
     @pure
     @replayed
@@ -168,9 +165,12 @@ class Encoded:
         if len(self._shape) < 2:
             raise ValueError(f"{operation}: the weight has shape {self._shape}, and not (out, in)")
         dtype = None if out is None else result_dtype(operation, None, out, "float32")
-        given = self._fields | {BIAS: bias, EXPERTS: experts}
+        _, fields, _, on_gpu = self._decoder
+        if RECORDS in self._fields and not on_gpu:
+            fields = {RECORDS: self._fields[RECORDS]}
+        given = fields | {BIAS: bias, EXPERTS: experts}
         given = {name: asarray(value) for name, value in given.items() if value is not None}
-        args, on_gpu = (asarray(x), *given.values()), self.device != "cpu"
+        args = asarray(x), *given.values()
         options: Any = {"codec": self._codec, "names": tuple(given), "shape": self._shape}
         options |= {"along_rows": along_rows, "is_coarse": is_coarse}
         options |= {"dtype": dtype if dtype is not None and dtype.name in FLOATS else None}
@@ -178,42 +178,7 @@ class Encoded:
 
     def __getitem__(self, key: Any) -> Array:
         """Decodes only the chosen rows, to float32."""
-        is_replayed = key.__class__ in tensor_classes or getattr(key, "_flags", 0) & DEVICE
-        return (_replayed_item if is_replayed else Encoded._item)(self, key)
-
-    def _item(self, key: Any) -> Array:
-        first, *rest = (key if isinstance(key, tuple) else (key,)) or (...,)
-        by_rows = len(self._shape) > 1 and self._codec.matrix(self._shape)[1] == self._shape[-1]
-        if not by_rows and isinstance(first, slice) and len(self._shape) > 1:
-            chosen_rows = range(self._shape[0])[first]
-            if chosen_rows and chosen_rows.step == 1:
-                return self._run_of_rows(chosen_rows)[:, *rest]
-        if first is None or first is ... or not by_rows:
-            return self.decode()[key]
-        rows: Any
-        shape: Shape
-        if len(self._shape) > 2 and isinstance(first, slice) and rest and type(rest[0]) is slice:
-            # A part of each matrix in a stack.
-            rows = _row_numbers(self._shape, first)[:, rest[0]]
-            rows, shape, rest[0] = rows.ravel(), (*rows.shape, self._shape[-1]), slice(None)
-        elif isinstance(first, slice) and len(self._shape) == 2:
-            rows, shape = first, (len(range(self._shape[0])[first]), self._shape[1])
-        elif isinstance(first, Symbolic) and len(self._shape) == 2:
-            rows, shape = first.reshape(-1), (*first.shape, self._shape[1])  # type: ignore[attr-defined]
-        elif (ids := _on_gpu(first)) is not None:
-            rows, shape = ids, (*ids.shape, *self._shape[1:])
-        else:
-            numbers = _row_numbers(self._shape, first)
-            rows, shape = numbers.ravel(), (*numbers.shape, self._shape[-1])
-            if isinstance(first, int | slice) and rows.size and (np.diff(rows) == 1).all():
-                rows = slice(int(rows[0]), int(rows[-1]) + 1)
-        result = self._rows(rows, shape)
-        if not rest:
-            return result
-        kept = len(shape) - len(self._shape) + 1
-        if isinstance(first, slice) or not kept:
-            return result[*[slice(None)] * kept, *rest]
-        return result[*np.indices(shape[:kept], sparse=True), *rest]
+        return (_replayed_item if is_array(key) else _item)(self, key)
 
     def to_device(self, device: Any, /) -> "Encoded":
         """The weight itself if it is there, and otherwise a copy, which stays packed."""
@@ -261,45 +226,10 @@ class Encoded:
         where = "" if self.device == "cpu" else f" on {self.device}"
         return f"<Encoded {self._scheme}, shape {self._shape}, {self.nbytes} bytes{where}>"
 
-    def _rows(self, rows: Any, shape: Shape) -> Array:
-        """`rows` counts those of the matrix; or if it is an Array, along the first axis."""
-        if self.device != "cpu" and isinstance(rows, Array | np.ndarray):
-            field, is_flat = next(iter(self._fields.values())), not isinstance(rows, Array)
-            if not isinstance(field, Symbolic):
-                return with_indices(partial(self._gathered, shape, is_flat), field, [rows])
-        chosen = {name: field[rows] for name, field in self._fields.items()}
-        return self._decoded(chosen, shape, np.dtype(np.float32))
-
-    def _gathered(self, shape: Shape, is_flat: bool, ids: Array) -> Array:
-        """In one kernel, after that which checks the indices."""
-        stack = (self._codec.matrix(self._shape)[0],) if is_flat else self._shape[:-1]
-        options: Any = {"codec": self._codec, "names": tuple(self._fields), "recomputes": True}
-        args = ids, *self._fields.values()
-        return compute(_decode_rows, args, None, "C", stack=stack, shape=shape, **options)
-
-    def _run_of_rows(self, rows: range) -> Array:
-        """Of a weight that its codec sees as one long row."""
-        start, stop = (math.prod(self._shape[1:]) * row for row in (rows.start, rows.stop))
-        fields, first = self._codec.span(self._fields, start, stop)
-        values = self._decoded(fields, (stop - first,), np.dtype(np.float32), columns=stop - first)
-        return values[start - first :].reshape(len(rows), *self._shape[1:])
-
-    def _decoded(
-        self,
-        fields: Fields,
-        shape: Shape,
-        dtype: DType,
-        layout: LayoutLike | None = None,
-        out: Out = None,
-        columns: int | None = None,
-    ) -> Array:
-        args = tuple(fields.values())
-        if out is None and layout is None and not any(isinstance(arg, Symbolic) for arg in args):
-            layout = "C"
-        columns = columns or self._codec.matrix(self._shape)[1]
-        options: Any = {"codec": self._codec, "names": tuple(fields), "columns": columns}
-        options |= {} if self.device == "cpu" else {"recomputes": True}
-        return compute(_decode, args, out, layout, shape=shape, dtype=dtype, **options)
+    @property
+    def _decoder(self) -> Decoder:
+        fields = {name: field for name, field in self._fields.items() if name != RECORDS}
+        return Decoder(self._codec, fields, self._shape, self.device != "cpu")
 
 
 @final
@@ -335,7 +265,11 @@ def _from_the_left(product: Callable[[Any], Array], x: Any) -> Array:
     return product(x) if x.ndim < 2 else product(x.mT).mT
 
 
-_replayed_item = replayed(Encoded._item)
+def _item(weight: Encoded, key: Any) -> Array:
+    return weight._decoder.item(key)
+
+
+_replayed_item = replayed(_item)
 
 
 @static
@@ -482,53 +416,3 @@ def _made(
     self._tensors, self._fields = tensors, fields
     self._parts = _described(self._scheme, tuple(fields)), tuple(fields.values()), (nbytes, *shape)
     return self
-
-
-def _on_gpu(key: Any) -> Array | None:
-    is_array = isinstance(key, Array) or foreign.is_tensor(key.__class__) or foreign.is_on_gpu(key)
-    ids = asarray(key) if is_array else None
-    if ids is None or ids.device == "cpu":
-        return None
-    if ids.dtype == bool:
-        raise devices.no_kernel("indexing with a mask has no GPU kernel", ids._flags)
-    return ids
-
-
-def _row_numbers(shape: Shape, key: Any) -> NDArray:
-    """Those of the matrix that `key` chooses along the first axis."""
-    if isinstance(key, slice):
-        chosen = np.arange(shape[0])[key]
-    else:
-        key = np.asarray(key, None if np.size(key) else np.intp)
-        np.broadcast_to(False, shape[0])[key]  # NumPy checks it
-        chosen = np.flatnonzero(key) if key.dtype == bool else key.astype(np.intp) % shape[0]
-    inner = np.arange(math.prod(shape[1:-1])).reshape(shape[1:-1])
-    return np.asarray(np.add.outer(chosen * inner.size, inner))
-
-
-@recipe
-def _decode(
-    *fields: Any, codec: Codec, names: Sequence[str], columns: int, shape: Shape, dtype: DType
-) -> Any:
-    if not math.prod(shape):
-        return fields[0].reshape(-1)[:0].astype(dtype).reshape(shape)
-    return codec.decode(with_codes(dict(zip(names, fields))), columns).astype(dtype).reshape(shape)
-
-
-@recipe
-def _decode_rows(
-    ids: Any,
-    *fields: Any,
-    codec: Codec,
-    names: Sequence[str],
-    stack: Shape,
-    shape: Shape,
-) -> Any:
-    rows = ids.reshape(-1)
-    if len(stack) > 1:
-        numbers = np.arange(math.prod(stack)).reshape(stack[0], -1)
-        rows = compute(gathers.take, (numbers, rows), axis=0).reshape(-1)
-    if not math.prod(shape):
-        return rows.astype(np.float32).reshape(shape)
-    chosen = with_codes({name: field[rows] for name, field in zip(names, fields)})
-    return codec.decode(chosen, shape[-1]).astype(np.float32).reshape(shape)

@@ -13,7 +13,7 @@ from .._graph.calls import compute
 from .._graph.recipes import recipe
 from .._layout.errors import Shape
 from . import _ggml_grids, _ggml_rounded, _ggml_searched
-from ._codec import Codec, Codes, Fields, Stored, Tensors, blank
+from ._codec import RECORDS, Codec, Codes, Fields, Stored, Tensors, blank
 from ._ggml_block import Block, pack, unpack
 
 _F16, _F32 = np.float16, np.float32
@@ -48,18 +48,17 @@ class Gguf(Codec):
 
     def records(self, tensors: Tensors, shape: Shape) -> Fields:
         """A block's members lie side by side, so one load can serve several."""
-        return {"data": asarray(tensors["data"].reshape(self.matrix(shape)[0], -1))}
+        return {RECORDS: asarray(tensors["data"].reshape(self.matrix(shape)[0], -1))}
 
     def spans(self, fields: Fields, columns: int) -> dict[str, Fraction | None]:
-        return {"data": Fraction(self.block.size, self.block.record.itemsize)}
+        return {RECORDS: Fraction(self.block.size, self.block.record.itemsize)}
 
-    def decode_period(self, fields: Fields, columns: int) -> Any:
-        blocks = fields["data"].reshape(1, -1, self.block.record.itemsize)
-        members = {
+    def members(self, records: Any) -> Fields:
+        blocks = records.reshape(records.shape[0], -1, self.block.record.itemsize)
+        return {
             name: blocks[..., start : start + dtype.itemsize].view(dtype.base)
             for name, (dtype, start, *_) in (self.block.record.fields or {}).items()
         }
-        return self.decode(members, columns)
 
     def encode(self, x: Any, fields: Fields) -> tuple[Fields, Any]:
         if isinstance(self.block.encode, str):

@@ -24,7 +24,7 @@ from .._layout.errors import Shape, broadcast_shapes
 from .._lower.dot import BIAS, BLOCK, BY_TABLE, EXPERTS, GROUPS, LEAST_ROWS, NEVER, Field, Period
 from .._program.arrays import array_type
 from .._symbols import fixed
-from ._codec import FLOATS, Codec, Fields
+from ._codec import FLOATS, RECORDS, Codec, Fields
 from ._devices import with_codes
 
 _F32 = np.dtype(np.float32)
@@ -65,7 +65,7 @@ def product(
         x, experts = np.broadcast_to(x, (*leading, x.shape[-1])), np.broadcast_to(experts, leading)
     bias = None if bias is None else bias.reshape(-1, rows)
     if on_gpu or rows < LEAST_ROWS or not x.size:
-        weight = _decoded(codec, with_codes(fields), shape)
+        weight = _decoded(codec, fields, shape)
         return _summed(x, weight, bias, experts, along_rows).astype(dtype)
 
     if codec.matrix(shape)[1] != columns:
@@ -127,6 +127,7 @@ def _numbers(x: Value, shape: Shape) -> Value:
 
 
 def _decoded(codec: Codec, fields: Fields, shape: Shape) -> Any:
+    fields = codec.members(fields[RECORDS]) if RECORDS in fields else with_codes(fields)
     return codec.decode(fields, codec.matrix(shape)[1]).astype(_F32).reshape(-1, *shape[-2:])
 
 
@@ -174,4 +175,4 @@ def _period(codec: Codec, length: int, fields: tuple[tuple[str, DType, Field], .
 
 @recipe
 def _of_period(*fields: Any, codec: Codec, names: Sequence[str], columns: int) -> Any:
-    return codec.decode_period(dict(zip(names, fields)), columns).astype(_F32)
+    return _decoded(codec, dict(zip(names, fields)), (1, columns))
