@@ -50,7 +50,7 @@ def records(spec: ActivationSpec, target: Target) -> Builder:
             source, left = b.advance(row, at), b.scalar("sub", nbytes, at)
             with b.when(is_short := b.scalar("icmp slt", left, length * size), rare=True):
                 b.store(spare, constant(element, [0] * length))
-                copy(b, spare, source, left)
+                copy(b, element, b.scalar("udiv", left, size), (spare, 1), (source, 1))
             source, block = (
                 b.choose(is_short, spare, source, "ptr"),
                 b.scalar("udiv", at, BLOCK * size),

@@ -39,7 +39,11 @@ class Operands:
         return b.advance(self.address(self.scratch, row), b.scalar("mul", position, nbytes))
 
 
-def copy(b: Builder, destination: str, source: str, nbytes: str) -> None:
-    """Of less than a few vectors, at a ragged end."""
-    with b.loop(0, nbytes, 2) as at:
-        b.store(b.advance(destination, at), b.load(b.advance(source, at), "i16", 1))
+def copy(b: Builder, element: str, count: str, *sides: tuple[str, str | int]) -> None:
+    """A few elements, one by one. The destination and the source each come with their step."""
+    with b.loop(0, count) as n:
+        to, source = (
+            b.pure(f"getelementptr {element}, ptr {pointer}, i64 {b.scalar('mul', n, step)}")
+            for pointer, step in sides
+        )
+        b.store(to, b.load(source, element, 1))

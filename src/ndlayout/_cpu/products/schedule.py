@@ -10,6 +10,7 @@ A task is one unit, for a share of the blocks of tokens. Each result has one ord
 tasks are handed out.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,11 +18,10 @@ from ..._expr import Expr
 from ..._layout import Layout
 from ..._llvm.target import CACHE_LINE, Target, whole_lines
 from ..._lower.codes import codes_of
-from ..._lower.dot import BIAS, BLOCK, EXPERTS, GROUPS, Access, Dot, access_of
+from ..._lower.dot import BIAS, BLOCK, EXPERTS, GROUPS, NEVER, Access, Dot, access_of
 from ..._lower.stage import SCRATCH
 from ..._symbols import either, exceeds, maximum, minimum
 from .spec import (
-    VECTORS,
     ActivationSpec,
     AnySpec,
     ProductSpec,
@@ -30,11 +30,12 @@ from .spec import (
     Word,
     is_signed,
     lanes_of,
+    registers_of,
 )
 
 EXACT_DIGITS = 3  # of an activation, by default
 TOKEN_BLOCK = 256
-FEW_TOKENS = 16  # all of whose records stay in the cache
+FEW_TOKENS = 16  # for which memory sets the pace
 TERMS_PER_BYTE = 16  # about as many products take the time in which a copy moves a byte
 
 
@@ -74,10 +75,18 @@ def schedule(node: Expr, layouts: Sequence[Layout], target: Target) -> Product:
         accesses = tuple([access._replace(last=0) for access in accesses])
     each = -(-tokens // matrices)
     record, order = _record(dot, accesses, each, target)
-    is_direct = not dot.along_rows and each == 1
+    is_direct, vectors = not dot.along_rows and each == 1, max(registers_of(target) // 8, 2)
+    if is_direct or dot.along_rows:
+        vectors = 1 if is_direct else math.gcd(vectors, len(period.values) // lanes_of(target))
     spec = ProductSpec(
-        period, accesses, tail, record, node.dtype, dot.extras, dot.along_rows, is_direct
+        period, accesses, tail, record, node.dtype, dot.extras, dot.along_rows, is_direct, vectors
     )
+    if not accesses[spec.codes_field].width:  # then a scale for each row is read as they are
+        apart = [
+            it._replace(width=0) if field.every == NEVER else it
+            for it, field in zip(accesses, period.fields)
+        ]
+        spec = spec._replace(accesses=tuple(apart))
     words, buffer_bytes = _blocks(spec, tokens, each, rows, dot.columns, target)
 
     first_record = whole_lines(4 * (matrices + 1 + tokens)) if EXPERTS in extras else 0
@@ -139,7 +148,7 @@ def _blocks(
 ) -> tuple[dict[Word, int], int]:
     """A panel takes half of the first cache, and totals a quarter of the second."""
     lanes, length, memory = lanes_of(target), len(spec.period.values), target.memory
-    strip, periods = VECTORS * lanes, -(-columns // length)
+    strip, periods = spec.vectors * lanes, -(-columns // length)
     room = memory.first_cache // 2
     if spec.along_rows:
         chunk = max(room // (4 * strip * BLOCK), 1) * BLOCK
@@ -150,10 +159,11 @@ def _blocks(
         panel = 0 if spec.is_direct else chunk * nbytes
     block = 1 if spec.is_direct else minimum(tokens, TOKEN_BLOCK)
     most = maximum(memory.second_cache // 4 // (4 * outputs * block), 1)
-    if spec.accesses[0].width and not spec.along_rows:  # it lies column by column
+    if spec.accesses[spec.codes_field].width and not spec.along_rows:  # it lies column by column
         chunk = 1 if spec.is_direct else chunk
-    elif not spec.along_rows:  # one strip after the other reads memory in order
-        most = either(exceeds(each, FEW_TOKENS), most, 1)
+    elif not spec.along_rows:  # if all records stay in the cache, rows are read in order
+        records = minimum(each, block) * spec.record.nbytes * (columns // BLOCK)
+        most = either(exceeds(records, memory.second_cache // 2), most, 1)
         chunk = periods if spec.is_direct else chunk
     most = minimum(most, units)
     words = {
@@ -162,6 +172,7 @@ def _blocks(
         Word.SHARES: -(-each // TOKEN_BLOCK),
         Word.TOKEN_BLOCK: block,
         Word.UNIT_BLOCK: most,
+        Word.SPREAD: either(maximum(exceeds(each, FEW_TOKENS), exceeds(most, 1)), 0, rows // strip),
         Word.CHUNK: chunk,
         Word.PERIODS: columns // length,
         Word.ROWS: rows,

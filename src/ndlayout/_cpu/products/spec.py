@@ -10,14 +10,12 @@ from ..._lower.dot import BLOCK, Access, Period
 
 TOP_DIGIT = 127
 BASE = 2 * TOP_DIGIT  # a digit is worth this many of the next
-VECTORS = 2  # of outputs, side by side: a *strip*
-FLOAT_STEP = 4  # columns in the innermost loop over floats
 
 # From FIELDS on, each field has its Pitches.
 Word = IntEnum(
     "Word",
     "TOKENS MATRICES RECORDS RECORD_PITCH INNER X_FIRST X_PITCH OUTPUTS OUT_FIRST UNITS SHARES "
-    "TOKEN_BLOCK UNIT_BLOCK CHUNK PERIODS ROWS TOTALS GROUPS_FIRST BIAS_FIRST BIAS_PITCH "
+    "TOKEN_BLOCK UNIT_BLOCK SPREAD CHUNK PERIODS ROWS TOTALS GROUPS_FIRST BIAS_FIRST BIAS_PITCH "
     "EXPERTS_FIRST FIELDS",
     start=0,
 )
@@ -26,6 +24,11 @@ Word = IntEnum(
 def lanes_of(target: Target) -> int:
     """At least as many as the rows that share a word."""
     return max(target.vector_bytes // 4, 8)
+
+
+def registers_of(target: Target) -> int:
+    """For vectors of so many lanes."""
+    return target.registers * target.vector_bytes // (4 * lanes_of(target))
 
 
 class Record(NamedTuple):
@@ -81,6 +84,21 @@ class ProductSpec(NamedTuple):
     extras: tuple[str, ...]
     along_rows: bool
     is_direct: bool  # whether weights go from registers to one token, and not through a panel
+    vectors: int  # of outputs that are multiplied side by side: a *strip*
+
+    @property
+    def codes_field(self) -> int:
+        sizes = [
+            field.items * access.bits for field, access in zip(self.period.fields, self.accesses)
+        ]
+        return sizes.index(max(sizes))
+
+    @property
+    def may_spread(self) -> bool:
+        """Whether a vector's rows need not be neighbours."""
+        return not self.along_rows and all(
+            not it.width and len(it.phases) == 1 for it in self.accesses
+        )
 
     @property
     def codes(self) -> Codes:

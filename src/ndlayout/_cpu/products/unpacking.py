@@ -21,42 +21,17 @@ from ..._lower.bits import Word as FieldWord
 from ..._lower.dot import BLOCK, BY_TABLE, GROUPS, NEVER, Pitches
 from ..codegen.gathers import gather
 from .bytes import looked_up
-from .operands import Operands
-from .spec import ProductSpec, Word, is_signed, lanes_of
-
-FIRST_FIELD = 2  # among the operands
-
-
-def pitch_of(given: Operands, field: int, name: str) -> str:
-    return given[Word.FIELDS + len(Pitches._fields) * field + Pitches._fields.index(name)]
-
-
-def rows_at(given: Operands, spec: ProductSpec, matrix: str, row: str) -> list[str]:
-    """Where each field has that row."""
-    b, pointers = given.b, []
-    for field, access in enumerate(spec.accesses):
-        steps = {"matrix": matrix, "bundle": b.scalar("udiv", row, len(access.phases))}
-        moves = [b.scalar("mul", n, pitch_of(given, field, name)) for name, n in steps.items()]
-        first = given.address(FIRST_FIELD + field, pitch_of(given, field, "first"))
-        pointers.append(reduce(b.advance, moves, first))
-    return pointers
+from .spec import Word, is_signed
+from .walk import Walk
 
 
 class Unpacker:
     """Of the period's first `columns`. The others give zeros, and nothing of theirs is read."""
 
-    def __init__(
-        self,
-        given: Operands,
-        spec: ProductSpec,
-        target: Target,
-        rows: Sequence[str],
-        period: str,
-        columns: int,
-    ) -> None:
-        self.b, self.given, self.spec, self.target = given.b, given, spec, target
+    def __init__(self, walk: Walk, rows: Sequence[str], period: str, columns: int) -> None:
+        self.b, self.walk, self.spec, self.target = walk.b, walk, walk.spec, walk.target
         self.rows, self.period, self.columns = rows, period, columns
-        self.lanes, self.provenance = lanes_of(target), Provenance(spec.accesses)
+        self.lanes, self.provenance = walk.lanes, Provenance(walk.spec.accesses)
         self._words, self._values = dict[FieldWord, Vector](), dict[Expr, Vector]()
 
     def slot(self, block: int, number: int) -> Vector:
@@ -158,7 +133,10 @@ class Unpacker:
         items = access.run
         if self.columns < len(self.spec.period.values) and items > 1:
             items = min(items, access.last - word.run * items)
-        nbytes, pitch = access.nbytes(items), pitch_of(self.given, word.field, "bundle")
+        nbytes, pitch = (
+            access.nbytes(items),
+            b.scalar("mul", self.walk.pitch(word.field, "bundle"), self.walk.spread),
+        )
 
         def loads(start: int, element: str, count: int) -> list[Vector]:
             def at(bundle: int) -> str:
@@ -186,18 +164,16 @@ class Unpacker:
         return first, transposed(b, [b.joined(windows[n::size], self.lanes) for n in range(size)])
 
     def _run(self, field: int, run: int) -> str:
-        b, (items, every), given = self.b, self.spec.period.fields[field], self.given
+        b, walk, (items, every) = self.b, self.walk, self.spec.period.fields[field]
         if every == BY_TABLE:
-            groups = FIRST_FIELD + len(self.spec.accesses) + self.spec.extras.index(GROUPS)
-            column = b.scalar("mul", self.period, 4 * len(self.spec.period.values))
-            first = b.advance(given.address(groups, given[Word.GROUPS_FIRST]), column)
-            index = given.number(b.advance(first, 4 * run))
+            groups = walk.extra(GROUPS, Word.GROUPS_FIRST)
+            first = b.advance(groups, b.scalar("mul", self.period, 4 * walk.length))
+            index = walk.given.number(b.advance(first, 4 * run))
         else:
             steps = "0" if every == NEVER else b.scalar("udiv", self.period, every)
-            index = b.scalar(
-                "add", b.scalar("mul", steps, items // self.spec.accesses[field].run), run
-            )
-        return b.advance(self.rows[field], b.scalar("mul", index, pitch_of(given, field, "run")))
+            runs = items // self.spec.accesses[field].run
+            index = b.scalar("add", b.scalar("mul", steps, runs), run)
+        return b.advance(self.rows[field], b.scalar("mul", index, walk.pitch(field, "run")))
 
 
 def transposed(b: Builder, vectors: Sequence[Vector]) -> list[Vector]:
@@ -220,19 +196,3 @@ def transposed(b: Builder, vectors: Sequence[Vector]) -> list[Vector]:
         exchange(done, [n - done + lanes if n & done else n for n in range(lanes)], done)
         done *= 2
     return rows
-
-
-def prefetch(
-    given: Operands, spec: ProductSpec, rows: Sequence[str], count: int, block: str, level: int = 2
-) -> None:
-    """For `count` rows that follow each other in memory: a block's share of their bytes, in order."""
-    b, blocks = given.b, len(spec.period.values) // BLOCK
-    for field, (access, (items, every)) in enumerate(zip(spec.accesses, spec.period.fields)):
-        if access.width or access.run < items or every < 1:
-            continue
-        nbytes = count // len(access.phases) * access.nbytes(items)
-        start = b.scalar("udiv", b.scalar("mul", block, nbytes), blocks * every)
-        for line in range(0, -(-nbytes // (blocks * every)), CACHE_LINE):
-            address = b.advance(b.advance(rows[field], start), line)
-            hints = ("i32", "0"), ("i32", str(4 - level)), ("i32", "1")
-            b.do(b.call_text("void", "llvm.prefetch.p0", ("ptr", address), *hints))
