@@ -200,6 +200,19 @@ FUNCTION(execute) {
     return PyObject_CallFunction(args[2], "Ly#", (long long)checks, bytes, (Py_ssize_t)fault->nbytes);
 }
 
+static PyObject *on_team(PyObject *Py_UNUSED(module), PyObject *args, PyObject *keywords) {
+    Py_ssize_t count = PyTuple_Size(args);
+    if (count < 2) return wrong_arguments();
+    Team team = (Team)(uintptr_t)PyLong_AsVoidPtr(PyTuple_GetItem(args, 0));
+    PyObject *rest = PyErr_Occurred() ? NULL : PyTuple_GetSlice(args, 2, count);
+    if (!rest) return NULL;
+    Team before = workers_use_team(team);
+    PyObject *result = PyObject_Call(PyTuple_GetItem(args, 1), rest, keywords);
+    workers_use_team(before);
+    Py_DECREF(rest);
+    return result;
+}
+
 /* NumPy's loops */
 
 FUNCTION(inner_loop) {
@@ -252,6 +265,7 @@ static PyObject *cpu_identity(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(a
 
 static PyMethodDef functions[] = {
     FAST("execute", execute),
+    {"on_team", (PyCFunction)(void (*)(void))on_team, METH_VARARGS | METH_KEYWORDS, NULL},
     FAST("inner_loop", inner_loop),
     {"load_code", load_code, METH_VARARGS, NULL},
     {"symbol", symbol, METH_O, NULL},

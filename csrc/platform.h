@@ -28,6 +28,15 @@ typedef fenv_t FloatMode;
 #define PLATFORM_SPLITS_MAPPINGS 1 /* whether any range of mapped pages can be unmapped by itself */
 #endif
 
+/* Whether jobs may run on an OpenMP team. MinGW's thread-local variables would need another DLL. */
+#ifdef _WIN32
+#define PLATFORM_HAS_TEAMS 0
+#define PLATFORM_THREAD_LOCAL
+#else
+#define PLATFORM_HAS_TEAMS 1
+#define PLATFORM_THREAD_LOCAL _Thread_local
+#endif
+
 /* Zeroed, page-aligned memory, or NULL. Give it back with the same size. */
 void *platform_map(size_t size);
 void platform_unmap(void *address, size_t size);

@@ -134,6 +134,16 @@ static PyType_Slot slots[] = {
 static PyType_Spec spec = {"ndlayout._core.Replayed", sizeof(Replayed), 0,
                            SEALED | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_METHOD_DESCRIPTOR | HAS_VECTORCALL, slots};
 
+static PyTypeObject *replayed_class;
+
+static PyObject *show_as_getter(PyObject *Py_UNUSED(module), PyObject *function) {
+    PyObject *members = PyObject_GenericGetDict((PyObject *)replayed_class, NULL);
+    PyType_Modified(replayed_class);
+    bool is_set = members && !PyDict_SetItemString(members, "__get__", function);
+    Py_XDECREF(members);
+    return is_set ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *pause_replay(PyObject *Py_UNUSED(module), PyObject *paused) {
     replay_pauses += paused == Py_True ? 1 : -1;
     Py_RETURN_NONE;
@@ -157,6 +167,7 @@ FUNCTION(has_signature) {
 
 static PyMethodDef functions[] = {FAST("has_signature", has_signature),
                                   {"pause_replay", pause_replay, METH_O, NULL},
+                                  {"show_as_getter", show_as_getter, METH_O, NULL},
                                   {"forget", forget, METH_NOARGS, NULL},
                                   {"tape_bytes", tape_bytes, METH_NOARGS, NULL},
                                   {0}};
@@ -165,7 +176,7 @@ int replay_register(PyObject *module) {
     PyObject *types = PyImport_ImportModule("types");
     method_class = types ? PyObject_GetAttrString(types, "MethodType") : NULL;
     Py_XDECREF(types);
-    return !method_class || !add_type(module, &spec) || !(static_classes = PySet_New(NULL)) ||
+    return !method_class || !(replayed_class = add_type(module, &spec)) || !(static_classes = PySet_New(NULL)) ||
            PyModule_AddObjectRef(module, "static_classes", static_classes) ||
            !(composite_classes = PySet_New(NULL)) ||
            PyModule_AddObjectRef(module, "composite_classes", composite_classes) ||

@@ -18,6 +18,7 @@ typedef struct {
     ChunkFunction function;
     const void *context;
     int threads;
+    Share *shares;
     FloatMode mode; /* the caller's */
 } Job;
 
@@ -33,10 +34,22 @@ static struct {
     Monitor bed;
 } pool;
 
+static PLATFORM_THREAD_LOCAL Team team;
+static bool is_forked; /* an OpenMP runtime would wait for the parent's threads for ever */
+
+static void deal(Job *job, Share *shares, int64_t chunks) {
+    for (int seat = 0; seat < job->threads; seat++) {
+        atomic_store(&shares[seat].next, chunks * seat / job->threads);
+        shares[seat].end = chunks * (seat + 1) / job->threads;
+    }
+    job->shares = shares;
+    platform_get_float_mode(&job->mode);
+}
+
 /* Finishes this seat's share, then helps with the others'. */
 static void work(const Job *job, int seat) {
     for (int turn = 0; turn < job->threads; turn++) {
-        Share *share = &pool.shares[(seat + turn) % job->threads];
+        Share *share = &job->shares[(seat + turn) % job->threads];
         for (int64_t chunk; (chunk = atomic_fetch_add(&share->next, 1)) < share->end;)
             job->function(job->context, chunk, seat);
     }
@@ -74,6 +87,36 @@ static void *worker(void *argument) {
     return NULL;
 }
 
+typedef struct {
+    const Job *job;
+    atomic_int seats;
+} Visit;
+
+static void guest(void *argument) {
+    Visit *visit = argument;
+    int seat = atomic_fetch_add(&visit->seats, 1);
+    if (seat >= visit->job->threads) return;
+    FloatMode mode;
+    platform_get_float_mode(&mode);
+    platform_set_float_mode(&visit->job->mode);
+    work(visit->job, seat);
+    platform_set_float_mode(&mode);
+}
+
+/* Each calling thread has a team of its own. All of it is asked for, since libgomp ends the
+   threads that a smaller team leaves out. */
+static void run_on_team(Job *job, int64_t chunks) {
+    static PLATFORM_THREAD_LOCAL Share shares[WORKERS_MAX_THREADS];
+    deal(job, shares, chunks);
+    team(guest, &(Visit){.job = job}, 0, 0);
+}
+
+Team workers_use_team(Team chosen) {
+    Team before = team;
+    team = PLATFORM_HAS_TEAMS && !is_forked ? chosen : NULL;
+    return before;
+}
+
 /* Also the state of a forked child, which inherits no worker and maybe a held lock. */
 static void reset(void) {
     platform_monitor_init(&pool.bed);
@@ -84,14 +127,24 @@ static void reset(void) {
     pool.started = 0;
 }
 
+static void after_fork(void) {
+    reset();
+    is_forked = true, team = NULL;
+}
+
 int workers_init(void) {
     reset();
-    return platform_after_fork(reset);
+    return platform_after_fork(after_fork);
 }
 
 void workers_run(ChunkFunction function, const void *context, int64_t chunks, int threads) {
     if (threads > chunks) threads = (int)chunks;
     if (threads > WORKERS_MAX_THREADS) threads = WORKERS_MAX_THREADS;
+    Job job = {.function = function, .context = context, .threads = threads};
+    if (threads > 1 && team) {
+        run_on_team(&job, chunks);
+        return;
+    }
     /* While another caller has the workers, this one's own core is all that is free. */
     if (threads <= 1 || atomic_exchange(&pool.taken, true)) {
         for (int64_t chunk = 0; chunk < chunks; chunk++) function(context, chunk, 0);
@@ -102,13 +155,8 @@ void workers_run(ChunkFunction function, const void *context, int64_t chunks, in
     while (pool.started < threads - 1 &&
            platform_start_thread(worker, (void *)(intptr_t)(pool.started + 1)) == 0)
         pool.started++;
-    for (int seat = 0; seat < threads; seat++) {
-        atomic_store(&pool.shares[seat].next, chunks * seat / threads);
-        pool.shares[seat].end = chunks * (seat + 1) / threads;
-    }
 
-    Job job = {.function = function, .context = context, .threads = threads};
-    platform_get_float_mode(&job.mode);
+    deal(&job, pool.shares, chunks);
     atomic_store(&pool.job, &job);
     atomic_store(&pool.wanted, threads);
     atomic_fetch_add(&pool.generation, 1);

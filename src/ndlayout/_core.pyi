@@ -127,6 +127,9 @@ trusted_packages: set[str]
 def is_foreign(traceback: TracebackType | None, /) -> bool:
     """Whether it has a frame outside the trusted packages."""
 
+def show_as_getter(function: Callable[..., Any], /) -> None:
+    """Makes it `Replayed.__get__` for those who look. Python itself still binds methods in C."""
+
 def has_signature(*args: Any) -> bool:
     """Whether a call with these arguments can be recorded."""
 
@@ -262,6 +265,13 @@ def execute(
 ) -> None:
     """Runs the launches of launch.c, after checking that their places lie in the arrays. Those for
     a GPU are only queued, and `refuse` then says only whether they have checks.
+    """
+
+def on_team(parallel: int, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+    """Calls the function, whose launches run on this thread's OpenMP team and not on the pool.
+
+    `parallel` is the address of the runtime's `GOMP_parallel`. With 0, in a forked child and on
+    Windows, they run on the pool.
     """
 
 def inner_loop(ufunc: np.ufunc | None, number: int, length: int, /, *operands: Any) -> None:
