@@ -42,6 +42,7 @@ from numpy import (
     uint64,
 )
 
+from . import _dynamo
 from ._array.array import API_VERSIONS as _API_VERSIONS
 from ._array.array import Array
 from ._array.assignment import asarray, copyto
@@ -267,6 +268,8 @@ __version__ = "0.1.0"
 __array_api_version__ = _API_VERSIONS[-1]
 __array_namespace_info__ = _NamespaceInfo
 concatenate = concat
+# All fused functions are called through the code of this one.
+_dynamo.keep_out(fuse(abs)._function)  # type: ignore[attr-defined]
 
 __all__ = [
     "Array",

@@ -10,6 +10,7 @@ import torch
 
 import ndlayout as nl
 from tests.support.gpu import REAL
+from tests.support.layers import assert_near, normal
 
 DEVICE = "cuda" if REAL else "cpu"
 SHAPE = 64, 256
@@ -37,23 +38,26 @@ def test_forward_and_backward_keep_no_dense_weight(scheme, dtype):
         x = inputs(dtype)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             y = layer.to(dtype)(x)
-        assert bool(saved) == isinstance(layer, torch.nn.Linear)
-        y.mul_(1).square().sum().backward()
+        assert bool(saved) != isinstance(layer, nl.torch.Linear)
+        y.mul_(1).backward(normal(*y.shape).to(y))
         results.append((y, x.grad, layer.bias.grad))
         with torch.no_grad():
             assert torch.equal(layer(x), y)
-    torch.testing.assert_close(*results)
+    for ours, dense in zip(*results):
+        assert_near(ours, dense)
 
 
 def test_autocast_and_compile():
     (ours, dense), x = layers(), inputs()
     with torch.autocast(DEVICE, torch.bfloat16):
         y = ours(x)
-        torch.testing.assert_close(y, dense(x))
+        assert_near(y, dense(x))
     y.sum().backward()
     assert x.grad.dtype == ours.bias.grad.dtype == torch.float32
-    compiled = torch.compile(torch.nn.Sequential(ours, torch.nn.ReLU()), backend="eager")
-    torch.testing.assert_close(compiled(x), dense(x).relu())
+    compiled = torch.compile(
+        torch.nn.Sequential(ours, torch.nn.ReLU()), backend="eager", fullgraph=True
+    )
+    assert_near(compiled(x), dense(x).relu())
 
 
 @pytest.mark.parametrize("scheme", ["gguf:Q4_K", "gptq:group=32"])
@@ -66,10 +70,10 @@ def test_state_copies_and_moves(scheme):
     moved = copy.deepcopy(ours).double().cpu().float().to(DEVICE)
     for layer in other, moved, pickle.loads(pickle.dumps(ours)):
         assert layer.encoded.device.startswith(DEVICE)
-        torch.testing.assert_close(layer(x), dense(x))
+        assert_near(layer(x), dense(x))
     for tensor in moved.state_dict().values():
         tensor.share_memory_()
-    torch.testing.assert_close(moved(x), dense(x))
+    assert_near(moved(x), dense(x))
     renamed = {f"old.{name}": tensor for name, tensor in ours.state_dict().items()}
     with moved.register_load_state_dict_pre_hook(
         lambda _, state, *others: state.update({key[4:]: state.pop(key) for key in list(state)})
@@ -89,9 +93,21 @@ def test_a_mapped_file_and_the_first_format(tmp_path):
     file = nl.load(tmp_path / "w.gguf", mmap=True)
     mapped = nl.torch.Linear(file["w"], file["b"])
     mapped.state_dict()["data"].zero_(), mapped.bias.data.add_(0)
-    torch.testing.assert_close(mapped.to(DEVICE)(inputs()), dense(inputs()))
+    assert_near(mapped.to(DEVICE)(inputs()), dense(inputs()))
     stored = pickle.loads((Path(__file__).parents[1] / "data/linear-v1.pickle").read_bytes())
     assert stored(torch.ones(32)).tolist() == [127 * 32 + 1, -127 * 32 + 2]
+
+
+@pytest.mark.parametrize("scheme", ["gguf:Q4_K", "gptq"])
+def test_an_embedding_stays_tied_to_its_head(scheme):
+    head, dense = layers(scheme)
+    embedding = nl.torch.Embedding(head.encoded)
+    head.weight = embedding.weight
+    model = torch.nn.Sequential(embedding, head).cpu().to(DEVICE)
+    assert embedding.encoded is head.encoded
+    ids = torch.tensor([[3, 63], [0, 3]], device=DEVICE)
+    assert torch.equal(embedding(ids), dense.weight[ids])
+    assert_near(model(ids), dense(dense.weight[ids]))
 
 
 def test_refusals():

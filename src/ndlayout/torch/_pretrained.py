@@ -1,0 +1,178 @@
+"""`from_pretrained`: finds a checkpoint's files, and builds its model without any weights."""
+
+import copy
+import glob
+import os
+import re
+import stat
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import _files
+from .._convert.folders import weights_in
+from .._files.configs import unquantised
+from .._files.tensors import Contents
+from ._layers import check_activations
+from ._packing import listed
+
+_OF_THE_HUB = "cache_dir", "force_download", "local_files_only", "revision", "token"
+_ROPE_FACTORS = "rope_freqs.weight"
+
+
+def from_pretrained(
+    path: str | os.PathLike[str],
+    *,
+    gguf_file: str | None = None,
+    activations: str | None = None,
+    **options: Any,
+) -> Any:
+    """A transformers model whose quantised weights stay packed, and mapped from their files.
+
+    `path` is a .gguf file, a folder, or a name on the Hugging Face hub. `gguf_file` names a file in
+    either of the last two. `options` are transformers' own: `dtype`, `config`, settings of the
+    config, `attn_implementation`, those of the hub, and a `device_map` that is one device.
+    """
+    try:
+        from . import _filling, _naming
+    except ImportError as error:
+        raise ImportError(
+            f"from_pretrained needs ndlayout's `transformers` extra; install it ({error})"
+        ) from None
+    check_activations("from_pretrained", activations)
+    device = _one_device(options.pop("device_map", "cpu"))
+    key_mapping, generation = (
+        options.pop("key_mapping", None),
+        options.pop("generation_config", None),
+    )
+    file = _located(path, gguf_file, options)
+    is_gguf = _files.format_of(file) is _files.gguf
+    with _files.opened(file, mapped=True, weights=True) as contents, torch.device("cpu"):
+        architecture = contents.metadata.get("general.architecture") if is_gguf else None
+        tensors = {n: t for n, t in contents.tensors.items() if n not in contents.extras}
+        try:
+            if is_gguf and not architecture:
+                raise _filling.UnmappedError("it has no general.architecture, so is only tensors")
+            model = _built(file, architecture, os.fspath(path), options)
+            if architecture:
+                tensors.pop(_ROPE_FACTORS, None)
+                groups = _naming.of_gguf(model, tensors, architecture)
+            else:
+                groups = _naming.of_folder(model, tensors, key_mapping)
+            decoded = _filling.fill(model, tensors, groups, activations)
+            if architecture:
+                _scale_rope(model, contents, architecture)
+        except (_filling.UnmappedError, NotImplementedError) as error:
+            kind = f"the architecture {architecture!r} of " if architecture else ""
+            raise ValueError(f"from_pretrained: cannot map {kind}{str(file)!r}: {error}") from None
+    if decoded:
+        warnings.warn(
+            f"from_pretrained: {listed(decoded)} cannot stay packed here, and were decoded",
+            stacklevel=2,
+        )
+    if generation:
+        model.generation_config = generation
+    elif model.can_generate() and not is_gguf and file.with_name("generation_config.json").exists():
+        model.generation_config = model.generation_config.from_pretrained(file.parent)
+    return model.to(device).eval()
+
+
+def _one_device(device_map: Any) -> torch.device:
+    try:
+        return torch.device("cpu" if device_map is None else device_map)
+    except (RuntimeError, TypeError):
+        raise ValueError(
+            f"from_pretrained: device_map is {device_map!r}; pass one device, such as 'cuda'"
+        ) from None
+
+
+def _located(path: str | os.PathLike[str], gguf_file: str | None, options: dict[str, Any]) -> Path:
+    """The file that has the weights, or their index. Takes its options out of `options`."""
+    hub = {name: options.pop(name) for name in _OF_THE_HUB if name in options}
+    local, subfolder = Path(path), options.pop("subfolder", "")
+    is_name = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", os.fspath(path)) and local.suffix != ".gguf"
+    if is_name and isinstance(path, str) and not local.exists():
+        from huggingface_hub import snapshot_download
+
+        parts = gguf_file and re.sub(r"-\d{5}-of-", "-*-of-", glob.escape(gguf_file))
+        patterns = [parts] if parts else ["*.json", "*.safetensors"]
+        patterns = [Path(subfolder, pattern).as_posix() for pattern in patterns]
+        local = Path(snapshot_download(path, allow_patterns=patterns, **hub))
+    local = local.joinpath(subfolder, gguf_file or "")
+    if not stat.S_ISDIR(local.stat().st_mode):  # which raises if nothing is there
+        return local
+    if not (local / "config.json").exists():
+        raise ValueError(
+            f"from_pretrained: {os.fspath(path)!r} has no config.json; add it, or name a GGUF file "
+            "there with gguf_file="
+        )
+    return weights_in(local)
+
+
+def _built(file: Path, architecture: str | None, name: str, options: dict[str, Any]) -> Any:
+    """On the meta device."""
+    import transformers
+
+    from ._filling import UnmappedError
+
+    dtype = options.pop("dtype", options.pop("torch_dtype", None))
+    if isinstance(config := options.pop("config", None), transformers.PreTrainedConfig):
+        config = copy.deepcopy(config)
+    else:
+        where = {"gguf_file": file.name} if architecture and not config else {}
+        options |= {"trust_remote_code": False, "return_unused_kwargs": True}
+        try:
+            config, options = transformers.AutoConfig.from_pretrained(
+                config or file.parent, **where, **options
+            )
+        except ValueError as error:
+            raise UnmappedError(f"transformers has no config for it: {error}") from None
+        for key in "gguf_file", "name_or_path", "_from_auto":
+            options.pop(key, None)
+    if unknown := options.keys() - {"attn_implementation", "experts_implementation"}:
+        raise TypeError(
+            f"from_pretrained: {listed(sorted(unknown))} is no option here, and no setting of the "
+            "model's config; leave it out"
+        )
+    for part in config, config.get_text_config():  # or PEFT would look for that tool's layers
+        for key in vars(part).keys() - unquantised(vars(part)).keys():
+            delattr(part, key)
+    config.name_or_path = name
+    if dtype in (None, "auto"):
+        dtype = config.dtype or torch.float32
+
+    if config.architectures:
+        kind = getattr(transformers, config.architectures[0], None)
+    elif config.is_encoder_decoder:
+        kind = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING.get(type(config), None)
+    else:
+        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
+        wanted = (config.architectures or [f"language model for {config.model_type!r}"])[0]
+        raise UnmappedError(f"transformers has no {wanted}, and a repository's code is not run")
+    with torch.device("meta"):
+        return kind._from_config(config, dtype=dtype, **options)  # type: ignore[union-attr]
+
+
+def _scale_rope(model: Any, contents: Contents, architecture: str) -> None:
+    """A GGUF may stretch the rotations, in two ways that transformers' config leaves out."""
+    from ._filling import UnmappedError, dense
+
+    rotations = [module for module in model.modules() if hasattr(module, "rope_type")]
+    kinds = [module.rope_type for module in rotations]
+    if any({*(k.values() if isinstance(k, dict) else [k])} != {"default"} for k in kinds):
+        return  # the config has them
+    if (kind := contents.metadata.get(f"{architecture}.rope.scaling.type", "none")) != "none":
+        raise UnmappedError(
+            f"transformers does not read its {kind} RoPE scaling; pass the original model's config="
+        )
+    if _ROPE_FACTORS in contents.tensors:
+        factors = dense(contents.tensors[_ROPE_FACTORS])
+        if {getattr(m, "inv_freq", torch.empty(0)).shape for m in rotations} != {factors.shape}:
+            raise UnmappedError(
+                f"{_ROPE_FACTORS} does not fit its RoPE; pass the original model's config="
+            )
+        for module in rotations:
+            module.inv_freq = module.inv_freq / factors

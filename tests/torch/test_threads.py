@@ -1,0 +1,42 @@
+"""A layer's kernels run on PyTorch's threads."""
+
+import sys
+
+import pytest
+
+from tests.support.process import run_python
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does PyTorch surely have libgomp")
+def test_layers_start_no_threads_but_in_a_forked_child():
+    code = """
+        import os, signal, torch
+        from concurrent.futures import ThreadPoolExecutor
+
+        def threads():
+            return set(os.listdir("/proc/self/task"))
+
+        def is_right():
+            return np.array_equal(layer(x).numpy(), expected)
+
+        nl.set_num_threads(1)
+        weight = nl.weights.encode(np.random.randn(2048, 1024).astype("f4"), "gguf:Q8_0")
+        layer, x = nl.torch.Linear(weight), torch.randn(4, 1024)
+        expected = layer(x).numpy()
+        torch.set_num_threads(3)
+        torch.ones(1 << 20).sin()
+        before = threads()
+        for count in 2, 3, 5:
+            nl.set_num_threads(count)
+            assert is_right() and threads() == before
+        with ThreadPoolExecutor(3) as pool:
+            assert all(pool.map(lambda _: is_right(), range(12)))
+        if not os.fork():
+            signal.alarm(60)
+            os._exit(0 if is_right() and len(threads()) > 1 else 1)
+        assert os.wait()[1] == 0
+        before = threads()
+        weight.decode()
+        print(bool(threads() - before))
+    """
+    assert run_python(code) == "True"  # any other call has the pool
