@@ -1,10 +1,9 @@
 """A whole model that we encoded, run by llama.cpp and by transformers."""
 
-import json
 import re
+from pathlib import Path
 from pydoc_data.topics import topics
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -15,13 +14,6 @@ from tests.support.command import run
 from tests.support.runtimes import llama
 
 TEXT = "\n".join(topics[name] for name in ("execmodel", "types", "specialnames"))
-BLOCK_NAMES = {
-    "input_layernorm": "attn_norm",
-    "post_attention_layernorm": "ffn_norm",
-    "self_attn.o_proj": "attn_output",
-    **{f"self_attn.{own}_proj": f"attn_{own}" for own in "qkv"},
-    **{f"mlp.{own}_proj": f"ffn_{own}" for own in ("gate", "up", "down")},
-}
 
 
 @pytest.fixture(autouse=True)
@@ -32,45 +24,9 @@ def in_own_folder(tmp_path, monkeypatch):
         path.unlink()
 
 
-@pytest.fixture(scope="module")
-def f16(model, floats, tmp_path_factory):
-    """The model under llama.cpp's names, written by the `gguf` package."""
-    config, tokenizer = (
-        json.loads((model / f"{n}.json").read_bytes()) for n in ("config", "tokenizer")
-    )
-    writer = gguf.GGUFWriter(path := tmp_path_factory.mktemp("gguf") / "f16.gguf", "llama")
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
-    writer.add_token_list(sorted(vocabulary := tokenizer["model"]["vocab"], key=vocabulary.get))
-    writer.add_token_merges(tokenizer["model"]["merges"])
-    writer.add_tensor("token_embd.weight", floats["model.embed_tokens.weight"].astype("f2"))
-    writer.add_tensor("output_norm.weight", floats["model.norm.weight"])
-    head = config["hidden_size"] // config["num_attention_heads"]
-    for block in range(config["num_hidden_layers"]):
-        for theirs, name in BLOCK_NAMES.items():
-            x = floats[f"model.layers.{block}.{theirs}.weight"]
-            if name in ("attn_q", "attn_k"):  # ggml rotates neighbours, not halves
-                x = x.reshape(-1, 2, head // 2, x.shape[1]).swapaxes(1, 2).reshape(x.shape)
-            writer.add_tensor(f"blk.{block}.{name}.weight", x.astype("f2") if x.ndim > 1 else x)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    path.with_name("text").write_text(TEXT, "utf-8")
-    yield path
-    path.unlink()
-
-
-def perplexity(path, f16, chunks):
-    output = llama("llama-perplexity", "-m", path, "-f", f16.with_name("text"), "--chunks", chunks)
+def perplexity(path, chunks):
+    Path("text").write_text(TEXT, "utf-8")
+    output = llama("llama-perplexity", "-m", path, "-f", "text", "--chunks", chunks)
     return float(re.search(r"Final estimate: PPL = ([\d.]+)", output)[1])
 
 
@@ -88,13 +44,13 @@ def test_the_command_writes_what_llama_quantize_does(f16):
     llama("llama-quantize", f16, "theirs.gguf", "Q4_0")
     run("compare ours.gguf theirs.gguf --atol 0 --rtol 0")
     assert types_of("ours.gguf") == types_of("theirs.gguf") != []
-    assert perplexity("ours.gguf", f16, 1) == perplexity("theirs.gguf", f16, 1) < 40
+    assert perplexity("ours.gguf", 1) == perplexity("theirs.gguf", 1) < 40
 
 
 def test_rows_that_do_not_fit_a_type_fall_back_as_in_llama_quantize(f16):
     run(f"convert {f16} ours.gguf --encode gguf:Q4_K")
     assert dict(types_of("ours.gguf")) == {"f32": "61", "q4_K": "30", "q5_0": "180", "q8_0": "1"}
-    assert perplexity("ours.gguf", f16, 1) < 1.2 * perplexity(f16, f16, 1)
+    assert perplexity("ours.gguf", 1) < 1.2 * perplexity(f16, 1)
 
 
 @pytest.mark.parametrize("mixture", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ4_XS"])
@@ -106,7 +62,7 @@ def test_perplexity_at_the_types_that_llama_quantize_chooses(f16, mixture):
         for name, own in theirs.items()
     }
     nl.save("ours.gguf", ours, metadata=theirs.metadata)
-    found = perplexity("ours.gguf", f16, 8), perplexity("theirs.gguf", f16, 8)
+    found = perplexity("ours.gguf", 8), perplexity("theirs.gguf", 8)
     print(f"{mixture}: ours and theirs are {found}")
     assert found[0] <= 1.01 * found[1]
 
