@@ -67,6 +67,7 @@ nav:
       - quantization.md
       - weights.md
       - checkpoints.md
+      - pytorch.md
   - Computing:
       - computing.md
       - fuse.md
