@@ -27,7 +27,8 @@ CALLS = """
     to_tensor(image); to_tensor(image, size=8, mean=mean, std=[0.2, 0.3, 0.4]); to_tensor(frame)
     to_tensor([frame, frame], size=8); to_tensor(yuv, pixel='nv12'); from_tensor(tensor)
     resize(tensor, 4); linear(w, x); embed(w, rows); dynamic(x); doubled(image); doubled(frame)
-    shrunk(tensor); best(x)
+    shrunk(tensor); best(x); w.linear(plain, scales); wide.linear(x, activations='int8')
+    wide.matmul(gradient); stack.linear(plain[0], experts=rows)
 """
 
 
@@ -45,6 +46,9 @@ def variables(seed):
         "nl_scales": nl.asarray(scales.copy()),
         "zeros": np.arange(4, dtype=np.int8),
         "w": nl.weights.encode(x, "gguf:Q4_0"),
+        "wide": nl.weights.encode(np.tile(x, (4, 1)), "gptq:group=32"),
+        "stack": nl.weights.encode(np.tile(x, (4, 4, 1)), "gguf:Q4_0"),
+        "gradient": x[0, :16],
         "rows": rng.integers(4, size=3),
         "image": rng.integers(256, size=(12, 10, 3), dtype="u1"),
         "mean": np.array([0.4, 0.5, 0.6]),

@@ -376,7 +376,7 @@ def test_results_keep_their_names(tmp_path):
 def test_encoded_weights_export(tmp_path):
     weight = nl.weights.encode(X.reshape(-1)[: 8 * 256].reshape(8, 256), "gguf:Q8_0")
     f = Library(tmp_path, weight, function=lambda w: w.decode())
-    assert f.shares(2, nl.asarray(weight.tensors["data"]))[0] == stored(weight.decode())
+    assert f.shares(2, weight.tensors["data"])[0] == stored(weight.decode())
 
 
 def test_the_command_takes_scales_and_configs(tmp_path):

@@ -1,6 +1,5 @@
 """Products on packed weights, against decoding and a product in float64."""
 
-import tracemalloc
 import zlib
 
 import ml_dtypes
@@ -9,6 +8,8 @@ import pytest
 import torch
 
 import ndlayout as nl
+from ndlayout._program import engines
+from ndlayout._symbols import peek
 from ndlayout.weights import encode, wrap
 from ndlayout.weights._schemes import _FAMILIES, parse
 from tests.support import oracle
@@ -48,7 +49,7 @@ def seeded(*key):
 def ragged_shape(scheme, rng):
     """Rows that fill no whole vectors, and columns that fill no whole periods, if it can have them."""
     down, across = parse(scheme.split()[0])[1].units()
-    rows, columns = rng.integers(17, 70), rng.integers(130, 600)
+    rows, columns = rng.integers(17, 200), rng.integers(130, 600)
     columns += -columns % 6 if "block=6" in scheme else 0
     return int(rows + -rows % down), int(columns + -columns % across)
 
@@ -77,7 +78,7 @@ def rms(values):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_scheme_on_ragged_shapes(cpu, scheme):
-    """Each CPU takes other ways; with 24 seeds, all take all."""
+    """Each CPU takes another way; with 24 seeds, all take all."""
     first = SCHEMES.index(scheme) + 2 * {"native": 0, "haswell": 1, "cortex-a53": 1}.get(cpu, 2)
     for seed in range(max(SEEDS // 4, 1)):
         check(scheme, WAYS[(first + seed) % len(WAYS)], seeded(scheme, cpu, seed))
@@ -324,13 +325,21 @@ def test_repeated_calls_and_new_token_counts_enter_no_python(jit):
     assert error(other.linear(xs[-1]), expected(other, xs[-1])) < BOUND
 
 
-def test_a_mapped_weight_is_not_copied(jit, tmp_path):
-    nl.save(tmp_path / "m.gguf", {"w": encode(np.ones((4096, 1024), "f4"), "gguf:Q4_0")})
-    w, x = nl.load(tmp_path / "m.gguf")["w"], np.ones((40, 1024), "f4")
-    assert "workspace: " + str(0) not in str(nl.explain(w.linear, x))
-    tracemalloc.start()
-    try:
-        assert (w.linear(x[0]) == 1024).all() and (w.matmul(x[0].repeat(4)) == 4096).all()
-        assert tracemalloc.get_traced_memory()[0] < w.nbytes
-    finally:
-        tracemalloc.stop()
+@pytest.mark.parametrize("scheme", ["gguf:Q4_0", "gptq", "awq", "mlx:bits=6", "bnb:nf4"])
+def test_no_copy_of_the_weight_is_made(jit, monkeypatch, scheme):
+    w, sizes = random_weight(scheme, (512, 1024), seeded()), []
+
+    def measured(*args, compile_program=engines.compile_program):
+        sizes.append(peek((executable := compile_program(*args)).workspace_bytes))
+        return executable
+
+    forget_calls()
+    monkeypatch.setattr(engines, "compile_program", measured)
+    w.linear(np.ones(1024, "f4"))
+    assert 0 < max(sizes) < w.nbytes / 20
+
+
+def test_a_mapped_file(tmp_path):
+    nl.save(tmp_path / "m.gguf", {"w": random_weight("gguf:Q4_0", (300, 1024), seeded())})
+    w, x = nl.load(tmp_path / "m.gguf", mmap=True)["w"], seeded().standard_normal((2, 1024), "f4")
+    assert not w.tensors["data"].flags.writeable and error(w.linear(x), expected(w, x)) < BOUND

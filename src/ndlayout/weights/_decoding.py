@@ -82,6 +82,8 @@ class Decoder(NamedTuple):
     def _gathered(self, ids: Any, stack: Shape) -> Array:
         field, shape = next(iter(self.fields.values())), (*ids.shape, *stack[1:], self.shape[-1])
         is_traced = isinstance(field, Symbolic)
+        if isinstance(ids, Array) and not (is_traced or self.on_gpu):
+            devices.check_on_host(ids, "indexing a weight on the host")
         part = self._part(self.fields if is_traced or self.on_gpu else in_words(self.fields), shape)
         decoded = partial(part.decoded, _F32, None, None, shape[-1], stack=stack)
         return decoded(ids) if is_traced else with_indices(decoded, field, [ids])
