@@ -9,11 +9,23 @@ from .._dtypes import DType, unpacked
 from .._expr import Expr, Op, loads, rewrite, walk
 from .._layout import Layout
 from .._layout.errors import Shape
+from .._layout.layout import strided
 from .._lower.dot import BIAS, BY_TABLE, EXPERTS, GROUPS, Dot, Field, Period, access_of
 from .._program.program import Refusal
 from .arranging import reshape
 from .elementwise import call, constant, where
-from .values import Source, Value, literal, materialised, stored, unless, view
+from .values import (
+    Piece,
+    Priority,
+    Source,
+    Value,
+    assembled,
+    literal,
+    materialised,
+    stored,
+    unless,
+    whole,
+)
 
 _F32, _I32, _I64, _U64 = map(np.dtype, ("float32", "int32", "int64", "uint64"))
 
@@ -102,7 +114,8 @@ def _by_table(period: Period, fields: Sequence[Value]) -> tuple[Period, list[Val
 
 
 def _rows_together(field: Value) -> Value:
-    def swapped(layout: Layout) -> Layout:
-        return layout.transpose((0, 2, 1))
-
-    return view(stored(view(field, swapped)), swapped)
+    """An odd number of cache lines from one group to the next spreads them over the cache's sets."""
+    _, rows, groups = field.shape
+    pitch = (rows // 16 + 1) // 2 * 32 + 16
+    layout = strided(field.shape, (groups * pitch, 1, pitch), 0)
+    return assembled([Piece(field, whole(field.shape))], layout, Priority.NONE)

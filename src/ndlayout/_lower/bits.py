@@ -91,6 +91,8 @@ class Provenance:
             access = self.accesses[field]
             run, place = divmod(item, access.run)
             number, first = divmod(place * access.step, WORD)
+            if access.is_by_bytes:
+                run, first = item // 4 * 4, item % 4 * 8
             word = Bits(tuple([(Word(field, run, number), n) for n in range(WORD)]))
             return word.shifted(-first).wrapped(access.bits, node.dtype.kind == "i")
         if not all(is_word(arg.dtype) for arg in node.args):

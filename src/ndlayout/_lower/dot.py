@@ -58,6 +58,7 @@ class Access(NamedTuple):
     phases: tuple[int, ...]  # the bit at which each row of a bundle starts
     width: int  # the bytes of a run, if those of neighbouring bundles touch; or else 0
     last: int  # the items that a tail reads
+    is_by_bytes: bool = False  # whether a word is put together from a byte of each of four runs
 
     def nbytes(self, items: int) -> int:
         """Of a run with so many."""
@@ -98,4 +99,6 @@ def access_of(layout: Layout, dtype: DType, field: Field) -> tuple[Access, Pitch
     touch = run * step in (8, 16, 32) and pitch == run * step and not items.extent % run
     last = fixed((items.extent - 1) % field.items + 1)
     access = Access(bits, step, run, phases, run * step // 8 if touch else 0, last)
+    if touch and run == 1 and bits <= 8 and not field.items % 4:
+        access = access._replace(is_by_bytes=True)
     return access, Pitches(*[it // 8 for it in pitches])

@@ -112,7 +112,9 @@ def _decode_tq1_0(f: Fields) -> Any:
         # The product wraps, which drops the digits before the wanted one.
         fractions = f[name][..., None, :] * 3 ** np.arange(count, dtype=np.uint8)[:, None]
         parts.append(fractions.reshape(*fractions.shape[:2], -1))
-    return times((np.concatenate(parts, -1).astype(_I32) * 3 >> 8) - 1, f["d"])
+    fractions = np.concatenate(parts, -1)
+    digits = (fractions > 85).astype(np.uint8) + (fractions > 170).astype(np.uint8)  # its third
+    return times(digits.astype(_I32) - 1, f["d"])
 
 
 def _encode_tq1_0(x: Any) -> Fields:

@@ -1,15 +1,15 @@
 """A product's kernels. They are called as those of `codegen.kernel` are."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
 
 from ..._llvm.ir import Builder, Vector
 from ..._llvm.target import Target
 from ..._lower.dot import BLOCK
 from . import activations, results
 from .multiplying import Multiplier, Weights, tile_sizes
-from .prefetching import Prefetcher
-from .spec import ActivationSpec, AnySpec, SortingSpec, Word
+from .prefetching import Prefetcher, Region, next_strip, region
+from .spec import ActivationSpec, AnySpec, SortingSpec, Word, lanes_of
 from .unpacking import Unpacker, transposed
 from .walk import Walk
 
@@ -40,28 +40,28 @@ def body(spec: AnySpec, target: Target) -> Builder:
 
 
 def _direct(walk: Walk, unit: str, first: str, end: str) -> None:
-    b, multiplier = walk.b, Multiplier(walk)
+    b, spec, multiplier = walk.b, walk.spec, Multiplier(walk)
     rows, total = walk.rows(walk.first_row(unit, 0)), walk.variable(walk.totals(unit), 0)
-    # The CPU foresees spread rows, and a weight that lies column by column.
-    is_foreseen = walk.spec.may_spread or walk.spec.accesses[walk.spec.codes_field].width
-    ahead = None if is_foreseen else Prefetcher(walk, unit, first, end, b.scalar("sub", end, first))
+    ahead, spare = (
+        None,
+        0 if spec.record.digits else _FLOAT_SUMS * lanes_of(walk.target) // walk.lanes - 1,
+    )
+    if not (spec.may_spread or spec.is_by_columns):  # the CPU foresees those
+        ahead = Prefetcher(walk, next_strip(walk, unit, first, end), b.scalar("sub", end, first))
 
     def multiply(period: str, columns: int) -> None:
         if ahead:
             ahead.step()
-        unpacker, sums = Unpacker(walk, rows, period, columns), [b.get(total)]
-        sums += [] if walk.spec.record.digits else [walk.zero] * (_FLOAT_SUMS - 1)
+        unpacker, sums = Unpacker(walk, rows, period, columns), [b.get(total), *[walk.zero] * spare]
         for block in range(-(-columns // BLOCK)):
             number = b.scalar("add", b.scalar("mul", period, walk.length // BLOCK), block)
             operands = [partial(unpacker.slot, block)], [walk.record(number, "0")]
-            if walk.spec.record.digits:
+            if spec.record.digits:
                 sums = multiplier.integers(*operands, sums)
                 continue
             for column in range(BLOCK):
                 sums = sums[1:] + multiplier.floats(*operands, column, sums[:1])
-        while len(sums) > 1:
-            sums = [*sums[2:], b.op("fadd", *sums[:2])]
-        b.put(total, sums[0])
+        b.put(total, reduce(partial(b.op, "fadd"), sums))
 
     _periods(walk, first, end, multiply)
 
@@ -84,9 +84,7 @@ def _through_panel(walk: Walk, unit: str, first: str, end: str) -> None:
         )
         _periods(walk, first, end, fill)
     columns = b.scalar("mul", first, walk.length), b.scalar("mul", end, walk.length)
-    _multiply(
-        walk, "%workspace", walk.totals(unit), *columns, partial(Prefetcher, walk, unit, first, end)
-    )
+    _multiply(walk, "%workspace", walk.totals(unit), *columns, next_strip(walk, unit, first, end))
 
 
 def _along_rows(walk: Walk, unit: str, first: str, end: str) -> None:
@@ -115,7 +113,10 @@ def _along_rows(walk: Walk, unit: str, first: str, end: str) -> None:
             b.store(place(vector, row), walk.zero)
     with b.loop(0, walk.strips) as strip:
         panel = b.advance(place(0, first), b.scalar("mul", pitch, strip))
-        _multiply(walk, panel, walk.totals(unit, strip), first, end, None)
+        rows = b.scalar("udiv", walk.given[Word.CHUNK], walk.strips)  # this strip's share
+        row = b.scalar("add", first, b.scalar("mul", strip, rows))
+        following = region(walk, row, rows, b.scalar("add", unit, 1), "1")
+        _multiply(walk, panel, walk.totals(unit, strip), first, end, following)
 
 
 def _periods(walk: Walk, first: str, end: str, emit: Callable[[str, int], None]) -> None:
@@ -133,7 +134,7 @@ def _multiply(
     totals: str,
     start: str,
     stop: str,
-    prefetcher: Callable[[str], Prefetcher] | None,
+    following: Region,
 ) -> None:
     """A panel with those indices of the inner axis, by all tokens of the block."""
     b, spec, record, multiplier = walk.b, walk.spec, walk.spec.record, Multiplier(walk)
@@ -141,7 +142,7 @@ def _multiply(
     first, sizes = b.scalar("udiv", start, BLOCK), tile_sizes(spec, walk.target)
     count = b.scalar("sub", b.scalar("udiv", stop, BLOCK), first)
     tiles = b.scalar("udiv", b.scalar("add", walk.tokens, sizes[0] - 1), sizes[0])
-    ahead = prefetcher and prefetcher(b.scalar("mul", tiles, count))
+    ahead = Prefetcher(walk, following, b.scalar("mul", tiles, count))
 
     def operands(block: str, column: str) -> tuple[list[Weights], list[str]]:
         def weight(vector: int, slot: int) -> Vector:
@@ -163,8 +164,7 @@ def _multiply(
                 sums = multiplier.floats(weights, xs, column, sums)
             return sums
 
-        if ahead:
-            ahead.step()
+        ahead.step()
         if record.digits:
             return multiplier.integers(*operands(block, "0"), sums)
         return b.fold(str(BLOCK // _FLOAT_STEP), sums, of_floats)

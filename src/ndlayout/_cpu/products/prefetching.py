@@ -1,5 +1,7 @@
 """While one panel is multiplied, the codes of the next are asked for, a few lines at a time."""
 
+from typing import NamedTuple
+
 from ..._llvm.target import CACHE_LINE
 from ..codegen.access import prefetch
 from .spec import Word
@@ -8,45 +10,61 @@ from .walk import Walk
 _PIECE = 4 * CACHE_LINE
 
 
-class Prefetcher:
-    """For those periods of the unit after this one. It is done after so many `steps`."""
+class Region(NamedTuple):
+    first: str
+    streams: str
+    pitch: str
+    nbytes: str  # of each stream
 
-    def __init__(self, walk: Walk, unit: str, first: str, end: str, steps: str) -> None:
-        b, spec = self.b, _ = walk.b, walk.spec
+
+def region(walk: Walk, row: str, rows: str, period: str, periods: str) -> Region:
+    """Of the codes of so many neighbouring rows and periods."""
+    b, field = walk.b, walk.spec.codes_field
+    access, items = walk.spec.accesses[field], walk.spec.period.fields[field].items
+    run, runs = walk.pitch(field, "run"), items // access.run
+    first = b.advance(walk.rows(row)[field], b.scalar("mul", b.scalar("mul", period, runs), run))
+    bundles = b.scalar("udiv", rows, len(access.phases))
+    if access.width:  # it lies column by column
+        return Region(
+            first, b.scalar("mul", periods, runs), run, b.scalar("mul", bundles, access.width)
+        )
+    nbytes = b.scalar("mul", periods, access.nbytes(access.run))
+    return Region(first, bundles, walk.pitch(field, "bundle"), nbytes)
+
+
+def next_strip(walk: Walk, unit: str, first: str, end: str) -> Region:
+    """For those periods. If it comes next as a whole, each lane's rows are read in order instead."""
+    b, vectors = walk.b, walk.spec.vectors
+    row, periods = walk.first_row(b.scalar("add", unit, 1), 0), b.scalar("sub", end, first)
+    if walk.spec.is_by_columns:
+        return region(walk, row, str(vectors * walk.lanes), first, periods)
+    is_whole = b.scalar("icmp eq", walk.given[Word.UNIT_BLOCK], 1)
+    together = b.choose(is_whole, str(vectors), "1")
+    rows = b.scalar("udiv", vectors * walk.lanes, together)
+    found = region(walk, row, rows, *[b.scalar("mul", n, together) for n in (first, periods)])
+    return found._replace(
+        pitch=b.scalar("mul", b.scalar("smax", walk.spread, together), found.pitch)
+    )
+
+
+class Prefetcher:
+    """It is done after so many `steps`."""
+
+    def __init__(self, walk: Walk, region: Region, steps: str) -> None:
+        self.b, self.region = walk.b, region
         self.target = walk.target._replace(memory=walk.target.memory._replace(prefetch_level=2))
-        field, periods = spec.codes_field, b.scalar("sub", end, first)
-        access, items = spec.accesses[field], spec.period.fields[field].items
-        runs, bundles = items // access.run, walk.lanes // len(access.phases)
-        run, bundle = walk.pitch(field, "run"), walk.pitch(field, "bundle")
-        if access.width:  # it lies column by column
-            self.streams, self.pitch = b.scalar("mul", periods, runs), run
-            nbytes, skipped = (
-                str(spec.vectors * bundles * access.width),
-                b.scalar("mul", first, runs),
-            )
-        else:  # a unit that comes next as a whole is read in order, and not chunk by chunk
-            is_whole = b.scalar("icmp eq", walk.given[Word.UNIT_BLOCK], 1)
-            together = b.choose(is_whole, str(spec.vectors), "1")
-            self.streams = b.scalar("udiv", spec.vectors * bundles, together)
-            self.pitch = b.scalar("mul", b.scalar("smax", walk.spread, together), bundle)
-            skipped = b.scalar("mul", first, together)
-            nbytes = b.scalar("mul", b.scalar("mul", periods, together), access.nbytes(access.run))
-        row = walk.first_row(b.scalar("add", unit, 1), 0)
-        self.first = b.advance(walk.rows(row)[field], b.scalar("mul", skipped, run))
-        self.pieces = b.scalar("mul", self._rounded_up(nbytes, _PIECE), self.streams)
-        self.each, self.done = self._rounded_up(self.pieces, steps), b.counter("0")
+        self.pieces = self.b.scalar("mul", self._rounded_up(region.nbytes, _PIECE), region.streams)
+        self.each, self.done = self._rounded_up(self.pieces, steps), self.b.counter("0")
 
     def step(self) -> None:
-        b = self.b
+        b, (first, streams, pitch, _) = self.b, self.region
         done = b.read(self.done)
         b.write(self.done, end := b.scalar("smin", b.scalar("add", done, self.each), self.pieces))
         with b.loop(done, end) as piece:
-            stream, turn = (b.scalar(op, piece, self.streams) for op in ("urem", "udiv"))
-            start = b.scalar(
-                "add", b.scalar("mul", stream, self.pitch), b.scalar("mul", turn, _PIECE)
-            )
+            stream, turn = (b.scalar(op, piece, streams) for op in ("urem", "udiv"))
+            start = b.scalar("add", b.scalar("mul", stream, pitch), b.scalar("mul", turn, _PIECE))
             for line in range(0, _PIECE, CACHE_LINE):
-                prefetch(b, b.advance(b.advance(self.first, start), line), self.target, False)
+                prefetch(b, b.advance(b.advance(first, start), line), self.target, False)
 
     def _rounded_up(self, count: str, part: str | int) -> str:
         b = self.b

@@ -75,18 +75,14 @@ def schedule(node: Expr, layouts: Sequence[Layout], target: Target) -> Product:
         accesses = tuple([access._replace(last=0) for access in accesses])
     each = -(-tokens // matrices)
     record, order = _record(dot, accesses, each, target)
-    is_direct, vectors = not dot.along_rows and each == 1, max(registers_of(target) // 8, 2)
-    if is_direct or dot.along_rows:
-        vectors = 1 if is_direct else math.gcd(vectors, len(period.values) // lanes_of(target))
-    spec = ProductSpec(
-        period, accesses, tail, record, node.dtype, dot.extras, dot.along_rows, is_direct, vectors
+    spec = _with_strip(
+        ProductSpec(
+            period, accesses, tail, record, node.dtype, dot.extras, dot.along_rows, False, 0, 0
+        ),
+        each,
+        rows,
+        target,
     )
-    if not accesses[spec.codes_field].width:  # then a scale for each row is read as they are
-        apart = [
-            it._replace(width=0) if field.every == NEVER else it
-            for it, field in zip(accesses, period.fields)
-        ]
-        spec = spec._replace(accesses=tuple(apart))
     words, buffer_bytes = _blocks(spec, tokens, each, rows, dot.columns, target)
 
     first_record = whole_lines(4 * (matrices + 1 + tokens)) if EXPERTS in extras else 0
@@ -143,15 +139,31 @@ def _record(
     return record, codes.order[:BLOCK] if repeats else codes.order
 
 
+def _with_strip(spec: ProductSpec, tokens: int, rows: int, target: Target) -> ProductSpec:
+    lanes, vectors = lanes_of(target), max(registers_of(target) // 8, 2)
+    if spec.along_rows:
+        return spec._replace(
+            lanes=lanes, vectors=math.gcd(vectors, len(spec.period.values) // lanes)
+        )
+    if not spec.is_by_columns:  # then a scale for each row is read as the codes are
+        fields = zip(spec.accesses, spec.period.fields)
+        apart = [it._replace(width=0) if field.every == NEVER else it for it, field in fields]
+        spec = spec._replace(accesses=tuple(apart))
+    if tokens > 1:
+        return spec._replace(lanes=lanes, vectors=vectors)
+    is_wide = spec.is_by_columns and rows >= lanes * vectors  # so that a load uses more of its line
+    return spec._replace(is_direct=True, lanes=lanes * vectors if is_wide else lanes, vectors=1)
+
+
 def _blocks(
     spec: ProductSpec, tokens: int, each: int, rows: int, columns: int, target: Target
 ) -> tuple[dict[Word, int], int]:
     """A panel takes half of the first cache, and totals a quarter of the second."""
-    lanes, length, memory = lanes_of(target), len(spec.period.values), target.memory
+    lanes, length, memory = spec.lanes, len(spec.period.values), target.memory
     strip, periods = spec.vectors * lanes, -(-columns // length)
     room = memory.first_cache // 2
     if spec.along_rows:
-        chunk = max(room // (4 * strip * BLOCK), 1) * BLOCK
+        chunk = either(exceeds(each, FEW_TOKENS), max(room // (4 * strip * BLOCK), 1), 1) * BLOCK
         units, outputs, panel = periods, length, 4 * length * (chunk + lanes)
     else:
         nbytes = 4 * strip * spec.record.slots * length // BLOCK
@@ -159,7 +171,7 @@ def _blocks(
         panel = 0 if spec.is_direct else chunk * nbytes
     block = 1 if spec.is_direct else minimum(tokens, TOKEN_BLOCK)
     most = maximum(memory.second_cache // 4 // (4 * outputs * block), 1)
-    if spec.accesses[spec.codes_field].width and not spec.along_rows:  # it lies column by column
+    if spec.is_by_columns and not spec.along_rows:
         chunk = 1 if spec.is_direct else chunk
     elif not spec.along_rows:  # if all records stay in the cache, rows are read in order
         records = minimum(each, block) * spec.record.nbytes * (columns // BLOCK)

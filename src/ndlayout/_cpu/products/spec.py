@@ -84,6 +84,7 @@ class ProductSpec(NamedTuple):
     extras: tuple[str, ...]
     along_rows: bool
     is_direct: bool  # whether weights go from registers to one token, and not through a panel
+    lanes: int
     vectors: int  # of outputs that are multiplied side by side: a *strip*
 
     @property
@@ -92,6 +93,11 @@ class ProductSpec(NamedTuple):
             field.items * access.bits for field, access in zip(self.period.fields, self.accesses)
         ]
         return sizes.index(max(sizes))
+
+    @property
+    def is_by_columns(self) -> bool:
+        """Whether neighbouring rows' codes are neighbours in memory."""
+        return self.accesses[self.codes_field].width > 0
 
     @property
     def may_spread(self) -> bool:

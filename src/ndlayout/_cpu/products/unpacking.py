@@ -7,22 +7,24 @@ worked out for all rows at once.
 
 import hashlib
 from collections.abc import Sequence
-from functools import reduce
 
 import numpy as np
 
 from ..._expr import Expr, Op
+from ..._expr import walk as nodes_of
 from ..._llvm import operations
 from ..._llvm.casts import element_of
 from ..._llvm.ir import Builder, Vector, constant
-from ..._llvm.target import CACHE_LINE, Target
 from ..._lower.bits import WORD, Bits, Provenance, is_word
 from ..._lower.bits import Word as FieldWord
-from ..._lower.dot import BLOCK, BY_TABLE, GROUPS, NEVER, Pitches
+from ..._lower.codes import BYTE
+from ..._lower.dot import BLOCK, BY_TABLE, GROUPS, NEVER
 from ..codegen.gathers import gather
 from .bytes import looked_up
 from .spec import Word, is_signed
 from .walk import Walk
+
+_COUNTING = np.arange(16, dtype=np.float32).tobytes()  # a lookup in it needs no mask
 
 
 class Unpacker:
@@ -32,6 +34,7 @@ class Unpacker:
         self.b, self.walk, self.spec, self.target = walk.b, walk, walk.spec, walk.target
         self.rows, self.period, self.columns = rows, period, columns
         self.lanes, self.provenance = walk.lanes, Provenance(walk.spec.accesses)
+        self._is_tail = columns < walk.length
         self._words, self._values = dict[FieldWord, Vector](), dict[Expr, Vector]()
 
     def slot(self, block: int, number: int) -> Vector:
@@ -47,6 +50,14 @@ class Unpacker:
             codes.word(words * block + number, self.columns),
             is_signed(codes.top, self.target),
         )
+        if steps := codes.steps and codes.steps[codes.order[BLOCK * block + 4 * number]]:
+            done = {BYTE: self.b.reinterpret(self._gathered(bits), "i8")}
+            for node in nodes_of([steps]):
+                if node is not BYTE:
+                    args = [done[arg] for arg in node.args]
+                    done[node] = operations.compute(self.b, node, args, 4 * self.lanes, self.target)
+            result = self.b.op("xor", done[steps], -128) if flip else done[steps]
+            return self.b.reinterpret(result, "i32")
         if codes.table:
             table = [entry - 128 * flip for entry in codes.table]
             return looked_up(self.b, self._gathered(bits), table, self.target)
@@ -71,9 +82,14 @@ class Unpacker:
     def _computed(self, node: Expr) -> Vector:
         b = self.b
         if node.op == Op.CAST and node.dtype == np.float32 and is_word(node.args[0].dtype):
+            if self.target.vector_bytes == 64 and self.provenance.of(node.args[0]).mask < 16:
+                return self._computed(Expr(Op.LOOKUP, node.dtype, *node.args, value=_COUNTING))
             op = "uitofp" if node.args[0].dtype == np.uint32 else "sitofp"
             return b.convert(op, self._integer(node.args[0]), "float")
-        if node.op == Op.LOOKUP and len(node.value) != 16 * node.dtype.itemsize:
+        if node.op == Op.LOOKUP and len(node.value) == 16 * node.dtype.itemsize:
+            index = self._gathered(self.provenance.of(node.args[0]).wrapped(4, False), ignored=~15)
+            return operations.compute(b, node, [index], self.lanes, self.target)
+        if node.op == Op.LOOKUP:
             return self._from_memory(
                 node.value, self._integer(node.args[0]), element_of(node.dtype)
             )
@@ -85,7 +101,13 @@ class Unpacker:
         b, name = self.b, f"@ndlayout.table.{hashlib.sha256(table).hexdigest()[:16]}"
         text = "".join(f"\\{byte:02x}" for byte in table)
         b.declarations.add(f'{name} = private constant [{len(table)} x i8] c"{text}", align 64')
-        return gather(b, name, b.variable(index), element, element)
+        if not self.target.is_x86 or self.target.vector_bytes < 32:
+            return gather(b, name, b.variable(index), element, element)
+        result = Vector("poison", element, self.lanes)
+        pointers = f"<{self.lanes} x ptr>", b.pure(f"getelementptr {element}, ptr {name}, {index}")
+        rest = ("i32", "4"), (f"<{self.lanes} x i1>", "splat (i1 true)"), (result.type, "poison")
+        function = f"llvm.masked.gather.{result.suffix}.v{self.lanes}p0"
+        return result._replace(name=b.pure(b.call_text(result.type, function, pointers, *rest)))
 
     def _integer(self, node: Expr) -> Vector:
         bits = self.provenance.of(node)
@@ -93,7 +115,8 @@ class Unpacker:
             return self._gathered(bits)
         return self.b.op("ashr", self._gathered(bits.shifted(spare)), spare)
 
-    def _gathered(self, bits: Bits) -> Vector:
+    def _gathered(self, bits: Bits, ignored: int = 0) -> Vector:
+        """The `ignored` bits may be anything."""
         b, masks = self.b, dict[tuple[FieldWord | Expr, int], int]()
         for to, source in enumerate(bits.sources):
             if source:
@@ -106,7 +129,7 @@ class Unpacker:
             else:
                 word = self._word(origin)
             moved = b.op("shl" if left > 0 else "lshr", word, abs(left)) if left else word
-            part = b.op("and", moved, mask)
+            part = moved if mask | ignored == -1 else b.op("and", moved, mask)
             result = b.op("or", result, part) if result else part
         flips = constant("i32", [bits.flips] * self.lanes)
         return flips if not result else b.op("xor", result, flips) if bits.flips else result
@@ -117,21 +140,40 @@ class Unpacker:
         if word not in self._words:
             b, access = self.b, self.spec.accesses[word.field]
             first, vectors = self._window(word)
-            phases = constant("i32", access.phases * (self.lanes // len(access.phases)))
+            phases = [phase % 8 if access.is_by_bytes else phase for phase in access.phases]
+            shifts = constant("i32", phases * (self.lanes // len(phases)))
             for number, vector in enumerate(vectors, first):
-                moved = b.op("lshr", vector, phases) if any(access.phases) else vector
+                moved = b.op("lshr", vector, shifts) if any(phases) else vector
                 self._words.setdefault(word._replace(number=number), moved)
         return self._words[word]
 
+    def _of_bytes(self, word: FieldWord) -> Vector:
+        b, access = self.b, self.spec.accesses[word.field]
+        count, last = len(access.phases), access.last - 1 if self._is_tail else word.run + 3
+        nbytes = self.lanes // count * access.width
+        runs = [self._run(word.field, min(word.run + n, last)) for n in range(4)]
+        element = f"i{8 * min(nbytes, 8)}"
+        parts = b.joined(
+            [b.load(run, element, -(-nbytes // 8)) for run in runs], 4 * -(-nbytes // 8)
+        )
+        places = [
+            n // count * access.width + access.phases[n % count] // 8 for n in range(self.lanes)
+        ]
+        order = [n * nbytes + place for place in places for n in range(4)]
+        return b.reinterpret(b.shuffle(b.reinterpret(b.fenced(parts), "i8"), None, order), "i32")
+
     def _window(self, word: FieldWord) -> tuple[int, list[Vector]]:
         """Neighbouring words, among them this one, with the number of the first."""
-        b, access, run = self.b, self.spec.accesses[word.field], self._run(word.field, word.run)
+        b, access = self.b, self.spec.accesses[word.field]
+        if access.is_by_bytes:
+            return 0, [self._of_bytes(word)]
+        run = self._run(word.field, word.run)
         bundles = [lane // len(access.phases) for lane in range(self.lanes)]
         if access.width:
             words = b.load(run, f"i{8 * access.width}", bundles[-1] + 1)
             return 0, [b.shuffle(b.convert("zext", words, "i32"), None, bundles)]
         items = access.run
-        if self.columns < len(self.spec.period.values) and items > 1:
+        if self._is_tail and items > 1:
             items = min(items, access.last - word.run * items)
         nbytes, pitch = (
             access.nbytes(items),

@@ -11,7 +11,7 @@ from ..._llvm.ir import Builder, Vector, constant
 from ..._llvm.target import Target
 from ..._lower.dot import EXPERTS, Pitches
 from .operands import Operands
-from .spec import ProductSpec, Word, lanes_of
+from .spec import ProductSpec, Word
 
 _FIRST_FIELD = 2  # among the operands
 
@@ -27,7 +27,7 @@ class Walk:
 
     def __init__(self, b: Builder, spec: ProductSpec, target: Target) -> None:
         self.b, self.spec, self.target, self.given = b, spec, target, Operands(b, 1)
-        self.lanes, self.length = lanes_of(target), len(spec.period.values)
+        self.lanes, self.length = spec.lanes, len(spec.period.values)
         self.zero = constant("float", [0] * self.lanes)
         self.vector_bytes, self.strip_bytes = 4 * self.lanes, 4 * self.lanes * spec.vectors
         self.strips = (
