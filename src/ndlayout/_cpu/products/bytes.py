@@ -46,6 +46,27 @@ class Dots:
         total = Sum(total.wide, narrow, total.steps + 1)
         return Sum(self.result(total)) if total.steps == self.most_steps else total
 
+    def in_step(self, totals: list[Sum]) -> list[Sum]:
+        """Nothing that follows starts before these are there. Otherwise LLVM finishes one sum after
+        the other, and spills what they share.
+        """
+        b, size = self.b, self.target.vector_bytes
+        parts = [_registers(b, it.narrow or self.result(it), size) for it in totals]
+        flat = [register for registers in parts for register in registers]
+        kind, letter = (
+            f"{{{', '.join([it.type for it in flat])}}}",
+            "v" if self.target.is_x86 else "w",
+        )
+        rules = ",".join([f"={letter}"] * len(flat) + list(map(str, range(len(flat)))))
+        tied = b.fresh(f'call {kind} asm sideeffect "", "{rules}"({", ".join(map(str, flat))})')
+        names = (b.pure(f"extractvalue {kind} {tied}, {n}") for n in range(len(flat)))
+        results = []
+        for total, registers in zip(totals, parts):
+            lanes = len(registers) * registers[0].lanes
+            whole = b.joined([it._replace(name=next(names)) for it in registers], lanes)
+            results.append(total._replace(narrow=whole) if total.narrow else Sum(whole))
+        return results
+
     def result(self, total: Sum) -> Vector:
         b, (wide, narrow, _) = self.b, total
         if narrow and self.target.is_x86:
@@ -77,11 +98,10 @@ def _native(b: Builder, job: str, element: str, target: Target, *args: Vector) -
     size = target.vector_bytes
     name = f"x86.{_X86[job][size // 32]}" if target.is_x86 else f"aarch64.neon.{_ARM[job]}"
     model = Vector("", element, 8 * size // Vector("", element, 1).bits)
-    count, parts = args[0].lanes * args[0].bits // 8 // size, []
-    for n in range(count):
-        pieces = (
-            b.shuffle(x, None, range(n * x.lanes // count, (n + 1) * x.lanes // count))
-            for x in args
-        )
-        parts.append(b.native(name, model, *pieces))
-    return b.joined(parts, count * model.lanes)
+    parts = [b.native(name, model, *each) for each in zip(*[_registers(b, x, size) for x in args])]
+    return b.joined(parts, len(parts) * model.lanes)
+
+
+def _registers(b: Builder, x: Vector, size: int) -> list[Vector]:
+    lanes = 8 * size // x.bits
+    return [b.shuffle(x, None, range(n, n + lanes)) for n in range(0, x.lanes, lanes)]

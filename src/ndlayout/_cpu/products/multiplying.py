@@ -71,6 +71,8 @@ class Multiplier:
                 x = self._splat(records[token], BLOCK * digit + 4 * word, "i32")
                 for n, vector in enumerate(vectors):
                     sums[token, n, digit] = dots.add(sums[token, n, digit], vector, x)
+            if not self.spec.is_direct:
+                sums = dict(zip(sums, dots.in_step(list(sums.values()))))
 
         def whole(token: int, vector: int, digit: int = 0) -> Vector:
             value = b.convert("sitofp", dots.result(sums[token, vector, digit]), "float")

@@ -128,10 +128,10 @@ def _pitch(layout: Layout) -> int:
 def _record(
     dot: Dot, accesses: tuple[Access, ...], tokens: int, target: Target
 ) -> tuple[Record, tuple[int, ...]]:
-    """Three digits cost about as much as floats do, but need less unpacking."""
-    most = 16 if target.byte_terms == 4 else 3
-    wanted = target.byte_terms and not dot.along_rows and (dot.is_coarse or tokens <= most)
-    if not (codes := codes_of(dot.period, accesses) if wanted else None):
+    """For each token three digits cost a little more than floats do, but they need less unpacking."""
+    codes = codes_of(dot.period, accesses) if target.byte_terms and not dot.along_rows else None
+    most = 48 if target.byte_terms == 4 else 6 if codes and codes.top < 64 else 2
+    if not codes or (not dot.is_coarse and tokens > most):
         return Record(), tuple(range(BLOCK))
     zero = codes.zero - 128 * is_signed(codes.top, target)
     record = Record(1 if dot.is_coarse else EXACT_DIGITS, codes.group, zero, bool(codes.offsets))

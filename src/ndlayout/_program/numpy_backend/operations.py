@@ -31,11 +31,11 @@ def function_of(node: Expr) -> Any:
         case Op.SAMPLE:
             from .sampling import sample
 
-            return partial(sample, node.value, evaluated)
+            return partial(sample, node.value, _evaluated)
         case Op.DOT:
             from .products import dot
 
-            return partial(dot, node)
+            return partial(dot, node, _evaluated)
         case Op.ROUND:
             return partial(_rounded, node.dtype, *map(np.float32, node.value))
         case Op.JOIN:
@@ -48,7 +48,7 @@ def _rounded(dtype: DType, low: Any, high: Any, x: Any, offset: Any = None) -> A
     return np.fmin(np.fmax(x, low), high).astype(dtype)
 
 
-def evaluated(roots: Sequence[Expr], inputs: Mapping[Any, Any]) -> list[Any]:
+def _evaluated(roots: Sequence[Expr], inputs: Mapping[Any, Any]) -> list[Any]:
     values: dict[Expr, Any] = {}
     for node in walk(roots):
         function, args = function_of(node), [values[arg] for arg in node.args]

@@ -1,6 +1,6 @@
 """A "dot" node's values: slabs of the weight are decoded, and multiplied in float32."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,12 +8,11 @@ import numpy as np
 from ..._dtypes import NDArray
 from ..._expr import Expr, loads
 from ..._lower.dot import BIAS, BY_TABLE, EXPERTS, GROUPS, Dot
-from .operations import evaluated
 
 _SLAB = 1 << 22  # values
 
 
-def dot(node: Expr, x: NDArray, *operands: NDArray) -> NDArray:
+def dot(node: Expr, evaluated: Callable[..., list[Any]], x: NDArray, *operands: NDArray) -> NDArray:
     spec: Dot = node.value
     fields = operands[: len(spec.period.fields)]
     extras = dict(zip(spec.extras, operands[len(fields) :]))
@@ -25,7 +24,9 @@ def dot(node: Expr, x: NDArray, *operands: NDArray) -> NDArray:
         tokens = np.flatnonzero(experts == matrix)
         for part in (slice(first, first + height) for first in range(0, rows, height)):
             slab = [field[matrix, part] for field in fields]
-            weight = _decoded(spec, slab, columns, extras.get(GROUPS))
+            inputs = _inputs(spec, slab, extras.get(GROUPS))
+            weight = np.stack(evaluated(spec.period.values, inputs), -1)
+            weight = weight.reshape(len(weight), -1)[:, :columns]
             if spec.along_rows:
                 result[tokens] += x[tokens, part] @ weight
             else:
@@ -35,10 +36,10 @@ def dot(node: Expr, x: NDArray, *operands: NDArray) -> NDArray:
     return result.astype(node.dtype)
 
 
-def _decoded(spec: Dot, fields: Sequence[NDArray], columns: int, groups: Any) -> NDArray:
-    """Items past a field's end belong to columns that are then cut off."""
+def _inputs(spec: Dot, fields: Sequence[NDArray], groups: Any) -> dict[Any, NDArray]:
+    """For each load, its item of each row and period. Items past a field's end belong to columns that are then cut off."""
     values, kinds = spec.period
-    periods, inputs = np.arange(-(-columns // len(values))), {}
+    periods, inputs = np.arange(-(-spec.columns // len(values))), {}
     for load in loads(values):
         (number, item), (count, every) = load.value, kinds[load.value[0]]
         if every == BY_TABLE:
@@ -46,4 +47,4 @@ def _decoded(spec: Dot, fields: Sequence[NDArray], columns: int, groups: Any) ->
         else:
             items = periods // (every or len(periods)) * count + item
         inputs[load.value] = fields[number].take(items, 1, mode="clip").astype(load.dtype)
-    return np.stack(evaluated(values, inputs), -1).reshape(len(fields[0]), -1)[:, :columns]
+    return inputs
