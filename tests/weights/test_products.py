@@ -47,7 +47,7 @@ def seeded(*key):
 
 
 def ragged_shape(scheme, rng):
-    """Rows that fill no whole vectors, and columns that fill no whole periods, if it can have them."""
+    """As far as it can be, with no whole number of vectors or of periods."""
     down, across = parse(scheme.split()[0])[1].units()
     rows, columns = rng.integers(17, 200), rng.integers(130, 600)
     columns += -columns % 6 if "block=6" in scheme else 0

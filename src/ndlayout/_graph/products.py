@@ -101,7 +101,7 @@ def _by_table(period: Period, fields: Sequence[Value]) -> tuple[Period, list[Val
         for node in user.args if field_of(user) is None else ():
             if (number := field_of(node)) is not None:
                 field = fields[number].cast(unpacked(fields[number].dtype))
-                (expr,) = rewrite([node], lambda it: field.expr if it.op == Op.LOAD else None)
+                (expr,) = rewrite([node], dict.fromkeys(loads([node]), field.expr).get)
                 values[number], tables[node] = _rows_together(field._replace(expr=expr)), number
 
     def in_column(value: Expr, column: int) -> Expr:
@@ -114,7 +114,7 @@ def _by_table(period: Period, fields: Sequence[Value]) -> tuple[Period, list[Val
 
 
 def _rows_together(field: Value) -> Value:
-    """An odd number of cache lines from one group to the next spreads them over the cache's sets."""
+    """Groups lie an odd number of cache lines apart, which spreads them over the cache's sets."""
     _, rows, groups = field.shape
     pitch = (rows // 16 + 1) // 2 * 32 + 16
     layout = strided(field.shape, (groups * pitch, 1, pitch), 0)

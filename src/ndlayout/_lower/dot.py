@@ -1,8 +1,8 @@
 """What a "dot" node multiplies by: a packed matrix, as an expression for each column of a period.
 
-Its arguments keep their layouts, and do not broadcast. They are the tokens, of shape (count, inner);
-the weight's fields, each (matrices, rows, items); and then those that the node has of GROUPS, BIAS
-and EXPERTS. The result is in C order, with a row for each token.
+Its arguments keep their layouts, and do not broadcast. They are the tokens, (count, inner); the
+weight's fields, each (matrices, rows, items); and then those that the node has of GROUPS, BIAS and
+EXPERTS. The result is in C order, with a row for each token.
 """
 
 from typing import NamedTuple
@@ -48,8 +48,8 @@ class Dot(NamedTuple):
 
 
 class Access(NamedTuple):
-    """Where a field's items lie, as far as code depends on it. Its rows come in *bundles* that share
-    words, and its items in *runs*. `Pitches` lead from one to the next.
+    """Where a field's items lie, as far as code depends on it. Its rows come in *bundles* that
+    share words, and its items in *runs*. `Pitches` lead from one to the next.
     """
 
     bits: int  # of an item

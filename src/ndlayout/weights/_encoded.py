@@ -123,8 +123,8 @@ class Encoded:
     ) -> Array:
         """`x @ w.T + bias`, from the packed bytes. The result has the dtype of `out`, or of `x`.
 
-        In a stack of matrices, `experts` chooses one for each row of `x`, with whose leading axes it
-        broadcasts. `activations="int8"` lets `x` be rounded to 8 bits in blocks, which is faster.
+        In a stack of matrices, `experts` chooses one for each row of `x`, with whose leading axes
+        it broadcasts. `activations="int8"` lets `x` be rounded to 8 bits in blocks, to be faster.
 
         >>> w = encode(np.full((2, 32), 0.5, np.float32), "gguf:Q4_0")
         >>> w.linear(np.ones(32, np.float32), bias=[0, 1]).tolist()
@@ -141,12 +141,12 @@ class Encoded:
         return self._product(x, None, experts, out, True, False)
 
     @property
-    def mT(self) -> "Transposed":  # noqa: N802
+    def mT(self) -> "Transposed":
         """Each matrix transposed, for `x @ w.mT`."""
         return Transposed(self)
 
     @property
-    def T(self) -> "Transposed":  # noqa: N802
+    def T(self) -> "Transposed":
         """For `x @ w.T`, which is `w.linear(x)`."""
         if len(self._shape) != 2:
             raise ValueError(f".T needs a weight of 2 axes, not {self._shape}; a stack has .mT")

@@ -51,18 +51,7 @@ def product(
     (*stack, rows, columns), operation = shape, "x @ w" if along_rows else "linear"
     _check(operation, x, bias, experts, shape, along_rows)
     dtype, matrices = dtype or x.dtype, math.prod(stack)
-    if experts is not None:
-        experts = compute(products.checked_experts, (experts,), count=matrices)
-    elif stack:  # as in matmul, each matrix takes the tokens of its own matrix of x
-        experts = compute(_numbers, (x,), shape=(*stack, 1) if x.ndim > 1 else tuple(stack))
-    if experts is not None:
-        if (leading := broadcast_shapes([x.shape[:-1], experts.shape])) is None:
-            raise ValueError(
-                f"{operation}: x has shape {x.shape}, whose leading axes do not broadcast with "
-                f"{'the stack, ' + str(tuple(stack)) if EXPERTS not in names else 'experts, ' + str(experts.shape)}; "
-                "for k experts of each token, pass x[..., None, :]"
-            )
-        x, experts = np.broadcast_to(x, (*leading, x.shape[-1])), np.broadcast_to(experts, leading)
+    x, experts = _with_experts(operation, x, experts, tuple(stack))
     bias = None if bias is None else bias.reshape(-1, rows)
     if on_gpu or rows < LEAST_ROWS or not x.size:
         weight = _decoded(codec, fields, shape)
@@ -120,6 +109,23 @@ def _check(operation: str, x: Any, bias: Any, experts: Any, shape: Shape, along_
         raise ValueError(f"{operation}: experts= needs a weight of (experts, out, in), not {shape}")
     if experts is not None and not is_integer(experts.dtype):
         raise TypeError(f"{operation}: experts is {experts.dtype}; pass integer indices")
+
+
+def _with_experts(operation: str, x: Any, experts: Any, stack: Shape) -> tuple[Any, Any]:
+    """One for each token. Without any, a stack broadcasts with x as in `matmul`."""
+    if experts is not None:
+        other, fix = f"experts, {experts.shape}", "for several of each token, pass x[..., None, :]"
+        experts = compute(products.checked_experts, (experts,), count=stack[0])
+    elif stack:
+        other, fix = f"the stack, {stack}", "to choose a matrix for each token, pass experts="
+        experts = compute(_numbers, (x,), shape=(*stack, 1) if x.ndim > 1 else stack)
+    else:
+        return x, None
+    if (leading := broadcast_shapes([x.shape[:-1], experts.shape])) is None:
+        raise ValueError(
+            f"{operation}: x has shape {x.shape}, which does not broadcast with {other}; {fix}"
+        )
+    return np.broadcast_to(x, (*leading, x.shape[-1])), np.broadcast_to(experts, leading)
 
 
 def _numbers(x: Value, shape: Shape) -> Value:

@@ -33,7 +33,7 @@ def region(walk: Walk, row: str, rows: str, period: str, periods: str) -> Region
 
 
 def next_strip(walk: Walk, unit: str, first: str, end: str) -> Region:
-    """For those periods. If it comes next as a whole, each lane's rows are read in order instead."""
+    """For those periods. If it comes next as a whole, each lane's rows are read in order."""
     b, vectors = walk.b, walk.spec.vectors
     row, periods = walk.first_row(b.scalar("add", unit, 1), 0), b.scalar("sub", end, first)
     if walk.spec.is_by_columns:

@@ -128,7 +128,7 @@ def _pitch(layout: Layout) -> int:
 def _record(
     dot: Dot, accesses: tuple[Access, ...], tokens: int, target: Target
 ) -> tuple[Record, tuple[int, ...]]:
-    """For each token three digits cost a little more than floats do, but they need less unpacking."""
+    """Three digits cost a little more for each token than floats do, but less to unpack."""
     codes = codes_of(dot.period, accesses) if target.byte_terms and not dot.along_rows else None
     most = 48 if target.byte_terms == 4 else 6 if codes and codes.top < 64 else 2
     if not codes or (not dot.is_coarse and tokens > most):

@@ -37,7 +37,7 @@ def dot(node: Expr, evaluated: Callable[..., list[Any]], x: NDArray, *operands: 
 
 
 def _inputs(spec: Dot, fields: Sequence[NDArray], groups: Any) -> dict[Any, NDArray]:
-    """For each load, its item of each row and period. Items past a field's end belong to columns that are then cut off."""
+    """For each load, its item of each row and period. Columns past the end repeat the last."""
     values, kinds = spec.period
     periods, inputs = np.arange(-(-spec.columns // len(values))), {}
     for load in loads(values):
