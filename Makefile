@@ -4,14 +4,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*)
 
-.PHONY: demo test test-simulator test-runtimes test-processors test-vendors test-arm test-windows lint lint-workflows docs bench bench-weights bench-products bench-processors test-gpu bench-gpu sanitize fuzz portability clean
+.PHONY: demo test test-slow test-simulator test-runtimes test-processors test-vendors test-arm test-windows lint lint-workflows docs bench bench-weights bench-products bench-processors test-gpu bench-gpu sanitize fuzz portability clean
 
 demo: $(VENV)/.core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.test
 	$(BIN)/python -m compileall -q src  # many tests start a process
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --ignore tests/gpu $(ARGS)
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --ignore tests/gpu -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.test
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --ignore tests/gpu -m slow $(ARGS)
 
 # The GPU's tests, on a simulated driver.
 test-simulator: $(VENV)/.test

@@ -66,6 +66,7 @@ nav:
   - Weights:
       - quantization.md
       - weights.md
+      - products.md
       - checkpoints.md
       - pytorch.md
   - Computing:

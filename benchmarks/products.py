@@ -254,7 +254,6 @@ def _product(case):
     products = expected.size * case.shape[0 if case.table == "backward" else -1]
     peaks = peers.peaks()
     return {_contender(name): seconds for name, seconds in times.items()} | {
-        "variants": dict(name.split(":")[:2] for name in times if ":" in name),
         "at peak": {
             unit: (nbytes if unit == "memory" else products) / peaks[unit] for unit in peaks
         },
@@ -336,73 +335,75 @@ def measure(case):
             return _say_once(str(missing))
 
 
-def _ratio(numerator, denominator):
-    return numerator / denominator if numerator and denominator else None
-
-
 def _figures(case, times):
-    """By column. Our int8 meets the fastest peer, and the default those that round no more."""
-    int8, default, peak = times.get("int8"), times["default"], times["at peak"]
-    rounding = "ggml" if "ggml" in times else "rounding peer"
-    fastest = min(times[name] for name in (rounding, "peer", "BLAS") if name in times)
-    is_cold = case.tokens == 1 and case.table != "schemes"
-    names = "int8", "default", "ggml", "rounding peer", "peer", "BLAS", "copy"
-    return {f"{name}: µs": _ratio(times.get(name), 1e-6) for name in names} | {
-        "limit": _ratio(int8 or default, times.get("copy")),
-        "lead": fastest / (int8 or default),
-        "default's lead over ggml": _ratio(times.get("ggml"), default),
-        "over the peer": _ratio(times.get("peer"), default),
-        "over BLAS": _ratio(times.get("BLAS"), default) if int8 else None,
-        "int8: % of memory": _ratio(100 * peak["memory"], int8) if is_cold else None,
-        "default: % of memory": 100 * peak["memory"] / default if is_cold else None,
-        "int8: % of byte dots": _ratio(100 * peak["int8"], int8),
-        "default: % of FMA": 100 * peak["float32"] / default,
-    }
-
-
-def _cell(column, figure):
-    if figure is None:
-        return ""
-    return f"{figure:.0f}" if "µs" in column or "%" in column else f"{figure:.2f}"
+    """By column. Our int8 meets the fastest peer, and the default ggml or the package's own."""
+    ours, default = times.get("int8", times["default"]), times["default"]
+    others = [times[name] for name in ("ggml", "peer", "rounding peer", "BLAS") if name in times]
+    figures = {f"lead, {case.tokens}": min(others) / ours}
+    if "int8" in times:
+        figures[f"default, {case.tokens}"] = others[0] / default
+    if "int8" in times and "BLAS" in times and case.tokens == TOKENS[-1]:
+        figures["over BLAS"] = times["BLAS"] / default
+    return figures | ({"limit": ours / times["copy"]} if "copy" in times else {})
 
 
 def _product_rows(table, results):
-    """Only the main table's means are bold, which is how `report.write` picks them."""
-    rows, means, mark = [], [], "**" if table == "ggml" else "*"
-    for tokens in reversed(TABLES[table][2]):
-        for threads, measured in results.items():
-            group, setting = [], f"{_some(tokens, 'token')}, {_some(threads, 'thread')}"
-            for case in CASES:
-                if (case.table, case.tokens) == (table, tokens) and (
-                    times := measured.get(case.name)
-                ):
-                    peer = PACKAGES[case.scheme][0] if table == "schemes" else ""
-                    variant = times["variants"].get("peer" if peer else "ggml", "")
-                    group.append(_figures(case, times))
-                    rows.append((f"`{case.weight}`, {setting}", f"{peer} {variant}", group[-1]))
-            if group:
-                ratios = [c for c, figure in group[0].items() if figure and "µs" not in c]
-                mean = {c: geometric_mean(figures[c] for figures in group) for c in ratios}
-                means.append((f"{mark}Geometric mean, {setting}{mark}", "", mean))
-    if not rows:
+    """A cell has a figure for each number of threads. `report.write` picks the means in bold."""
+    cells = defaultdict(lambda: defaultdict(list))
+    for measured in results.values():
+        for case in CASES:
+            if case.table == table and (times := measured.get(case.name)):
+                peer = f", {PACKAGES[case.scheme][0]}" if table == "schemes" else ""
+                for column, figure in _figures(case, times).items():
+                    cells[f"`{case.weight}`{peer}"][column].append(figure)
+    if not cells:
         return []
-    columns = [c for c in rows[-1][2] if any(figures.get(c) for *_, figures in rows)]
-    return [[TABLES[table][0], *columns, "Peer's best"]] + [
-        [label, *(_cell(c, figures.get(c)) for c in columns), peer.strip()]
-        for label, peer, figures in rows + means
+    order = [
+        "limit",
+        *(f"{kind}, {n}" for kind in ("lead", "default") for n in TOKENS),
+        "over BLAS",
+    ]
+    columns = [column for column in order if all(column in row for row in cells.values())]
+    mark = "**" if table == "ggml" else ""
+    cells[f"{mark}Geometric mean{mark}"] = {
+        column: list(map(geometric_mean, zip(*[row[column] for row in cells.values()])))
+        for column in columns
+    }
+    return [[TABLES[table][0], *columns]] + [
+        [label, *(", ".join(f"{figure:.2f}" for figure in row[column]) for column in columns)]
+        for label, row in cells.items()
     ]
 
 
+def _peak_rows(results):
+    """Each peak, and the mean share of it that the main table's cases reach."""
+    rows = [["Peak", "G a second", "Reached by", "%"]]
+    for unit, label, name, tokens in [
+        ("memory", "Bytes read", "int8", TOKENS[0]),
+        ("int8", "Multiply-adds of bytes", "int8", TOKENS[-1]),
+        ("float32", "Multiply-adds of float32", "default", TOKENS[-1]),
+    ]:
+        rates, shares = [], []
+        for measured in (measured for measured in results.values() if "peaks" in measured):
+            cases = (case for case in CASES if (case.table, case.tokens) == ("ggml", tokens))
+            found = [measured[case.name] for case in cases if measured.get(case.name)]
+            rates.append(f"{measured['peaks'][unit] / 1e9:.0f}")
+            reached = [100 * times["at peak"][unit] / times[name] for times in found]
+            shares += [f"{geometric_mean(reached):.0f}"] if reached else []
+        if rates:
+            rows.append(
+                [label, ", ".join(rates), f"{name}, {_some(tokens, 'token')}", ", ".join(shares)]
+            )
+    return rows
+
+
 def markdown(results):
-    tables = [_product_rows(table, results) for table in TABLES]
-    peaks = [["Peak", "Reading: GB/s", "float32: G multiply-adds/s", "Bytes: G multiply-adds/s"]]
+    tables, peaks = [_product_rows(table, results) for table in TABLES], _peak_rows(results)
     speeds = [
         ["SmolLM2-135M", "int8: tokens/s", "default", "dense float32", "int8: lead", "default's"]
     ]
     for threads, measured in results.items():
         label = _some(threads, "thread")
-        if peak := measured.get("peaks"):
-            peaks.append([label, *(f"{rate / 1e9:.1f}" for rate in peak.values())])
         if speed := measured.get("generating"):
             rates = [speed[name] for name in ("int8", "default", "dense")]
             leads = [f"{rate / speed['dense']:.2f}" for rate in rates[:2]]

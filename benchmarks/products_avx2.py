@@ -10,9 +10,4 @@ ENVIRONMENT = {
     "OPENBLAS_CORETYPE": "Haswell",
 }
 THREADED, measure, markdown = True, products.measure, products.markdown
-# ONNX Runtime and bitsandbytes choose their own instructions.
-CASES = [
-    case
-    for case in products.CASES
-    if not (case.table == "schemes" and case.scheme.startswith(("onnx", "bnb")))
-]
+CASES = [case for case in products.CASES if case.table in ("ggml", "peaks")]

@@ -23,7 +23,9 @@ def floats(data, shape):
         ("gguf:Q4_K", 1, None),
         ("gguf:IQ4_NL", 7, "int8"),
         ("gguf:Q8_0", 1, "int8"),
-        ("awq:group=32", 20, None),
+        ("awq:group=32", 60, None),
+        ("gguf:Q5_0", 2, None),
+        ("bnb:nf4", 1, None),
     ],
 )
 def test_a_weights_tensors_are_parameters(machine, tmp_path, scheme, tokens, activations):  # noqa: F811

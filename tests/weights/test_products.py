@@ -38,8 +38,8 @@ SCHEMES = [
     *("mxfp4:high_first=1", "fp8:block=128x128", "int8:block=1x2,sym=0", "bnb:nf4,block=6"),
 ]
 # Tokens, activations, and whether it is x @ w: each takes another kernel.
-WAYS = [(1, None, False), (1, "int8", False), (3, None, False), (15, "int8", False)]
-WAYS += [(31, None, False), (7, None, True)]
+WAYS = [(1, None, False), (1, "int8", False), (2, None, False), (15, "int8", False)]
+WAYS += [(59, None, False), (7, None, True)]
 
 
 def seeded(*key):
@@ -77,9 +77,15 @@ def rms(values):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_every_scheme_on_ragged_shapes(cpu, scheme):
+def test_every_scheme_on_ragged_shapes(jit, scheme):
+    check(scheme, WAYS[SCHEMES.index(scheme) % len(WAYS)], seeded(scheme))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_scheme_on_each_cpu(cpu, scheme):
     """Each CPU takes another way; with 24 seeds, all take all."""
-    first = SCHEMES.index(scheme) + 2 * {"native": 0, "haswell": 1, "cortex-a53": 1}.get(cpu, 2)
+    first = SCHEMES.index(scheme) + {"native": 3, "haswell": 1, "cortex-a53": 1}.get(cpu, 2)
     for seed in range(max(SEEDS // 4, 1)):
         check(scheme, WAYS[(first + seed) % len(WAYS)], seeded(scheme, cpu, seed))
 
@@ -120,7 +126,7 @@ def test_the_largest_sums_do_not_overflow(cpu, scheme, codes):
         )
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 40])
+@pytest.mark.parametrize("tokens", [1, 2, 50])
 @pytest.mark.parametrize("scheme", ["gguf:Q4_0", "gptq:group=64"])
 def test_outliers_keep_the_bound_even_where_their_weights_are_zero(cpu, scheme, tokens):
     rng = seeded()
@@ -132,7 +138,7 @@ def test_outliers_keep_the_bound_even_where_their_weights_are_zero(cpu, scheme, 
     assert error(w.linear(x), expected(w, x)) < 2**-12
 
 
-@pytest.mark.parametrize(("tokens", "activations"), [(1, None), (3, None), (9, "int8"), (40, None)])
+@pytest.mark.parametrize(("tokens", "activations"), [(1, None), (2, None), (9, "int8"), (50, None)])
 @pytest.mark.parametrize("scheme", ["gguf:Q4_0", "gptq:group=64"])
 def test_nan_and_infinity_propagate(cpu, scheme, tokens, activations):
     w, rng = random_weight(scheme, (32, 1024), seeded()), seeded(1)
@@ -317,7 +323,7 @@ def test_in_a_fused_function(engine):
 
 def test_repeated_calls_and_new_token_counts_enter_no_python(jit):
     w, other = (random_weight("gguf:Q4_0", (64, 256), seeded(n)) for n in range(2))
-    xs = [nl.ones((tokens, 256), dtype="f4") for tokens in range(20, 40)]
+    xs = [nl.ones((tokens, 256), dtype="f4") for tokens in range(60, 80)]
     forget_calls()
     for x in xs[:10]:
         w.linear(x)

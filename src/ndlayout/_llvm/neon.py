@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._dtypes import DType
-from .ir import Builder, Vector, like
+from .ir import Builder, Vector, constant, like
 
 
 def load_fields(b: Builder, pointer: str, model: Vector, count: int) -> list[Vector]:
@@ -29,6 +29,15 @@ def nearest(b: Builder, x: Vector) -> Vector:
         own = b.shuffle(x, None, [n if n < x.lanes else None for n in range(first, first + 4)])
         parts.append(b.native("aarch64.neon.fcvtns.v4i32.v4f32", model, own))
     return b.joined(parts, x.lanes)
+
+
+def looked_up(b: Builder, index: Vector, table: bytes) -> Vector:
+    """tbl: from 16 words, by the low bits of at most four indices."""
+    wide = b.op("and", b.shuffle(index, None, [n % index.lanes for n in range(4)]), 15)
+    places = b.reinterpret(b.op("add", b.op("mul", wide, 0x04040404), 0x03020100), "i8")
+    parts = [constant("i8", table[n : n + 16]) for n in range(0, 64, 16)]
+    found = b.native("aarch64.neon.tbl4.v16i8", places, *parts, places)
+    return b.shuffle(b.reinterpret(found, "i32"), None, range(index.lanes))
 
 
 def narrowed(b: Builder, x: Vector, to: DType) -> Vector:

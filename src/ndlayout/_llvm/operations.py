@@ -12,7 +12,7 @@ import numpy as np
 
 from .._dtypes import DType, NDArray, is_floating, is_from_ml_dtypes
 from .._expr import Expr, Op
-from . import elementary, power, ptx
+from . import elementary, neon, power, ptx
 from .casts import as_stored, cast, element_of, rounded, rounded_like_bfloat
 from .division import Division, divide_floats, divide_integers
 from .ir import Builder, Vector, constant, like
@@ -102,7 +102,7 @@ def bits_as(b: Builder, bits: int, dtype: DType, lanes: int) -> Vector:
 
 
 def _lookup(b: Builder, index: Vector, entries: NDArray, target: Target) -> Vector:
-    """x86 permutes a register by another. Elsewhere, each bit of the index picks between halves."""
+    """AVX2 and NEON permute registers. Elsewhere, each bit of the index picks between halves."""
     element, width = element_of(entries.dtype), target.vector_bytes // 4
     if index.lanes > width and not index.lanes % 2:
         halves = range(index.lanes // 2), range(index.lanes // 2, index.lanes)
@@ -110,6 +110,8 @@ def _lookup(b: Builder, index: Vector, entries: NDArray, target: Target) -> Vect
         return b.shuffle(low, high, range(index.lanes))
     if len(entries) == 1:
         return constant(element, entries.tolist() * index.lanes)
+    if target.is_arm and index.lanes <= width:
+        return b.convert("bitcast", neon.looked_up(b, index, entries.tobytes()), element)
     if target.is_x86 and index.lanes <= len(entries) == width > 4:
         name = "llvm.x86.avx512.permvar.si.512" if width == 16 else "llvm.x86.avx2.permd"
         wide = b.shuffle(index, None, [*range(index.lanes), *[0] * (width - index.lanes)])

@@ -1,6 +1,6 @@
-"""Each CPU's instructions on the four bytes of a word: dot products, and a table of 16."""
+"""Each CPU's instructions on the four bytes of a word: dot products, tables and tests."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..._llvm.ir import Builder, Vector, constant, like
@@ -91,6 +91,19 @@ def looked_up(b: Builder, indices: Vector, table: Sequence[int], target: Target)
     entries = constant("i8", [*table] * (indices.lanes // 4))
     found = _native(b, "table", "i8", target, entries, b.reinterpret(indices, "i8"))
     return b.reinterpret(found, "i32")
+
+
+def bit_for_each_byte(b: Builder, words: Vector, sources: Mapping[int, int]) -> Vector:
+    """`sources` has, for one bit of each byte, the bit that goes there. Testing the four at once
+    takes fewer steps than shifting each.
+    """
+    order = [4 * lane + bit // 8 for lane in range(words.lanes) for bit in sources.values()]
+    tested, marks = (
+        constant("i8", [1 << bit % 8 for bit in bits] * words.lanes)
+        for bits in (sources.values(), sources)
+    )
+    chosen = b.op("and", b.shuffle(b.reinterpret(words, "i8"), None, order), tested)
+    return b.reinterpret(b.select(b.compare("eq", chosen, tested), marks, 0), "i32")
 
 
 def _native(b: Builder, job: str, element: str, target: Target, *args: Vector) -> Vector:

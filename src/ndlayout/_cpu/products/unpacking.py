@@ -7,6 +7,7 @@ worked out for all rows at once.
 
 import hashlib
 from collections.abc import Sequence
+from functools import partial, reduce
 
 import numpy as np
 
@@ -14,13 +15,13 @@ from ..._expr import Expr, Op
 from ..._expr import walk as nodes_of
 from ..._llvm import operations
 from ..._llvm.casts import element_of
-from ..._llvm.ir import Builder, Vector, constant
+from ..._llvm.ir import Builder, Vector, constant, like
 from ..._lower.bits import WORD, Bits, Provenance, is_word
 from ..._lower.bits import Word as FieldWord
 from ..._lower.codes import BYTE
 from ..._lower.dot import BLOCK, BY_TABLE, GROUPS, NEVER
 from ..codegen.gathers import gather
-from .bytes import looked_up
+from .bytes import bit_for_each_byte, looked_up
 from .spec import Word, is_signed
 from .walk import Walk
 
@@ -117,22 +118,29 @@ class Unpacker:
 
     def _gathered(self, bits: Bits, ignored: int = 0) -> Vector:
         """The `ignored` bits may be anything."""
-        b, masks = self.b, dict[tuple[FieldWord | Expr, int], int]()
+        b, moves = self.b, dict[FieldWord | Expr, dict[int, int]]()
         for to, source in enumerate(bits.sources):
             if source:
-                key = source[0], to - source[1]
-                masks[key] = masks.get(key, 0) | 1 << to
-        result = None
-        for (origin, left), mask in masks.items():
+                masks = moves.setdefault(source[0], {})
+                masks[to - source[1]] = masks.get(to - source[1], 0) | 1 << to
+        parts = []
+        for origin, masks in moves.items():
             if isinstance(origin, Expr):
                 word = b.convert("zext", b.bytes_of(self._value(origin)), "i32")
             else:
                 word = self._word(origin)
-            moved = b.op("shl" if left > 0 else "lshr", word, abs(left)) if left else word
-            part = moved if mask | ignored == -1 else b.op("and", moved, mask)
-            result = b.op("or", result, part) if result else part
+            lone = {
+                mask.bit_length() - 1: left for left, mask in masks.items() if mask.bit_count() == 1
+            }
+            if [to // 8 for to in sorted(lone)] == [0, 1, 2, 3] and self.target.byte_terms:
+                parts.append(bit_for_each_byte(b, word, {to: to - lone[to] for to in sorted(lone)}))
+                masks = {left: mask for left, mask in masks.items() if left not in lone.values()}
+            for left, mask in masks.items():
+                moved = b.op("shl" if left > 0 else "lshr", word, abs(left)) if left else word
+                parts.append(moved if mask | ignored == -1 else b.op("and", moved, mask))
         flips = constant("i32", [bits.flips] * self.lanes)
-        return flips if not result else b.op("xor", result, flips) if bits.flips else result
+        result = reduce(partial(b.op, "or"), parts) if parts else like(flips, 0)
+        return b.op("xor", result, flips) if bits.flips else result
 
     # Memory
 
