@@ -108,12 +108,12 @@ static void guest(void *argument) {
 static void run_on_team(Job *job, int64_t chunks) {
     static PLATFORM_THREAD_LOCAL Share shares[WORKERS_MAX_THREADS];
     deal(job, shares, chunks);
-    team(guest, &(Visit){.job = job}, 0, 0);
+    team->parallel(guest, &(Visit){.job = job}, 0, 0);
 }
 
 Team workers_use_team(Team chosen) {
     Team before = team;
-    team = PLATFORM_HAS_TEAMS && !is_forked ? chosen : NULL;
+    team = chosen;
     return before;
 }
 
@@ -129,7 +129,7 @@ static void reset(void) {
 
 static void after_fork(void) {
     reset();
-    is_forked = true, team = NULL;
+    is_forked = true;
 }
 
 int workers_init(void) {
@@ -140,8 +140,9 @@ int workers_init(void) {
 void workers_run(ChunkFunction function, const void *context, int64_t chunks, int threads) {
     if (threads > chunks) threads = (int)chunks;
     if (threads > WORKERS_MAX_THREADS) threads = WORKERS_MAX_THREADS;
+    if (team && threads > team->threads) threads = team->threads;
     Job job = {.function = function, .context = context, .threads = threads};
-    if (threads > 1 && team) {
+    if (threads > 1 && PLATFORM_HAS_TEAMS && team && team->parallel && !is_forked) {
         run_on_team(&job, chunks);
         return;
     }

@@ -9,8 +9,12 @@
 /* `seat` numbers the thread within this job, from 0. */
 typedef void (*ChunkFunction)(const void *context, int64_t chunk, int seat);
 
-/* An OpenMP runtime's GOMP_parallel. */
-typedef void (*Team)(void (*body)(void *), void *argument, unsigned threads, unsigned flags);
+/* The threads of a library that calls us. */
+typedef const struct {
+    /* Its OpenMP runtime's GOMP_parallel, or NULL. */
+    void (*parallel)(void (*body)(void *), void *argument, unsigned threads, unsigned flags);
+    int threads;
+} *Team;
 
 /* Call once. Returns 0 on success. */
 int workers_init(void);
@@ -19,8 +23,9 @@ int workers_init(void);
    All compute in the caller's floating-point mode. Returns when all are done. */
 void workers_run(ChunkFunction function, const void *context, int64_t chunks, int threads);
 
-/* This thread's later jobs run on its OpenMP team, whose threads would otherwise spin beside the
-   pool's; or with NULL, on the pool. Returns the earlier choice. */
+/* This thread's later jobs take at most the team's number of threads. Where they can, they run on
+   OpenMP's, which would otherwise spin beside the pool's. NULL undoes that. The team is borrowed
+   until the next call. Returns the earlier choice. */
 Team workers_use_team(Team team);
 
 #endif

@@ -8,7 +8,7 @@ from tests.support.process import run_python
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only there does PyTorch surely have libgomp")
-def test_layers_start_no_threads_but_in_a_forked_child():
+def test_layers_start_no_threads_but_in_a_forked_child_and_no_more_than_pytorch_has():
     code = """
         import os, signal, torch
         from concurrent.futures import ThreadPoolExecutor
@@ -31,10 +31,13 @@ def test_layers_start_no_threads_but_in_a_forked_child():
             assert is_right() and threads() == before
         with ThreadPoolExecutor(3) as pool:
             assert all(pool.map(lambda _: is_right(), range(12)))
-        if not os.fork():
-            signal.alarm(60)
-            os._exit(0 if is_right() and len(threads()) > 1 else 1)
-        assert os.wait()[1] == 0
+        for count in 1, 2:
+            if not os.fork():
+                signal.alarm(60)
+                torch.set_num_threads(count)
+                before = threads()
+                os._exit(0 if is_right() and len(threads() - before) == count - 1 else 1)
+            assert os.wait()[1] == 0
         before = threads()
         weight.decode()
         print(bool(threads() - before))

@@ -26,7 +26,20 @@ def _openmp() -> int:
     return ctypes.cast(parallel, ctypes.c_void_p).value or 0
 
 
-_TEAM = _openmp()
+class _Team(ctypes.Structure):
+    """As in workers.h."""
+
+    _fields_ = ("parallel", ctypes.c_void_p), ("threads", ctypes.c_int)
+
+
+_teams: dict[int, _Team] = {}  # by size. They are never freed, since other threads may be using one
+
+
+def _team() -> int:
+    """Its address. Asking for the size also gives a new thread's OpenMP team that size."""
+    if (threads := torch.get_num_threads()) not in _teams:
+        _teams.setdefault(threads, _Team(_openmp(), threads))
+    return ctypes.addressof(_teams[threads])
 
 
 def product(
@@ -48,14 +61,13 @@ def product(
         return _by_expert(x, weights, experts, size, backward, activations)
     if not has_kernel:
         return _dense_product(x, rows(weight, None, x.dtype, x.device), bias, backward)
-    torch.get_num_threads()  # which gives a new thread's team PyTorch's size
     chosen = None if experts is None else _array(experts)
     if backward:
-        y = on_team(_TEAM, Encoded.matmul, weight, _array(x), experts=chosen)
+        y = on_team(_team(), Encoded.matmul, weight, _array(x), experts=chosen)
     else:
         operands = _array(x), None if bias is None else _array(bias)
         y = on_team(
-            _TEAM, Encoded.linear, weight, *operands, experts=chosen, activations=activations
+            _team(), Encoded.linear, weight, *operands, experts=chosen, activations=activations
         )
     return _tensor(y, x.dtype)
 
@@ -73,7 +85,7 @@ def rows(
     # On PyTorch's stream, where the values will be used, whichever has been chosen.
     token = streams.chosen.set({})
     try:
-        on_team(_TEAM, _decode, weight, ids, values)
+        on_team(_team(), _decode, weight, ids, values)
     finally:
         streams.chosen.reset(token)
     return values
