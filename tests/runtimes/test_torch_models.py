@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import re
 
 import gguf
 import numpy as np
@@ -31,47 +32,69 @@ GGUFS = {
     "llama": ("llama", DECODER),
     "qwen2": ("qwen2", DECODER | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", DECODER | {"head_dim": 128}),
-    "gemma2": ("gemma2", DECODER),
-    "gemma3": ("gemma3_text", DECODER),
+    "gemma2": ("gemma2", DECODER | {"head_dim": 256}),
+    "gemma3": ("gemma3_text", DECODER | {"head_dim": 256}),
     "phi3": ("phi3", DECODER),
     "gpt2": ("gpt2", architectures.ARCHITECTURES["gpt2"].config | {"n_positions": 1024}),
     "bloom": ("bloom", {"vocab_size": VOCABULARY, "hidden_size": 128, "n_layer": 2, "n_head": 4}),
     "qwen3moe": ("qwen3_moe", QWEN_EXPERTS | {"moe_intermediate_size": 768}),
     "qwen35": ("qwen3_5_text", DECODER | LINEAR_ATTENTION),
 }
-
-
-@seeded()
-def write_gguf(path, architecture, metadata=(), more=(), **settings):
-    """Names and shapes are llama.cpp's. The values are random, so need none of its changes."""
-    kind, config = GGUFS[architecture]
-    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(config) | settings)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    head = getattr(config, "head_dim", 0)
-    sizes = {
-        "block_count": 2,
-        "vocab_size": VOCABULARY,
-        "context_length": 1024,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": getattr(config, "intermediate_size", 512),
-        "attention.head_count": 4,
-        "attention.head_count_kv": 2,
-        "attention.key_length": head,
-        "attention.layer_norm_rms_epsilon": 1e-5,
-        "rope.dimension_count": head,
-        "rope.freq_base": 1e4,
-        "rope.dimension_sections": [11, 11, 10, 0],
+OTHER_GGUFS = {
+    "starcoder2": ("starcoder2", DECODER),
+    "stablelm": ("stablelm", DECODER),
+    "mamba": ("mamba", architectures.ARCHITECTURES["mamba"].config),
+    "falcon": ("falcon", architectures.TEXT),
+    "qwen2moe": ("qwen2_moe", QWEN_EXPERTS | {"shared_expert_intermediate_size": 64}),
+    "granite": ("granite", DECODER),
+}
+OWN_KEYS = {
+    "gemma3": {"attention.sliding_window": 16},
+    "qwen2moe": {
         "expert_count": 4,
         "expert_used_count": 2,
+        "expert_feed_forward_length": 128,
+        "expert_shared_feed_forward_length": 64,
+    },
+    "qwen3moe": {"expert_count": 4, "expert_used_count": 2},
+    "qwen35": {
+        "attention.recurrent_layers": [True, False],
+        "rope.dimension_sections": [3, 3, 2, 0],
         "full_attention_interval": 2,
         "ssm.conv_kernel": 4,
         "ssm.state_size": 32,
         "ssm.group_count": 2,
         "ssm.time_step_rank": 4,
         "ssm.inner_size": 128,
-    } | dict(metadata)
+    },
+}
+
+
+@seeded()
+def write_gguf(path, architecture, metadata=(), more=(), **settings):
+    """Names and shapes are llama.cpp's. The values are random, so need none of its changes."""
+    kind, config = (GGUFS | OTHER_GGUFS)[architecture]
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(config) | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    head = getattr(config, "head_dim", 0)
+    sizes = {
+        "block_count": config.num_hidden_layers,
+        "vocab_size": VOCABULARY,
+        "context_length": 1024,
+        "embedding_length": config.hidden_size,
+        "feed_forward_length": getattr(config, "intermediate_size", 512),
+        "attention.head_count": 4,
+        "attention.head_count_kv": 2,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+    }
+    if head and hasattr(config, "rope_parameters"):
+        rope = config.rope_parameters.get("full_attention", config.rope_parameters)
+        sizes["attention.key_length"] = head
+        sizes["rope.dimension_count"] = int(head * rope.get("partial_rotary_factor", 1))
+        sizes["rope.freq_base"] = 1e4
+    sizes |= OWN_KEYS.get(architecture, {}) | dict(metadata)
     number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names, tensors = gguf.get_tensor_name_map(number, 2), {}
+    names, tensors = gguf.get_tensor_name_map(number, config.num_hidden_layers), {}
     for name, parameter in model.named_parameters():
         x = (parameter.detach() + 0.02 * torch.randn_like(parameter)).numpy()
         name = name.replace("dt_bias", "dt_proj.bias")
@@ -149,7 +172,12 @@ def test_llama_3s_rope_factors(tmp_path):
 
 
 def test_options(tmp_path):
-    path = write_gguf(tmp_path / "m.gguf", "qwen3", head_dim=32)
+    path = write_gguf(
+        tmp_path / "m.gguf",
+        "qwen3",
+        {"attention.key_length": 128, "rope.dimension_count": 128},
+        head_dim=32,
+    )
     with pytest.raises(ValueError, match=r"attn_.*but the config gives it.*config="):
         nl.torch.from_pretrained(path)
     options = {"head_dim": 32, "dtype": "bfloat16", "attn_implementation": "eager"}
@@ -172,12 +200,137 @@ def test_options(tmp_path):
     [
         ("'llama'.*no parameter for the tensors blk.0.odd", {"more": {"blk.0.odd": np.ones(2)}}),
         ("no tensor fills.*model.norm.weight", {"more": {"output_norm.weight": None}}),
-        ("yarn RoPE scaling", {"metadata": {"rope.scaling.type": "yarn"}}),
     ],
 )
 def test_a_gguf_that_does_not_fit_its_model_is_refused(words, options, tmp_path):
     with pytest.raises(ValueError, match=words):
         nl.torch.from_pretrained(write_gguf(tmp_path / "m.gguf", "llama", **options))
+
+
+def frequencies(model):
+    return model.model.rotary_emb.inv_freq.tolist()
+
+
+def rope(base, width, scale=1):
+    return pytest.approx(base ** -(np.arange(0, width, 2) / width) / scale, rel=1e-5)
+
+
+def attention(model):
+    return model.model.layers[0].self_attn
+
+
+@pytest.mark.parametrize(
+    ("architecture", "metadata", "read", "expected"),
+    [
+        ("starcoder2", {"rope.freq_base": 1e6}, frequencies, rope(1e6, 64)),
+        (
+            "stablelm",
+            {"rope.freq_base": 1e6, "rope.dimension_count": 32},
+            frequencies,
+            rope(1e6, 32),
+        ),
+        ("phi3", {"rope.dimension_count": 48}, frequencies, rope(1e4, 48)),
+        ("llama", {"rope.scale_linear": 4.0}, frequencies, rope(1e4, 64, 4)),
+        ("llama", {"rope.scaling.factor": 4.0}, frequencies, rope(1e4, 64, 4)),
+        (
+            "llama",
+            {"rope.scaling.factor": 4.0, "rope.scaling.type": "none"},
+            frequencies,
+            rope(1e4, 64),
+        ),
+        ("phi3", {"attention.sliding_window": 8}, lambda m: m.config.sliding_window, 8),
+        ("phi3", {"attention.sliding_window": 0}, lambda m: m.config.sliding_window, None),
+        (
+            "gemma2",
+            {"attn_logit_softcapping": 9.0},
+            lambda m: attention(m).attn_logit_softcapping,
+            9,
+        ),
+        ("gemma3", {"final_logit_softcapping": 5.0}, lambda m: m.config.final_logit_softcapping, 5),
+        ("gemma3", {"attention.sliding_window": 0}, lambda m: attention(m).is_sliding, False),
+    ],
+)
+def test_a_setting_that_transformers_drops_is_set(architecture, metadata, read, expected, tmp_path):
+    model = nl.torch.from_pretrained(write_gguf(tmp_path / "m.gguf", architecture, metadata))
+    assert read(model) == expected and model(TOKENS).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("shape", [(256,), (1, 256)])
+def test_a_shared_experts_gate_has_either_shape(shape, tmp_path):
+    more = {"blk.0.ffn_gate_inp_shexp.weight": np.ones(shape, "f4")}
+    model = nl.torch.from_pretrained(write_gguf(tmp_path / "m.gguf", "qwen2moe", more=more))
+    assert model.model.layers[0].mlp.shared_expert_gate.weight.tolist() == [[1] * 256]
+
+
+@pytest.mark.parametrize(("blocks", "scalar"), [(2, 16), (46, 8)])
+def test_gemma_27b_scales_its_queries_otherwise(blocks, scalar, tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16}
+    path = write_gguf(tmp_path / "m.gguf", "gemma2", {"block_count": blocks}, **sizes)
+    model = nl.torch.from_pretrained(path, num_hidden_layers=2, layer_types=["full_attention"] * 2)
+    assert attention(model).scaling == scalar**-0.5
+
+
+@pytest.mark.parametrize("activation", ["gated-gelu", "relu"])
+def test_t5s_activation_follows_from_its_tensors(activation, tmp_path):
+    sizes = {"d_model": 64, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 4}
+    config = transformers.T5Config(vocab_size=64, feed_forward_proj=activation, **sizes)
+    dense, names = transformers.T5EncoderModel(config).eval(), gguf.MODEL_ARCH.T5ENCODER
+    table = gguf.get_tensor_name_map(names, 1)
+    tensors = {table.get_name(n, [".weight"]): p.detach() for n, p in dense.named_parameters()}
+    keys = "embedding_length", "attention.key_length", "feed_forward_length", "block_count"
+    metadata = dict(zip([*keys, "attention.head_count", "vocab_size"], [*sizes.values(), 64]))
+    metadata = {f"t5encoder.{key}": value for key, value in metadata.items()}
+    metadata["general.architecture"] = "t5encoder"
+    nl.save(path := tmp_path / "m.gguf", tensors, metadata=metadata)
+    assert_near(nl.torch.from_pretrained(path)(TOKENS)[0], dense(TOKENS)[0])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "key", "value"),
+    [
+        ("llama", "rope.scaling.type", "yarn"),
+        ("llama", "attention.causal", False),
+        ("llama", "of_next_year", 3),
+        ("qwen2", "rope.dimension_count", 32),
+        ("mamba", "ssm.dt_b_c_rms", True),
+        ("qwen35", "attention.recurrent_layers", [False, True]),
+    ],
+)
+def test_any_other_setting_is_refused_by_name(architecture, key, value, tmp_path):
+    path = write_gguf(tmp_path / "m.gguf", architecture, {key: value})
+    with pytest.raises(
+        ValueError, match=re.escape(f"{architecture}.{key} = {value!r}") + ".*config="
+    ):
+        nl.torch.from_pretrained(path)
+
+
+def test_a_config_settles_settings_but_not_the_order_of_rows(tmp_path):
+    def opened(architecture, metadata=()):
+        kind, settings = (GGUFS | OTHER_GGUFS)[architecture]
+        path = write_gguf(tmp_path / f"{architecture}.gguf", architecture, metadata)
+        return nl.torch.from_pretrained(
+            path, config=transformers.AutoConfig.for_model(kind, **settings)
+        )
+
+    with pytest.raises(ValueError, match="config lacks its linear RoPE scaling"):
+        opened("qwen2", {"rope.scale_linear": 4.0})
+    with pytest.raises(ValueError, match="head_count_kv is 2, so query_key_value"):
+        opened("falcon")
+    with pytest.raises(ValueError, match=r"'granite'.*no GGUF table"):
+        opened("granite")
+    assert opened("llama", {"of_next_year": 3})(TOKENS).logits.isfinite().all()
+
+
+@pytest.mark.parametrize("scheme", ["gptq:group=32", "awq:group=32"])
+def test_a_rotated_folder_is_refused(scheme, tmp_path):
+    source = architectures.save("llama", tmp_path / "float")
+    nl.weights.convert(source, folder := tmp_path / "packed", encode=scheme)
+    with editing(folder / "config.json") as config:
+        config["quantization_config"]["rotation"] = "hadamard"
+    with pytest.raises(ValueError, match="its rotation changes the layers"):
+        nl.torch.from_pretrained(folder)
+    with pytest.raises(ValueError, match="its rotation changes the layers"):
+        nl.weights.convert(folder, tmp_path / "decoded", decode=True)
 
 
 def test_an_architecture_that_cannot_be_mapped_is_named(tmp_path):

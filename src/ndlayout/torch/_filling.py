@@ -31,7 +31,19 @@ def fill(
     model.initialize_weights()  # which computes the buffers, and costs nothing for the parameters
     expected = model.state_dict(keep_vars=True)
     _check_claimed(model, tensors, {n: g for n, g in groups.items() if n not in expected})
+    values, decoded = _converted(model, tensors, groups, expected)
+    decoded += _assign(model, values, expected, activations)
+    _check_stacks_alike(model)
+    return decoded
 
+
+def _converted(
+    model: Any,
+    tensors: Mapping[str, Tensor],
+    groups: Mapping[str, Group],
+    expected: Mapping[str, Any],
+) -> tuple[dict[str, Any], list[str]]:
+    """Each parameter's tensor or `Placed`, and the names of those that had to be decoded."""
     values: dict[str, Any] = {}
     decoded: list[str] = []
     for parameter, (names, convert) in groups.items():
@@ -47,15 +59,24 @@ def fill(
         for name, value in made.items():
             _check_shape(name, value, expected, names)
         values |= made
+    return values, decoded
 
-    # A tied parameter is one object under several names, of which a checkpoint may have just one.
-    sources = {id(expected[name]): name for name in values}
-    sources_of = {n: n if n in values else sources.get(id(old)) for n, old in expected.items()}
-    _check_filled(model, [name for name, source in sources_of.items() if not source])
+
+def _sources(model: Any, values: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, str]:
+    """A tied parameter is one object under several names, of which a checkpoint may have one."""
+    by_identity = {id(expected[name]): name for name in values}
+    sources = {n: n if n in values else by_identity.get(id(old)) for n, old in expected.items()}
+    _check_filled(model, [name for name, source in sources.items() if not source])
+    return {name: source for name, source in sources.items() if source}
+
+
+def _assign(
+    model: Any, values: dict[str, Any], expected: Mapping[str, Any], activations: str | None
+) -> list[str]:
+    """Returns the names of those whose modules take no packed weight."""
+    decoded = []
     precise = [p.replace("*", ".*") for p in model._get_dtype_plan(model.config.dtype)]
-    for name, source in sources_of.items():
-        if source is None:
-            continue
+    for name, source in _sources(model, values, expected).items():
         old, value = expected[name], values[source]
         dtype = torch.float32 if any(re.search(p, name) for p in precise) else old.dtype
         if isinstance(value, Placed):
@@ -72,11 +93,6 @@ def fill(
             if not isinstance(values[source], Placed):
                 values[source] = value
         setattr(*_place(model, name), value)
-
-    for name, module in model.named_modules():
-        stacks = [getattr(module, stack) for stack in projections(module)]
-        if len({isinstance(stack, torch.Tensor) for stack in stacks}) > 1:
-            raise UnmappedError(f"only some projections of {name} are packed; pack all or none")
     return decoded
 
 
@@ -100,6 +116,13 @@ def _adopted(
     elif fits := can_adopt(module, name) and is_conv1d(module) == placed.is_transposed:
         adopt(module, placed.parts[0][0], dtype, activations)
     return bool(fits)
+
+
+def _check_stacks_alike(model: Any) -> None:
+    for name, module in model.named_modules():
+        stacks = [getattr(module, stack) for stack in projections(module)]
+        if len({isinstance(stack, torch.Tensor) for stack in stacks}) > 1:
+            raise UnmappedError(f"only some projections of {name} are packed; pack all or none")
 
 
 def _check_may_decode(model: Any, name: str, parameter: torch.Tensor) -> None:

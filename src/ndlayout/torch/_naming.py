@@ -54,9 +54,10 @@ def _processed(
             parsed_parameters={"tensors": results},
         )
         if name is not None:  # or the processor has entered it
-            results[table.get(name) or table[name.removesuffix(".weight")]] = torch.from_numpy(
-                values
-            )
+            parameter = table.get(name) or table[name.removesuffix(".weight")]
+            if "ffn_gate_inp_shexp" in name:  # transformers adds an axis that newer files have
+                values = values.reshape(1, -1)
+            results[parameter] = torch.from_numpy(values)
     return results
 
 

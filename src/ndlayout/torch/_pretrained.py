@@ -19,7 +19,6 @@ from ._layers import check_activations
 from ._packing import listed
 
 _OF_THE_HUB = "cache_dir", "force_download", "local_files_only", "revision", "token"
-_ROPE_FACTORS = "rope_freqs.weight"
 
 
 def from_pretrained(
@@ -36,7 +35,7 @@ def from_pretrained(
     config, `attn_implementation`, those of the hub, and a `device_map` that is one device.
     """
     try:
-        from . import _filling, _naming
+        from . import _filling, _gguf_config, _naming
     except ImportError as error:
         raise ImportError(
             f"from_pretrained needs ndlayout's `transformers` extra; install it ({error})"
@@ -55,15 +54,17 @@ def from_pretrained(
         try:
             if is_gguf and not architecture:
                 raise _filling.UnmappedError("it has no general.architecture, so is only tensors")
-            model = _built(file, architecture, os.fspath(path), options)
             if architecture:
-                tensors.pop(_ROPE_FACTORS, None)
+                _gguf_config.check_architecture(contents, architecture)
+            model = _built(file, contents, architecture, os.fspath(path), options)
+            if architecture:
+                tensors.pop(_gguf_config.ROPE_FACTORS, None)
                 groups = _naming.of_gguf(model, tensors, architecture)
             else:
                 groups = _naming.of_folder(model, tensors, key_mapping)
             decoded = _filling.fill(model, tensors, groups, activations)
             if architecture:
-                _scale_rope(model, contents, architecture)
+                _gguf_config.scale_rope(model, contents, architecture)
         except (_filling.UnmappedError, NotImplementedError) as error:
             kind = f"the architecture {architecture!r} of " if architecture else ""
             raise ValueError(f"from_pretrained: cannot map {kind}{str(file)!r}: {error}") from None
@@ -111,25 +112,30 @@ def _located(path: str | os.PathLike[str], gguf_file: str | None, options: dict[
     return weights_in(local)
 
 
-def _built(file: Path, architecture: str | None, name: str, options: dict[str, Any]) -> Any:
+def _built(
+    file: Path, contents: Contents, architecture: str | None, name: str, options: dict[str, Any]
+) -> Any:
     """On the meta device."""
     import transformers
 
     from ._filling import UnmappedError
+    from ._gguf_config import config_of
 
     dtype = options.pop("dtype", options.pop("torch_dtype", None))
     if isinstance(config := options.pop("config", None), transformers.PreTrainedConfig):
         config = copy.deepcopy(config)
+    elif architecture and not config:
+        options.pop("trust_remote_code", None)
+        config, options = config_of(file, contents, architecture, options)
     else:
-        where = {"gguf_file": file.name} if architecture and not config else {}
         options |= {"trust_remote_code": False, "return_unused_kwargs": True}
         try:
             config, options = transformers.AutoConfig.from_pretrained(
-                config or file.parent, **where, **options
+                config or file.parent, **options
             )
         except ValueError as error:
             raise UnmappedError(f"transformers has no config for it: {error}") from None
-        for key in "gguf_file", "name_or_path", "_from_auto":
+        for key in "name_or_path", "_from_auto":
             options.pop(key, None)
     if unknown := options.keys() - {"attn_implementation", "experts_implementation"}:
         raise TypeError(
@@ -154,25 +160,3 @@ def _built(file: Path, architecture: str | None, name: str, options: dict[str, A
         raise UnmappedError(f"transformers has no {wanted}, and a repository's code is not run")
     with torch.device("meta"):
         return kind._from_config(config, dtype=dtype, **options)  # type: ignore[union-attr]
-
-
-def _scale_rope(model: Any, contents: Contents, architecture: str) -> None:
-    """A GGUF may stretch the rotations, in two ways that transformers' config leaves out."""
-    from ._filling import UnmappedError, dense
-
-    rotations = [module for module in model.modules() if hasattr(module, "rope_type")]
-    kinds = [module.rope_type for module in rotations]
-    if any({*(k.values() if isinstance(k, dict) else [k])} != {"default"} for k in kinds):
-        return  # the config has them
-    if (kind := contents.metadata.get(f"{architecture}.rope.scaling.type", "none")) != "none":
-        raise UnmappedError(
-            f"transformers does not read its {kind} RoPE scaling; pass the original model's config="
-        )
-    if _ROPE_FACTORS in contents.tensors:
-        factors = dense(contents.tensors[_ROPE_FACTORS])
-        if {getattr(m, "inv_freq", torch.empty(0)).shape for m in rotations} != {factors.shape}:
-            raise UnmappedError(
-                f"{_ROPE_FACTORS} does not fit its RoPE; pass the original model's config="
-            )
-        for module in rotations:
-            module.inv_freq = module.inv_freq / factors

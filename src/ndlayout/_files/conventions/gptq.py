@@ -38,6 +38,8 @@ _PACKINGS = {
     **dict.fromkeys(["auto_round:auto_awq", "auto_round:awq", "auto_awq", "awq"], None),
 }
 _KERNEL = re.compile(r":(exllamav2|tritonv2|cuda|gemm)$")  # which ended its first releases' names
+# Settings for which a loader adds steps to the model. GPTQModel writes AWQ too.
+_TRANSFORMS = "adapter", "rotation", "rotation_config", "spinquant_config"
 _GROUPS = -1, 16, 32, 64, 128  # that every loader has kernels for
 _ACTIVATION_SCALES = re.compile(r"\.(act|gelu_impl)\.scales$")
 _BLOCKS = re.compile(r"(.*?)\.\d+\.(.*)")
@@ -73,7 +75,7 @@ def _read_gptq(checkpoint: Checkpoint) -> None:
         )
     if settings.get("pack_dtype", "int32") != "int32":
         raise _unsupported("GPTQ's pack_dtype", settings["pack_dtype"], "int32")
-    _check_unrotated(settings, "adapter")
+    _check_unrotated(settings)
     _claim_gptq(checkpoint, _VERSIONS[min(formats, default="gptq")], (2, 3, 4, 8))
 
 
@@ -84,6 +86,7 @@ def _read_awq(checkpoint: Checkpoint) -> None:
         raise _unsupported(
             "AWQ's version", settings.get("backend") if version == "gemm" else version, "gemm"
         )
+    _check_unrotated(settings)
     _claim_awq(checkpoint)
 
 
@@ -94,7 +97,7 @@ def _read_auto_round(checkpoint: Checkpoint) -> None:
         raise _unsupported("AutoRound's packing_format", packing, ", ".join(_PACKINGS))
     if settings.get("data_type", "int") != "int":
         raise _unsupported("AutoRound's data_type", settings["data_type"], "int")
-    _check_unrotated(settings, "rotation_config", "spinquant_config")
+    _check_unrotated(settings)
     if version := _PACKINGS[packing]:
         _claim_gptq(checkpoint, version, tuple(range(2, 9)))
     else:
@@ -116,8 +119,8 @@ def read_unannounced(checkpoint: Checkpoint) -> None:
     _fold_activation_scales(checkpoint)
 
 
-def _check_unrotated(settings: Settings, *keys: str) -> None:
-    for key in filter(settings.get, keys):
+def _check_unrotated(settings: Settings) -> None:
+    for key in filter(settings.get, _TRANSFORMS):
         raise ValueError(
             f"its {key} changes the layers in a way that ndlayout cannot undo; start from the "
             "float model"
