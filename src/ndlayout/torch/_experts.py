@@ -38,8 +38,7 @@ class Experts(torch.nn.Module):
         up, down = projections(self)
         experts = top_k_index.flatten()
         hidden = self._project(up, hidden_states.unsqueeze(1), top_k_index).flatten(0, 1)
-        hidden = self._apply_gate(hidden) if self.has_gate else self.act_fn(hidden)
-        y = self._project(down, hidden, experts)
+        y = self._project(down, _activated(self, hidden), experts)
         if self.has_post_expert_norm:
             y = self._apply_post_expert_norm(y, experts)
         y = y.unflatten(0, top_k_index.shape) * top_k_weights.unsqueeze(-1)
@@ -55,6 +54,22 @@ def projections(module: Any) -> tuple[str, ...]:
     if not all(hasattr(module, name) for name in ("has_gate", "is_transposed", "_apply_gate")):
         return ()
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
+
+
+def input_of_down(module: Any, x: torch.Tensor, expert: int) -> torch.Tensor:
+    """For tokens that go to that expert. The module may be dense or packed."""
+    up, _ = projections(module)
+    if isinstance(module, Experts):
+        return _activated(
+            module, module._project(up, x, x.new_full(x.shape[:1], expert, dtype=torch.int64))
+        )
+    weight = getattr(module, up)[expert]
+    y = x @ (weight if module.is_transposed else weight.T)
+    return _activated(module, y + getattr(module, f"{up}_bias")[expert] if module.has_bias else y)
+
+
+def _activated(module: Any, y: torch.Tensor) -> torch.Tensor:
+    return module._apply_gate(y) if module.has_gate else module.act_fn(y)
 
 
 def adopt_stack(

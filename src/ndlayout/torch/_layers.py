@@ -171,6 +171,13 @@ class Embedding(Layer, torch.nn.Embedding):
         return self._packed.rows(input, self.frozen.dtype)
 
 
+def check_model(operation: str, model: object) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(
+            f"{operation}: the model is a {type(model).__name__}; pass a torch.nn.Module"
+        )
+
+
 def check_activations(operation: str, activations: object) -> None:
     if activations not in (None, "int8"):
         raise ValueError(f"{operation}: activations is {activations!r}; pass 'int8' or None")
@@ -181,13 +188,17 @@ def is_conv1d(module: torch.nn.Module) -> bool:
     return type(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 
+def is_linear(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.Linear) or is_conv1d(module)
+
+
 def can_adopt(module: torch.nn.Module, name: str) -> bool:
     """Whether a packed weight can take the place of this parameter."""
     if name != "weight":
         return False
     if isinstance(module, torch.nn.Embedding):
         return module.max_norm is None  # which writes to the weight
-    return isinstance(module, torch.nn.Linear) or is_conv1d(module)
+    return is_linear(module)
 
 
 def adopt(module: Any, packed: Packed, dtype: torch.dtype, activations: str | None) -> None:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -11,24 +11,34 @@ import torch
 from ..weights import encode
 from ..weights._roles import check_shape
 from ..weights._schemes import parse
-from ._layers import Layer, adopt, can_adopt, check_activations, is_conv1d
+from ._layers import Layer, adopt, can_adopt, check_activations, check_model, is_conv1d, is_linear
 from ._packed import Packed
 
 _M = TypeVar("_M", bound=torch.nn.Module)
 
 
 def pack(
-    model: _M, scheme: str, *, skip: str | Collection[str] = (), activations: str | None = None
+    model: _M,
+    scheme: str,
+    *,
+    skip: str | Collection[str] = (),
+    importance: Mapping[str, Any] | None = None,
+    activations: str | None = None,
 ) -> _M:
     """Encodes the model's linear layers in place, by rounding to nearest, and returns it.
 
     An embedding that is tied to one of them is packed with it. `skip` has patterns for the names of
     layers that stay dense, such as "lm_head" or "*.gate". A warning names any other that does.
+    `importance` is what the function of that name gave for this model.
     """
     check_activations("pack", activations)
     scheme = parse(scheme)[0]
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"pack: the model is a {type(model).__name__}; pass a torch.nn.Module")
+    check_model("pack", model)
+    if not isinstance(importance, Mapping | None):
+        raise TypeError(
+            f"pack: importance is a {type(importance).__name__}; pass what nl.torch.importance "
+            "returns"
+        )
     modules = dict(model.named_modules(remove_duplicate=False))
     skipped = _matching([skip] if isinstance(skip, str) else skip, modules)
     holders: dict[Any, dict[Any, str]] = defaultdict(dict)  # of each parameter, with its name there
@@ -53,7 +63,8 @@ def pack(
             left[reason].append(name or "the model")
             continue
         try:
-            packed[weight] = Packed(encode(values.cpu(), scheme).to_device(weight.device))
+            encoded = encode(values.cpu(), scheme, importance=_entry(importance, name))
+            packed[weight] = Packed(encoded.to_device(weight.device))
         except (TypeError, ValueError, NotImplementedError) as error:
             raise ValueError(f"pack: {name or 'the model'}: {error}") from None
 
@@ -72,6 +83,21 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
+def parameter_name(module: str, parameter: str = "weight") -> str:
+    return f"{module}.{parameter}" if module else parameter
+
+
+def _entry(importance: Mapping[str, Any] | None, module: str) -> Any:
+    if importance is None:
+        return None
+    if (name := parameter_name(module)) not in importance:
+        raise ValueError(
+            f"importance has no {name!r}; collect it from this model, with batches that reach "
+            "that layer, or skip= the layer"
+        )
+    return importance[name]
+
+
 def _matching(patterns: Collection[str], modules: dict[str, Any]) -> set[Any]:
     """The modules of such names, with all that they contain."""
     matched: set[Any] = set()
@@ -84,8 +110,7 @@ def _matching(patterns: Collection[str], modules: dict[str, Any]) -> set[Any]:
 
 
 def _is_dense_linear(module: Any) -> bool:
-    is_linear = isinstance(module, torch.nn.Linear) or is_conv1d(module)
-    return is_linear and not isinstance(module, Layer)
+    return is_linear(module) and not isinstance(module, Layer)
 
 
 def _why_dense(linear: Any, holders: dict[Any, str]) -> str:
