@@ -4,10 +4,12 @@ import copy
 import json
 import pickle
 import re
+from unittest.mock import Mock
 
 import gguf
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -157,6 +159,22 @@ def test_a_gguf_stays_packed_and_mapped(architecture, tmp_path):
     assert_near(input_gradient(model), input_gradient(dense))
 
 
+@pytest.mark.parametrize("architecture", ["llama", "gpt2", "stablelm"])
+def test_opening_a_gguf_spares_transformers_its_slow_steps(architecture, tmp_path, monkeypatch):
+    path = write_gguf(tmp_path / "m.gguf", architecture)
+    tensors = nl.load(path, weights=True)
+    del tensors.metadata[f"{architecture}.vocab_size"]  # which the tokens then say
+    nl.save(path, tensors)
+    expected = transformers.AutoConfig.from_pretrained(tmp_path, gguf_file=path.name)
+    for name in "GGUFReader", "get_tensor_name_map":
+        monkeypatch.setattr(gguf, name, Mock(wraps=getattr(gguf, name)))
+    config = nl.torch.from_pretrained(path).config
+    assert gguf.get_tensor_name_map.call_count < 10
+    assert path.name not in str(gguf.GGUFReader.call_args_list)
+    for key in "vocab_size", "pad_token_id", "tie_word_embeddings", "hidden_size":
+        assert getattr(config, key) == getattr(expected, key)
+
+
 def test_llama_3s_rope_factors(tmp_path):
     rope = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0}
     rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 16}
@@ -187,8 +205,8 @@ def test_options(tmp_path):
     assert model(TOKENS).logits.dtype == model.dtype == model.lm_head.weight.dtype == torch.bfloat16
     assert (model.config._attn_implementation, model.lm_head.activations) == ("eager", "int8")
     assert model.model.rotary_emb.inv_freq.dtype == torch.float32
-    with pytest.raises(ValueError, match="'auto'; pass one device"):
-        nl.torch.from_pretrained(path, device_map="auto")
+    with pytest.raises(ValueError, match="'balanced'; pass one device"):
+        nl.torch.from_pretrained(path, device_map="balanced")
     with pytest.raises(TypeError, match="load_in_4bit is no option"):
         nl.torch.from_pretrained(path, load_in_4bit=True)
     with pytest.raises(ValueError, match="gguf_file="):
@@ -461,8 +479,133 @@ def test_peft_trains_saves_and_loads_but_cannot_write(tmp_path):
         ("written to.*--merge-lora", model.merge_and_unload),
         ("written to", lambda: model.merge_and_unload(safe_merge=True)),
         ("written to", lambda: adapted(nl.torch.from_pretrained(path), init_lora_weights="olora")),
-        ("written to", lambda: nl.torch.from_pretrained(path).resize_token_embeddings(400)),
+        ("be resized", lambda: nl.torch.from_pretrained(path).resize_token_embeddings(400)),
         ("gradient", lambda: adapted(nl.torch.from_pretrained(path), modules_to_save=["lm_head"])),
     ]:
         with pytest.raises(RuntimeError, match=words):
             call()
+
+
+def test_save_pretrained_refuses_before_it_writes(tmp_path):
+    source = architectures.save("llama", tmp_path / "float")
+    nl.weights.convert(source, folder := tmp_path / "packed", encode="gptq:group=32")
+    files = {path: path.read_bytes() for path in folder.iterdir()}
+    opened, partly = nl.torch.from_pretrained(folder), architectures.build("llama", torch.float32)
+    nl.torch.pack(partly.model.layers[1], "gguf:Q8_0")
+    for model in opened, partly, copy.deepcopy(opened), pickle.loads(pickle.dumps(opened)):
+        for target in folder, tmp_path / "new":
+            with pytest.raises(RuntimeError, match=r"ndlayout convert.*PEFT.*state_dict"):
+                model.save_pretrained(target)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == files
+    assert not (tmp_path / "new").exists()
+    architectures.build("llama", torch.float32).save_pretrained(tmp_path / "dense")
+
+    nl.save(tmp_path / "dense" / "model.safetensors", opened.state_dict())
+    with pytest.raises(ValueError, match=r"state_dict of a packed model.*packed_as.*load_state"):
+        nl.torch.from_pretrained(tmp_path / "dense")
+
+
+def test_an_adapter_is_saved_by_trainer_and_by_transformers(tmp_path):
+    import peft
+
+    path, lora = write_gguf(tmp_path / "m.gguf", "llama"), peft.LoraConfig(task_type="CAUSAL_LM")
+    model = peft.get_peft_model(nl.torch.from_pretrained(path), copy.deepcopy(lora))
+    options = transformers.TrainingArguments(tmp_path, max_steps=1, report_to=[], use_cpu=True)
+    data = [{"input_ids": TOKENS[0], "labels": TOKENS[0]}]
+    transformers.Trainer(model, options, train_dataset=data).train()
+    (model := nl.torch.from_pretrained(path)).add_adapter(lora)
+    model.save_pretrained(tmp_path / "added")
+    for folder in "checkpoint-1", "added":
+        assert (tmp_path / folder / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize("kind", ["PromptTuningConfig", "PromptEncoderConfig"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2"])  # of which the second is tied
+def test_peft_finds_a_packed_embedding(architecture, kind, tmp_path):
+    import peft
+
+    path, results = write_gguf(tmp_path / "m.gguf", architecture), []
+    for base in nl.torch.from_pretrained(path), dense_of(path):
+        config = getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=3)
+        with seeded():
+            model = peft.get_peft_model(base, config).eval()
+        output = model(TOKENS, labels=TOKENS)
+        prompt = model.prompt_encoder.default.embedding.weight
+        results.append((output.logits, *torch.autograd.grad(output.loss, prompt)))
+    for ours, dense in zip(*results):
+        assert_near(ours, dense)
+
+
+def test_a_convention_settles_what_a_config_does_not_say(tmp_path):
+    source = architectures.save("llama", tmp_path / "float")
+    nl.weights.convert(source, folder := tmp_path / "packed", encode="gptq:group=32")
+    expected = nl.torch.from_pretrained(folder)(TOKENS).logits
+    with editing(folder / "config.json") as config:
+        del config["quantization_config"]
+    (folder / "quantize_config.json").unlink(missing_ok=True)
+    file = folder / "model.safetensors"  # whose metadata also says it
+    file.write_bytes(safetensors.torch.save(safetensors.torch.load(file.read_bytes())))
+    with pytest.raises(ValueError, match="pass convention=gptq"):
+        nl.torch.from_pretrained(folder)
+    assert torch.equal(nl.torch.from_pretrained(folder, convention="gptq")(TOKENS).logits, expected)
+
+
+def test_options_that_change_nothing_on_a_cpu(tmp_path, monkeypatch):
+    path = write_gguf(tmp_path / "m.gguf", "llama")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    model = nl.torch.from_pretrained(path, device_map="auto", low_cpu_mem_usage=True)
+    assert model.device.type == "cpu"
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    with pytest.raises(ValueError, match="'auto'; pass one device"):
+        nl.torch.from_pretrained(path, device_map="auto")
+
+
+@pytest.mark.parametrize("is_gguf", [True, False])
+def test_architectures_chooses_the_head(is_gguf, tmp_path):
+    if is_gguf:
+        path = write_gguf(tmp_path / "m.gguf", "llama")
+    else:
+        source = architectures.save("llama", tmp_path / "float")
+        nl.weights.convert(source, path := tmp_path / "packed", encode="gptq:group=32")
+    options = {"architectures": ["LlamaForSequenceClassification"], "num_labels": 3}
+    with pytest.warns(UserWarning) as caught:
+        model = nl.torch.from_pretrained(path, **options)
+    notes = " ".join(str(warning.message) for warning in caught)
+    assert re.search(r"(lm_head|output).weight .* left out.*score.weight .* random", notes)
+    assert model(TOKENS).logits.shape == (1, 3)
+    assert model.score.weight.requires_grad and 0.01 < model.score.weight.std() < 0.1
+    assert torch.equal(model.model(TOKENS)[0], nl.torch.from_pretrained(path).model(TOKENS)[0])
+    for words, wrong in [
+        ("no tensor fills.*layers.2", {"num_hidden_layers": 3}),
+        (r"no parameter for the tensors \w+.(layers.)?1", {"num_hidden_layers": 1}),
+        ("BertModel takes no LlamaConfig", {"architectures": ["BertModel"]}),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            nl.torch.from_pretrained(path, **options | wrong)
+
+
+@pytest.mark.parametrize("scheme", ["gguf:Q4_0", "gptq:group=32"])  # with stacks, and without
+@pytest.mark.parametrize("name", ["mixtral", "gpt-oss"])  # whose experts are transposed
+def test_pack_takes_experts(name, scheme):
+    model = architectures.build(name, torch.float32)
+    dense = copy.deepcopy(model)
+    for experts in (layer.mlp.experts for layer in dense.model.layers):
+        for matrix in *experts.gate_up_proj.data, *experts.down_proj.data:
+            values = matrix.T if experts.is_transposed else matrix
+            values.copy_(torch.from_dlpack(nl.weights.encode(values, scheme).decode()))
+    weighed, squares = copy.deepcopy(model), nl.torch.importance(model, [TOKENS[:, :1]])
+    nl.torch.pack(model, scheme, skip=["*.self_attn", "lm_head"])
+    nl.torch.pack(weighed, scheme, importance=squares, skip="*.0.mlp.experts")
+    assert all(parameter.ndim < 3 for parameter in model.parameters())
+    assert sum(parameter.ndim == 3 for parameter in weighed.parameters()) == 2
+    assert_near(pickle.loads(pickle.dumps(model))(TOKENS).logits, dense(TOKENS).logits)
+    assert_near(input_gradient(model), input_gradient(dense))
+
+
+def test_pack_names_the_experts_that_stay_dense():
+    with pytest.warns(UserWarning, match="experts.*: a Llama4TextExperts lacks"):
+        nl.torch.pack(architectures.build("llama4", torch.float32), "gguf:Q8_0")
+    config = transformers.MixtralConfig(**DECODER | {"intermediate_size": 48})
+    with pytest.warns(UserWarning, match="mlp.experts: .*multiple of 32 columns"):
+        model = nl.torch.pack(transformers.MixtralForCausalLM(config), "gguf:Q8_0")
+    assert model(TOKENS).logits.isfinite().all()

@@ -23,18 +23,56 @@ class UnmappedError(Exception):
 
 
 def fill(
-    model: Any, tensors: Mapping[str, Tensor], groups: Mapping[str, Group], activations: str | None
+    model: Any,
+    tensors: Mapping[str, Tensor],
+    groups: Mapping[str, Group],
+    activations: str | None,
+    swaps_head: bool,
 ) -> list[str]:
-    """Returns the names of the packed parameters that had to be decoded."""
+    """Returns what to warn of. With `swaps_head`, the heads of the two need not fit."""
     for name, buffer in list(model.named_buffers(remove_duplicate=False)):
         setattr(*_place(model, name), torch.empty_like(buffer, device="cpu"))
-    model.initialize_weights()  # which computes the buffers, and costs nothing for the parameters
     expected = model.state_dict(keep_vars=True)
-    _check_claimed(model, tensors, {n: g for n, g in groups.items() if n not in expected})
+    left = {name: group for name, group in groups.items() if name not in expected}
+    dropped = _old_head(groups, left) if swaps_head else []
+    _check_claimed(model, tensors, {n: group for n, group in left.items() if n not in dropped})
     values, decoded = _converted(model, tensors, groups, expected)
+    values |= (head := _new_head(model, values, expected) if swaps_head else {})
+    model.initialize_weights()  # the buffers and a new head; all else is on the meta device
     decoded += _assign(model, values, expected, activations)
     _check_stacks_alike(model)
-    return decoded
+    notes = {
+        "cannot stay packed here, and were decoded": decoded,
+        "belong to another head, and were left out": dropped,
+        "are not in the checkpoint, so start at random and need training": list(head),
+    }
+    return [f"{listed(names)} {note}" for note, names in notes.items() if names]
+
+
+def _old_head(groups: Mapping[str, Group], left: Mapping[str, Group]) -> list[str]:
+    """Those of `left` whose tensors' names start as no used one's does, as `lm_head.` would."""
+
+    def roots(group: Group) -> set[str]:
+        return {name.partition(".")[0] for name in group.names}
+
+    used = {root for name, group in groups.items() if name not in left for root in roots(group)}
+    return [name for name, group in left.items() if not roots(group) & used]
+
+
+def _new_head(model: Any, values: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
+    """Gives memory to the unfilled parameters that come after the base model's last layer."""
+    settled = {id(expected[name]) for name in values}
+    settled |= {
+        id(p) for n, p in model.base_model.named_parameters() if not n.startswith("pooler.")
+    }
+    head = {
+        name: torch.nn.Parameter(torch.zeros_like(old, device="cpu"))
+        for name, old in model.named_parameters()
+        if id(old) not in settled
+    }
+    for name, parameter in head.items():
+        setattr(*_place(model, name), parameter)
+    return head
 
 
 def _converted(
@@ -153,8 +191,8 @@ def _check_claimed(model: Any, tensors: Mapping[str, Tensor], left: Mapping[str,
     ]
     if names:
         raise UnmappedError(
-            f"transformers knows no parameter for the tensors {listed(sorted(names))}; upgrade "
-            "it, or pass the original model's config="
+            f"transformers knows no parameter for the tensors {listed(sorted(names))}; pass "
+            "the original model's config=, or architectures= if they are another head's"
         )
 
 

@@ -7,6 +7,7 @@ import re
 from collections import UserDict
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,13 @@ import transformers
 from transformers.integrations.ggml import GGUF_CONFIG_MAPPING
 from transformers.integrations.gguf import GGUF_CONFIG_ARCHS, get_gguf_config
 
+from .._files import save
 from .._files.tensors import Contents
 from ._filling import UnmappedError, dense
 from ._packing import listed
 
 ROPE_FACTORS = "rope_freqs.weight"
+_TOKENS = "tokenizer.ggml.tokens"
 _EPSILONS = "rms_norm_eps", "norm_eps", "norm_epsilon", "layer_norm_eps", "layer_norm_epsilon"
 # What configs call a key.
 _NAMES = {
@@ -74,7 +77,7 @@ def config_of(
     file: Path, contents: Contents, architecture: str, options: Mapping[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
     """With those of the options that are no settings of it."""
-    settings, _ = transformers.PreTrainedConfig.get_config_dict(file.parent, gguf_file=file.name)
+    settings = _settings(file, contents, architecture)
     if settings["model_type"] not in transformers.CONFIG_MAPPING:
         raise UnmappedError("transformers has no config for it; open the model's own folder")
     kind = transformers.CONFIG_MAPPING[settings["model_type"]]
@@ -122,6 +125,30 @@ def scale_rope(model: Any, contents: Contents, architecture: str) -> None:
             )
         for module in rotations:
             module.inv_freq = module.inv_freq / factors
+
+
+def _settings(file: Path, contents: Contents, architecture: str) -> dict[str, Any]:
+    """As transformers reads them. For its older architectures it would take seconds over the
+    tokenizer's lists, so it gets a file without those, and with only the names of the tensors.
+    """
+    read = transformers.PreTrainedConfig.get_config_dict
+    if architecture in GGUF_CONFIG_ARCHS:
+        return dict(read(file.parent, gguf_file=file.name)[0])
+    metadata = {
+        key: value
+        for key, value in contents.metadata.items()
+        if not key.startswith("tokenizer.") or key.endswith("_id")
+    }
+    if (tokens := contents.metadata.get(_TOKENS)) is not None:
+        metadata[_TOKENS] = tokens[:2]  # with none, it would warn
+    with TemporaryDirectory() as folder:
+        tensors = dict.fromkeys(contents.tensors, np.zeros(1, np.float32))
+        save(Path(folder, "settings.gguf"), tensors, metadata=metadata)
+        settings = dict(read(folder, gguf_file="settings.gguf")[0])
+    has_size = "vocab_size" in _table(architecture) and f"{architecture}.vocab_size" in metadata
+    if tokens is not None and not has_size:
+        settings["vocab_size"] = len(tokens)
+    return settings
 
 
 def _stated(contents: Contents, architecture: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import torch
 
 from .._array.assignment import asarray
 from ..weights import Encoded
+from ._hosting import prepare_transformers
 from ._packed import Packed
 from ._stand_ins import Frozen, Values, refuse_write
 
@@ -25,6 +26,7 @@ class Layer(torch.nn.Module):
         self._hold(packed, dtype)
 
     def _hold(self, packed: Packed, dtype: torch.dtype | None) -> None:
+        prepare_transformers(Layer)
         self._packed = packed
         self.frozen = Frozen(torch.empty(0, dtype=dtype, device=packed.device), False)
 

@@ -4,6 +4,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -34,12 +35,28 @@ def of_gguf(model: Any, names: Collection[str], architecture: str) -> dict[str, 
         return _by_rules(model, names, rules)
     kind = gguf_tables.TENSOR_PROCESSORS.get(architecture, gguf_tables.TensorProcessor)
     processor = kind(config=model.config.to_dict())
-    table = gguf_tables.get_gguf_hf_weights_map(model, processor)
+    table = _gguf_table(model, processor)
     members = defaultdict(list)
     for name in names:
         members[table.get(name) or table.get(name.removesuffix(".weight"), name)].append(name)
     convert = partial(_processed, processor, table)
     return {parameter: Group(names, convert) for parameter, names in members.items()}
+
+
+def _gguf_table(model: Any, processor: Any) -> dict[str, str]:
+    """transformers would build gguf's whole table again for each module. It is spared those in a
+    block, since names that start there lack the block's number.
+    """
+    table: dict[str, str] = {}
+    for name, module in model.named_modules():
+        if not any(part.isdecimal() for part in name.split(".")):
+            childless = SimpleNamespace(
+                config=model.config, state_dict=module.state_dict, named_children=tuple
+            )
+            prefix = f"{name}." if name else ""
+            found = gguf_tables.get_gguf_hf_weights_map(childless, processor, qual_name=prefix)
+            table = found | table
+    return table
 
 
 def _processed(

@@ -1,20 +1,24 @@
-"""`pack`: the linear layers of a dense model, encoded."""
+"""`pack`: the linear layers and experts of a dense model, encoded."""
 
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from ..weights import encode
 from ..weights._roles import check_shape
 from ..weights._schemes import parse
+from ._experts import Experts, adopt_stack, projections
 from ._layers import Layer, adopt, can_adopt, check_activations, check_model, is_conv1d, is_linear
 from ._packed import Packed
 
 _M = TypeVar("_M", bound=torch.nn.Module)
+_TRAINED = "its weight asks for a gradient, while others are frozen"
 
 
 def pack(
@@ -25,7 +29,7 @@ def pack(
     importance: Mapping[str, Any] | None = None,
     activations: str | None = None,
 ) -> _M:
-    """Encodes the model's linear layers in place, by rounding to nearest, and returns it.
+    """Encodes a model's linear layers and experts in place, rounding to nearest. Returns it.
 
     An embedding that is tied to one of them is packed with it. `skip` has patterns for the names of
     layers that stay dense, such as "lm_head" or "*.gate". A warning names any other that does.
@@ -58,24 +62,35 @@ def pack(
         values = weight.detach().T if is_conv1d(module) else weight.detach()
         reason = _why_dense(module, holders[weight]) or _misfit(scheme, values)
         if has_frozen and weight.requires_grad:
-            reason = "its weight asks for a gradient, while others are frozen"
+            reason = _TRAINED
         if reason:
             left[reason].append(name or "the model")
             continue
-        try:
-            encoded = encode(values.cpu(), scheme, importance=_entry(importance, name))
-            packed[weight] = Packed(encoded.to_device(weight.device))
-        except (TypeError, ValueError, NotImplementedError) as error:
-            raise ValueError(f"pack: {name or 'the model'}: {error}") from None
+        with _naming(name):
+            packed[weight] = _encoded(values, scheme, _entry(importance, parameter_name(name)))
+
+    stacks: dict[tuple[Any, str], list[Packed]] = {}
+    for name, module in model.named_modules():
+        if module in skipped or not _is_dense_experts(module):
+            continue
+        if reason := _why_dense_experts(module, scheme, holders, has_frozen):
+            left[reason].append(name or "the model")
+            continue
+        for projection in projections(module):
+            with _naming(full_name := parameter_name(name, projection)):
+                squares = _entry(importance, full_name)
+                stacks[module, projection] = _stack(_matrices(module, projection), scheme, squares)
 
     report = "; ".join(f"{listed(names)}: {reason}" for reason, names in left.items())
-    if not packed:
+    if not packed and not stacks:
         raise ValueError(f"pack: no layer can be packed; {report or 'no dense Linear is left'}")
     if left:
         warnings.warn(f"pack: some layers stay dense; {report}", stacklevel=2)
     for weight, held in packed.items():
         for module in holders[weight]:
             adopt(module, held, weight.dtype, activations)
+    for (module, projection), part in stacks.items():
+        adopt_stack(module, projection, [part], getattr(module, projection).dtype, activations)
     return model
 
 
@@ -87,10 +102,39 @@ def parameter_name(module: str, parameter: str = "weight") -> str:
     return f"{module}.{parameter}" if module else parameter
 
 
-def _entry(importance: Mapping[str, Any] | None, module: str) -> Any:
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, NotImplementedError) as error:
+        raise ValueError(f"pack: {name or 'the model'}: {error}") from None
+
+
+def _encoded(values: torch.Tensor, scheme: str, squares: Any) -> Packed:
+    return Packed(encode(values.cpu(), scheme, importance=squares).to_device(values.device))
+
+
+def _stack(values: torch.Tensor, scheme: str, squares: Any) -> list[Packed]:
+    """One weight, or one for each expert where the scheme has no stacks."""
+    if not _misfit(scheme, values):
+        return [_encoded(values, scheme, squares)]
+    if squares is None:
+        return [_encoded(matrix, scheme, None) for matrix in values]
+    # For an expert that got no token, all columns count alike.
+    rows = [row if row.any() else np.ones_like(row) for row in np.asarray(squares)]
+    return [_encoded(matrix, scheme, row) for matrix, row in zip(values, rows, strict=True)]
+
+
+def _matrices(experts: Any, projection: str) -> torch.Tensor:
+    """As (experts, out, in)."""
+    values = getattr(experts, projection).detach()
+    return values.mT if experts.is_transposed else values
+
+
+def _entry(importance: Mapping[str, Any] | None, name: str) -> Any:
     if importance is None:
         return None
-    if (name := parameter_name(module)) not in importance:
+    if name not in importance:
         raise ValueError(
             f"importance has no {name!r}; collect it from this model, with batches that reach "
             "that layer, or skip= the layer"
@@ -111,6 +155,30 @@ def _matching(patterns: Collection[str], modules: dict[str, Any]) -> set[Any]:
 
 def _is_dense_linear(module: Any) -> bool:
     return is_linear(module) and not isinstance(module, Layer)
+
+
+def _is_dense_experts(module: Any) -> bool:
+    """Only its name gives away one that lacks transformers' interface."""
+    has_matrices = any(parameter.ndim > 1 for parameter in module.parameters(recurse=False))
+    is_experts = bool(projections(module)) or "Expert" in type(module).__name__
+    return is_experts and has_matrices and not isinstance(module, Experts) and not is_linear(module)
+
+
+def _why_dense_experts(
+    module: Any, scheme: str, holders: Mapping[Any, Collection[Any]], has_frozen: bool
+) -> str:
+    """Its projections are packed together, or not at all."""
+    if not projections(module):
+        return f"a {type(module).__name__} lacks transformers' interface for experts"
+    for projection in projections(module):
+        weight = getattr(module, projection)
+        if len(holders.get(weight, ())) != 1:
+            return f"its {projection} is computed or tied"
+        if has_frozen and weight.requires_grad:
+            return _TRAINED
+        if reason := _misfit(scheme, _matrices(module, projection)[0]):
+            return reason
+    return ""
 
 
 def _why_dense(linear: Any, holders: dict[Any, str]) -> str:

@@ -16,6 +16,7 @@ from .._convert.folders import weights_in
 from .._files.configs import unquantised
 from .._files.tensors import Contents
 from ._layers import check_activations
+from ._packed import SCHEME
 from ._packing import listed
 
 _OF_THE_HUB = "cache_dir", "force_download", "local_files_only", "revision", "token"
@@ -26,13 +27,15 @@ def from_pretrained(
     *,
     gguf_file: str | None = None,
     activations: str | None = None,
+    convention: str | None = None,
     **options: Any,
 ) -> Any:
     """A transformers model whose quantised weights stay packed, and mapped from their files.
 
     `path` is a .gguf file, a folder, or a name on the Hugging Face hub. `gguf_file` names a file in
-    either of the last two. `options` are transformers' own: `dtype`, `config`, settings of the
-    config, `attn_implementation`, those of the hub, and a `device_map` that is one device.
+    either of the last two. `convention` names that of a folder whose config does not. `options` are
+    transformers' own: `dtype`, `config`, settings of the config, `attn_implementation`, those of
+    the hub, and a `device_map` that is one device. The setting `architectures` chooses the head.
     """
     try:
         from . import _filling, _gguf_config, _naming
@@ -42,13 +45,18 @@ def from_pretrained(
         ) from None
     check_activations("from_pretrained", activations)
     device = _one_device(options.pop("device_map", "cpu"))
+    options.pop("low_cpu_mem_usage", None)  # which always holds
+    swaps_head = "architectures" in options
     key_mapping, generation = (
         options.pop("key_mapping", None),
         options.pop("generation_config", None),
     )
     file = _located(path, gguf_file, options)
     is_gguf = _files.format_of(file) is _files.gguf
-    with _files.opened(file, mapped=True, weights=True) as contents, torch.device("cpu"):
+    if not is_gguf:
+        _check_not_a_state(file)
+    weights = convention or True
+    with _files.opened(file, mapped=True, weights=weights) as contents, torch.device("cpu"):
         architecture = contents.metadata.get("general.architecture") if is_gguf else None
         tensors = {n: t for n, t in contents.tensors.items() if n not in contents.extras}
         try:
@@ -62,17 +70,14 @@ def from_pretrained(
                 groups = _naming.of_gguf(model, tensors, architecture)
             else:
                 groups = _naming.of_folder(model, tensors, key_mapping)
-            decoded = _filling.fill(model, tensors, groups, activations)
+            notes = _filling.fill(model, tensors, groups, activations, swaps_head)
             if architecture:
                 _gguf_config.scale_rope(model, contents, architecture)
         except (_filling.UnmappedError, NotImplementedError) as error:
             kind = f"the architecture {architecture!r} of " if architecture else ""
             raise ValueError(f"from_pretrained: cannot map {kind}{str(file)!r}: {error}") from None
-    if decoded:
-        warnings.warn(
-            f"from_pretrained: {listed(decoded)} cannot stay packed here, and were decoded",
-            stacklevel=2,
-        )
+    for note in notes:
+        warnings.warn(f"from_pretrained: {note}", stacklevel=2)
     if generation:
         model.generation_config = generation
     elif model.can_generate() and not is_gguf and file.with_name("generation_config.json").exists():
@@ -80,7 +85,20 @@ def from_pretrained(
     return model.to(device).eval()
 
 
+def _check_not_a_state(file: Path) -> None:
+    """Before any convention is looked for, since a scheme's tensors may have its names."""
+    with _files.opened(file, mapped=True) as contents:
+        if names := [name for name in contents.tensors if name.endswith(f".{SCHEME}")]:
+            raise ValueError(
+                f"from_pretrained: {str(file)!r} is the state_dict of a packed model, as "
+                f"{names[0]} shows, and no checkpoint. Open or pack the original model in the same "
+                "way and use load_state_dict, or run `ndlayout convert` on the original folder"
+            )
+
+
 def _one_device(device_map: Any) -> torch.device:
+    if device_map == "auto" and not torch.cuda.is_available():
+        return torch.device("cpu")
     try:
         return torch.device("cpu" if device_map is None else device_map)
     except (RuntimeError, TypeError):
@@ -121,6 +139,8 @@ def _built(
     from ._filling import UnmappedError
     from ._gguf_config import config_of
 
+    if isinstance(chosen := options.get("architectures"), str):
+        raise TypeError(f"from_pretrained: architectures is a str; pass [{chosen!r}]")
     dtype = options.pop("dtype", options.pop("torch_dtype", None))
     if isinstance(config := options.pop("config", None), transformers.PreTrainedConfig):
         config = copy.deepcopy(config)
@@ -158,5 +178,7 @@ def _built(
     if transformers.PreTrainedModel not in getattr(kind, "__mro__", ()):
         wanted = (config.architectures or [f"language model for {config.model_type!r}"])[0]
         raise UnmappedError(f"transformers has no {wanted}, and a repository's code is not run")
+    if chosen and not isinstance(config, kind.config_class):  # type: ignore[union-attr]
+        raise UnmappedError(f"{chosen[0]} takes no {type(config).__name__}; name a class that does")
     with torch.device("meta"):
         return kind._from_config(config, dtype=dtype, **options)  # type: ignore[union-attr]

@@ -86,6 +86,12 @@ class Values(_Untrainable, torch.Tensor):
 
     @data.setter
     def data(self, value: object) -> None:
+        if isinstance(value, torch.Tensor) and value.shape != self.shape:
+            raise RuntimeError(
+                f"a packed weight cannot be resized from {tuple(self.shape)} to "
+                f"{tuple(value.shape)}; resize the dense model and pack that, or first put a dense "
+                "layer with layer.weight.clone() in its place"
+            )
         refuse_write("assigning to its .data")
 
     def tolist(self) -> Any:
