@@ -374,5 +374,5 @@ def peaks():
         dots = "$(vex$) vpdpbusd @14, @15, @#", 4
     else:  # sums in 16 bits, which narrow codes allow for some steps
         dots = "vpmaddubsw @14, @15, @13; vpaddw @13, @#, @#", 4
-    memory = max(map(_bytes_read, (1, 4, 8)))
+    memory = max(map(_bytes_read, (1, 4, 8, 16)))
     return {"memory": memory, "float32": _products(floats, 1), "int8": _products(*dots)}

@@ -267,11 +267,11 @@ def execute(
     a GPU are only queued, and `refuse` then says only whether they have checks.
     """
 
-def on_team(parallel: int, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+def on_team(team: int, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
     """Calls the function, whose launches run on this thread's OpenMP team and not on the pool.
 
-    `parallel` is the address of the runtime's `GOMP_parallel`. With 0, in a forked child and on
-    Windows, they run on the pool.
+    `team` is the address of a Team of workers.h. Without its `GOMP_parallel`, in a forked child
+    and on Windows, they run on the pool.
     """
 
 def inner_loop(ufunc: np.ufunc | None, number: int, length: int, /, *operands: Any) -> None:

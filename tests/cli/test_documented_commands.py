@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 import ndlayout as nl
 from ndlayout._cli import main
+from ndlayout._files import imatrix
 from tests.support.checkpoints import DOWN, layers, write
 from tests.support.process import PAGES
 
@@ -49,8 +50,10 @@ def bring_up(rng):
 
 def checkpoints(rng):
     down = rng.standard_normal((8, 256), "f4") / 50
-    nl.save("model-f16.gguf", {"up.weight": down.astype("f2")})
-    nl.save("model-q4.gguf", {"up.weight": nl.weights.encode(down, "gguf:Q4_K")})
+    model, name = {"general.architecture": "llama"}, "blk.0.ffn_up.weight"
+    nl.save("model-f16.gguf", {name: down.astype("f2")}, metadata=model)
+    imatrix.write("imatrix.gguf", {name: (rng.random((1, 256)), [1])}, 1, 512)
+    nl.save("model-q4.gguf", {name: nl.weights.encode(down, "gguf:Q4_K")}, metadata=model)
     write({f"{DOWN}.weight": down}, folder="model")
     for folder, scheme in {"gptq": "gptq", "awq": "awq", "w4": "compressed-tensors"}.items():
         nl.weights.convert("model", folder, encode=scheme)

@@ -11,7 +11,7 @@ from ndlayout.weights import encode, wrap
 from ndlayout.weights._encoded import overwrite
 from ndlayout.weights._ggml import BLOCKS
 from ndlayout.weights._schemes import _FAMILIES
-from tests.support import oracle, products
+from tests.support import oracle
 from tests.support.weights import OTHERS
 
 pytestmark = pytest.mark.usefixtures("gpu", "quiet_oracle")
@@ -133,23 +133,3 @@ def test_overwriting_reaches_the_fields_that_are_copies():
     assert overwrite(weight, second.to_device("cuda"))
     assert not overwrite(weight, encode(first.decode(), first.scheme).to_device("cuda"))
     oracle.assert_same_bits(back(weight.decode()), np.asarray(second.decode()))
-
-
-@pytest.mark.parametrize("scheme", ["gguf:Q4_K", "gptq:bits=3,group=32", "awq", "nvfp4"])
-def test_products(scheme):
-    rng = np.random.default_rng(0)
-    host = products.random_weight(scheme, SHAPE, rng)
-    w, x = host.to_device("cuda"), rng.standard_normal((3, SHAPE[1]), "f4")
-    y = w.linear(nl.asarray(x, device="cuda"), nl.asarray(x[0, :32], device="cuda"))
-    assert products.error(back(y), products.expected(host, x, x[0, :32])) < 2**-18
-    assert products.error(back(y @ w), products.expected(host, back(y), along_rows=True)) < 2**-18
-    with pytest.raises(ValueError, match="on cpu and cuda:0"):
-        w.linear(x)
-
-
-def test_experts():
-    rng = np.random.default_rng(0)
-    host, x = products.random_weight("compressed-tensors", (3, *SHAPE), rng), np.ones(512, "f4")
-    x, experts = (nl.asarray(it, device="cuda") for it in (x, [2, 0]))
-    y = host.to_device("cuda").linear(x, experts=experts)
-    assert products.error(back(y), products.expected(host, back(x), None, [2, 0])) < 2**-18

@@ -34,7 +34,8 @@ def test_a_weights_tensors_are_parameters(machine, tmp_path, scheme, tokens, act
     files = nl.export(
         tmp_path / "f", w, x, function=lambda w, x: w.linear(x, activations=activations), **options
     )
-    result = floats(run_in_c(files, [*w.tensors.values(), x], 1, *tools), (tokens, 40))
+    read = [tensor for name, tensor in w.tensors.items() if "quant_" not in name]
+    result = floats(run_in_c(files, [*read, x], 1, *tools), (tokens, 40))
     assert error(result, expected(w, x)) < (0.01 if activations else 2**-18)
 
 
@@ -50,6 +51,18 @@ def test_a_weight_that_is_built_in_with_parts_and_a_batch(tmp_path):
         nl.export(tmp_path / "g", w, x, function=lambda w, x: w.linear(x))
     with pytest.raises(ValueError, match="the batch cannot be left open"):
         nl.export(tmp_path / "g", x, function=lambda x: w.linear(x[::-1, 0]), batch=True)
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_g_idx_is_a_parameter_only_if_it_is_read(tmp_path, shuffled):
+    w = random_weight("gptq:group=32" + " shuffled" * shuffled, (32, 128), RNG(0))
+    x, tensors = RNG(1).standard_normal((2, 128), "f4"), dict(w.tensors)
+    f = Library(tmp_path, w, x, function=lambda w, x: w.linear(x))
+    order = tensors.pop("g_idx")
+    assert f(out := f.dirty("OUT0_BYTES"), *tensors.values(), *[order][:shuffled], x) == 0
+    assert error(floats(out, (2, 32)), expected(w, x)) < 2**-18
+    if shuffled:
+        assert f(out, *tensors.values(), order + 1, x) != 0
 
 
 def test_experts_are_checked(tmp_path):

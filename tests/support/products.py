@@ -1,11 +1,37 @@
 """Random packed weights, and products in float64."""
 
+import zlib
+
 import numpy as np
 
 from ndlayout.weights import encode, wrap
 from ndlayout.weights._ggml import BLOCKS
+from ndlayout.weights._schemes import _FAMILIES, parse
 
 from .guard import guarded
+
+SCHEMES = [
+    *_FAMILIES,
+    *("gptq:bits=3,group=32", "gptq:bits=2,group=16,borrow=1", "gptq:bits=8,group=-1,sym=1"),
+    *("gptq:group=64 shuffled", "gptq:bits=3,group=32 shuffled", "awq:bits=5,group=96"),
+    *("compressed-tensors:sym=0,group=48", "compressed-tensors:bits=3,group=100,sym=0"),
+    *("compressed-tensors:bits=2,sym=0,group=256", "compressed-tensors:group=32 shuffled"),
+    *("compressed-tensors:bits=8,group=7,sym=0,byte_zeros=1", "onnx:MatMulNBits,bits=2,group=16"),
+    *("onnx:MatMulNBits,group=256", "mlx:bits=6", "mlx:bits=1,group=32", "nvfp4:tiled=1"),
+    *("mxfp4:high_first=1", "fp8:block=128x128", "int8:block=1x2,sym=0", "bnb:nf4,block=6"),
+]
+
+
+def seeded(*key):
+    return np.random.default_rng(zlib.crc32(repr(key).encode()))
+
+
+def ragged_shape(scheme, rng):
+    """As far as it can be, with no whole number of vectors or of periods."""
+    down, across = parse(scheme.split()[0])[1].units()
+    rows, columns = rng.integers(17, 200), rng.integers(130, 600)
+    columns += -columns % 6 if "block=6" in scheme else 0
+    return int(rows + -rows % down), int(columns + -columns % across)
 
 
 def random_weight(scheme, shape, rng):

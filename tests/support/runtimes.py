@@ -20,7 +20,8 @@ os.environ["GPTQMODEL_CPU_WORKERS"] = "2"  # on two cores its default is less th
 
 
 def llama(program, *arguments):
-    done = subprocess.run([LLAMA / "bin" / program, *map(str, arguments)], capture_output=True)
+    folder = Path(os.environ.get("LLAMA_PROGRAMS") or LLAMA / "bin")
+    done = subprocess.run([folder / program, *map(str, arguments)], capture_output=True)
     output = (done.stdout + done.stderr).decode(errors="replace")
     assert done.returncode == 0, output[-2000:]
     return output

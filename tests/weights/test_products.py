@@ -1,6 +1,6 @@
 """Products on packed weights, against decoding and a product in float64."""
 
-import zlib
+import re
 
 import ml_dtypes
 import numpy as np
@@ -11,47 +11,28 @@ import ndlayout as nl
 from ndlayout._program import engines
 from ndlayout._symbols import peek
 from ndlayout.weights import encode, wrap
-from ndlayout.weights._schemes import _FAMILIES, parse
+from ndlayout.weights._schemes import _FAMILIES
 from tests.support import oracle
 from tests.support.generate import SEEDS
 from tests.support.kernels import forget_calls, python_calls
 from tests.support.products import (
+    SCHEMES,
     at_guard,
     error,
     expected,
     guarded_weight,
+    ragged_shape,
     random_weight,
     rounded_as_ggml,
+    seeded,
 )
 
 pytestmark = pytest.mark.usefixtures("quiet_oracle")
 
 BOUND = 2**-18  # what ordinary inputs reach; the manual's is 2**-12
-SCHEMES = [
-    *_FAMILIES,
-    *("gptq:bits=3,group=32", "gptq:bits=2,group=16,borrow=1", "gptq:bits=8,group=-1,sym=1"),
-    *("gptq:group=64 shuffled", "gptq:bits=3,group=32 shuffled", "awq:bits=5,group=96"),
-    *("compressed-tensors:sym=0,group=48", "compressed-tensors:bits=3,group=100,sym=0"),
-    *("compressed-tensors:bits=2,sym=0,group=256", "compressed-tensors:group=32 shuffled"),
-    *("compressed-tensors:bits=8,group=7,sym=0,byte_zeros=1", "onnx:MatMulNBits,bits=2,group=16"),
-    *("onnx:MatMulNBits,group=256", "mlx:bits=6", "mlx:bits=1,group=32", "nvfp4:tiled=1"),
-    *("mxfp4:high_first=1", "fp8:block=128x128", "int8:block=1x2,sym=0", "bnb:nf4,block=6"),
-]
 # Tokens, activations, and whether it is x @ w: each takes another kernel.
 WAYS = [(1, None, False), (1, "int8", False), (2, None, False), (15, "int8", False)]
 WAYS += [(59, None, False), (7, None, True)]
-
-
-def seeded(*key):
-    return np.random.default_rng(zlib.crc32(repr(key).encode()))
-
-
-def ragged_shape(scheme, rng):
-    """As far as it can be, with no whole number of vectors or of periods."""
-    down, across = parse(scheme.split()[0])[1].units()
-    rows, columns = rng.integers(17, 200), rng.integers(130, 600)
-    columns += -columns % 6 if "block=6" in scheme else 0
-    return int(rows + -rows % down), int(columns + -columns % across)
 
 
 def check(scheme, way, rng):
@@ -151,6 +132,38 @@ def test_nan_and_infinity_propagate(cpu, scheme, tokens, activations):
     next(t for name, t in w.tensors.items() if name in ("data", "scales")).view("f2")[0, 0] = np.nan
     result = w.linear(np.zeros((tokens, 1024), "f4"), activations=activations)
     assert np.isnan(result[:, 0]).all() and not result[:, 1:].any()
+
+
+@pytest.mark.parametrize("scheme", ["gguf:Q6_K", "nvfp4"])
+def test_one_infinity_among_several_groups_of_a_block(jit, scheme):
+    w, x = random_weight(scheme, (32, 256), seeded()), np.ones((1, 256), "f4")
+    x[0, 20] = np.inf
+    np.testing.assert_array_equal(w.linear(x), expected(w, x))
+
+
+def test_a_g_idx_that_was_changed_is_checked(jit):
+    w = random_weight("gptq:group=32 shuffled", (32, 128), seeded())
+    w.tensors["g_idx"][5] = 1 << 30
+    with pytest.raises(IndexError, match="g_idx has 1073741824, but the weight has 4 groups"):
+        w.linear(np.ones(128, "f4"))
+
+
+@pytest.mark.parametrize("way", ["one token", "x @ w", "experts"])
+def test_there_are_tasks_for_64_threads(jit, way):
+    nl.set_num_threads(64)
+    rng = seeded()
+    shape = {"one token": (4096, 4096), "x @ w": (512, 1024), "experts": (16, 256, 1024)}[way]
+    w, x = random_weight("gguf:Q4_0", shape, rng), rng.standard_normal((512, 4096), "f4")
+    if way == "experts":
+        ids = np.arange(16)[::-1]
+        call, x = lambda w, x: w.linear(x, experts=ids), x[:16, :1024]
+        wanted = expected(w, x, experts=ids)
+    elif way == "x @ w":
+        call, x, wanted = lambda w, x: x @ w, x[:, :512], expected(w, x[:, :512], along_rows=True)
+    else:
+        call, x, wanted = lambda w, x: w.linear(x), x[:1], expected(w, x[:1])
+    assert int(re.search(r"in (\d+) tasks", str(nl.explain(call, w, x)))[1]) >= 64
+    assert error(call(w, x), wanted) < BOUND
 
 
 @pytest.mark.parametrize("size", [1e-30, 1e30])

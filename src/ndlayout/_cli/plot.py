@@ -1,13 +1,18 @@
-"""The error of each tensor as a bar, in SVG."""
+"""Plots in SVG: the error of each tensor as a bar, and a model's error against its size."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 
-from .._compare.reports import Row
 from .._files.transaction import replacing
 from .terminal import printable
+
+if TYPE_CHECKING:  # `convert` starts without it
+    from .._compare.reports import Row
 
 _LINE, _LETTER, _BARS, _MARGIN, _VALUES = 16, 7, 420, 12, 90  # pixels
 _LONGEST_NAME = 60
@@ -24,10 +29,59 @@ def check_plot(path: Path) -> None:
 
 
 def write_plot(path: Path, rows: Sequence[Row], conclusion: str) -> None:
-    with replacing(path) as file:
-        file.write(
-            ElementTree.tostring(_drawn(rows, printable(conclusion)), "unicode").encode() + b"\n"
+    _write(path, _drawn(rows, printable(conclusion)))
+
+
+def write_tradeoff(path: Path, chosen: tuple[int, float], *curve: tuple[int, float]) -> None:
+    """Each point has its bytes and its error."""
+    points = [(nbytes, math.log10(max(error, 1e-9))) for nbytes, error in (chosen, *curve)]
+    (sizes, errors), left, top = zip(*points), 6 * _LETTER + _MARGIN, _MARGIN + 2 * _LINE
+    low, high, height = math.floor(min(errors)), math.floor(max(errors)) + 1, 2 * _BARS // 3
+
+    def place(nbytes: float, error: float) -> tuple[float, float]:
+        across = (nbytes - min(sizes)) / (max(sizes) - min(sizes) or 1)
+        return round(left + _BARS * across, 1), round(
+            top + height * (high - error) / (high - low), 1
         )
+
+    svg = _canvas(
+        left + _BARS + _VALUES, top + height + 2 * _LINE, "Estimated KL divergence against size"
+    )
+    for decade in range(low, high + 1):
+        y = place(0, decade)[1]
+        _add(svg, "line", x1=left, x2=left + _BARS, y1=y, y2=y, stroke=_RULE)
+        _add(svg, "text", f"1e{decade}", x=left - 5, y=y + 4, text_anchor="end")
+    for nbytes in (min(sizes) + (max(sizes) - min(sizes)) * n / 4 for n in range(5)):
+        x = place(nbytes, 0)[0]
+        _add(
+            svg,
+            "text",
+            f"{nbytes / 1e6:,.4g} MB",
+            x=x,
+            y=top + height + _LINE,
+            text_anchor="middle",
+        )
+    (x, y), *line = (place(*point) for point in points)
+    _add(svg, "polyline", points=" ".join(f"{x},{y}" for x, y in line), fill="none", stroke=_PASSED)
+    _add(svg, "circle", cx=x, cy=y, r=4, fill=_FAILED)
+    _add(svg, "text", "chosen", x=x + 8, y=y - 6, fill=_FAILED)
+    _write(path, svg)
+
+
+def _write(path: Path, svg: ElementTree.Element) -> None:
+    with replacing(path) as file:
+        file.write(ElementTree.tostring(svg, "unicode").encode() + b"\n")
+
+
+def _canvas(width: int, height: int, heading: str, title: str = "") -> ElementTree.Element:
+    size, font = {"width": width, "height": height}, {"font_family": "monospace", "font_size": 11.5}
+    svg = _add(
+        None, "svg", xmlns="http://www.w3.org/2000/svg", role="img", **size, **font, fill=_INK
+    )
+    _add(svg, "title", title or heading)
+    _add(svg, "rect", fill="white", **size)
+    _add(svg, "text", heading, x=_MARGIN, y=_MARGIN + 10, font_weight="bold")
+    return svg
 
 
 def _drawn(rows: Sequence[Row], conclusion: str) -> ElementTree.Element:
@@ -42,13 +96,8 @@ def _drawn(rows: Sequence[Row], conclusion: str) -> ElementTree.Element:
     def x_of(decade: float) -> float:
         return round(left + _BARS * (min(max(decade, low), high) - low) / (high - low), 1)
 
-    size = {"width": width, "height": bottom + _MARGIN}
-    font = {"font_family": "monospace", "font_size": 11.5, "fill": _INK}
-    svg = _add(None, "svg", xmlns="http://www.w3.org/2000/svg", role="img", **size, **font)
-    _add(svg, "title", "The error of each tensor")
-    _add(svg, "rect", fill="white", **size)
     heading = "RMSE over the reference's RMS, and SQNR"
-    _add(svg, "text", heading, x=_MARGIN, y=_MARGIN + 10, font_weight="bold")
+    svg = _canvas(width, bottom + _MARGIN, heading, "The error of each tensor")
     _add(svg, "text", conclusion, x=_MARGIN, y=_MARGIN + 10 + _LINE)
     for decade in range(low, high + 1):
         x, label = x_of(decade), f"{10.0**decade:.0%}" if -2 <= decade <= 1 else f"1e{decade}"

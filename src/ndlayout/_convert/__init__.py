@@ -1,5 +1,6 @@
 """Converts a file or a model's folder, for `ndlayout convert` and `nl.weights.convert`."""
 
+import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,9 @@ def convert(
     destination: PathLike,
     *,
     encode: str | None = None,
+    imatrix: PathLike | None = None,
+    like: PathLike | None = None,
+    size: int | None = None,
     decode: bool = False,
     dtype: DTypeLike | None = None,
     layout: str | None = None,
@@ -56,6 +60,9 @@ def convert(
         Path(source),
         Path(destination),
         encode=encode,
+        imatrix=None if imatrix is None else Path(imatrix),
+        like=None if like is None else Path(like),
+        size=None if size is None else operator.index(size),
         decode=decode,
         dtype=None if dtype is None else _dtypes.resolve(dtype),
         layout=layout,

@@ -1,6 +1,7 @@
 """Which scheme each tensor gets, and why the others get none."""
 
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import _dtypes
@@ -11,9 +12,10 @@ from .._files.errors import naming_tensor
 from .._files.tensors import Contents, Tensor
 from .._layout.errors import Shape
 from ..weights._encoded import is_symmetric, resolved
+from ..weights._ggml import check_can_encode
 from ..weights._roles import check_shape
 from ..weights._schemes import parse, split, storage_options
-from . import llama_cpp
+from . import llama_cpp, mixtures
 from .fusing import fused_with
 
 _GROUPED = "gptq", "awq", "compressed-tensors", "mlx"
@@ -26,20 +28,54 @@ class Choice(NamedTuple):
 
 
 def for_ggml(
-    scheme: str, contents: Contents, names: Collection[str], by_name: bool
+    mixture: mixtures.Mixture,
+    contents: Contents,
+    names: Collection[str],
+    by_name: bool,
+    has_importance: bool,
 ) -> dict[str, Choice]:
-    """With `by_name`, the user has chosen these, and they get just that type."""
-    in_model, choices = llama_cpp.is_model(contents) and not by_name, {}
+    """With `by_name`, the user has chosen these, and a type's name gives them just that type."""
+    is_model, is_type = llama_cpp.is_model(contents), mixture.name == mixture.type
+    if not (is_model or is_type):
+        raise ValueError(
+            f"gguf:{mixture.name} is a mixture for a model that llama.cpp runs, and these tensors "
+            f"have no general.architecture; encode them as gguf:{mixture.type}"
+        )
+    in_model, choices = is_model and not (by_name and is_type), {}
+    types = mixtures.types_of(mixture, contents, has_importance) if in_model else {}
     for name in names:
-        tensor, wanted, note = contents.tensors[name], scheme, ""
+        tensor = contents.tensors[name]
+        wanted, note = types.get(name, (f"gguf:{mixture.type}", ""))
         reason = _not_a_weight(tensor) or llama_cpp.needs_as_it_is(
             name, tensor, in_model and not tensor.encoded
         )
-        if not reason and in_model:
-            columns = tensor.layout.shape[-1]
-            wanted, note = llama_cpp.scheme_in_model(scheme, name, columns, contents.tensors)
         reason = reason or _misfit(wanted, tensor.layout.shape)
-        choices[name] = Choice(None, reason) if reason else Choice(parse(wanted)[0], note)
+        choices[name] = Choice(None, reason) if reason else Choice(wanted, note)
+    return choices
+
+
+def alike(
+    model: Contents, path: Path, contents: Contents, names: Collection[str]
+) -> dict[str, Choice]:
+    """Each gets the type that it has in the `model`, which is from that file."""
+    choices = {}
+    for name in names:
+        with naming_tensor(name):
+            other, shape = model.tensors.get(name), contents.tensors[name].layout.shape
+            fix = "name a file of the same model, or skip it"
+            if not other or other.opaque:
+                raise ValueError(f"{str(path)!r} lacks it, or has it in an unknown type; {fix}")
+            if other.layout.shape != shape:
+                raise ValueError(
+                    f"{str(path)!r} has it as {other.layout.shape}, not {shape}; {fix}"
+                )
+            scheme, own = (
+                other.weight.scheme if other.weight else None,
+                contents.tensors[name].weight,
+            )
+            choices[name] = Choice(scheme, "" if scheme else f"{other.dtype} in {path.name}")
+            if scheme and not (own and is_already(own, scheme)):
+                check_can_encode(scheme)
     return choices
 
 

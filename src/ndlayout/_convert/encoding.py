@@ -21,6 +21,7 @@ from ..weights._codec import FLOATS, LossError
 from ..weights._schemes import parse, split
 from .choosing import Choice
 from .fusing import fused_with
+from .importance import Importance
 
 LOSSLESS = "lossless"
 
@@ -32,9 +33,10 @@ def encoded(
     lossy: bool,
     dtype: DType | None,
     for_loaders: bool,
+    importance: Importance | None,
 ) -> Iterator[tuple[str, Tensor, str]]:
     """Each of `choices` that has a scheme, with a note. `dtype` is the model's, if it changes."""
-    usual = _usual_dtype(tensors)
+    usual = usual_dtype(tensors)
     peak = cache(lambda name: largest_magnitude(replace(tensors[name], encoded=False)))
     for name, (scheme, note, transposed) in choices.items():
         if scheme is None:
@@ -54,7 +56,10 @@ def encoded(
                 is_decoded = isinstance(tensor.source, Decoded) or tensor.encoded
                 model_dtype = dtype or (usual if is_decoded else tensor.dtype)
                 values = as_stored(tensor, transposed)
-                weight = encoder.encoded(values, scheme, dtype=model_dtype, peak=shared).weight
+                weights = importance.of(name, values.layout.shape) if importance else None
+                weight = encoder.encoded(
+                    values, scheme, dtype=model_dtype, peak=shared, importance=weights
+                ).weight
         assert weight
         yield name, Tensor.of_weight(weight, transposed), note
 
@@ -88,7 +93,7 @@ def _has_one_scale(scheme: str) -> bool:
     return split(scheme)[0] == "nvfp4" or getattr(parse(scheme)[1], "block", None) == "tensor"
 
 
-def _usual_dtype(tensors: Mapping[str, Tensor]) -> DType:
+def usual_dtype(tensors: Mapping[str, Tensor]) -> DType:
     sizes = Counter[DType]()
     for tensor in tensors.values():
         if not tensor.encoded and _dtypes.name_of(tensor.dtype) in FLOATS:

@@ -2,14 +2,12 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
 from .._files import gguf
 from .._files.tensors import Contents, Tensor
-from ..weights._schemes import parse
 
 # What its graphs add, convolve or index, and so do not take through a matrix product.
 _NO_PRODUCT = re.compile(
@@ -17,14 +15,6 @@ _NO_PRODUCT = re.compile(
     r"|position_embd|token_types|conv|rel_b|rel_pos|patch_(embd|merger)|hc_|indexer"
     r"|time_mix_(first|lerp|decay|[wvag]\d)"
 )
-_FALLBACKS = {
-    **dict.fromkeys(["Q2_K", "Q3_K", "TQ1_0", "TQ2_0", "Q1_0", "Q2_0"], "Q4_0"),
-    "IQ4_XS": "IQ4_NL",
-    "Q4_K": "Q5_0",
-    "Q5_K": "Q5_1",
-    "Q6_K": "Q8_0",
-    "NVFP4": "Q4_0",
-}
 
 
 def is_model(contents: Contents) -> bool:
@@ -41,27 +31,15 @@ def needs_as_it_is(name: str, tensor: Tensor, in_model: bool) -> str:
     return ""
 
 
-def scheme_in_model(
-    scheme: str, name: str, columns: int, names: Collection[str]
-) -> tuple[str, str]:
-    """The type that one tensor of a whole model gets, and a note if that is another."""
-    type, note = scheme.removeprefix("gguf:"), ""
-    output = "output.weight" if "output.weight" in names else "token_embd.weight"
-    if name == output and type not in ("Q6_K", "Q8_0"):
-        type, note = "Q6_K", "the output layer needs more bits"
-    if columns % parse(f"gguf:{type}")[1].units()[1] and type in _FALLBACKS:
-        type, note = _FALLBACKS[type], note or f"{columns} columns do not fit {type}"
-    return f"gguf:{type}", note
-
-
-def with_file_type(contents: Contents) -> Contents:
-    """The metadata names the type of most values."""
+def with_file_type(contents: Contents, label: int | None) -> Contents:
+    """Without a mixture's `label`, the metadata names the type of most values."""
     kinds = Counter[str]()
     for tensor in contents.tensors.values():
         kinds[tensor.weight.scheme if tensor.weight else tensor.dtype.name] += tensor.layout.size
     metadata = dict(contents.metadata)
-    if (main := max(kinds, key=kinds.__getitem__, default="")) in gguf.FILE_TYPES:
-        metadata["general.file_type"] = np.uint32(gguf.FILE_TYPES[main])
+    usual = gguf.FILE_TYPES.get(max(kinds, key=kinds.__getitem__, default=""))
+    if (label := usual if label is None else label) is not None:
+        metadata["general.file_type"] = np.uint32(label)
     if any(kind.startswith("gguf:") for kind in kinds):
         metadata["general.quantization_version"] = np.uint32(2)
     return replace(contents, metadata=metadata)

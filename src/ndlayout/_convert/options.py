@@ -18,6 +18,9 @@ class Options(NamedTuple):
     source: Path
     destination: Path
     encode: str | None = None
+    imatrix: Path | None = None
+    like: Path | None = None
+    size: int | None = None
     decode: bool = False
     dtype: DType | None = None
     layout: str | None = None

@@ -21,8 +21,8 @@ from .._files.transaction import Transaction, finish
 from .._layout import Layout
 from .._layout.layout import layout_name
 from .._text import counted
-from ..weights._schemes import parse
-from . import casting, config, folders, llama_cpp, lora, stacking
+from ..weights._schemes import parse, split
+from . import casting, config, folders, llama_cpp, lora, mixtures, sizing, stacking
 from .options import Options, Steps
 from .quantising import Quantiser
 from .report import Change, Conversion
@@ -39,6 +39,7 @@ def run(options: Options, request: Callable[[Path], Request], steps: Steps) -> C
             f"{str(destination)!r} is a folder; name a file in it, or convert a whole folder"
         )
     kind = safetensors if to_folder else _files.output_format(destination)
+    options = _with_scheme(options)
     _check_options(options, kind)
     home = destination if to_folder else destination.parent
     with ExitStack() as stack:
@@ -73,6 +74,8 @@ class _Conversion:
         self.is_for_loaders = kind in (safetensors, sharded) and has_config
         self.notes: dict[str, str] = {}
         self.remarks: list[str] = []
+        self.file_type: int | None = None
+        self.tradeoff: tuple[tuple[int, float], ...] = ()
         self.settings: Settings | None = None  # see `Quantiser.settings`
 
     @cached_property
@@ -100,7 +103,7 @@ class _Conversion:
             self._check_nothing_dropped(whole, len(before.tensors))
         after = self._cast(self._quantised(before, names), names)
         if self.kind is gguf and (options.changes_weights or options.dtype is not None):
-            after = llama_cpp.with_file_type(after)
+            after = llama_cpp.with_file_type(after, self.file_type)
         destination = self._write(self._for_new_config(after))
         return self._report(whole, before, after, destination)
 
@@ -142,6 +145,7 @@ class _Conversion:
         options = self.options
         if not options.changes_weights:
             return contents
+        self.transaction.depends_on([path for path in (options.imatrix, options.like) if path])
         if options.merge_lora:
             self.transaction.depends_on(lora.files_of(options.merge_lora))
         with naming_file(options.destination):
@@ -162,6 +166,7 @@ class _Conversion:
                 "a new OUT, or accept that with lossy=True"
             )
         self.notes, self.settings = quantiser.notes, quantiser.settings
+        self.file_type, self.tradeoff = quantiser.file_type, quantiser.tradeoff
         self.remarks += quantiser.remarks
         return contents
 
@@ -312,8 +317,31 @@ class _Conversion:
             summary = f"shape {tensor.layout.shape}, stored as {tensor.stored_shape}"
         size = counted(sum(tensor.nbytes for tensor in after.tensors.values()), "byte")
         return Conversion(
-            changes, (f"Wrote {size} of tensors to {destination}: {summary}.", *self.remarks)
+            changes,
+            (f"Wrote {size} of tensors to {destination}: {summary}.", *self.remarks),
+            self.tradeoff,
         )
+
+
+def _with_scheme(options: Options) -> Options:
+    """`like` and `size` choose the types. Any weight that they can encode fits GGUF's widest."""
+    encode, size, like = options.encode, options.size, options.like
+    if like and (encode or size is not None):
+        raise ValueError("like= gives each tensor's type; drop encode= and size=")
+    if like and _files.format_of(like) is not gguf:
+        raise ValueError(f"like= takes a .gguf file, not {str(like)!r}; use encode=")
+    if like or (size is not None and (encode or "gguf").lower() == "gguf"):
+        return options._replace(encode="gguf:Q8_0")
+    if encode and size is not None:
+        family, named = ("gguf", {}) if mixtures.mixture_of(encode) else split(encode)
+        if family not in sizing.WIDTHS or "bits" in named:
+            raise ValueError(
+                f"size= chooses each weight's type or bits, so encode= cannot be {encode!r}; leave "
+                f"it out for GGUF, or name {' or '.join(sizing.WIDTHS)}"
+            )
+    if options.imatrix and not encode:
+        raise ValueError("imatrix= guides encoding; add encode=, size= or like=")
+    return options
 
 
 def _check_options(options: Options, kind: ModuleType) -> None:
@@ -323,7 +351,9 @@ def _check_options(options: Options, kind: ModuleType) -> None:
         )
     if not options.encode:
         return
-    scheme, _ = parse(options.encode)
+    scheme = mixtures.base_of(options.encode)
+    if options.imatrix and not parse(scheme)[1].weighs:
+        raise ValueError(f"{scheme} has no search that importance could guide; drop imatrix=")
     if options.decode or options.scale or options.layout:
         raise ValueError(
             "--encode chooses the layout and the scales; drop --decode, --to and --scale"

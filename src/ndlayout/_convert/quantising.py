@@ -4,10 +4,14 @@ from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from .._files import conventions
+from .. import _dtypes, _files
+from .._dtypes import DType
+from .._files import conventions, gguf
 from .._files.configs import KEY, Settings
 from .._files.conventions import comfyui
 from .._files.conventions.convention import Architecture, Role, Writer
@@ -17,9 +21,10 @@ from .._files.errors import quoted
 from .._files.tensors import Contents, Tensor
 from .._layout import Layout
 from .._text import counted
-from ..weights._schemes import parse
-from . import architecture, choosing, encoding, fusing, lora
+from . import architecture, budget, choosing, encoding, fusing, llama_cpp, lora, mixtures, sizing
 from .choosing import Choice
+from .importance import Importance
+from .mixtures import base_of
 from .options import Options, Steps
 
 
@@ -36,6 +41,11 @@ class Quantiser:
         self.remarks: list[str] = []
         # The config's new entries: empty if nothing is quantised, and None if the old ones hold.
         self.settings: Settings | None = None
+        self.file_type: int | None = None  # of a GGUF, if its types are those of a named mixture
+        self.tradeoff: tuple[tuple[int, float], ...] = ()
+        self.importance = None
+        if options.imatrix or options.size is not None:
+            self.importance = Importance(options.imatrix, contents, options.lossy)
 
     @cached_property
     def _weights(self) -> dict[str, Tensor]:
@@ -58,8 +68,13 @@ class Quantiser:
         options = self.options
         if options.merge_lora:
             self._merge(encoder, steps)
-        if options.encode:
+        if options.like:
+            choices = self._alike(options.like)
+        elif options.encode:
             choices = self._chosen(options.encode)
+            choices = (
+                choices if options.size is None else self._within(options.size, choices, steps)
+            )
         elif options.decode:
             choices = {name: Choice(None) for name in self.names if self._weights[name].encoded}
             if not choices:
@@ -79,7 +94,10 @@ class Quantiser:
             sizes = [(t.encoded, t.layout.size) for t in self.tensors.values()]
             share = sum(size for encoded, size in sizes if encoded) / sum(size for _, size in sizes)
             self.remarks.append(f"{share:.0%} of the values are quantised.")
+        self.remarks += self.importance.remarks() if self.importance else []
         metadata = dict(self.contents.metadata)
+        if options.imatrix and llama_cpp.is_model(self.contents):
+            metadata["quantize.imatrix.file"] = options.imatrix.name
         if self.settings is not None:
             metadata.pop(comfyui.METADATA, None)
         return replace(self.contents, tensors=self.tensors, metadata=metadata)
@@ -104,31 +122,76 @@ class Quantiser:
         self.tensors |= merged.tensors
         self.notes |= dict.fromkeys(merged.tensors, "merged")
 
-    def _chosen(self, scheme: str) -> dict[str, Choice]:
-        is_ggml = parse(scheme)[0].startswith("gguf:")
-        if self.config and not conventions.writer_of(scheme):
+    def _alike(self, path: Path) -> dict[str, Choice]:
+        self._check_has_loader(self.options.encode)
+        with _files.opened(path, False) as model:
+            choices = choosing.alike(
+                model, path, replace(self.contents, tensors=self.tensors), self.names
+            )
+            for name, choice in choices.items():
+                if not choice.scheme:
+                    self.tensors[name] = replace(
+                        self.tensors[name], dtype=model.tensors[name].dtype
+                    )
+            if choices.keys() == model.tensors.keys():
+                self.file_type = model.metadata.get("general.file_type")
+        return choices
+
+    def _within(self, size: int, choices: dict[str, Choice], steps: Steps) -> dict[str, Choice]:
+        options, usual = self.options, encoding.usual_dtype(self.tensors)
+        is_gguf, chosen = options.destination.suffix == gguf.EXTENSION, set(self.names)
+
+        def dtype_of(name: str) -> DType:
+            """At least as wide as it will be."""
+            tensor = self.tensors[name]
+            before = usual if tensor.encoded and choices[name].scheme else tensor.dtype
+            if options.dtype is None or name not in chosen or not _dtypes.is_floating(before):
+                return before
+            is_cast = not is_gguf or not llama_cpp.needs_as_it_is(name, tensor, True)
+            return (
+                options.dtype if is_cast else max(before, options.dtype, key=lambda it: it.itemsize)
+            )
+
+        assert self.importance
+        contents = replace(self.contents, tensors=self.tensors)
+        found = sizing.allocated(contents, choices, self.importance, size, dtype_of, is_gguf, steps)
+        self.file_type, self.tradeoff = None, (found.point, *found.curve)
+        self.remarks += budget.summary(found.schemes)
+        return choices | {
+            n: choices[n]._replace(scheme=it, note="") for n, it in found.schemes.items()
+        }
+
+    def _check_has_loader(self, scheme: Any) -> None:
+        if self.config and not conventions.writer_of(scheme := base_of(scheme)):
+            is_ggml = scheme.startswith("gguf:")
             fix = "start from llama.cpp's GGUF of it" if is_ggml else "choose another scheme"
             raise ValueError(
-                f"no loader of a model with a config.json reads {parse(scheme)[0]}; {fix}, or "
+                f"no loader of a model with a config.json reads {scheme}; {fix}, or "
                 f"{architecture.TENSORS_ALONE}"
             )
-        if is_ggml:
+
+    def _chosen(self, scheme: str) -> dict[str, Choice]:
+        self._check_has_loader(scheme)
+        if mixture := mixtures.mixture_of(scheme):
             contents = replace(self.contents, tensors=self.tensors)
-            choices = choosing.for_ggml(parse(scheme)[0], contents, self.names, self.by_name)
+            has_importance = bool(self.options.imatrix)
+            choices = choosing.for_ggml(mixture, contents, self.names, self.by_name, has_importance)
+            if llama_cpp.is_model(contents) and not (self.by_name or self.options.skip):
+                self.file_type = mixture.file_type
         else:
             choices = choosing.for_layers(
                 scheme, self.tensors, self.names, self.architecture, self.by_name, bool(self.config)
             )
         if not any(choice.scheme for choice in choices.values()):
-            name = max(choices, key=self._importance, default="")
+            name = max(choices, key=self._weight_of_reason, default="")
             reason = choices[name].note if name else "there is none"
             raise ValueError(
-                f"{parse(scheme)[0]} fits no tensor, such as {quoted(name)}: {reason}{self._hint()}"
+                f"{base_of(scheme)} fits no tensor, such as {quoted(name)}: {reason}{self._hint()}"
             )
         return choices
 
-    def _importance(self, name: str) -> tuple[bool, bool, int]:
-        """Of the reason why a tensor stays."""
+    def _weight_of_reason(self, name: str) -> tuple[bool, bool, int]:
+        """How much it says that this tensor stays."""
         role = self.architecture.roles[name] if self.config else Role("other", name)
         could_fit = role.kind in ("linear", "conv1d") and not role.stays
         return could_fit, role.is_in_block, self.tensors[name].layout.size
@@ -166,7 +229,7 @@ class Quantiser:
             fusing.check_all_or_none(changes, work, self.tensors)
         lossy, for_loaders = self.options.lossy, bool(self.config)
         results = encoding.encoded(
-            self.tensors, work, encoder, lossy, self.options.dtype, for_loaders
+            self.tensors, work, encoder, lossy, self.options.dtype, for_loaders, self.importance
         )
         done: dict[str, Tensor] = {}
         with steps("Encoding", sum(self.tensors[name].layout.size for name in work)) as advance:

@@ -26,6 +26,8 @@ class Conversion:
     """By name: `.before`, `.after`, and a `.note` such as "lossless" or why it was kept."""
     remarks: tuple[str, ...] = ()
     """What was written, dropped or left out."""
+    tradeoff: tuple[tuple[int, float], ...] = ()
+    """With `size=`: the bytes and estimated divergence of the choice, and then of others."""
 
     def _rows(self) -> list[list[str]]:
         return [

@@ -38,7 +38,8 @@ class Cpu(NamedTuple):
         return f"{slabs}threads: {min(threads, launch.most_threads)}"
 
     def _alone(self, step: Step) -> list[Launch]:
-        plan, launches = plan_of(step.outputs, step.layouts, self.target, self.is_open), []
+        plan = plan_of(step.outputs, step.layouts, self.target, self.is_open, self.threads)
+        launches = []
         offset = _alignment_offset(step) if plan.may_stream() else None
         for number, stage in enumerate(plan.stages):
             calls = plan.calls(number, offset)

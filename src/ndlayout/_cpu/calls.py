@@ -92,12 +92,12 @@ def sampling_call(output: Expr, layouts: Sequence[Layout], target: Target) -> Ca
 
 
 def product_calls(
-    output: Expr, layouts: Sequence[Layout], target: Target
+    output: Expr, layouts: Sequence[Layout], target: Target, threads: int
 ) -> tuple[list[tuple[Stage, list[Call]]], int]:
     """Each stage with its call, and the scratch bytes that they share."""
     from .products import schedule as products
 
-    parts, words, scratch_bytes = products.schedule(output, layouts, target)
+    parts, words, scratch_bytes = products.schedule(output, layouts, target, threads)
     code, stages = packed_words(*words), []
     for part in parts:
         title, operands, spec, *work = part

@@ -23,7 +23,7 @@ SCRATCH_BYTES = 4 << 20  # for the totals of a reduction's shares
 
 class Plan:
     """No layout is empty. Raises NoKernel if NumPy has to do the pass.
-    With `is_open`, it is for an export whose sizes are symbols.
+    With `is_open`, it is for an export whose sizes are symbols. `threads` is their limit, if known.
 
     Lowerings that most passes do without are imported on first need, to keep a first call short.
     """
@@ -34,6 +34,7 @@ class Plan:
         layouts: Sequence[Layout],
         target: Target,
         is_open: bool = False,
+        threads: int = 0,
     ) -> None:
         outputs = with_float64_sums(outputs)
         if reason := why_no_kernel(outputs):
@@ -48,7 +49,7 @@ class Plan:
             self.stages = [stage := Stage("pixels", tuple(range(len(layouts))), outputs, (), ())]
             self._cached[id(stage)] = stage, [sampling_call(outputs[0], layouts, target)]
         elif self.multiplies:
-            planned, self.scratch_bytes = product_calls(outputs[0], layouts, target)
+            planned, self.scratch_bytes = product_calls(outputs[0], layouts, target, threads)
             self.stages = [stage for stage, _ in planned]
             self._cached = {id(entry[0]): entry for entry in planned}
         elif self.reduces:

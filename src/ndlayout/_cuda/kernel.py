@@ -11,11 +11,11 @@ from .._llvm.ir import Builder, Vector, constant
 from .._llvm.operations import compute
 from .._llvm.target import Target
 from .library import DeviceBuilder
-from .spec import ReductionSpec, TileSpec, parameters
+from .spec import ProductSpec, ReductionSpec, TileSpec, parameters
 
 GLOBAL, SHARED = "ptr addrspace(1)", "ptr addrspace(3)"
 
-_Spec = TypeVar("_Spec", TileSpec, ReductionSpec)
+_Spec = TypeVar("_Spec", TileSpec, ReductionSpec, ProductSpec)
 
 
 class Kernel(Generic[_Spec]):

@@ -1,13 +1,21 @@
 """The LLVM module of some GPU kernels."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from .._llvm.ir import Builder
 from .._llvm.target import Target
 from . import library
+from .product_kernel import ProductKernel
 from .reduction_kernel import ReductionKernel
-from .spec import Spec, TileSpec
+from .spec import ProductSpec, ReductionSpec, Spec, TileSpec
 from .tile_kernel import TileKernel
+
+_KERNELS: dict[type, Any] = {
+    TileSpec: TileKernel,
+    ReductionSpec: ReductionKernel,
+    ProductSpec: ProductKernel,
+}
 
 
 def constant_bytes(name: str, data: bytes, linkage: str = "") -> str:
@@ -26,11 +34,7 @@ def generate(kernels: Mapping[str, Spec], target: Target, variables: Sequence[st
 
     needed: set[str] = set()
     for name, spec in kernels.items():
-        kernel = (
-            TileKernel(spec, target, name)
-            if isinstance(spec, TileSpec)
-            else ReductionKernel(spec, target, name)
-        )
+        kernel = _KERNELS[type(spec)](spec, target, name)
         kernel.emit()
         lines += [constant_bytes(table, data, "internal") for data, table in kernel.tables.items()]
         for variable, nbytes in kernel.shared_bytes.items():

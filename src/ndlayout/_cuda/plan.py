@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from .._expr import Expr, Op, constant, gathered, identity, reductions, rewrite, samples, walk
+from .._expr import Expr, Op, constant, dots, gathered, identity, reductions, rewrite, samples, walk
 from .._layout.errors import Shape, broadcast_shapes
 from .._llvm.support import why_no_kernel
 from .._llvm.target import Target
@@ -15,6 +15,7 @@ from .._lower.stage import Stage
 from .._symbols import fixed, gcd
 from .calls import blocks_of, calls_for
 from .counters import Ramp, counted, only_used
+from .product_schedule import product_call
 from .spec import VECTOR_BYTES
 
 TRIPLE = "nvptx64-nvidia-cuda"
@@ -55,6 +56,8 @@ def launches_of(steps: Sequence[Step], ramps: Mapping[int, Ramp]) -> list[Launch
     (step,) = steps
     if not step.layouts[0].size:
         return []
+    if dots(step.outputs):
+        return [_product(step)]
     if not reductions(step.outputs):
         return _elementwise(step)
     if 0 in _shape_of(step):
@@ -91,6 +94,15 @@ def _elementwise(step: Step) -> list[Launch]:
     stages = lower_elementwise(tuple(map(new.__getitem__, step.outputs)), step.layouts)
     inner = tuple(node.value for node in checks)
     return [launch._replace(inner_checks=inner) for launch in _launches(step, stages)]
+
+
+def _product(step: Step) -> Launch:
+    (node,) = step.outputs
+    operands = 0, *[1 + arg.value for arg in node.args]
+    places = tuple([step.places[number] for number in operands])
+    layouts = [step.layouts[number] for number in operands]
+    call = product_call(node, layouts, list(map(_alignment, places)))
+    return Launch([Dispatch(step.number, "products", places, [call])])
 
 
 def _launches(step: Step, stages: Sequence[Stage], scratch_bytes: int = 0) -> list[Launch]:

@@ -10,7 +10,7 @@ from .._layout.axis import Offsets
 from .._lower import NoKernel
 from .._lower.nest import Nest
 from .._symbols import computed, fixed
-from .spec import Parameter, Spec, TileSpec, parameters
+from .spec import Parameter, ReductionSpec, TileSpec, parameters
 
 MOST_PARAMETERS = 4096 // 8 - 16  # some are kept for checks
 
@@ -76,7 +76,7 @@ class Strides:
 class Schedule(NamedTuple):
     """One launch of a kernel."""
 
-    spec: Spec
+    spec: TileSpec | ReductionSpec
     nest: Nest
     blocks: int
     starts: tuple[int, ...]  # in bytes, of each operand's first element
@@ -86,7 +86,7 @@ class Schedule(NamedTuple):
     @classmethod
     def of(
         cls,
-        spec: Spec,
+        spec: TileSpec | ReductionSpec,
         nest: Nest,
         blocks: int,
         offsets: Sequence[int],

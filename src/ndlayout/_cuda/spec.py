@@ -4,7 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from .._dtypes import DType
 from .._expr import Expr, Op, walk
+from .._lower import dot
 
 SYMBOL = "ndlayout_kernel"
 WARP = 32  # threads that run one instruction together
@@ -115,7 +117,36 @@ class ReductionSpec(NamedTuple):
         yield from _divisors(self.loops(True))
 
 
-Spec: TypeAlias = TileSpec | ReductionSpec
+class ProductSpec(NamedTuple):
+    """The operands are the result, and then the arguments of a "dot" node. A field's strides are
+    in bytes, and lead to the next matrix, bundle and run.
+    """
+
+    period: dot.Period
+    fields: tuple[dot.Access, ...]
+    tail: int
+    dtypes: tuple[DType, ...]  # of each operand
+    extras: tuple[str, ...]
+    accesses: tuple[Access, ...]
+    across: int  # the threads of a share, which have neighbouring rows
+    shares: int
+    depth: int  # a thread's rows
+    tile: int  # a block's tokens
+    checks: Checks = Checks()
+
+    @property
+    def threads(self) -> int:
+        return self.across * self.shares
+
+    @property
+    def is_small(self) -> bool:
+        return False
+
+    def sizes(self) -> Iterator[Parameter]:
+        yield from [("rows",), ("tokens",), ("tiles",), ("periods",)]
+
+
+Spec: TypeAlias = TileSpec | ReductionSpec | ProductSpec
 
 
 def _divisors(loops: Sequence[int]) -> Iterator[Parameter]:

@@ -89,7 +89,7 @@ def check_items_are_apart(program: Program, steps: Mapping[int, int], count: int
             is_batch = all(reads[arg.value].slot in moves for arg in node.args[MEMORIES:])
             own, found = [], found[: len(writes)] if is_batch else [None] * len(writes) + found[:1]
         for node in dots(outputs):  # whose tokens are the items, end to end
-            by_token = [node.args[0], *node.args[len(node.args) - (EXPERTS in node.value.extras) :]]
+            by_token = [node.args[0], *(node.args[-1:] if EXPERTS in node.value.extras else ())]
             if any(
                 moves.get(reads[arg.value].slot)
                 != (_per_item(reads[arg.value], count) if arg in by_token and found[0] else None)

@@ -1,4 +1,4 @@
-"""An encoded weight among the examples. Its parameters are its tensors, as a file has them."""
+"""An encoded weight among the examples. Its parameters are those of its tensors that are read."""
 
 from typing import Any
 
@@ -34,10 +34,7 @@ def with_tensors(
         return view._replace(start=view.start + starts.get(view.slot, 0))
 
     passes = [step._replace(views=tuple(map(moved, step.views))) for step in program.passes]
+    used = sorted({slots[number].value for number in starts})
     at = given.index(fields[0])
     others = [position for position in given[at:] if position not in fields]
-    return Program(slots, passes, program.results), [
-        *given[:at],
-        *range(first, len(inputs)),
-        *others,
-    ]
+    return Program(slots, passes, program.results), [*given[:at], *used, *others]

@@ -20,7 +20,7 @@ from .._layout.errors import Shape
 from .._llvm.target import whole_lines
 from ..weights._codec import Codec, Source, Tensors, peak_of
 from ..weights._encoded import check_alike, repacked
-from ..weights._filling import fill, refill, rows_in_slab, slabs_of
+from ..weights._filling import checked_importance, fill, refill, rows_in_slab, slabs_of
 from ..weights._roles import by_role, check_shape
 from ..weights._schemes import parse
 from .decoded import Decoded
@@ -44,6 +44,7 @@ class Encoder:
         *,
         dtype: DType | None = None,
         peak: float | None = None,
+        importance: NDArray | None = None,
     ) -> Tensor:
         """In just that scheme. An encoded weight is repacked, or else raises a LossError.
 
@@ -56,7 +57,12 @@ class Encoder:
             weight = repacked(tensor.weight.borrowed(), scheme)
             parts, _ = self._copied(by_role(scheme, shape, weight.tensors))
             return Tensor.of_weight(Decoded(scheme, shape, parts))
-        source = Source(partial(_rows, tensor, codec), dtype or tensor.dtype, peak)
+        source = Source(
+            partial(slabs_of_tensor, tensor, codec),
+            dtype or tensor.dtype,
+            peak,
+            checked_importance(importance, scheme, shape),
+        )
         kinds = {
             key: (kind.shape, _dtypes.resolve(kind.dtypes[0]))
             for key, kind in codec.stored(shape, source.dtype).items()
@@ -70,7 +76,7 @@ class Encoder:
         """As `encode(x, like=w)`. The parts keep their names."""
         check_alike(tensor.layout.shape, like.shape)
         parts, arrays = self._copied(like.borrowed().tensors)
-        slabs = partial(_rows, tensor, parse(like.scheme)[1])
+        slabs = partial(slabs_of_tensor, tensor, parse(like.scheme)[1])
         refill(like.scheme, by_role(like.scheme, like.shape, arrays), like.shape, slabs)
         return Tensor.of_weight(replace(like, parts=parts))
 
@@ -111,10 +117,10 @@ class Encoder:
 
 def largest_magnitude(tensor: Tensor) -> float:
     """For `peak=`. It reads the tensor slab by slab."""
-    return peak_of(partial(_rows, tensor, Codec()))
+    return peak_of(partial(slabs_of_tensor, tensor, Codec()))
 
 
-def _rows(tensor: Tensor, codec: Codec) -> Iterator[tuple[int, Array]]:
+def slabs_of_tensor(tensor: Tensor, codec: Codec) -> Iterator[tuple[int, Array]]:
     shape, source = tensor.layout.shape, tensor.source
     if codec.matrix(shape)[0] == 1 or source.layout.strides is None:
         yield from slabs_of(codec, asarray(source.whole()))

@@ -91,7 +91,26 @@ def read(reader: Reader, open_part: Callable[[Path], Reader]) -> Contents:
 
 
 def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
-    alignment, end, stored = _alignment(contents.metadata), 0, []
+    (header, stored), alignment = _header_of(contents), alignment_of(contents.metadata)
+    file.write(header)
+    for tensor in stored:
+        streamer.append(file, tensor)
+        file.write(bytes(-tensor.nbytes % alignment))
+
+
+def header_bytes(contents: Contents) -> int:
+    """The same whatever types the tensors have."""
+    bytes_ = np.dtype(np.int8)
+    blanks = {
+        n: Tensor(t.source, Layout("C", (t.opaque or t.layout).shape), bytes_)
+        for n, t in contents.tensors.items()
+    }
+    return len(_header_of(replace(contents, tensors=blanks))[0])
+
+
+def _header_of(contents: Contents) -> tuple[bytes, list[Tensor]]:
+    """With the tensors whose bytes follow it."""
+    alignment, end, stored = alignment_of(contents.metadata), 0, []
     # What .safetensors added on the way is no part of the model.
     metadata = {
         k: v
@@ -115,10 +134,7 @@ def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
         header += text + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], kind, end)
         end += own.nbytes + -own.nbytes % alignment
         stored.append(own)
-    file.write(header + bytes(-len(header) % alignment))
-    for own in stored:
-        streamer.append(file, own)
-        file.write(bytes(-own.nbytes % alignment))
+    return bytes(header) + bytes(-len(header) % alignment), stored
 
 
 class _Header:
@@ -186,7 +202,7 @@ def _read_part(reader: Reader) -> Contents:
         return tuple(shape[::-1]), kind, offset
 
     listed = _distinct(tensors, header, entry)
-    data = header.end + -header.end % _alignment(metadata)
+    data = header.end + -header.end % alignment_of(metadata)
     starts = sorted({data + offset for _, _, offset in listed.values()} | {reader.size})
     following, found = dict(pairwise(starts)), {}
     for name, (shape, kind, offset) in listed.items():
@@ -233,7 +249,7 @@ def _tensor(reader: Reader, start: int, room: int, name: str, shape: Shape, kind
     )
 
 
-def _alignment(metadata: Mapping[str, Any]) -> int:
+def alignment_of(metadata: Mapping[str, Any]) -> int:
     value = metadata.get(_ALIGNMENT, 32)
     if (
         not isinstance(value, int | np.integer)

@@ -27,7 +27,7 @@ from .values import (
     whole,
 )
 
-_F32, _I32, _I64, _U64 = map(np.dtype, ("float32", "int32", "int64", "uint64"))
+_I32, _I64, _U64 = map(np.dtype, ("int32", "int64", "uint64"))
 
 
 def dot(
@@ -50,18 +50,17 @@ def dot(
     operands += map(_readable, fields, period.fields)
     for name, value in zip(extras, others[count:]):
         value = reshape(value, (tokens,)) if name == EXPERTS else value
-        operands.append(_contiguous(value.cast(_F32 if name == BIAS else _I32)))
+        operands.append(_contiguous(value if name == BIAS else value.cast(_I32)))
     node = Dot(period, columns, extras, along_rows, is_coarse)
     args = (Expr(Op.LOAD, it.dtype, value=it.expr.value._replace(whole=True)) for it in operands)
     result = (*x.shape[:-1], columns if along_rows else rows)
     return stored(Value(Expr(Op.DOT, dtype, *args, value=node), result))
 
 
-def checked_experts(experts: Value, count: int) -> Value:
+def checked_indices(indices: Value, count: int, message: str) -> Value:
     """A negative index is refused: some runtimes mean "none" by it, and NumPy the last."""
-    index = materialised(experts).cast(_I64)
+    index = materialised(indices).cast(_I64)
     inside = call(np.less, index.cast(_U64), literal(count).cast(_U64))
-    message = "expert {} is out of range: the weight has {} matrices, counted from 0"
     zero = constant(index, 0)
     refusal = Refusal(IndexError, message, (count,))
     return unless(where(inside, zero, index), refusal, where(inside, index, zero))

@@ -1,5 +1,6 @@
 """Rules that are written as plain array code, and the few steps that only they may take."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import wraps
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from .. import _expr as expr
 from .._dtypes import NUMBERS, NDArray
 from .._expr import Op
+from .._layout.errors import broadcast_shapes
 from . import gathers, values
 from .calls import Rule, compute
 from .elementwise import as_value
@@ -38,6 +40,16 @@ def stored(x: Any) -> Any:
     return x if is_cheap else compute(values.stored, (x,))
 
 
+def hoisting(x: Any) -> Any:
+    """The same. From there on, what is computed and then broadcast is `stored` in between."""
+    return Tracer(_Hoisting(), x._term)
+
+
+def multiply_add(x: Any, y: Any, z: Any) -> Any:
+    """`x * y + z` in float32, rounded once or twice."""
+    return compute(_multiply_add, (x, y, z))
+
+
 def lookup(table: NDArray, index: Any) -> Any:
     """From 16 float32 or int32, which stay in registers. `index` is int32, and counts modulo 16."""
     return compute(_lookup, (index,), dtype=table.dtype, entries=table.tobytes())
@@ -61,6 +73,10 @@ def joined(high: Any, low: Any) -> Any:
 def _lookup(index: Value, dtype: Any, entries: bytes) -> Value:
     index = values.materialised(index)
     return index._replace(expr=expr.Expr(Op.LOOKUP, dtype, index.expr, value=entries))
+
+
+def _multiply_add(*terms: Value) -> Value:
+    return values.apply(Op.MULTIPLY_ADD, terms[0].dtype, *terms)
 
 
 def _narrow_sum(x: Value, axis: int, keepdims: bool) -> Value:
@@ -94,3 +110,13 @@ class _Closed(Trace):
 
 class _Recomputing(_Closed):
     pass
+
+
+class _Hoisting(_Closed):
+    def terms_of(self, args: Sequence[Any]) -> Sequence[Any]:
+        terms = super().terms_of(args)
+        size = math.prod(broadcast_shapes([term.shape for term in terms]) or ())
+        return [
+            values.stored(term) if term.expr.args and math.prod(term.shape) < size else term
+            for term in terms
+        ]

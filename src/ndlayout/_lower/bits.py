@@ -15,7 +15,7 @@ WORD = 32
 _ALL = (1 << WORD) - 1
 
 
-class Word(NamedTuple):
+class FieldWord(NamedTuple):
     """32 bits of each row, in a field's run."""
 
     field: int
@@ -23,7 +23,9 @@ class Word(NamedTuple):
     number: int
 
 
-Source: TypeAlias = tuple[Word | Expr, int] | None  # a bit of a word or of a computed node, or 0
+Source: TypeAlias = (
+    tuple[FieldWord | Expr, int] | None
+)  # a bit of a word or of a computed node, or 0
 
 
 class Bits(NamedTuple):
@@ -93,7 +95,7 @@ class Provenance:
             number, first = divmod(place * access.step, WORD)
             if access.is_by_bytes:
                 run, first = item // 4 * 4, item % 4 * 8
-            word = Bits(tuple([(Word(field, run, number), n) for n in range(WORD)]))
+            word = Bits(tuple([(FieldWord(field, run, number), n) for n in range(WORD)]))
             return word.shifted(-first).wrapped(access.bits, node.dtype.kind == "i")
         if not all(is_word(arg.dtype) for arg in node.args):
             return None

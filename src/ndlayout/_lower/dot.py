@@ -10,11 +10,11 @@ from typing import NamedTuple
 from .._dtypes import DType, packing_of
 from .._expr import Expr
 from .._layout import Layout
-from .._symbols import fixed
+from .._symbols import exceeds, fixed
 
 BLOCK = 32  # columns whose activations share a scale; a period has whole blocks
 LEAST_ROWS = 16  # of each matrix, so that they fill the widest vector
-# Each column's group, (columns,) of int32; (matrices, rows) of float32; each token's matrix, int32.
+# Each column's group, (columns,) of int32; (matrices, rows) of floats; each token's matrix, int32.
 GROUPS, BIAS, EXPERTS = "groups", "bias", "experts"
 NEVER, BY_TABLE = 0, -1  # for a field's `every`
 
@@ -102,3 +102,15 @@ def access_of(layout: Layout, dtype: DType, field: Field) -> tuple[Access, Pitch
     if touch and run == 1 and bits <= 8 and not field.items % 4:
         access = access._replace(is_by_bytes=True)
     return access, Pitches(*[it // 8 for it in pitches])
+
+
+def bias_dtype(node: Expr) -> DType | None:
+    dot: Dot = node.value
+    extras = dict(zip(dot.extras, node.args[1 + len(dot.period.fields) :]))
+    return extras[BIAS].dtype if BIAS in extras else None
+
+
+def pitch_of(layout: Layout) -> int:
+    """Between the rows of a matrix."""
+    rows = layout._form.axes[0]
+    return (rows.offset(1) - rows.offset(0)) * exceeds(rows.extent, 1)

@@ -1,7 +1,7 @@
 """Products and decoding, from plain tensors to plain tensors. Autograd sees none of it."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +15,8 @@ from .._dtypes import resolve
 from .._layout import Layout
 from .._program.arrays import array_type
 from ..weights import Encoded
+
+_FEW_TOKENS = 16  # for each matrix; with more, a GPU is quicker to decode it for its tensor cores
 
 
 def _openmp() -> int:
@@ -56,11 +58,18 @@ def product(
     `experts` has the result's leading axes, and chooses from one stack, or among `weights`.
     """
     weight = weights[0]
-    has_kernel = x.is_cpu and x.dtype is not torch.float64
+    leading = x.shape[:-1] if experts is None else experts.shape
+    matrices = len(weight) if weight.ndim == 3 else 1
+    is_quicker = x.is_cpu or (not backward and 0 < leading.numel() <= _FEW_TOKENS * matrices)
+    has_kernel = is_quicker and x.dtype is not torch.float64
     if experts is not None and not (has_kernel and weight.ndim == 3):
         return _by_expert(x, weights, experts, size, backward, activations)
     if not has_kernel:
         return _dense_product(x, rows(weight, None, x.dtype, x.device), bias, backward)
+    if not x.is_cpu:
+        y, bias = x.new_empty((*leading, size)), None if bias is None else bias.detach()
+        _on_pytorchs_stream(weight.linear, x.detach(), bias, experts=experts, out=y)
+        return y
     chosen = None if experts is None else _array(experts)
     if backward:
         y = on_team(_team(), Encoded.matmul, weight, _array(x), experts=chosen)
@@ -82,13 +91,17 @@ def rows(
         raise IndexError(f"index {least} is negative; the weight has rows 0 to {len(weight) - 1}")
     shape = weight.shape if ids is None else (*ids.shape, *weight.shape[1:])
     values = torch.empty(shape, dtype=dtype, device=device)
-    # On PyTorch's stream, where the values will be used, whichever has been chosen.
+    _on_pytorchs_stream(on_team, _team(), _decode, weight, ids, values)
+    return values
+
+
+def _on_pytorchs_stream(function: Callable[..., object], *args: Any, **options: Any) -> None:
+    """There the values will be used, whichever stream has been chosen."""
     token = streams.chosen.set({})
     try:
-        on_team(_team(), _decode, weight, ids, values)
+        function(*args, **options)
     finally:
         streams.chosen.reset(token)
-    return values
 
 
 def _decode(weight: Encoded, ids: torch.Tensor | None, out: torch.Tensor) -> None:

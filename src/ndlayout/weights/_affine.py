@@ -1,5 +1,6 @@
 """Integer codes with a scale and a zero point for each group of columns, in several layouts."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +30,7 @@ from ._codec import (
     scale_dtypes,
 )
 from ._grouped import Grouped
+from ._search import Blocks, Grid
 
 WORDS = "int32", "uint32"
 
@@ -40,7 +42,7 @@ class Unsigned(Grouped):
     bits: int = 4
     group: int = 128  # -1 for a whole row
 
-    kind = "integer"
+    kind, weighs = "integer", True
     widths = tuple(range(1, 9))
 
     def __post_init__(self) -> None:
@@ -156,6 +158,13 @@ class Affine(Unsigned):
         zeros = step * 0 + middle if self.sym else np.rint(-low / step)
         zeros = stored(zeros.clip(self.lowest_zero, top)) - self.zero_offset
         return {"scales": scales} | ({"zeros": zeros} if "zeros" in fields else {}), step
+
+    def searched(self, blocks: Callable[[Grid], Blocks], fields: Fields) -> Fields:
+        middle = 1 << self.bits - 1
+        zeros = (middle, middle) if self.sym else (self.lowest_zero, self.top)
+        scales, zeros = blocks(Grid(0, self.top)).best_zeros(Grid(*zeros))
+        found = {"scales": stored(_cast_scales(scales, fields["scales"].dtype))}
+        return found | ({"zeros": zeros - self.zero_offset} if "zeros" in fields else {})
 
     def widen(self, tensors: Tensors, shape: Shape, slabs: Slabs) -> None:
         """A symmetric weight stays so, whatever its scheme's name says."""

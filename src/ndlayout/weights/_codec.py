@@ -46,6 +46,7 @@ class Source(NamedTuple):
     slabs: Slabs
     dtype: DType  # the model's
     peak: float | None = None  # what a scale for the whole tensor is to reach
+    importance: NDArray | None = None  # float32, (matrices, columns), at most 1
 
     def reached(self, largest: float) -> float:
         """The magnitude to scale for, given the weight's largest."""
@@ -112,6 +113,7 @@ class Codec:
     kind = ""  # of its `Codes`
     any_rank = False  # whether there may be more or fewer axes than (out, in)
     stacks = False  # whether there may be more
+    weighs = False  # whether encoding heeds an importance for each value
     prepared: tuple[str, ...] = ()  # the fields that `prepare` fills
 
     def matrix(self, shape: Shape) -> tuple[int, int]:
@@ -169,7 +171,7 @@ class Codec:
     def prepare(self, tensors: Tensors, shape: Shape, source: Source) -> None:
         """Before encoding, fills the tensors that serve many rows."""
 
-    def encode(self, x: Any, fields: Fields) -> tuple[Fields, Any]:
+    def encode(self, x: Any, fields: Fields, importance: Any = None) -> tuple[Fields, Any]:
         """The other fields for these float32 rows; and what is finite if all went well."""
         raise NotImplementedError
 

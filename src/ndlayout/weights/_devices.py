@@ -1,7 +1,7 @@
 """Weights on a GPU. A codec finds its fields on the host, and they then move with the tensors.
 
 A packed field is held there as two: the word in which each element lies, and its shift in that.
-So a thread loads many codes at once, and rows can be gathered.
+So a thread loads many codes at once, and rows can be gathered. Products read the field itself.
 """
 
 from collections.abc import Mapping
@@ -21,6 +21,7 @@ from .._program.replay import held
 from ._codec import Fields
 
 _SHIFTS = " shifts of "  # in a name, between the bits and the field
+_PACKED = "packed "  # before a field's name, when its words have taken that
 
 
 def moved_fields(fields: Fields, old: Mapping[str, Array], new: Mapping[str, Array]) -> Fields:
@@ -34,7 +35,20 @@ def moved_fields(fields: Fields, old: Mapping[str, Array], new: Mapping[str, Arr
                 return _core.view(new[name], start, field._type, 0)
         return devices.transferred(field, place)
 
-    return {name: moved(field) for name, field in in_words(fields).items()}
+    words = in_words(fields := as_packed(fields))
+    packed = {_PACKED + name: field for name, field in fields.items() if words[name] is not field}
+    return {name: moved(field) for name, field in {**words, **packed}.items()}
+
+
+def as_words(fields: Fields) -> Fields:
+    """Those that `with_codes` takes."""
+    return {name: field for name, field in fields.items() if not name.startswith(_PACKED)}
+
+
+def as_packed(fields: Fields) -> Fields:
+    """As their codec knows them."""
+    names = [name for name in as_words(fields) if _SHIFTS not in name]
+    return {name: fields.get(_PACKED + name, fields[name]) for name in names}
 
 
 def with_codes(fields: Fields) -> Fields:

@@ -14,18 +14,18 @@ from .. import _dtypes
 from .._array.array import Array
 from .._array.assignment import asarray, copyto
 from .._core import READ_ONLY
-from .._dtypes import DType, DTypeLike
+from .._dtypes import DType, DTypeLike, NDArray
 from .._graph.calls import Out, Symbolic, compute, result_dtype
 from .._graph.purity import pure
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike, Shape, as_shape
-from .._lower.dot import BIAS, EXPERTS
+from .._lower.dot import BIAS, EXPERTS, LEAST_ROWS
 from .._program import devices
 from .._program.replay import composite, replayed, static
 from ._codec import FLOATS, RECORDS, Codec, Fields, LossError, Source, blank
 from ._decoding import Decoder, is_array
-from ._devices import moved_fields
-from ._filling import fill, refill, slabs_of
+from ._devices import as_packed, as_words, moved_fields
+from ._filling import checked_importance, fill, refill, slabs_of
 from ._products import product
 from ._roles import by_role, check_shape
 from ._schemes import following, parse
@@ -166,15 +166,19 @@ class Encoded:
             raise ValueError(f"{operation}: the weight has shape {self._shape}, and not (out, in)")
         dtype = None if out is None else result_dtype(operation, None, out, "float32")
         _, fields, _, on_gpu = self._decoder
-        if RECORDS in self._fields and not on_gpu:
-            fields = {RECORDS: self._fields[RECORDS]}
+        has_kernel = self._shape[-2] >= LEAST_ROWS and not (on_gpu and along_rows)
+        if has_kernel:
+            fields = as_packed(self._fields)
+            fields = {RECORDS: fields[RECORDS]} if RECORDS in fields else fields
         given = fields | {BIAS: bias, EXPERTS: experts}
         given = {name: asarray(value) for name, value in given.items() if value is not None}
         args = asarray(x), *given.values()
         options: Any = {"codec": self._codec, "names": tuple(given), "shape": self._shape}
         options |= {"along_rows": along_rows, "is_coarse": is_coarse}
         options |= {"dtype": dtype if dtype is not None and dtype.name in FLOATS else None}
-        return compute(product, args, out, None, on_gpu=on_gpu, recomputes=on_gpu, **options)
+        return compute(
+            product, args, out, None, has_kernel=has_kernel, recomputes=on_gpu, **options
+        )
 
     def __getitem__(self, key: Any) -> Array:
         """Decodes only the chosen rows, to float32."""
@@ -228,7 +232,7 @@ class Encoded:
 
     @property
     def _decoder(self) -> Decoder:
-        fields = {name: field for name, field in self._fields.items() if name != RECORDS}
+        fields = {name: field for name, field in as_words(self._fields).items() if name != RECORDS}
         return Decoder(self._codec, fields, self._shape, self.device != "cpu")
 
 
@@ -287,8 +291,13 @@ class _Description:
 _described = lru_cache(maxsize=256)(_Description)  # so that like weights share their tapes
 
 
-def encode(x: Any, scheme: str | None = None, *, like: Encoded | None = None) -> Encoded:
-    """Quantises a float weight of shape (out, in) by rounding to nearest, with no calibration.
+def encode(
+    x: Any, scheme: str | None = None, *, importance: Any = None, like: Encoded | None = None
+) -> Encoded:
+    """Quantises a float weight of shape (out, in) by rounding to nearest.
+
+    `importance` has each column's mean square activation: (in,), or (experts, in) for a stack. The
+    scales are then those that leave the least error where it matters.
 
     `like` stands in for the scheme. The result keeps that weight's scales and zero points wherever
     they still reach the values, and its codes wherever the values are the same.
@@ -305,7 +314,9 @@ def encode(x: Any, scheme: str | None = None, *, like: Encoded | None = None) ->
     if not _dtypes.is_floating(array.dtype):
         raise TypeError(f"encode: the weight is {array.dtype}; pass floats")
     if scheme is not None:
-        return _encoded(array, parse(scheme)[0], array.dtype)
+        return _encoded(array, parse(scheme)[0], array.dtype, importance)
+    if importance is not None:
+        raise TypeError("encode: like= keeps the scales that importance= would choose; pass one")
     if not isinstance(like, Encoded):
         raise TypeError(f"encode: like= must be an Encoded, not {type(like).__name__}")
     check_on_host(like, "encode")
@@ -397,11 +408,18 @@ def check_alike(shape: Shape, like: Shape) -> None:
         raise ValueError(f"encode: the weight has shape {shape}, but like= has {like}")
 
 
-def _encoded(x: Array | Encoded, scheme: str, dtype: DType) -> Encoded:
-    check_shape(scheme, x.shape)
-    tensors = blank(codec := parse(scheme)[1], x.shape, dtype)
-    fill(scheme, tensors, x.shape, Source(lambda: slabs_of(codec, x), dtype))
+def encoded_plainly(
+    x: Any, scheme: str, importance: NDArray | None, dtype: DType | None = None
+) -> Encoded:
+    """With a shape and an importance that are checked already."""
+    tensors = blank(codec := parse(scheme)[1], x.shape, dtype := dtype or x.dtype)
+    fill(scheme, tensors, x.shape, Source(lambda: slabs_of(codec, x), dtype, None, importance))
     return wrap(scheme, tensors, x.shape)
+
+
+def _encoded(x: Array | Encoded, scheme: str, dtype: DType, importance: Any = None) -> Encoded:
+    check_shape(scheme, x.shape)
+    return encoded_plainly(x, scheme, checked_importance(importance, scheme, x.shape), dtype)
 
 
 def _traits(weight: Encoded) -> tuple[str, dict[str, Any]]:

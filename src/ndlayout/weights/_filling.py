@@ -1,5 +1,6 @@
 """Encodes floats into a scheme's tensors, slab by slab."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from .._array.array import Array
 from .._array.assignment import asarray
+from .._dtypes import NDArray
 from .._functions.creation import zeros
 from .._graph.calls import compute
 from .._graph.recipes import recipe
@@ -37,6 +39,33 @@ def slabs_of(codec: Codec, x: Any) -> Iterator[tuple[int, Array]]:
             yield number * height + first, x[*outer, first : first + step].reshape(-1, columns)
 
 
+def checked_importance(importance: Any, scheme: str, shape: Shape) -> NDArray | None:
+    """As a `Source` has it. In a matrix whose importance is all 0, all columns count alike."""
+    if importance is None:
+        return None
+    if not parse(scheme)[1].weighs:
+        raise ValueError(
+            f"{scheme} has no search that importance could guide; leave it out, or use a GGUF type "
+            "or a scheme with groups of integers"
+        )
+    values = np.asarray(asarray(importance, device="cpu").astype(np.float64, copy=False))
+    if values.shape not in (shape[-1:], (*shape[:-2], shape[-1])):
+        each = f", or {(*shape[:-2], shape[-1])} for each matrix" if shape[2:] else ""
+        raise ValueError(
+            f"the importance has shape {values.shape}, but a weight of shape {shape} needs "
+            f"{shape[-1:]}{each}"
+        )
+    if len(wrong := np.argwhere(~(np.isfinite(values) & (values >= 0)))):
+        raise ValueError(
+            f"the importance has {values[*wrong[0]]:g} at {wrong[0].tolist()}, but a mean square "
+            "is finite and not negative; collect it again"
+        )
+    if not values.any():
+        raise ValueError("the importance is 0 for every column; collect it again, or leave it out")
+    peaks = (values := values.reshape(-1, shape[-1])).max(1, keepdims=True)
+    return np.where(peaks > 0, values / np.where(peaks > 0, peaks, 1), 1).astype(np.float32)
+
+
 def fill(scheme: str, tensors: Tensors, shape: Shape, source: Source) -> None:
     """Encodes into tensors that hold zeros."""
     codec = parse(scheme)[1]
@@ -45,10 +74,13 @@ def fill(scheme: str, tensors: Tensors, shape: Shape, source: Source) -> None:
     names, written = tuple(fields), tuple(name for name in fields if name not in codec.prepared)
     # An expression learns only the dtypes of the fields that it is to give.
     blanks = {name: zeros((), dtype=fields[name].dtype) for name in written}
+    height = math.prod(shape[-2:-1])
     for first, slab in source.slabs():
         rows = rows_of(fields, first, len(slab))
         outs: Any = (None, *(rows[name] for name in written))
         args = slab, *(rows | blanks).values()
+        if source.importance is not None:
+            args += (source.importance[first // height % len(source.importance)],)
         options: Any = {"step": codec.encode, "names": names, "written": written}
         _write(scheme, shape, first, args, outs, options)
     codec.write_back(fields, tensors, shape)
@@ -98,8 +130,10 @@ def _unfit(scheme: str, shape: Shape, place: int, value: float) -> ValueError:
 
 @recipe
 def _encode(x: Any, *arrays: Any, step: Any, names: Sequence[str], written: Sequence[str]) -> Any:
+    """After the fields may come the importance."""
     fields = dict(zip(names, arrays))
-    new, finite = step(x.astype(np.float32), fields)
+    importance = [np.broadcast_to(array, x.shape) for array in arrays[len(names) :]]
+    new, finite = step(x.astype(np.float32), fields, *importance)
     return np.isfinite(finite).all(), *(new[name].astype(fields[name].dtype) for name in written)
 
 

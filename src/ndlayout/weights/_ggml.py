@@ -1,5 +1,6 @@
 """The codec for GGUF's block types."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import reduce
@@ -26,7 +27,7 @@ _SHARED = {"Q4_0": ("integer", 4, "d"), "Q8_0": ("integer", 8, "d"), "MXFP4": ("
 class Gguf(Codec):
     type: str
 
-    any_rank = True
+    any_rank = weighs = True
 
     @property
     def block(self) -> Block:
@@ -60,10 +61,14 @@ class Gguf(Codec):
             for name, (dtype, start, *_) in (self.block.record.fields or {}).items()
         }
 
-    def encode(self, x: Any, fields: Fields) -> tuple[Fields, Any]:
-        if isinstance(self.block.encode, str):
-            raise ValueError(f"gguf:{self.type} can be read but not encoded: {self.block.encode}")
-        encoded = self.block.encode(x.reshape(len(x), -1, self.block.size))
+    def encode(self, x: Any, fields: Fields, importance: Any = None) -> tuple[Fields, Any]:
+        plain = check_can_encode(f"gguf:{self.type}")
+        blocks = len(x), -1, self.block.size
+        if importance is None:
+            encoded = plain(x.reshape(blocks))
+        else:
+            assert self.block.weighted
+            encoded = self.block.weighted(x.reshape(blocks), importance.reshape(blocks))
         members = {name: encoded[name].astype(field.dtype) for name, field in fields.items()}
         checked = [(encoded | members)[name] for name in ("d", "m") if name in encoded]
         return members, reduce(np.add, (abs(scale.astype(_F32)) for scale in checked))
@@ -84,6 +89,13 @@ class Gguf(Codec):
         fields[member][..., 0] = fitted.scales
         compute(_packed, (fitted.codes,), fields["qs"], bits=bits)
         return tensors
+
+
+def check_can_encode(scheme: str) -> Callable[[Any], Fields]:
+    """It gives the encoder."""
+    if isinstance(encode := BLOCKS[scheme.removeprefix("gguf:")].encode, str):
+        raise ValueError(f"{scheme} can be read but not encoded: {encode}")
+    return encode
 
 
 @recipe

@@ -21,6 +21,7 @@ class Block(NamedTuple):
     decode: Callable[[Fields], Any]
     # What it gives as "d" and "m" is finite if all went well. Or else why there is no encoder.
     encode: Callable[[Any], Fields] | str
+    weighted: Callable[[Any, Any], Fields] | None = None  # the same, with each value's importance
 
     @property
     def record(self) -> DType:

@@ -1,17 +1,18 @@
 """GGUF's types whose scale is a formula of the block's values.
 
-The encoders follow ggml's arithmetic step by step, and so give its bytes.
+Without importance, the encoders follow ggml's arithmetic step by step, and so give its bytes.
 """
 
+from collections.abc import Sequence
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
-from .._graph.recipes import lookup, stored
-from ._codec import Fields, nearest, reciprocal
+from .._graph.recipes import lookup, narrow_sum, stored
+from ._codec import Fields, nearest, reciprocal, rounded_to
 from ._ggml_block import Block, pack, times, unpack
-from ._search import signed_peak
+from ._search import Blocks, Grid, signed_peak
 
 _F32, _I32 = np.float32, np.int32
 _DOUBLED_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12], _F32)
@@ -19,6 +20,12 @@ _DOUBLED_E2M1 = np.array([0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -1
 
 def _peak(x: Any) -> Any:
     return abs(x).max(-1, keepdims=True)
+
+
+def _searched(x: Any, importance: Any, grid: Grid) -> tuple[Any, Any]:
+    """Each block's scale, and the codes from 0 on."""
+    blocks = Blocks(x, x.shape[-1], grid, importance)
+    return (d := rounded_to(np.float16, blocks.best_scales())), blocks.codes(d)
 
 
 # Integers
@@ -50,6 +57,22 @@ def _encode_lifted(bits: int, x: Any) -> Fields:
     return {"d": d, "m": low, **_split((x - low) * stored(reciprocal(d)) + 0.5, bits)}
 
 
+def _weighted_centred(bits: int, x: Any, importance: Any) -> Fields:
+    d, codes = _searched(x, importance, Grid(-(1 << bits - 1), (1 << bits - 1) - 1))
+    return {"d": d, **_split(codes.astype(_F32), bits)}
+
+
+def _weighted_lifted(bits: int, x: Any, importance: Any) -> Fields:
+    blocks = Blocks(x, 32, Grid(0, (1 << bits) - 1), importance)
+    d, minimum = (rounded_to(np.float16, part) for part in blocks.best_lines(any_sign=True)[:2])
+    return {"d": d, "m": -minimum, **_split(blocks.codes(d, minimum).astype(_F32), bits)}
+
+
+def _weighted_q8_0(x: Any, importance: Any) -> Fields:
+    d, codes = _searched(x, importance, Grid(-127, 127))
+    return {"d": d, "qs": codes - 127}
+
+
 def _encode_q8_0(x: Any) -> Fields:
     d = stored(_peak(x) / 127)
     scaled = x * stored(reciprocal(d))
@@ -60,14 +83,18 @@ def _centred(bits: int, members: str) -> Block:
     def decode(f: Fields) -> Any:
         return times(_low_and_high(f) - (1 << bits - 1), f["d"])
 
-    return Block(32, members, decode, partial(_encode_centred, bits))
+    return Block(
+        32, members, decode, partial(_encode_centred, bits), partial(_weighted_centred, bits)
+    )
 
 
 def _lifted(bits: int, members: str) -> Block:
     def decode(f: Fields) -> Any:
         return times(_low_and_high(f), f["d"]) + f["m"].astype(_F32)
 
-    return Block(32, members, decode, partial(_encode_lifted, bits))
+    return Block(
+        32, members, decode, partial(_encode_lifted, bits), partial(_weighted_lifted, bits)
+    )
 
 
 def _decode_q8(f: Fields) -> Any:
@@ -87,19 +114,31 @@ def _encode_q1_0(x: Any) -> Fields:
     return {"d": total[..., None] / 128, "qs": pack((x >= 0).astype(_I32), 1)}
 
 
-def _ternary(x: Any) -> tuple[Any, Any]:
-    """The scale, and the codes 0, 1 and 2 for -1, 0 and 1."""
+def _weighted_q1_0(x: Any, importance: Any) -> Fields:
+    importance = importance + 1e-12
+    along, total = (
+        narrow_sum(terms, -1, keepdims=True) for terms in (importance * abs(x), importance)
+    )
+    return {"d": along / total, "qs": pack((x >= 0).astype(_I32), 1)}
+
+
+def _ternary(x: Any, importance: Any, top: int = 1) -> tuple[Any, Any]:
+    """The scale, and the codes 0, 1 and 2 for -1, 0 and 1. A search may go up to `top`."""
+    if importance is not None:
+        return _searched(x, importance, Grid(-1, top))
     d = stored(_peak(x))
     scaled = x * stored(reciprocal(d))
     return d, (scaled > -0.5).astype(_I32) + (scaled >= 0.5).astype(_I32)
 
 
-def _in_two_bits(size: int, members: str, run: int) -> Block:
-    def encode(x: Any) -> Fields:
-        d, codes = _ternary(x)
+def _in_two_bits(size: int, members: str, run: int, top: int) -> Block:
+    def encode(x: Any, importance: Any = None) -> Fields:
+        d, codes = _ternary(x, importance, top)
         return {"d": d, "qs": pack(codes, 2, run)}
 
-    return Block(size, members, lambda f: times(unpack(f["qs"], 2, run) - 1, f["d"]), encode)
+    return Block(
+        size, members, lambda f: times(unpack(f["qs"], 2, run) - 1, f["d"]), encode, encode
+    )
 
 
 # TQ1_0's byte is a fraction, whose digits in base 3 are the codes. Each member has so many of them.
@@ -117,8 +156,8 @@ def _decode_tq1_0(f: Fields) -> Any:
     return times(digits.astype(_I32) - 1, f["d"])
 
 
-def _encode_tq1_0(x: Any) -> Fields:
-    d, codes = _ternary(x)
+def _encode_tq1_0(x: Any, importance: Any = None) -> Fields:
+    d, codes = _ternary(x, importance)
     members, codes, start = {"d": d}, stored(codes.astype(np.uint8)), 0
     for (name, count), run in zip(_DIGITS.items(), (32, 16, 4)):
         number = 0
@@ -137,6 +176,21 @@ def _e2m1_codes(x: Any, scales: Any) -> Any:
     return np.where((x < 0) & (sizes > 0), sizes + 8, sizes)
 
 
+def _best_byte(x: Any, importance: Any, bytes_: Sequence[Any], value: Any) -> Any:
+    """Of these scales for each block, the first that leaves the least error."""
+    best: Any = None
+    least: Any = None
+    for e in map(stored, bytes_):
+        blocks, scales = (*e.shape, -1), stored(value(e))[..., None]
+        sizes = abs(x).reshape(blocks)
+        misses = lookup(_DOUBLED_E2M1, nearest(_DOUBLED_E2M1[:8], sizes / scales)) * scales - sizes
+        error = stored(narrow_sum(importance.reshape(blocks) * misses * misses, -1))
+        if best is not None:
+            e, error = np.where(error < least, e, best), np.minimum(error, least)
+        best, least = e, error
+    return stored(best)
+
+
 def _half_power(e: Any) -> Any:
     """2 ** (e - 128)."""
     e = e.astype(_I32)
@@ -147,10 +201,14 @@ def _decode_mxfp4(f: Fields) -> Any:
     return times(lookup(_DOUBLED_E2M1, unpack(f["qs"], 4, 16)), stored(_half_power(f["e"])))
 
 
-def _encode_mxfp4(x: Any) -> Fields:
+def _encode_mxfp4(x: Any, importance: Any = None) -> Fields:
     peak = stored(_peak(x))
     exponent = np.floor((np.log(peak.astype(np.float64)) / np.log(2)).astype(_F32))
     e = stored((exponent + 125).astype(np.uint8))
+    if importance is not None:
+        e = _best_byte(
+            x, importance, [e, np.minimum(e, 253) + 1, np.maximum(e, 1) - 1], _half_power
+        )
     return {"e": e, "qs": pack(_e2m1_codes(x, stored(_half_power(e))), 4, 16), "d": peak}
 
 
@@ -165,12 +223,16 @@ def _decode_nvfp4(f: Fields) -> Any:
     return times(lookup(_DOUBLED_E2M1, unpack(f["qs"], 4, 8)), stored(_half_e4m3(f["e"])))
 
 
-def _encode_nvfp4(x: Any) -> Fields:
+def _encode_nvfp4(x: Any, importance: Any = None) -> Fields:
     """ggml's E4M3 rounds halves up, keeps a subnormal one so, and makes 448 of all from 256 on."""
     wanted = stored(_peak(x.reshape(*x.shape[:2], 4, 16))[..., 0] / 6)
     subnormal = np.minimum((wanted * 512 + 0.5).astype(_I32), 7)
     normal = (wanted.view(_I32) + (1 << 19) >> 20) - (120 << 3)
     e = stored(np.where(wanted < 2**-6, subnormal, np.where(normal < 15 << 3, normal, 126)))
+    if importance is not None:
+        e = _best_byte(
+            x, importance, [(e + n).clip(0, 126) for n in (0, -1, 1, -2, 4, 5)], _half_e4m3
+        )
     codes = _e2m1_codes(x, stored(np.where(e == 0, np.inf, _half_e4m3(e))).repeat(16, -1))
     return {"e": e, "qs": pack(codes, 4, 8), "d": np.where(wanted > 448, np.inf, wanted)}
 
@@ -181,15 +243,21 @@ BLOCKS = {
     "Q4_1": _lifted(4, "d:f2 m:f2 qs:u1*16"),
     "Q5_0": _centred(5, "d:f2 qh:u2*2 qs:u1*16"),
     "Q5_1": _lifted(5, "d:f2 m:f2 qh:u2*2 qs:u1*16"),
-    "Q8_0": Block(32, "d:f2 qs:i1*32", _decode_q8, _encode_q8_0),
+    "Q8_0": Block(32, "d:f2 qs:i1*32", _decode_q8, _encode_q8_0, _weighted_q8_0),
     "Q8_1": Block(32, "d:f2 sum:f2 qs:i1*32", _decode_q8, _FOR_ACTIVATIONS),
     "Q8_K": Block(256, "d:f4 qs:i1*256 sums:i2*16", _decode_q8, _FOR_ACTIVATIONS),
     "Q1_0": Block(
-        128, "d:f2 qs:u1*16", lambda f: times(2 * unpack(f["qs"], 1) - 1, f["d"]), _encode_q1_0
+        128,
+        "d:f2 qs:u1*16",
+        lambda f: times(2 * unpack(f["qs"], 1) - 1, f["d"]),
+        _encode_q1_0,
+        _weighted_q1_0,
     ),
-    "Q2_0": _in_two_bits(64, "d:f2 qs:u1*16", 1),
-    "TQ2_0": _in_two_bits(256, "qs:u1*64 d:f2", 32),
-    "TQ1_0": Block(256, "qs:u1*32 qm:u1*16 qh:u1*4 d:f2", _decode_tq1_0, _encode_tq1_0),
-    "MXFP4": Block(32, "e:u1 qs:u1*16", _decode_mxfp4, _encode_mxfp4),
-    "NVFP4": Block(64, "e:u1*4 qs:u1*32", _decode_nvfp4, _encode_nvfp4),
+    "Q2_0": _in_two_bits(64, "d:f2 qs:u1*16", 1, top=2),
+    "TQ2_0": _in_two_bits(256, "qs:u1*64 d:f2", 32, top=1),
+    "TQ1_0": Block(
+        256, "qs:u1*32 qm:u1*16 qh:u1*4 d:f2", _decode_tq1_0, _encode_tq1_0, _encode_tq1_0
+    ),
+    "MXFP4": Block(32, "e:u1 qs:u1*16", _decode_mxfp4, _encode_mxfp4, _encode_mxfp4),
+    "NVFP4": Block(64, "e:u1*4 qs:u1*32", _decode_nvfp4, _encode_nvfp4, _encode_nvfp4),
 }

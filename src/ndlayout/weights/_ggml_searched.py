@@ -1,7 +1,7 @@
 """GGUF's K and IQ4 types, whose scales are searched for. All but IQ4_NL have superblocks of 256."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -28,8 +28,8 @@ def _decode_q2_k(f: Fields) -> Any:
     return scaled - spread(f["m"], f["scales"] >> 4, 256)
 
 
-def _encode_q2_k(x: Any) -> Fields:
-    d, m, scales, minima, codes = Blocks(x, 16, Grid(0, 3)).with_minima(Grid(0, 15))
+def _encode_q2_k(x: Any, importance: Any = None) -> Fields:
+    d, m, scales, minima, codes = Blocks(x, 16, Grid(0, 3), importance).with_minima(Grid(0, 15))
     return {"d": d, "m": m, "scales": scales | minima << 4, "qs": pack(codes, 2, 32)}
 
 
@@ -38,8 +38,8 @@ def _decode_q3_k(f: Fields) -> Any:
     return times((unpack(f["qs"], 2, 32) | unpack(f["qh"], 1, 32) << 2) - 4, f["d"], counts)
 
 
-def _encode_q3_k(x: Any) -> Fields:
-    d, counts, codes = Blocks(x, 16, Grid(-4, 3)).with_scales(_Q3_PEAKS, Grid(-32, 31))
+def _encode_q3_k(x: Any, importance: Any = None) -> Fields:
+    d, counts, codes = Blocks(x, 16, Grid(-4, 3), importance).with_scales(_Q3_PEAKS, Grid(-32, 31))
     scales = {"sl": pack(counts + 32, 4, 8), "sh": pack(counts + 32 >> 4, 2, 4)}
     codes = _bytes(codes)
     return {"d": d, "qs": pack(codes, 2, 32), "qh": pack(codes >> 2, 1, 32), **scales}
@@ -62,8 +62,10 @@ def _decode_q4_k(f: Fields) -> Any:
     return scaled - spread(f["m"], counts(f["sm"], f["sr"] >> 4), 256)
 
 
-def _encode_q4_k(bits: int, x: Any) -> Fields:
-    d, m, scales, minima, codes = Blocks(x, 32, Grid(0, (1 << bits) - 1)).with_minima(Grid(0, 63))
+def _encode_q4_k(bits: int, x: Any, importance: Any = None) -> Fields:
+    d, m, scales, minima, codes = Blocks(x, 32, Grid(0, (1 << bits) - 1), importance).with_minima(
+        Grid(0, 63)
+    )
     sd, sm = (six[..., :4] | six[..., 4:] >> 4 << 6 for six in (scales, minima))
     members = {
         "d": d,
@@ -81,8 +83,10 @@ def _decode_q6_k(f: Fields) -> Any:
     return times((unpack(f["qs"], 4, 64) | unpack(f["qh"], 2, 32) << 4) - 32, f["d"], f["scales"])
 
 
-def _encode_q6_k(x: Any) -> Fields:
-    d, counts, codes = Blocks(x, 16, Grid(-32, 31)).with_scales(_Q6_PEAKS, Grid(-128, 127))
+def _encode_q6_k(x: Any, importance: Any = None) -> Fields:
+    d, counts, codes = Blocks(x, 16, Grid(-32, 31), importance).with_scales(
+        _Q6_PEAKS, Grid(-128, 127)
+    )
     codes = _bytes(codes)
     return {"d": d, "scales": counts, "qs": pack(codes, 4, 64), "qh": pack(codes >> 4, 2, 32)}
 
@@ -92,14 +96,14 @@ def _decode_iq4_xs(f: Fields) -> Any:
     return times(_levels(f), f["d"], counts)
 
 
-def _encode_iq4_xs(x: Any) -> Fields:
-    d, counts, codes = Blocks(x, 32, _IQ4).with_scales(_IQ4_PEAKS, Grid(-32, 31))
+def _encode_iq4_xs(x: Any, importance: Any = None) -> Fields:
+    d, counts, codes = Blocks(x, 32, _IQ4, importance).with_scales(_IQ4_PEAKS, Grid(-32, 31))
     scales = {"sl": pack(counts + 32, 4, 1), "sh": pack(counts + 32 >> 4, 2, 1, np.uint16)}
     return {"d": d, "qs": pack(codes, 4, 16), **scales}
 
 
-def _encode_iq4_nl(x: Any) -> Fields:
-    blocks = Blocks(x, 32, _IQ4)
+def _encode_iq4_nl(x: Any, importance: Any = None) -> Fields:
+    blocks = Blocks(x, 32, _IQ4, importance)
     d = blocks.best_scales(_IQ4_PEAKS).astype(np.float16)
     return {"d": d, "qs": pack(blocks.codes(d.astype(np.float32)), 4, 16)}
 
@@ -118,3 +122,4 @@ BLOCKS = {
     "Q6_K": Block(256, "qs:u1*128 qh:u1*64 scales:i1*16 d:f2", _decode_q6_k, _encode_q6_k),
     "IQ4_XS": Block(256, "d:f2 sh:u2 sl:u1*4 qs:u1*128", _decode_iq4_xs, _encode_iq4_xs),
 }
+BLOCKS = {type: it._replace(weighted=cast(Any, it.encode)) for type, it in BLOCKS.items()}

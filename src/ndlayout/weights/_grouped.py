@@ -4,8 +4,9 @@ Such a codec says how scales are chosen, and how codes are, as separate steps. S
 weight's scales and choose only its codes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from .._graph.calls import compute
 from .._graph.recipes import recipe, stored
 from .._layout.errors import Shape
 from ._codec import Codec, Fields, Slabs, Tensors, of_groups, over_groups, rows_of
+from ._search import Blocks, Grid
 
 # What became of a value. The greatest in a group decides whether the group keeps its scale.
 STILL_ZERO, WAS_ZERO, IN_REACH, OUT_OF_REACH = range(4)
@@ -88,16 +90,35 @@ class Grouped(Codec):
 
         return {name: span(name) for name in fields if name != "groups"}
 
-    def encode(self, x: Any, fields: Fields) -> tuple[Fields, Any]:
+    def searched(self, blocks: Callable[[Grid], Blocks], fields: Fields) -> Fields:
+        """The scales that a search finds, given a function that makes its blocks."""
+        raise NotImplementedError
+
+    def encode(self, x: Any, fields: Fields, importance: Any = None) -> tuple[Fields, Any]:
         scales, finite = self.scales_for(x, fields)
+        if importance is not None:
+            size = self.size(x.shape[1])
+            spare = (
+                (0, 0),
+                (0, -x.shape[1] % size),
+            )  # a short last group has values of no importance
+            values, weights = (
+                (np.pad(x, spare, "edge"), np.pad(importance, spare))
+                if spare[1][1]
+                else (x, importance)
+            )
+            found = self.searched(partial(Blocks, values, size, importance=weights), fields)
+            scales = self.closest(x, fields, scales, found, importance=importance)
         return scales | self.packed(self.codes_for(x, fields | scales), fields), finite
 
-    def closest(self, x: Any, fields: Fields, *choices: Fields) -> Fields:
+    def closest(self, x: Any, fields: Fields, *choices: Fields, importance: Any = 1) -> Fields:
         """For each group, the first of these scales that leaves the least squared error."""
 
         def error(scales: Fields) -> Any:
             values = self.values(self.codes_for(x, fields | scales), fields | scales)
-            return stored(of_groups("add", np.square(values - x), self.size(x.shape[1])))
+            return stored(
+                of_groups("add", np.square(values - x) * importance, self.size(x.shape[1]))
+            )
 
         best, least = choices[0], error(choices[0])
         for choice in choices[1:]:

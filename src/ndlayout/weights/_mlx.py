@@ -1,5 +1,6 @@
 """MLX's modes. In all of them, a row's codes are a stream of bits in uint32."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,7 @@ from ._codec import (
     scale_dtypes,
 )
 from ._floats import E4M3, Microscaled, Mxfp4, Mxfp8, Nvfp4
+from ._search import Blocks, Grid
 
 _F32 = np.float32
 
@@ -78,6 +80,10 @@ class Mlx(Unsigned):
         whole, finite = self.covering(x, fields)
         best = self.closest(x, fields, whole, self._through_zero(x, fields))
         return self.closest(x, fields, best, self._fitted(x, fields | best)), finite
+
+    def searched(self, blocks: Callable[[Grid], Blocks], fields: Fields) -> Fields:
+        scales, minima, _ = blocks(Grid(0, self.top)).best_lines(any_sign=True)
+        return self._line(scales, -minima, fields)
 
     def traits(self, fields: Fields, columns: int) -> tuple[str, dict[str, Any]]:
         zeros = self._zeros(fields)

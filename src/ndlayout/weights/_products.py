@@ -21,7 +21,7 @@ from .._graph.unrolling import unrolled
 from .._graph.values import Value, argument, table
 from .._layout import Layout
 from .._layout.errors import Shape, broadcast_shapes
-from .._lower.dot import BIAS, BLOCK, BY_TABLE, EXPERTS, GROUPS, LEAST_ROWS, NEVER, Field, Period
+from .._lower.dot import BIAS, BLOCK, BY_TABLE, EXPERTS, GROUPS, NEVER, Field, Period
 from .._program.arrays import array_type
 from .._symbols import fixed
 from ._codec import FLOATS, RECORDS, Codec, Fields
@@ -30,6 +30,8 @@ from ._devices import with_codes
 _F32 = np.dtype(np.float32)
 _PERIODS = 128, 64, 32  # a longer one has wider loads, and more code
 _LONGEST_PERIOD = 256
+_NO_EXPERT = "expert {} is out of range: the weight has {} matrices, counted from 0"
+_NO_GROUP = "g_idx has {}, but the weight has {} groups, counted from 0"
 Spans = Mapping[str, Fraction | None]
 
 
@@ -43,7 +45,7 @@ def product(
     along_rows: bool,
     is_coarse: bool,
     dtype: DType | None,
-    on_gpu: bool,
+    has_kernel: bool,
 ) -> Any:
     """`names` are those of the fields, and then of BIAS and EXPERTS if they are given."""
     fields = dict(zip(names, arrays))
@@ -52,8 +54,9 @@ def product(
     _check(operation, x, bias, experts, shape, along_rows)
     dtype, matrices = dtype or x.dtype, math.prod(stack)
     x, experts = _with_experts(operation, x, experts, tuple(stack))
-    bias = None if bias is None else bias.reshape(-1, rows)
-    if on_gpu or rows < LEAST_ROWS or not x.size:
+    if bias is not None:
+        bias = (bias if bias.dtype.name in FLOATS else bias.astype(_F32)).reshape(-1, rows)
+    if not (has_kernel and x.size):
         weight = _decoded(codec, fields, shape)
         return _summed(x, weight, bias, experts, along_rows).astype(dtype)
 
@@ -62,7 +65,10 @@ def product(
     spans = codec.spans(fields, columns := fixed(columns))
     length = _length(spans, codec.units()[1], columns)
     kinds = {name: _field(span, length) for name, span in spans.items()}
-    extras = {GROUPS: fields[GROUPS][0] if GROUPS in fields else None, BIAS: bias, EXPERTS: experts}
+    extras = {GROUPS: None, BIAS: bias, EXPERTS: experts}
+    if GROUPS in fields:
+        groups = max(fields[name].shape[1] for name in spans if not spans[name])
+        extras[GROUPS] = _checked(fields[GROUPS][0], groups, _NO_GROUP)
     for name, span in spans.items():
         if span and kinds[name].every == BY_TABLE:
             extras[GROUPS] = np.arange(columns, dtype=np.int32) // int(span)
@@ -115,7 +121,7 @@ def _with_experts(operation: str, x: Any, experts: Any, stack: Shape) -> tuple[A
     """One for each token. Without any, a stack broadcasts with x as in `matmul`."""
     if experts is not None:
         other, fix = f"experts, {experts.shape}", "for several of each token, pass x[..., None, :]"
-        experts = compute(products.checked_experts, (experts,), count=stack[0])
+        experts = _checked(experts, stack[0], _NO_EXPERT)
     elif stack:
         other, fix = f"the stack, {stack}", "to choose a matrix for each token, pass experts="
         experts = compute(_numbers, (x,), shape=(*stack, 1) if x.ndim > 1 else stack)
@@ -126,6 +132,10 @@ def _with_experts(operation: str, x: Any, experts: Any, stack: Shape) -> tuple[A
             f"{operation}: x has shape {x.shape}, which does not broadcast with {other}; {fix}"
         )
     return np.broadcast_to(x, (*leading, x.shape[-1])), np.broadcast_to(experts, leading)
+
+
+def _checked(indices: Any, count: int, message: str) -> Any:
+    return compute(products.checked_indices, (indices,), count=count, message=message)
 
 
 def _numbers(x: Value, shape: Shape) -> Value:

@@ -51,10 +51,8 @@ def records(spec: ActivationSpec, target: Target) -> Builder:
             with b.when(is_short := b.scalar("icmp slt", left, length * size), rare=True):
                 b.store(spare, constant(element, [0] * length))
                 copy(b, element, b.scalar("udiv", left, size), (spare, 1), (source, 1))
-            source, block = (
-                b.choose(is_short, spare, source, "ptr"),
-                b.scalar("udiv", at, BLOCK * size),
-            )
+            source = b.choose(is_short, spare, source, "ptr")
+            block = b.scalar("udiv", at, BLOCK * size)
             for first in range(0, length, BLOCK):
                 x = b.load(b.advance(source, first * size), element, BLOCK)
                 x = cast(b, x, spec.dtype, np.dtype(np.float32), target)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..._llvm.ir import Builder, Vector, constant, like
 from ..._llvm.target import Target
-from .spec import TOP_DIGIT, is_signed
+from .spec import TOP_DIGIT, shift_of
 
 _X86 = {
     "pairs": ("ssse3.pmadd.ub.sw.128", "avx2.pmadd.ub.sw", "avx512.pmaddubs.w.512"),
@@ -27,7 +27,7 @@ class Dots:
     """Of codes up to `top`, and digits."""
 
     def __init__(self, b: Builder, top: int, target: Target) -> None:
-        self.b, self.target, self.is_signed = b, target, is_signed(top, target)
+        self.b, self.target, self.is_signed = b, target, shift_of(top, target) > 0
         self.most_steps = 32767 // (min(top, 128) * TOP_DIGIT * target.byte_terms)
 
     def add(self, total: Sum, codes: Vector, digits: Vector) -> Sum:

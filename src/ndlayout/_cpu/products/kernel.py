@@ -42,10 +42,8 @@ def body(spec: AnySpec, target: Target) -> Builder:
 def _direct(walk: Walk, unit: str, first: str, end: str) -> None:
     b, spec, multiplier = walk.b, walk.spec, Multiplier(walk)
     rows, total = walk.rows(walk.first_row(unit, 0)), walk.variable(walk.totals(unit), 0)
-    ahead, spare = (
-        None,
-        0 if spec.record.digits else _FLOAT_SUMS * lanes_of(walk.target) // walk.lanes - 1,
-    )
+    ahead = None
+    spare = 0 if spec.record.digits else _FLOAT_SUMS * lanes_of(walk.target) // walk.lanes - 1
     if not (spec.may_spread or spec.is_by_columns):  # the CPU foresees those
         ahead = Prefetcher(walk, next_strip(walk, unit, first, end), b.scalar("sub", end, first))
 
@@ -78,10 +76,8 @@ def _through_panel(walk: Walk, unit: str, first: str, end: str) -> None:
             b.store(b.advance(to, n * walk.strip_bytes), unpacker.slot(*divmod(n, slots)))
 
     with b.loop(0, walk.spec.vectors) as vector:
-        rows, panel = (
-            walk.rows(walk.first_row(unit, vector)),
-            walk.variable("%workspace", vector).name,
-        )
+        rows = walk.rows(walk.first_row(unit, vector))
+        panel = walk.variable("%workspace", vector).name
         _periods(walk, first, end, fill)
     columns = b.scalar("mul", first, walk.length), b.scalar("mul", end, walk.length)
     _multiply(walk, "%workspace", walk.totals(unit), *columns, next_strip(walk, unit, first, end))
@@ -169,12 +165,14 @@ def _multiply(
             return multiplier.integers(*operands(block, "0"), sums)
         return b.fold(str(BLOCK // _FLOAT_STEP), sums, of_floats)
 
-    done = "0"
+    start = "0"
     for size in sizes:
-        left = b.scalar("urem", b.scalar("sub", walk.tokens, done), size)
-        with b.loop(done, done := b.scalar("sub", walk.tokens, left), size) as token:
+        left = b.scalar("urem", b.scalar("sub", walk.tokens, start), size)
+        stop = b.scalar("sub", walk.tokens, left)
+        with b.loop(start, stop, size) as token:
             records = walk.record(first, token)
             tile = b.opaque(b.advance(totals, b.scalar("mul", token, walk.strip_bytes)))
             places = [walk.variable(tile, n) for n in range(size * spec.vectors)]
             for place, value in zip(places, b.fold(count, list(map(b.get, places)), of_block)):
                 b.put(place, value)
+        start = stop

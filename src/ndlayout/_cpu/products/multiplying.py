@@ -40,20 +40,27 @@ class Multiplier:
         self, weights: Sequence[Weights], records: Sequence[str], sums: list[Vector]
     ) -> list[Vector]:
         """Adds a block. A token's scale comes last, as it may be infinite."""
-        b, record, sums = self.b, self.spec.record, list(sums)
+        b, record = self.b, self.spec.record
         groups, words = BLOCK // record.group, BLOCK // 4
+        values: dict[tuple[int, int], Vector] = {}
         for group in range(groups):
             whole = self._dots(weights, records, group)
             scales = [weight(words + group) for weight in weights]
             offsets = [weight(words + groups + group) for weight in weights if record.has_sums]
             for token, x in enumerate(records):
-                scale = self._splat(x, record.scale, "float")
                 total = self._splat(x, record.sum(group), "float") if offsets else None
-                for vector, n in enumerate(range(token * len(weights), (token + 1) * len(weights))):
-                    value = b.op("fmul", whole(token, vector), scales[vector])
+                for vector, scale in enumerate(scales):
+                    if group:
+                        value = multiply_add(b, whole(token, vector), scale, values[token, vector])
+                    else:
+                        value = b.op("fmul", whole(token, vector), scale)
                     value = multiply_add(b, total, offsets[vector], value) if total else value
-                    sums[n] = multiply_add(b, value, scale, sums[n])
-        return sums
+                    values[token, vector] = value
+        scales = [self._splat(x, record.scale, "float") for x in records]
+        return [
+            multiply_add(b, value, scales[token], total)
+            for ((token, _), value), total in zip(values.items(), sums)
+        ]
 
     def _dots(
         self, weights: Sequence[Weights], records: Sequence[str], group: int

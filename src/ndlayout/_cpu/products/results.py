@@ -2,12 +2,14 @@
 
 import numpy as np
 
-from ..._llvm.casts import as_stored, cast
+from ..._llvm.casts import as_stored, cast, element_of
 from ..._llvm.ir import Vector
 from ..._lower.dot import BIAS, EXPERTS
 from .operands import copy
 from .spec import Word
 from .walk import Walk
+
+_F32 = np.dtype(np.float32)
 
 
 def write(walk: Walk) -> None:
@@ -40,17 +42,15 @@ def _write_vector(walk: Walk, row: str, first: str, value: Vector) -> None:
     is_whole = b.every(
         [b.scalar("icmp eq", count, walk.lanes), b.scalar("icmp eq", walk.spread, 1)]
     )
-    if BIAS in walk.spec.extras:
-        start = b.scalar(
-            "add", b.scalar("mul", walk.matrix, given[Word.BIAS_PITCH]), b.scalar("mul", first, 4)
-        )
-        bias = b.advance(walk.extra(BIAS, Word.BIAS_FIRST), start)
+    if (own := walk.spec.bias) is not None:
+        matrix = b.scalar("mul", walk.matrix, given[Word.BIAS_PITCH])
+        start = b.scalar("add", matrix, b.scalar("mul", first, own.itemsize))
+        source = b.advance(walk.extra(BIAS, Word.BIAS_FIRST), start)
         with b.unless(is_whole):
-            copy(b, "float", count, (spare, 1), (bias, walk.spread))
-        value = b.op(
-            "fadd", value, b.load(b.choose(is_whole, bias, spare, "ptr"), "float", walk.lanes)
-        )
-    value = as_stored(b, cast(b, value, np.dtype(np.float32), dtype, walk.target), dtype)
+            copy(b, element_of(own), count, (spare, 1), (source, walk.spread))
+        bias = b.load(b.choose(is_whole, source, spare, "ptr"), element_of(own), walk.lanes)
+        value = b.op("fadd", value, cast(b, bias, own, _F32, walk.target))
+    value = as_stored(b, cast(b, value, _F32, dtype, walk.target), dtype)
     to = b.advance(row, b.scalar("mul", first, dtype.itemsize))
     b.store(b.choose(is_whole, to, spare, "ptr"), value)
     with b.unless(is_whole):

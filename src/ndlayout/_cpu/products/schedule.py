@@ -18,7 +18,18 @@ from ..._expr import Expr
 from ..._layout import Layout
 from ..._llvm.target import CACHE_LINE, Target, whole_lines
 from ..._lower.codes import codes_of
-from ..._lower.dot import BIAS, BLOCK, EXPERTS, GROUPS, NEVER, Access, Dot, access_of
+from ..._lower.dot import (
+    BIAS,
+    BLOCK,
+    EXPERTS,
+    GROUPS,
+    NEVER,
+    Access,
+    Dot,
+    access_of,
+    bias_dtype,
+    pitch_of,
+)
 from ..._lower.stage import SCRATCH
 from ..._symbols import either, exceeds, maximum, minimum
 from .spec import (
@@ -28,13 +39,14 @@ from .spec import (
     Record,
     SortingSpec,
     Word,
-    is_signed,
     lanes_of,
     registers_of,
+    shift_of,
 )
 
 EXACT_DIGITS = 3  # of an activation, by default
-TOKEN_BLOCK = 256
+TOKEN_BLOCK, _LEAST_BLOCK = 256, 32
+_USUAL_THREADS = 16  # of a program that calls an export
 FEW_TOKENS = 16  # for which memory sets the pace
 TERMS_PER_BYTE = 16  # about as many products take the time in which a copy moves a byte
 
@@ -61,7 +73,7 @@ class Product(NamedTuple):
     scratch_bytes: int
 
 
-def schedule(node: Expr, layouts: Sequence[Layout], target: Target) -> Product:
+def schedule(node: Expr, layouts: Sequence[Layout], target: Target, threads: int) -> Product:
     dot: Dot = node.value
     (x, *operands), period = [1 + arg.value for arg in node.args], dot.period
     extras = dict(zip(dot.extras, operands[len(period.fields) :]))
@@ -75,15 +87,10 @@ def schedule(node: Expr, layouts: Sequence[Layout], target: Target) -> Product:
         accesses = tuple([access._replace(last=0) for access in accesses])
     each = -(-tokens // matrices)
     record, order = _record(dot, accesses, each, target)
-    spec = _with_strip(
-        ProductSpec(
-            period, accesses, tail, record, node.dtype, dot.extras, dot.along_rows, False, 0, 0
-        ),
-        each,
-        rows,
-        target,
-    )
-    words, buffer_bytes = _blocks(spec, tokens, each, rows, dot.columns, target)
+    bias = bias_dtype(node)
+    spec = ProductSpec(period, accesses, tail, record, node.dtype, bias, dot.extras, dot.along_rows)
+    spec = _with_strip(spec, each, rows, target)
+    words, buffer_bytes = _blocks(spec, (matrices, rows, dot.columns), tokens, target, threads)
 
     first_record = whole_lines(4 * (matrices + 1 + tokens)) if EXPERTS in extras else 0
     pitch = whole_lines(tokens * record.nbytes) // (2 * CACHE_LINE) * 2 * CACHE_LINE + CACHE_LINE
@@ -96,13 +103,14 @@ def schedule(node: Expr, layouts: Sequence[Layout], target: Target) -> Product:
         Word.RECORD_PITCH: pitch,
         Word.INNER: inner,
         Word.X_FIRST: layouts[x]._form.base * size,
-        Word.X_PITCH: _pitch(layouts[x]) * size,
+        Word.X_PITCH: pitch_of(layouts[x]) * size,
         Word.OUT_FIRST: layouts[0]._form.base * node.dtype.itemsize,
     }
-    firsts = {GROUPS: Word.GROUPS_FIRST, BIAS: Word.BIAS_FIRST, EXPERTS: Word.EXPERTS_FIRST}
-    words |= {firsts[name]: 4 * layouts[number]._form.base for name, number in extras.items()}
-    if BIAS in extras:
-        words[Word.BIAS_PITCH] = 4 * _pitch(layouts[extras[BIAS]])
+    firsts = {GROUPS: Word.GROUPS_FIRST, EXPERTS: Word.EXPERTS_FIRST}
+    words |= {firsts[n]: 4 * layouts[extras[n]]._form.base for n in firsts if n in extras}
+    if bias is not None:
+        words[Word.BIAS_FIRST] = bias.itemsize * layouts[extras[BIAS]]._form.base
+        words[Word.BIAS_PITCH] = bias.itemsize * pitch_of(layouts[extras[BIAS]])
 
     activations = ActivationSpec(node.args[0].dtype, record, order, EXPERTS in extras)
     values = rows * dot.columns
@@ -119,12 +127,6 @@ def schedule(node: Expr, layouts: Sequence[Layout], target: Target) -> Product:
     return Product(parts, listed + [n for it in pitches for n in it], first_record + blocks * pitch)
 
 
-def _pitch(layout: Layout) -> int:
-    """Between the rows of a matrix."""
-    rows = layout._form.axes[0]
-    return (rows.offset(1) - rows.offset(0)) * exceeds(rows.extent, 1)
-
-
 def _record(
     dot: Dot, accesses: tuple[Access, ...], tokens: int, target: Target
 ) -> tuple[Record, tuple[int, ...]]:
@@ -133,7 +135,7 @@ def _record(
     most = 48 if target.byte_terms == 4 else 6 if codes and codes.top < 64 else 2
     if not codes or (not dot.is_coarse and tokens > most):
         return Record(), tuple(range(BLOCK))
-    zero = codes.zero - 128 * is_signed(codes.top, target)
+    zero = codes.zero - shift_of(codes.top, target)
     record = Record(1 if dot.is_coarse else EXACT_DIGITS, codes.group, zero, bool(codes.offsets))
     repeats = all(c % BLOCK == codes.order[n % BLOCK] for n, c in enumerate(codes.order))
     return record, codes.order[:BLOCK] if repeats else codes.order
@@ -156,9 +158,11 @@ def _with_strip(spec: ProductSpec, tokens: int, rows: int, target: Target) -> Pr
 
 
 def _blocks(
-    spec: ProductSpec, tokens: int, each: int, rows: int, columns: int, target: Target
+    spec: ProductSpec, shape: tuple[int, int, int], tokens: int, target: Target, threads: int
 ) -> tuple[dict[Word, int], int]:
     """A panel takes half of the first cache, and totals a quarter of the second."""
+    matrices, rows, columns = shape
+    each = -(-tokens // matrices)
     lanes, length, memory = spec.lanes, len(spec.period.values), target.memory
     strip, periods = spec.vectors * lanes, -(-columns // length)
     room = memory.first_cache // 2
@@ -169,7 +173,12 @@ def _blocks(
         nbytes = 4 * strip * spec.record.slots * length // BLOCK
         units, outputs, chunk = -(-rows // strip), strip, max(room // nbytes, 1)
         panel = 0 if spec.is_direct else chunk * nbytes
-    block = 1 if spec.is_direct else minimum(tokens, TOKEN_BLOCK)
+    # Where units are too few for the threads, tokens are shared out further, and unpack them again.
+    wanted, used = -(-(threads or _USUAL_THREADS) // units), minimum(matrices, tokens)
+    shares = maximum(
+        -(-each // TOKEN_BLOCK), minimum(wanted, maximum(used, tokens // _LEAST_BLOCK))
+    )
+    block = 1 if spec.is_direct else minimum(-(-tokens // -(-shares // used)), TOKEN_BLOCK)
     most = maximum(memory.second_cache // 4 // (4 * outputs * block), 1)
     if spec.is_by_columns and not spec.along_rows:
         chunk = 1 if spec.is_direct else chunk
@@ -181,7 +190,7 @@ def _blocks(
     words = {
         Word.OUTPUTS: columns if spec.along_rows else rows,
         Word.UNITS: units,
-        Word.SHARES: -(-each // TOKEN_BLOCK),
+        Word.SHARES: shares,
         Word.TOKEN_BLOCK: block,
         Word.UNIT_BLOCK: most,
         Word.SPREAD: either(maximum(exceeds(each, FEW_TOKENS), exceeds(most, 1)), 0, rows // strip),

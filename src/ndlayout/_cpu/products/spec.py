@@ -47,10 +47,11 @@ class Record(NamedTuple):
         return BLOCK * self.digits
 
     def sum(self, group: int) -> int:
-        return self.scale + 4 + 4 * group * self.has_sums
+        return self.scale + 4 + (4 * group if self.has_sums else 0)
 
     def start(self, group: int, digit: int) -> int:
-        return self.sum(BLOCK // self.group) + 4 * (group * self.digits + digit) * bool(self.zero)
+        first = self.sum(BLOCK // self.group)
+        return first + 4 * (group * self.digits + digit) if self.zero else first
 
     @property
     def nbytes(self) -> int:
@@ -59,7 +60,8 @@ class Record(NamedTuple):
     @property
     def slots(self) -> int:
         """The vectors that a block of weights takes: words, scales and offsets, or else floats."""
-        return BLOCK // 4 + BLOCK // self.group * (1 + self.has_sums) if self.digits else BLOCK
+        for_each_group = 2 if self.has_sums else 1
+        return BLOCK // 4 + BLOCK // self.group * for_each_group if self.digits else BLOCK
 
 
 class SortingSpec(NamedTuple):
@@ -81,11 +83,12 @@ class ProductSpec(NamedTuple):
     tail: int
     record: Record
     dtype: DType
+    bias: DType | None
     extras: tuple[str, ...]
     along_rows: bool
-    is_direct: bool  # whether weights go from registers to one token, and not through a panel
-    lanes: int
-    vectors: int  # of outputs that are multiplied side by side: a *strip*
+    is_direct: bool = False  # whether weights go from registers to one token, with no panel
+    lanes: int = 1
+    vectors: int = 1  # of outputs that are multiplied side by side: a *strip*
 
     @property
     def codes_field(self) -> int:
@@ -116,6 +119,6 @@ class ProductSpec(NamedTuple):
 AnySpec: TypeAlias = SortingSpec | ActivationSpec | ProductSpec
 
 
-def is_signed(top: int, target: Target) -> bool:
-    """Whether codes up to `top` are multiplied as signed bytes, which are 128 less."""
-    return top > 127 and not (target.is_x86 and target.byte_terms == 4)
+def shift_of(top: int, target: Target) -> int:
+    """What is taken off codes up to `top`, if they must be multiplied as signed bytes."""
+    return 128 if top > 127 and not (target.is_x86 and target.byte_terms == 4) else 0

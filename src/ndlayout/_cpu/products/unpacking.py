@@ -7,7 +7,6 @@ worked out for all rows at once.
 
 import hashlib
 from collections.abc import Sequence
-from functools import partial, reduce
 
 import numpy as np
 
@@ -15,28 +14,29 @@ from ..._expr import Expr, Op
 from ..._expr import walk as nodes_of
 from ..._llvm import operations
 from ..._llvm.casts import element_of
-from ..._llvm.ir import Builder, Vector, constant, like
-from ..._lower.bits import WORD, Bits, Provenance, is_word
-from ..._lower.bits import Word as FieldWord
+from ..._llvm.ir import Builder, Vector, constant
+from ..._llvm.periods import PeriodEmitter, is_converted
+from ..._lower.bits import WORD, FieldWord
 from ..._lower.codes import BYTE
-from ..._lower.dot import BLOCK, BY_TABLE, GROUPS, NEVER
+from ..._lower.dot import BLOCK, GROUPS
 from ..codegen.gathers import gather
 from .bytes import bit_for_each_byte, looked_up
-from .spec import Word, is_signed
+from .spec import Word, shift_of
 from .walk import Walk
 
 _COUNTING = np.arange(16, dtype=np.float32).tobytes()  # a lookup in it needs no mask
 
 
-class Unpacker:
-    """Of the period's first `columns`. The others give zeros, and nothing of theirs is read."""
+class Unpacker(PeriodEmitter):
+    """Columns beyond `columns` give zeros, and nothing of theirs is read."""
 
-    def __init__(self, walk: Walk, rows: Sequence[str], period: str, columns: int) -> None:
-        self.b, self.walk, self.spec, self.target = walk.b, walk, walk.spec, walk.target
-        self.rows, self.period, self.columns = rows, period, columns
-        self.lanes, self.provenance = walk.lanes, Provenance(walk.spec.accesses)
-        self._is_tail = columns < walk.length
-        self._words, self._values = dict[FieldWord, Vector](), dict[Expr, Vector]()
+    def __init__(self, walk: Walk, rows: Sequence[str], number: str, columns: int) -> None:
+        spec = walk.spec
+        super().__init__(
+            walk.b, walk.target, walk.lanes, spec.period, spec.accesses, number, columns
+        )
+        self.walk, self.spec, self.rows = walk, spec, rows
+        self._words: dict[FieldWord, Vector] = {}
 
     def slot(self, block: int, number: int) -> Vector:
         """See `Record.slots`."""
@@ -47,56 +47,42 @@ class Unpacker:
             is_offset, group = divmod(number - words, BLOCK // codes.group)
             values = codes.offsets if is_offset else codes.scales
             return self._of_column(BLOCK * block + group * codes.group, values, codes.group)
-        bits, flip = (
-            codes.word(words * block + number, self.columns),
-            is_signed(codes.top, self.target),
-        )
+        bits = codes.word(words * block + number, self.columns)
+        shift = shift_of(codes.top, self.target)
         if steps := codes.steps and codes.steps[codes.order[BLOCK * block + 4 * number]]:
-            done = {BYTE: self.b.reinterpret(self._gathered(bits), "i8")}
+            done = {BYTE: self.b.reinterpret(self.gathered(bits), "i8")}
             for node in nodes_of([steps]):
                 if node is not BYTE:
                     args = [done[arg] for arg in node.args]
                     done[node] = operations.compute(self.b, node, args, 4 * self.lanes, self.target)
-            result = self.b.op("xor", done[steps], -128) if flip else done[steps]
+            result = self.b.op("xor", done[steps], -128) if shift else done[steps]
             return self.b.reinterpret(result, "i32")
         if codes.table:
-            table = [entry - 128 * flip for entry in codes.table]
-            return looked_up(self.b, self._gathered(bits), table, self.target)
-        return self._gathered(bits._replace(flips=bits.flips ^ 0x80808080 * flip))
+            table = [entry - shift for entry in codes.table]
+            return looked_up(self.b, self.gathered(bits), table, self.target)
+        return self.gathered(bits._replace(flips=bits.flips ^ 0x01010101 * shift))
 
     def _of_column(self, column: int, values: Sequence[Expr], each: int) -> Vector:
         if column >= self.columns:
             return constant("float", [0] * self.lanes)
-        return self._value(values[column // each])
+        return self.value(values[column // each])
 
     # Expressions
 
-    def _value(self, node: Expr) -> Vector:
-        b, element = self.b, element_of(node.dtype)
-        if node.op == Op.LOAD or (is_word(node.dtype) and not self.provenance.is_computed(node)):
-            narrow = b.convert("trunc", self._integer(node), f"i{8 * node.dtype.itemsize}")
-            return b.convert("bitcast", narrow, element)
-        if node not in self._values:
-            self._values[node] = self._computed(node)
-        return self._values[node]
-
-    def _computed(self, node: Expr) -> Vector:
+    def computed(self, node: Expr) -> Vector:
         b = self.b
-        if node.op == Op.CAST and node.dtype == np.float32 and is_word(node.args[0].dtype):
-            if self.target.vector_bytes == 64 and self.provenance.of(node.args[0]).mask < 16:
-                return self._computed(Expr(Op.LOOKUP, node.dtype, *node.args, value=_COUNTING))
-            op = "uitofp" if node.args[0].dtype == np.uint32 else "sitofp"
-            return b.convert(op, self._integer(node.args[0]), "float")
-        if node.op == Op.LOOKUP and len(node.value) == 16 * node.dtype.itemsize:
-            index = self._gathered(self.provenance.of(node.args[0]).wrapped(4, False), ignored=~15)
-            return operations.compute(b, node, [index], self.lanes, self.target)
-        if node.op == Op.LOOKUP:
-            return self._from_memory(
-                node.value, self._integer(node.args[0]), element_of(node.dtype)
-            )
-        return operations.compute(
-            b, node, list(map(self._value, node.args)), self.lanes, self.target
-        )
+        if (
+            is_converted(node)
+            and self.target.vector_bytes == 64
+            and self.provenance.of(node.args[0]).mask < 16
+        ):
+            node = Expr(Op.LOOKUP, node.dtype, *node.args, value=_COUNTING)
+        if node.op != Op.LOOKUP:
+            return super().computed(node)
+        if len(node.value) != 16 * node.dtype.itemsize:
+            return self._from_memory(node.value, self.integer(node.args[0]), element_of(node.dtype))
+        index = self.gathered(self.provenance.of(node.args[0]).wrapped(4, False), ignored=~15)
+        return operations.compute(b, node, [index], self.lanes, self.target)
 
     def _from_memory(self, table: bytes, index: Vector, element: str) -> Vector:
         b, name = self.b, f"@ndlayout.table.{hashlib.sha256(table).hexdigest()[:16]}"
@@ -110,41 +96,19 @@ class Unpacker:
         function = f"llvm.masked.gather.{result.suffix}.v{self.lanes}p0"
         return result._replace(name=b.pure(b.call_text(result.type, function, pointers, *rest)))
 
-    def _integer(self, node: Expr) -> Vector:
-        bits = self.provenance.of(node)
-        if not bits.sources[-1] or not (spare := WORD - bits.signed_width):
-            return self._gathered(bits)
-        return self.b.op("ashr", self._gathered(bits.shifted(spare)), spare)
-
-    def _gathered(self, bits: Bits, ignored: int = 0) -> Vector:
-        """The `ignored` bits may be anything."""
-        b, moves = self.b, dict[FieldWord | Expr, dict[int, int]]()
-        for to, source in enumerate(bits.sources):
-            if source:
-                masks = moves.setdefault(source[0], {})
-                masks[to - source[1]] = masks.get(to - source[1], 0) | 1 << to
-        parts = []
-        for origin, masks in moves.items():
-            if isinstance(origin, Expr):
-                word = b.convert("zext", b.bytes_of(self._value(origin)), "i32")
-            else:
-                word = self._word(origin)
-            lone = {
-                mask.bit_length() - 1: left for left, mask in masks.items() if mask.bit_count() == 1
-            }
-            if [to // 8 for to in sorted(lone)] == [0, 1, 2, 3] and self.target.byte_terms:
-                parts.append(bit_for_each_byte(b, word, {to: to - lone[to] for to in sorted(lone)}))
-                masks = {left: mask for left, mask in masks.items() if left not in lone.values()}
-            for left, mask in masks.items():
-                moved = b.op("shl" if left > 0 else "lshr", word, abs(left)) if left else word
-                parts.append(moved if mask | ignored == -1 else b.op("and", moved, mask))
-        flips = constant("i32", [bits.flips] * self.lanes)
-        result = reduce(partial(b.op, "or"), parts) if parts else like(flips, 0)
-        return b.op("xor", result, flips) if bits.flips else result
+    def moved(self, word: Vector, masks: dict[int, int], ignored: int) -> list[Vector]:
+        lone = {
+            mask.bit_length() - 1: left for left, mask in masks.items() if mask.bit_count() == 1
+        }
+        if [to // 8 for to in sorted(lone)] != [0, 1, 2, 3] or not self.target.byte_terms:
+            return super().moved(word, masks, ignored)
+        bits = bit_for_each_byte(self.b, word, {to: to - lone[to] for to in sorted(lone)})
+        others = {left: mask for left, mask in masks.items() if left not in lone.values()}
+        return [bits, *super().moved(word, others, ignored)]
 
     # Memory
 
-    def _word(self, word: FieldWord) -> Vector:
+    def word(self, word: FieldWord) -> Vector:
         if word not in self._words:
             b, access = self.b, self.spec.accesses[word.field]
             first, vectors = self._window(word)
@@ -157,7 +121,7 @@ class Unpacker:
 
     def _of_bytes(self, word: FieldWord) -> Vector:
         b, access = self.b, self.spec.accesses[word.field]
-        count, last = len(access.phases), access.last - 1 if self._is_tail else word.run + 3
+        count, last = len(access.phases), access.last - 1 if self.is_tail else word.run + 3
         nbytes = self.lanes // count * access.width
         runs = [self._run(word.field, min(word.run + n, last)) for n in range(4)]
         element = f"i{8 * min(nbytes, 8)}"
@@ -180,13 +144,8 @@ class Unpacker:
         if access.width:
             words = b.load(run, f"i{8 * access.width}", bundles[-1] + 1)
             return 0, [b.shuffle(b.convert("zext", words, "i32"), None, bundles)]
-        items = access.run
-        if self._is_tail and items > 1:
-            items = min(items, access.last - word.run * items)
-        nbytes, pitch = (
-            access.nbytes(items),
-            b.scalar("mul", self.walk.pitch(word.field, "bundle"), self.walk.spread),
-        )
+        nbytes = self.run_bytes(word.field, word.run)
+        pitch = b.scalar("mul", self.walk.pitch(word.field, "bundle"), self.walk.spread)
 
         def loads(start: int, element: str, count: int) -> list[Vector]:
             def at(bundle: int) -> str:
@@ -213,17 +172,13 @@ class Unpacker:
         windows = loads(4 * first, "i32", size)
         return first, transposed(b, [b.joined(windows[n::size], self.lanes) for n in range(size)])
 
+    def group_of(self, column: str) -> str:
+        groups = self.walk.extra(GROUPS, Word.GROUPS_FIRST)
+        return self.walk.given.number(self.b.advance(groups, self.b.scalar("mul", column, 4)))
+
     def _run(self, field: int, run: int) -> str:
-        b, walk, (items, every) = self.b, self.walk, self.spec.period.fields[field]
-        if every == BY_TABLE:
-            groups = walk.extra(GROUPS, Word.GROUPS_FIRST)
-            first = b.advance(groups, b.scalar("mul", self.period, 4 * walk.length))
-            index = walk.given.number(b.advance(first, 4 * run))
-        else:
-            steps = "0" if every == NEVER else b.scalar("udiv", self.period, every)
-            runs = items // self.spec.accesses[field].run
-            index = b.scalar("add", b.scalar("mul", steps, runs), run)
-        return b.advance(self.rows[field], b.scalar("mul", index, walk.pitch(field, "run")))
+        nbytes = self.b.scalar("mul", self.run_number(field, run), self.walk.pitch(field, "run"))
+        return self.b.advance(self.rows[field], nbytes)
 
 
 def transposed(b: Builder, vectors: Sequence[Vector]) -> list[Vector]:

@@ -22,6 +22,7 @@ class Walk:
     tokens: str
     first_unit: str
     end_unit: str
+    strips: int  # of a unit
     spread: str  # the rows from one lane to the next
     _run: str  # the first of the units that are spread together
 
@@ -30,9 +31,7 @@ class Walk:
         self.lanes, self.length = spec.lanes, len(spec.period.values)
         self.zero = constant("float", [0] * self.lanes)
         self.vector_bytes, self.strip_bytes = 4 * self.lanes, 4 * self.lanes * spec.vectors
-        self.strips = (
-            self.length // (spec.vectors * self.lanes) if spec.along_rows else 1
-        )  # a unit's
+        self.strips = self.length // (spec.vectors * self.lanes) if spec.along_rows else 1
 
     @contextmanager
     def blocks(self) -> Iterator[None]:
@@ -49,17 +48,21 @@ class Walk:
                 if EXPERTS in self.spec.extras:
                     start = given.number(given.start(self.matrix))
                     stop = given.number(given.start(b.scalar("add", self.matrix, 1)))
-                start = b.scalar("add", start, b.scalar("mul", share, block))
-                with b.loop(start, stop, b.scalar("mul", given[Word.SHARES], block)) as self.token:
+                with b.loop(start, stop, block) as self.token, b.when(self._is_in(share)):
                     self.tokens = b.scalar("smin", b.scalar("sub", stop, self.token), block)
                     with (
                         self._runs(low, high) as end,
                         b.loop(self._run, end, most) as self.first_unit,
                     ):
-                        self.end_unit = b.scalar(
-                            "smin", b.scalar("add", self.first_unit, most), end
-                        )
+                        following = b.scalar("add", self.first_unit, most)
+                        self.end_unit = b.scalar("smin", following, end)
                         yield
+
+    def _is_in(self, share: str) -> str:
+        """Shares are equal parts of all tokens. A block belongs to that of its first."""
+        b, given = self.b, self.given
+        scaled = b.scalar("mul", self.token, given[Word.SHARES])
+        return b.scalar("icmp eq", b.scalar("udiv", scaled, given[Word.TOKENS]), share)
 
     @contextmanager
     def _runs(self, low: str, high: str) -> Iterator[str]:

@@ -27,7 +27,8 @@ def function_of(node: Expr) -> Any:
         case Op.CAST | Op.VIEW:
             return operator.methodcaller("astype" if node.op == Op.CAST else Op.VIEW, node.dtype)
         case Op.LOOKUP:
-            return partial(np.frombuffer(node.value, node.dtype).take, mode="wrap")
+            table = np.frombuffer(node.value, node.dtype)  # mode="wrap" would subtract in a loop
+            return lambda index: table.take(np.asarray(index, np.intp) % len(table))
         case Op.SAMPLE:
             from .sampling import sample
 
