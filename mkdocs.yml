@@ -68,6 +68,7 @@ nav:
       - weights.md
       - products.md
       - checkpoints.md
+      - budgets.md
       - pytorch.md
   - Computing:
       - computing.md

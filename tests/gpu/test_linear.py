@@ -10,7 +10,7 @@ import torch
 
 import ndlayout as nl
 from tests.support.gpu import REAL
-from tests.support.layers import assert_near, normal
+from tests.support.layers import EXPERTS, assert_near, decoded, encoded, normal, stack_of
 
 DEVICE = "cuda" if REAL else "cpu"
 SHAPE = 64, 256
@@ -25,17 +25,18 @@ def layers(scheme="gguf:Q4_K", seed=0):
     return nl.torch.Linear(weight, dense.bias.detach().clone()).to(DEVICE), dense.to(DEVICE)
 
 
-def inputs(dtype=torch.float32):
-    generator = torch.Generator().manual_seed(0)
-    return torch.randn(2, 5, SHAPE[1], generator=generator).to(DEVICE, dtype).requires_grad_()
+def inputs(dtype=torch.float32, length=2):
+    x = normal(2, length, SHAPE[1])
+    return x.to(DEVICE, dtype).requires_grad_()
 
 
 @pytest.mark.parametrize("scheme", ["gguf:Q4_K", "gptq", "bnb:nf4", "fp8", "nvfp4"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_forward_and_backward_keep_no_dense_weight(scheme, dtype):
+@pytest.mark.parametrize("length", [2, 40] if REAL else [2])  # a GPU decodes it for many tokens
+def test_forward_and_backward_keep_no_dense_weight(scheme, dtype, length):
     results, saved = [], []
     for layer in layers(scheme):
-        x = inputs(dtype)
+        x = inputs(dtype, length)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             y = layer.to(dtype)(x)
         assert bool(saved) != isinstance(layer, nl.torch.Linear)
@@ -140,10 +141,51 @@ def test_refusals():
 
 
 @pytest.mark.skipif(not REAL, reason="it needs a real GPU")
-def test_a_graph_of_layers_reuses_the_memory_of_their_dense_weights():
+@pytest.mark.parametrize("repeats", [1, 50])
+def test_experts(repeats):
+    whole, apart = encoded((3, 32, 64)), [encoded((16, 64), "gptq", seed) for seed in range(3)]
+    dense = torch.cat([decoded(whole), torch.stack([*map(decoded, apart)])], 1).cuda()
+    x, chosen = (
+        normal(3 * repeats, 1, 64).cuda().requires_grad_(),
+        EXPERTS.repeat(repeats, 1).cuda(),
+    )
+    y = stack_of([whole], apart).cuda()(x, chosen)
+    assert_near(y, torch.einsum("ti,tkoi->tko", x[:, 0], dense[chosen]))
+    y.backward(gradient := normal(*y.shape).cuda())
+    assert_near(x.grad[:, 0], torch.einsum("tko,tkoi->ti", gradient, dense[chosen]))
+
+
+@pytest.mark.skipif(not REAL, reason="it needs a real GPU")
+def test_a_graph_follows_the_experts_that_are_chosen():
+    weight, x, chosen = encoded((3, 32, 64)), normal(3, 1, 64).cuda(), EXPERTS.cuda()
+    stack, graph = stack_of([weight]).cuda(), torch.cuda.CUDAGraph()
+    stack(x, chosen)
+    with torch.cuda.graph(graph):
+        y = stack(x, chosen)
+    chosen.copy_(2 - chosen)
+    graph.replay()
+    assert_near(y, torch.einsum("ti,tkoi->tko", x[:, 0], decoded(weight).cuda()[chosen]))
+
+
+@pytest.mark.skipif(not REAL, reason="it needs a real GPU")
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")  # PyTorch starts with such a one
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_inductor_takes_a_whole_model(mode):
+    head, dense = layers()
+    model = torch.nn.Sequential(nl.torch.Embedding(head.encoded), torch.nn.ReLU(), head).cuda()
+    compiled = torch.compile(model, fullgraph=True, mode=mode)
+    for first in range(4):
+        ids = torch.tensor([[first, 63]], device=DEVICE)
+        with torch.no_grad():
+            assert_near(compiled(ids), dense(dense.weight[ids].relu()))
+
+
+@pytest.mark.skipif(not REAL, reason="it needs a real GPU")
+@pytest.mark.parametrize("tokens", [4, 64])
+def test_a_graph_of_layers_reuses_the_memory_of_their_dense_weights(tokens):
     weight = nl.weights.encode(np.eye(2048, dtype="f4") * 127, "gguf:Q8_0")
     model = torch.nn.Sequential(*[nl.torch.Linear(weight) for _ in range(8)]).cuda()
-    x, graph = torch.zeros(4, 2048, device="cuda"), torch.cuda.CUDAGraph()
+    x, graph = torch.zeros(tokens, 2048, device="cuda"), torch.cuda.CUDAGraph()
     model(x)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()

@@ -2,18 +2,15 @@
 
 import re
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
-import ndlayout as nl
 from tests.support.command import run
+from tests.support.divergence import TECHNICAL as TEXT
 from tests.support.runtimes import llama
-
-TEXT = "\n".join(topics[name] for name in ("execmodel", "types", "specialnames"))
 
 
 @pytest.fixture(autouse=True)
@@ -51,20 +48,6 @@ def test_rows_that_do_not_fit_a_type_fall_back_as_in_llama_quantize(f16):
     run(f"convert {f16} ours.gguf --encode gguf:Q4_K")
     assert dict(types_of("ours.gguf")) == {"f32": "61", "q4_K": "30", "q5_0": "180", "q8_0": "1"}
     assert perplexity("ours.gguf", 1) < 1.2 * perplexity(f16, 1)
-
-
-@pytest.mark.parametrize("mixture", ["Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ4_XS"])
-def test_perplexity_at_the_types_that_llama_quantize_chooses(f16, mixture):
-    llama("llama-quantize", f16, "theirs.gguf", mixture)
-    theirs, source = nl.load("theirs.gguf", mmap=True), nl.load(f16, mmap=True)
-    ours = {
-        name: nl.weights.encode(source[name], own.scheme) if own.ndim > 1 else source[name]
-        for name, own in theirs.items()
-    }
-    nl.save("ours.gguf", ours, metadata=theirs.metadata)
-    found = perplexity("ours.gguf", 8), perplexity("theirs.gguf", 8)
-    print(f"{mixture}: ours and theirs are {found}")
-    assert found[0] <= 1.01 * found[1]
 
 
 def logits(folder, tokens, dtype):

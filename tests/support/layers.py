@@ -25,9 +25,9 @@ def normal(*shape, seed=0):
 
 
 def assert_near(ours, dense):
-    """A product on the CPU is within 2^-12 of the result's norm, and is then rounded."""
+    """A product is within 2^-12 of the result's norm, and is then rounded."""
     assert (ours.shape, ours.dtype, ours.device) == (dense.shape, dense.dtype, dense.device)
-    if ours.is_cuda or ours.dtype == torch.float64:  # these are PyTorch's own products
+    if ours.dtype == torch.float64:  # this is PyTorch's own product
         torch.testing.assert_close(ours, dense)
     else:
         bound = 2**-12 + torch.finfo(ours.dtype).eps

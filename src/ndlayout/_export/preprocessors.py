@@ -53,7 +53,7 @@ def interface_of(
     if step._is_arranged:
         raise TypeError(
             f"export: {step!r} sizes or cuts each picture by a rule of its model's, which has no "
-            "exported form; export a Preprocessor with a size= instead"
+            "exported form; export a Preprocessor that has a size instead"
         )
     given: dict[str, Any] = step.settings | {
         k: v for k, v in (("layout", layout), ("dtype", dtype)) if v is not None
@@ -64,7 +64,7 @@ def interface_of(
     groups, size, itemsize = planes.colours.format.groups, planes.size, planes.dtype.itemsize
     if any_size:
         if not settings.geometry.size:
-            raise ValueError("export: frames of any size need a Preprocessor with a size=")
+            raise ValueError("export: frames of any size need a Preprocessor with a size")
         size = (max(*size, USUAL_SIDE),) * 2
     place, box = _place(given, size, settings.geometry, is_open, any_size)
     own_size = settings.geometry.size or tuple(
