@@ -15,6 +15,7 @@
 #define BRIEF_BYTES (4 * BRIEF_SIZE)
 #define SLAB_LOOPS 4
 #define MOST_GPU_WORDS 512
+#define SIGNAL_NANOSECONDS 50000000 /* a look for signals may have to wait for the GIL */
 
 /* An Executable is words, which `_lower/words.py` writes: each Launch, its Places and its Calls. */
 
@@ -42,6 +43,7 @@ typedef struct {
 typedef struct {
     int64_t device; /* the bits of an array's flags */
     int64_t chunks, most_threads;
+    int64_t burst;                     /* the chunks of each thread, after which Ctrl-C may stop it */
     int64_t local_bytes, kernel_bytes; /* for each thread, whose stack may be too small; whole cache lines */
     int64_t counts[SLAB_LOOPS];        /* of slabs, the fastest loop first; or all 0 */
     int64_t call_count, place_count;
@@ -54,6 +56,9 @@ typedef struct {
     PyObject *const *arrays;
     char **addresses; /* without slabs: the first and the past-the-end address of each place */
     char *workspaces;
+    int64_t first_chunk;   /* of this burst */
+    PyThreadState *state;  /* NULL if the caller keeps the GIL */
+    int64_t next_look;     /* for signals */
 } Job;
 
 static const KernelCall *first_call(const Launch *launch) { return (const KernelCall *)(launch->places + launch->place_count); }
@@ -94,6 +99,7 @@ static void run_chunk(const void *context, int64_t chunk, int seat) {
     const Job *job = context;
     const Launch *launch = job->launch;
     bool is_slab = launch->counts[0];
+    chunk += job->first_chunk;
     char *workspace = job->workspaces ? job->workspaces + seat * workspace_bytes(launch) : NULL;
     char **addresses = is_slab ? (char **)workspace : job->addresses;
     if (is_slab) locate(job, chunk, workspace + address_bytes(launch), addresses);
@@ -114,11 +120,33 @@ static bool lies_within(const Launch *launch, const Place *place, int64_t room) 
     return PyErr_Format(PyExc_ValueError, "bytes %lld to %lld lie outside a buffer of %lld", (long long)low, (long long)high, (long long)room);
 }
 
-/* The place of a check that fails, or NULL. */
-static const Place *run_launch(const Job *job, int64_t threads, int64_t *checks) {
+/* Whether a signal's handler has raised. The workers are idle meanwhile. */
+static bool is_interrupted(Job *job) {
+    if (!job->state || platform_nanoseconds() < job->next_look) return false;
+    PyEval_RestoreThread(job->state);
+    bool has_raised = PyErr_CheckSignals() != 0;
+    job->state = PyEval_SaveThread();
+    job->next_look = platform_nanoseconds() + SIGNAL_NANOSECONDS;
+    return has_raised;
+}
+
+/* False if it is interrupted. */
+static bool run_launch(Job *job, int64_t threads) {
     const Launch *launch = job->launch;
+    if (threads > launch->most_threads) threads = launch->most_threads;
     if (!launch->counts[0]) locate(job, 0, NULL, job->addresses);
-    workers_run(run_chunk, job, launch->chunks, (int)(threads < launch->most_threads ? threads : launch->most_threads));
+    int64_t burst = threads * launch->burst;
+    for (job->first_chunk = 0; job->first_chunk < launch->chunks; job->first_chunk += burst) {
+        if (is_interrupted(job)) return false;
+        int64_t left = launch->chunks - job->first_chunk;
+        workers_run(run_chunk, job, left < burst ? left : burst, (int)threads);
+    }
+    return true;
+}
+
+/* The place of a check that has failed, or NULL. */
+static const Place *fault_of(const Job *job, int64_t *checks) {
+    const Launch *launch = job->launch;
     for (int64_t n = launch->place_count - launch->check_count; n < launch->place_count; n++, ++*checks)
         for (const char *byte = job->addresses[2 * n]; byte < job->addresses[2 * n + 1]; byte++)
             if (*byte) return launch->places + n;
@@ -185,16 +213,18 @@ FUNCTION(execute) {
 
     char *on_stack[2 * ON_STACK];
     Block workspaces = room ? allocator_take((size_t)room, false) : (Block){0};
-    Job job = {first, arrays, places <= ON_STACK ? on_stack : PyMem_New(char *, 2 * (size_t)places), workspaces.address};
+    Job job = {first, arrays, places <= ON_STACK ? on_stack : PyMem_New(char *, 2 * (size_t)places), workspaces.address, 0, NULL, 0};
     const Place *fault = NULL;
-    bool has_room = job.addresses && (workspaces.address || !room);
+    bool has_room = job.addresses && (workspaces.address || !room), goes_on = true;
     if (has_room) {
-        PyThreadState *state = brief ? NULL : PyEval_SaveThread();
-        for (; job.launch < end && !fault; job.launch = next_launch(job.launch)) fault = run_launch(&job, threads, &checks);
-        if (state) PyEval_RestoreThread(state);
+        if (!brief) job.state = PyEval_SaveThread(), job.next_look = platform_nanoseconds() + SIGNAL_NANOSECONDS;
+        for (; job.launch < end && !fault && (goes_on = run_launch(&job, threads)); job.launch = next_launch(job.launch))
+            fault = fault_of(&job, &checks);
+        if (job.state) PyEval_RestoreThread(job.state);
     }
     if (workspaces.address) allocator_give(workspaces);
     if (job.addresses != on_stack) PyMem_Free(job.addresses);
+    if (!goes_on) return NULL;
     if (!fault) return has_room ? Py_NewRef(Py_None) : PyErr_NoMemory();
     const char *bytes = ((Array *)arrays[fault->home])->address + fault->start;
     return PyObject_CallFunction(args[2], "Ly#", (long long)checks, bytes, (Py_ssize_t)fault->nbytes);

@@ -140,7 +140,7 @@ def test_a_wrong_size_returns_an_error_and_writes_nothing(tmp_path):
         assert (out == 0xA5).all() and (matrix == 0xA5).all()
     assert f(out, matrix, *planes, 20, 40, np.int32([(0, 0, 40, 20), (8, 0, 13, 20)]), 2) == 0
     assert matrix.view("f8").tolist() == [0.25, 0, 0, 0, 0.25, 2, 0.4, 0, 4 - 0.4 * 8, 0, 0.5, 0]
-    with pytest.raises(ValueError, match="need a Preprocessor with a size="):
+    with pytest.raises(ValueError, match="need a Preprocessor with a size"):
         nl.export(tmp_path / "g", np.zeros((2, 2, 3), "u1"), function=Preprocessor(), any_size=True)
 
 

@@ -1,5 +1,6 @@
 """Mixtures and sizes, against llama-quantize's files and llama.cpp's measure of divergence."""
 
+import re
 from pathlib import Path
 
 import gguf
@@ -26,6 +27,8 @@ def write_model(width, key_heads, experts, is_tied, blocks=16):
     shapes = {f"attn_{part}": (2, width) for part in ("q", "k", "v", "output")}
     shapes |= {f"ffn_{part}{stack[1]}": (*stack[0], 2, 256) for part in ("up", "gate", "down")}
     shapes = {f"blk.{n}.{name}.weight": it for n in range(blocks) for name, it in shapes.items()}
+    if is_tied:  # as in a hybrid, some blocks have no feed-forward layer
+        shapes = {n: it for n, it in shapes.items() if not re.match(r"blk\.[1-6]\.ffn", n)}
     sums = {name: rng.random((np.prod(it[:-2], dtype=int), it[-1])) for name, it in shapes.items()}
     imatrix.write("imatrix.gguf", {name: (it, [1] * len(it)) for name, it in sums.items()}, 1, 1)
     shapes |= {f"{name}.weight": (8, width) for name in ["token_embd", "output"][: 2 - is_tied]}

@@ -47,6 +47,10 @@ def types(path="out.gguf"):
     return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
 
 
+def smallest(refusal):
+    return int(re.search(r"smallest is ([\d,]+)", str(refusal.value))[1].replace(",", ""))
+
+
 def file_type(path="out.gguf"):
     return gguf.LlamaFileType(gguf.GGUFReader(path).get_field("general.file_type").contents()).name
 
@@ -122,15 +126,33 @@ def test_a_size_is_met_closely_and_more_bytes_leave_less_error():
     model()
     with pytest.raises(ValueError, match="IQ1 to IQ3") as refusal:
         convert("in.gguf", "out.gguf", size=1000, imatrix="imatrix.gguf")
-    least, errors = (
-        int(re.search(r"smallest is ([\d,]+)", str(refusal.value))[1].replace(",", "")),
-        [],
-    )
+    least, errors = smallest(refusal), []
     for size in least, 40_000, 55_000:
         done = convert("in.gguf", "out.gguf", size=size, imatrix="imatrix.gguf")
         assert size - 3000 < Path("out.gguf").stat().st_size <= done.tradeoff[0][0] <= size
         errors.append(done.tradeoff[0][1])
     assert errors == sorted(set(errors), reverse=True)
+
+
+@pytest.mark.parametrize("out", ["out.gguf", "out.safetensors"])
+def test_metadata_and_alignment_count(out):
+    tensors, _ = model()
+    metadata = {"general.architecture": "llama", "general.alignment": np.uint32(4096)}
+    nl.save("in.gguf", tensors, metadata=metadata | {"scores": np.linspace(0, 1, 9999, dtype="f4")})
+    with pytest.raises(ValueError, match="smallest") as refusal:
+        convert("in.gguf", out, size=1)
+    convert("in.gguf", out, size=smallest(refusal))
+    assert 0.9 * smallest(refusal) < Path(out).stat().st_size <= smallest(refusal)
+
+
+def test_a_router_stays_and_another_models_matrix_is_refused():
+    model({"blk.0.ffn_gate_inp.weight": (8, 256), "blk.0.shortconv.in_proj.weight": (8, 256)})
+    run("convert in.gguf out.gguf --size 1MB --only blk.*")
+    assert [types()[name] for name in sorted(types())[:2]] == ["F16", "Q8_0"]
+    save_importance({UP_0: np.ones(256)})
+    assert (
+        UP_0 in run("convert in.gguf out.gguf --size 1MB --imatrix imatrix.gguf --lossy", 2).output
+    )
 
 
 def test_the_choice_is_printed_and_drawn():

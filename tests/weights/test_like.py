@@ -87,7 +87,7 @@ def test_shuffled_groups_and_symmetry_are_kept():
 def test_what_is_refused():
     w = encode(X, "nvfp4")
     for call, message in [
-        (lambda: encode(X * 2, like=w), r"0\.6 at \[2, 40\], beyond.*without like="),
+        (lambda: encode(X * 2, like=w), r"0\.6 at \[2, 40\], beyond.*anew"),
         (lambda: encode(X[:8], like=w), r"\(8, 256\), but like= has \(32, 256\)"),
         (lambda: encode(X, "nvfp4", like=w), "either a scheme, or like="),
         (lambda: encode(X), "either a scheme, or like="),

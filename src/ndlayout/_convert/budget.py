@@ -7,15 +7,14 @@ square error of a logit.
 
 import math
 import re
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .._dtypes import NDArray
-from .._text import counted
-from .parts import Part, part_of
+from .parts import EXPERT, Part, part_of
 from .trials import Errors
 
 # The divergence that a relative squared error of 1 would cause. These were rounded from Fisher
@@ -45,16 +44,17 @@ class Allocation(NamedTuple):
 
 
 def divergences(
-    errors: Mapping[str, Errors], names: Sequence[str], head_rows: Callable[[str], int]
+    errors: Mapping[str, Errors], names: Container[str], head_rows: Callable[[str], int]
 ) -> dict[str, NDArray]:
     """`names` are all the model's. `head_rows` is 0 where the importance has no true scale."""
     parts, series, shares = {name: part_of(name, names) for name in errors}, _series(errors), {}
+    experts = Counter(EXPERT.sub("", name) for name in errors)
     for name, part in parts.items():
         blocks, place = series[name]
         is_end = len(blocks) > 2 and place in (0, len(blocks) - 1)
         is_in_block = part not in (Part.HEAD, Part.EMBEDDING)
         share = _SHARES.get(part, 1) * (_AT_THE_ENDS if is_end else 1)
-        shares[name] = share if is_in_block else 0
+        shares[name] = share / experts[EXPERT.sub("", name)] if is_in_block else 0
     found, whole = {}, sum(shares.values())
     for name, (energy, by_scheme) in errors.items():
         # A weight with massive outputs errs in proportion, but the layers after it see only that.
@@ -73,12 +73,8 @@ def divergences(
     return found
 
 
-def allocated(items: Sequence[Item], fixed: int, size: int, hint: str) -> Allocation:
-    """`fixed` bytes are taken anyway."""
-    if (least := fixed + sum(int(item.nbytes.min()) for item in items)) > size:
-        raise ValueError(
-            f"size={size:,} cannot be met: the smallest is {counted(least, 'byte')}{hint}"
-        )
+def allocated(items: Sequence[Item], fixed: int, size: int) -> Allocation:
+    """`fixed` bytes are taken anyway, and the smallest schemes fit beside them."""
     curve = [(fixed + nbytes, error) for nbytes, error in _upgraded(items, math.inf)[1]]
     chosen, (*_, (nbytes, error)) = _upgraded(items, size - fixed)
     schemes = {name: item.schemes[n] for item, n in zip(items, chosen) for name in item.names}
@@ -89,7 +85,7 @@ def summary(schemes: Mapping[str, str]) -> list[str]:
     """A line for the weights that differ only in their block."""
     kinds: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     for name, scheme in schemes.items():
-        kind, block = _kind_of(name)
+        kind, block = _kind_of(EXPERT.sub(".*", name))
         kinds[kind][scheme] += [] if block is None else [block]
     return [
         f"{kind}: "
@@ -115,7 +111,8 @@ def _upgraded(items: Sequence[Item], room: float) -> tuple[list[int], list[tuple
         worth = np.where((gains > 0) & (total + costs <= room), gains / np.maximum(costs, 1), 0)
         if not worth.any():
             return chosen.tolist(), path
-        item, chosen[item] = np.unravel_index(worth.argmax(), worth.shape)
+        item, scheme = np.unravel_index(worth.argmax(), worth.shape)
+        chosen[item] = scheme
 
 
 def _kind_of(name: str) -> tuple[str, int | None]:
@@ -134,7 +131,7 @@ def _series(names: Mapping[str, object]) -> dict[str, tuple[list[str], int]]:
 
 
 def _ranges(numbers: Sequence[int]) -> str:
-    runs = np.split(ordered := np.sort(numbers), np.flatnonzero(np.diff(ordered) > 1) + 1)
+    runs = np.split(ordered := np.unique(numbers), np.flatnonzero(np.diff(ordered) > 1) + 1)
     return " in " + ", ".join(
         f"{run[0]}-{run[-1]}" if run[1:].size else str(run[0]) for run in runs
     )

@@ -49,6 +49,8 @@ def for_ggml(
         reason = _not_a_weight(tensor) or llama_cpp.needs_as_it_is(
             name, tensor, in_model and not tensor.encoded
         )
+        if in_model and not tensor.encoded and llama_cpp.is_sensitive(name, contents):
+            reason = "llama-quantize leaves it as it is"
         reason = reason or _misfit(wanted, tensor.layout.shape)
         choices[name] = Choice(None, reason) if reason else Choice(wanted, note)
     return choices
@@ -69,12 +71,12 @@ def alike(
                 raise ValueError(
                     f"{str(path)!r} has it as {other.layout.shape}, not {shape}; {fix}"
                 )
-            scheme, own = (
+            scheme, weight = (
                 other.weight.scheme if other.weight else None,
                 contents.tensors[name].weight,
             )
             choices[name] = Choice(scheme, "" if scheme else f"{other.dtype} in {path.name}")
-            if scheme and not (own and is_already(own, scheme)):
+            if scheme and not (weight and is_already(weight, scheme)):
                 check_can_encode(scheme)
     return choices
 

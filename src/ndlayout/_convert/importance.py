@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -14,7 +15,7 @@ from .._files.errors import quoted
 from .._files.tensors import Contents
 from .._layout.errors import Shape
 from .._text import counted
-from .parts import Part, part_of
+from .parts import EXPERT, Part, block_of, part_of
 
 
 class Importance:
@@ -23,8 +24,14 @@ class Importance:
     def __init__(self, path: Path | None, contents: Contents, lossy: bool) -> None:
         self.path, self.contents, self.lossy = path, contents, lossy
         self.entries = imatrix.read(path) if path else {}
+        self._experts = Counter(EXPERT.sub("", name) for name in contents.tensors)
         self.lacking: list[str] = []
         self._unused: set[str] = set()
+        if path and all(self._entry(name) is None for name in contents.tensors):
+            raise ValueError(
+                f"{str(path)!r} has entries such as {quoted(min(self.entries))}, and none for a "
+                "tensor of this model; collect an importance matrix for this model"
+            )
 
     def of(self, name: str, shape: Shape) -> NDArray:
         """For a weight that is stored in that shape. `encode` checks the values."""
@@ -34,9 +41,10 @@ class Importance:
             is_head = part_of(name, self.contents.tensors) is Part.HEAD
             guess = self.before_head(shape[-1]) if is_head else None
             return np.ones(shape[-1]) if guess is None else guess
-        if (expert := _EXPERT.search(name)) and values.size > shape[-1]:
-            values = values[int(expert[0][1:]) * shape[-1] :][: shape[-1]]
-            if values.size and not values.any():
+        if (expert := EXPERT.search(name)) and values.size > shape[-1]:
+            if values.size == self._experts[EXPERT.sub("", name)] * shape[-1]:
+                values = values.reshape(-1, shape[-1])[int(expert[0][1:])]
+            if not values.any():
                 self._unused.add(name)
                 return np.ones(shape[-1])
         if values.size not in (shape[-1], math.prod(shape[:-2]) * shape[-1]):
@@ -51,10 +59,10 @@ class Importance:
     def _check_may_lack(self, name: str) -> None:
         if not self.path or self._is_never_collected(name) or name in self.lacking:
             return
-        if not self.lossy or all(self._entry(other) is None for other in self.contents.tensors):
+        if not self.lossy:
             raise ValueError(
-                f"{str(self.path)!r} has no entry for it, and may be another model's; collect one "
-                "for this model, or round that weight plainly with lossy=True"
+                f"{str(self.path)!r} has no entry for it; if that is this model's importance "
+                "matrix, round the weight plainly with lossy=True"
             )
         self.lacking.append(name)
 
@@ -64,13 +72,14 @@ class Importance:
         """
         names = self.contents.tensors
         last = self._squares(next(filter(_LAST_NORM.fullmatch, names), ""), columns)
-        blocks = [int(found[1]) for found in map(_BLOCK.match, self.entries) if found]
-        block = f"blk.{max(blocks, default=0)}"
+        block = f"blk.{max([block_of(name) or 0 for name in self.entries], default=0)}"
         earlier = self._squares(f"{block}.ffn_norm.weight", columns)
         seen = next(
             (self.entries[n] for n in self.entries if n.startswith(f"{block}.ffn_up")), None
         )
-        if last is None or earlier is None or seen is None or seen.size % columns or not seen.any():
+        if last is None or earlier is None or seen is None or seen.size % columns:
+            return last
+        if not 0 < seen.sum() < np.inf or seen.min() < 0:  # its own weight will be named
             return last
         inputs = seen.reshape(-1, columns).mean(0) / (earlier + earlier.mean() / 100)
         return np.asarray(last * (0.9 * inputs / inputs.mean() + 0.1))
@@ -104,26 +113,31 @@ class Importance:
 
     def _is_never_collected(self, name: str) -> bool:
         """llama-imatrix sees only the products of the blocks that it runs."""
-        metadata, block = self.contents.metadata, _BLOCK.match(name)
-        if part_of(name, self.contents.tensors) in (Part.HEAD, Part.EMBEDDING):
+        metadata, block, part = (
+            self.contents.metadata,
+            block_of(name),
+            part_of(name, self.contents.tensors),
+        )
+        if part in (Part.HEAD, Part.EMBEDDING) or _NOT_MULTIPLIED.search(name):
             return True
         if not (architecture := metadata.get("general.architecture")):
             return False
-        blocks, idle = (metadata.get(f"{architecture}.{key}", 0) for key in _BLOCK_COUNTS)
-        return not block or (idle > 0 and int(block[1]) >= blocks - idle)
+        blocks, idle, sharing = (metadata.get(f"{architecture}.{key}", 0) for key in _COUNTS)
+        idle += sharing if part in (Part.KEYS, Part.VALUES) else 0
+        return block is None or (idle > 0 and block >= blocks - idle)
 
 
 _LAST_NORM = re.compile(
     r"output_norm\.weight|(\w+\.)*(norm|ln_f|final_layernorm)\.weight(?<!\d\.norm\.weight)"
 )
-_BLOCK = re.compile(r"blk\.(\d+)\.")
-_EXPERT = re.compile(r"(?<=\.experts)\.\d+(?=\.)")  # of which a GGUF has a stack
-_BLOCK_COUNTS = "block_count", "nextn_predict_layers"
+_COUNTS = "block_count", "nextn_predict_layers", "attention.shared_kv_layers"
+_NOT_MULTIPLIED = re.compile(r"attn_kv_b\.|_ape\.|vision_(tower|model)|\bvisual\.|multi_modal")
 
 
 def _gguf_names(name: str) -> set[str]:
     """What llama.cpp may call a block's tensor that transformers names so."""
-    if not (found := re.fullmatch(r"(.*?\.)(\d+)(\..*?)(\.weight)?", _EXPERT.sub("", name))):
+    name = name.replace("language_model.", "")
+    if not (found := re.fullmatch(r"(.*?\.)(\d+)(\..*?)(\.weight)?", EXPERT.sub("", name))):
         return set()
     kinds = _patterns().get(f"{found[1]}{{bid}}{found[3]}", ())
     return {f"{kind.format(bid=found[2])}.weight" for kind in kinds}

@@ -1,6 +1,7 @@
 """The type that each weight has in llama-quantize's named mixtures."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from .._files import gguf
 from .._files.tensors import Contents
 from ..weights._ggml import BLOCKS
 from ..weights._schemes import parse
-from .parts import Part, part_of
+from .parts import Part, block_of, is_tied, part_of
 
 # Each one's usual type, and its "general.file_type". The others are named as their types are.
 _NAMED = {
@@ -33,6 +34,7 @@ _FALLBACKS = {
     "Q5_K": "Q5_1",
     "Q6_K": "Q8_0",
 }
+_IN_8_BITS = {"glm5-next": r"attn_q_[ab]|nextn\.eh_proj", "muse-spark": r"ffn_latent|attn_gate\."}
 _LARGEST = {"llama": 80, "qwen2": 80, "olmo": 80, "deci": 80, "jais2": 68}  # the blocks of a 70B
 
 
@@ -75,17 +77,21 @@ def types_of(
     mixture: Mixture, contents: Contents, has_importance: bool
 ) -> dict[str, tuple[str, str]]:
     """For each tensor, if it is to be encoded: its scheme, and a note if that is not the usual."""
-    model, types, values = _Model.of(contents.metadata), {}, 0
-    parts = {name: part_of(name, contents.tensors) for name in sorted(contents.tensors, key=_order)}
-    all_values = sum(part in (Part.VALUES, Part.JOINED) for part in parts.values())
+    model, types, seen = _Model.of(contents.metadata), {}, Counter[Part]()
+    weights = sorted([name for name in contents.tensors if name.endswith("weight")], key=_order)
+    parts = {name: part_of(name, contents.tensors) for name in weights}
+    values = sum(part in (Part.VALUES, Part.JOINED) for part in parts.values())
     for name, part in parts.items():
         columns, note = (contents.tensors[name].layout.shape or (1,))[-1], ""
-        place = max(_order(name)[0], 0), model.blocks
-        if part in (Part.VALUES, Part.JOINED):
-            part, place, values = Part.VALUES, (values, all_values), values + 1
-        if part is Part.HEAD:
+        part = Part.VALUES if part is Part.JOINED else part
+        number = (block_of(name) or 0) if part is Part.DOWN and model.experts > 1 else seen[part]
+        place = number, values if part is Part.VALUES else model.blocks
+        seen[part] += 1
+        if part is Part.HEAD or (part is Part.EMBEDDING and is_tied(contents.tensors)):
             is_wide = mixture.type == "Q8_0" or mixture.name == "MXFP4_MOE" or model.is_falcon
             type, note = "Q8_0" if is_wide else "Q6_K", "the output layer needs more bits"
+        elif (pattern := _IN_8_BITS.get(model.architecture)) and re.search(pattern, name):
+            type, note = "Q8_0", "llama-quantize gives it more bits"
         elif mixture.name == "MXFP4_MOE":
             type = "MXFP4" if re.search(r"_(ch)?exps\.", name) else "Q8_0"
         else:
@@ -106,8 +112,12 @@ class _Model(NamedTuple):
     blocks: int
     experts: int
     queries_for_each_key: int
-    is_falcon: bool
+    architecture: str
     is_largest: bool
+
+    @property
+    def is_falcon(self) -> bool:
+        return self.architecture == "falcon"
 
     @classmethod
     def of(cls, metadata: Mapping[str, Any]) -> "_Model":
@@ -127,14 +137,13 @@ class _Model(NamedTuple):
             blocks,
             number("expert_count"),
             keys and queries // keys,
-            architecture == "falcon",
+            architecture,
             is_largest,
         )
 
 
 def _order(name: str) -> tuple[int, str]:
-    block = re.match(r"blk\.(\d+)\.", name)
-    return int(block[1]) if block else -1, name
+    return -1 if (block := block_of(name)) is None else block, name
 
 
 def _raised(

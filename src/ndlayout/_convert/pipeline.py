@@ -205,11 +205,8 @@ class _Conversion:
         return stacking.with_stacked_experts(contents, self.configs.model)
 
     def _write(self, contents: Contents) -> Path:
-        options, destination, shard_size = (
-            self.options,
-            self.options.destination,
-            self.options.shard_size,
-        )
+        options = self.options
+        destination, shard_size = options.destination, options.shard_size
         tensors = contents.tensors.values()
         if self.to_folder:
             nbytes = sum(tensor.nbytes for tensor in tensors)
@@ -225,6 +222,12 @@ class _Conversion:
                 progress=advance,
                 lossy=options.lossy,
                 transaction=self.transaction,
+            )
+        written = sum(map(self.transaction.drafted_bytes, (gguf.EXTENSION, safetensors.EXTENSION)))
+        if options.size is not None and written > options.size:
+            raise ValueError(
+                f"size={options.size:,} was missed by {counted(written - options.size, 'byte')}, "
+                "which headers take; ask for that much less"
             )
         if self.to_folder:
             self._write_side_files(destination)

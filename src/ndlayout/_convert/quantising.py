@@ -24,7 +24,6 @@ from .._text import counted
 from . import architecture, budget, choosing, encoding, fusing, llama_cpp, lora, mixtures, sizing
 from .choosing import Choice
 from .importance import Importance
-from .mixtures import base_of
 from .options import Options, Steps
 
 
@@ -97,6 +96,7 @@ class Quantiser:
         self.remarks += self.importance.remarks() if self.importance else []
         metadata = dict(self.contents.metadata)
         if options.imatrix and llama_cpp.is_model(self.contents):
+            metadata = {k: v for k, v in metadata.items() if not k.startswith("quantize.imatrix.")}
             metadata["quantize.imatrix.file"] = options.imatrix.name
         if self.settings is not None:
             metadata.pop(comfyui.METADATA, None)
@@ -162,7 +162,7 @@ class Quantiser:
         }
 
     def _check_has_loader(self, scheme: Any) -> None:
-        if self.config and not conventions.writer_of(scheme := base_of(scheme)):
+        if self.config and not conventions.writer_of(scheme := mixtures.base_of(scheme)):
             is_ggml = scheme.startswith("gguf:")
             fix = "start from llama.cpp's GGUF of it" if is_ggml else "choose another scheme"
             raise ValueError(
@@ -175,7 +175,8 @@ class Quantiser:
         if mixture := mixtures.mixture_of(scheme):
             contents = replace(self.contents, tensors=self.tensors)
             has_importance = bool(self.options.imatrix)
-            choices = choosing.for_ggml(mixture, contents, self.names, self.by_name, has_importance)
+            by_name = self.by_name and self.options.size is None
+            choices = choosing.for_ggml(mixture, contents, self.names, by_name, has_importance)
             if llama_cpp.is_model(contents) and not (self.by_name or self.options.skip):
                 self.file_type = mixture.file_type
         else:
@@ -185,8 +186,9 @@ class Quantiser:
         if not any(choice.scheme for choice in choices.values()):
             name = max(choices, key=self._weight_of_reason, default="")
             reason = choices[name].note if name else "there is none"
+            usual = mixtures.base_of(scheme)
             raise ValueError(
-                f"{base_of(scheme)} fits no tensor, such as {quoted(name)}: {reason}{self._hint()}"
+                f"{usual} fits no tensor, such as {quoted(name)}: {reason}{self._hint()}"
             )
         return choices
 

@@ -1,6 +1,5 @@
 """A conversion with `size`: which schemes each weight may have, and the bytes that they take."""
 
-import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -9,9 +8,10 @@ import numpy as np
 
 from .. import _dtypes
 from .._dtypes import DType
-from .._files import gguf
+from .._files import gguf, safetensors
 from .._files.errors import naming_tensor
 from .._files.tensors import Contents
+from .._text import counted
 from ..weights._ggml import BLOCKS
 from ..weights._schemes import parse, split
 from . import budget, trials
@@ -20,7 +20,7 @@ from .encoding import as_stored
 from .fusing import fused_with
 from .importance import Importance
 from .options import Steps
-from .parts import Part, part_of
+from .parts import EXPERT, Part, part_of
 
 # What every llama.cpp runs, and what no other type beats in both size and error.
 _OF_SUPERBLOCKS: tuple[str, ...] = "Q2_K", "Q3_K", "IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0"
@@ -51,9 +51,8 @@ def allocated(
                 candidates[name] = trials.Candidate(tensor, importance.of(name, shape), schemes)
 
     alignment = gguf.alignment_of(contents.metadata) if is_gguf else 1
-    fixed = _LABEL_BYTES + (
-        gguf.header_bytes(contents) if is_gguf else len(json.dumps(contents.metadata, default=str))
-    )
+    fixed = _LABEL_BYTES + (gguf if is_gguf else safetensors).header_bytes(contents)
+    fixed += -fixed % alignment
 
     def taken(name: str, *parts: int) -> int:
         entry = 0 if is_gguf else _ENTRY_BYTES + 2 * len(name)
@@ -76,21 +75,15 @@ def allocated(
             plain = tensor if is_kept else replace(tensor, encoded=False, dtype=dtypes(name))
             fixed += taken(name, *[part.nbytes for part in plain.parts().values() or [plain]])
     is_ggml = any(it.schemes[0].startswith("gguf:") for it in candidates.values())
-    is_fused = any(it.schemes[0].startswith("compressed") for it in candidates.values())
-    groups = dict.fromkeys(
-        tuple(fused_with(n, candidates)) if is_fused else (n,) for n in candidates
-    )
-    items = [
-        budget.Item(
-            names,
-            schemes,
-            np.array([sum(encoded_bytes(n, it) for n in names) for it in schemes]),
-            np.zeros(len(schemes)),
+    sizes = {
+        names: np.sum([[encoded_bytes(n, it) for it in candidates[n].schemes] for n in names], 0)
+        for names in _alike(candidates)
+    }
+    if (least := fixed + sum(int(nbytes.min()) for nbytes in sizes.values())) > size:
+        raise ValueError(
+            f"size={size:,} cannot be met: the smallest is {counted(least, 'byte')}"
+            f"{_NO_GRIDS if is_ggml else ''}"
         )
-        for names in groups
-        for schemes in [candidates[names[0]].schemes]
-    ]
-    budget.allocated(items, fixed, size, _NO_GRIDS if is_ggml else "")  # to refuse at once
 
     with steps("Trying", sum(it.tensor.layout.size for it in candidates.values())) as advance:
         errors = trials.errors_of(candidates.items(), advance)
@@ -99,11 +92,23 @@ def allocated(
         rows, columns = candidates[name].tensor.layout.shape[-2:]
         return 0 if np.array_equal(candidates[name].importance, np.ones(columns)) else rows
 
-    found = budget.divergences(errors, list(contents.tensors), head_rows)
+    lost = budget.divergences(errors, contents.tensors, head_rows)
     items = [
-        item._replace(errors=np.sum([found[name] for name in item.names], 0)) for item in items
+        budget.Item(
+            names, candidates[names[0]].schemes, nbytes, np.sum([lost[n] for n in names], 0)
+        )
+        for names, nbytes in sizes.items()
     ]
-    return budget.allocated(items, fixed, size, "")
+    return budget.allocated(items, fixed, size)
+
+
+def _alike(candidates: Mapping[str, trials.Candidate]) -> list[tuple[str, ...]]:
+    """The weights that compressed-tensors' loaders need in one scheme; otherwise each by itself."""
+    if not any(it.schemes[0].startswith("compressed") for it in candidates.values()):
+        return [(name,) for name in candidates]
+    experts = tuple(filter(EXPERT.search, candidates))
+    others = (tuple(fused_with(name, candidates)) for name in candidates if not EXPERT.search(name))
+    return [*dict.fromkeys(others), *([experts] if experts else [])]
 
 
 def _schemes(scheme: str, columns: int, part: Part) -> tuple[str, ...]:

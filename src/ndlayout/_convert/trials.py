@@ -72,9 +72,12 @@ def errors_of(
 
 def _sample(candidate: Candidate) -> tuple[float, NDArray]:
     """The factor from its sums to the weight's, and some rows with their importance."""
-    tensor, given, schemes = candidate
+    tensor, squares, schemes = candidate
     shape, columns = tensor.layout.shape, tensor.layout.shape[-1]
-    importance, height = checked_importance(given, schemes[0], shape), tensor.layout.size // columns
+    importance, height = (
+        checked_importance(squares, schemes[0], shape),
+        tensor.layout.size // columns,
+    )
     assert importance is not None
     wanted = min(max(_LEAST_ROWS * columns, tensor.layout.size // _SHARE), _MOST_PIECES * _PIECE)
     count = min(max(math.ceil(wanted / _PIECE) * _PIECE // columns, 1), height)
@@ -88,7 +91,7 @@ def _sample(candidate: Candidate) -> tuple[float, NDArray]:
     x = np.nan_to_num(np.concatenate(rows), posinf=0, neginf=0)
     peak = float(abs(x).max()) or 1
     scale = 2.0 ** math.ceil(math.log2(peak)) if peak > 1e4 else 1
-    factor = height / count * scale**2 * float(np.max(given, -1).mean())
+    factor = height / count * scale**2 * float(np.max(squares, -1).mean())
     return factor, np.stack([x / scale, importance[chosen // shape[-2] % len(importance)]])
 
 

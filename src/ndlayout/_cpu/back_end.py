@@ -10,7 +10,7 @@ from .._lower.launches import Dispatch, Entry, Launch, Refuse, Step
 from .._lower.words import Linked, link
 from .._symbols import computed, fixed, maximum, minimum
 from . import rows
-from .plan import chunks_of, plan_of
+from .plan import bursts_of, chunks_of, plan_of
 
 _COARSE = 4  # usual chunks in one that samples frames
 _LOADED = attrgetter("loaded")
@@ -43,17 +43,18 @@ class Cpu(NamedTuple):
         offset = _alignment_offset(step) if plan.may_stream() else None
         for number, stage in enumerate(plan.stages):
             calls = plan.calls(number, offset)
-            chunks = chunks_of(calls)
-            most = maximum(chunks // 2, 1)
+            chunks = fewest = chunks_of(calls)
+            most, bursts = maximum(chunks // 2, 1), bursts_of(calls)
             if not plan.has_nests and self.threads:  # each chunk rereads rows, or all tokens
                 rounds = maximum(chunks // (_COARSE * self.threads), 1)
                 rounds = minimum(rounds, _COARSE) if plan.multiplies else rounds
-                chunks = 1 if self.threads == 1 else minimum(chunks, self.threads * rounds)
+                fewest = 1 if self.threads == 1 else self.threads * rounds
                 most = minimum(chunks, self.threads)
-            places = step.places_of(stage, plan.scratch_bytes)
-            launches.append(
-                Launch([Dispatch(step.number, stage.title, places, calls)], chunks, most)
+            chunks = minimum(chunks, maximum(fewest, bursts))
+            dispatch = Dispatch(
+                step.number, stage.title, step.places_of(stage, plan.scratch_bytes), calls
             )
+            launches.append(Launch([dispatch], chunks, most, burst=maximum(chunks // bursts, 1)))
         return launches
 
 

@@ -10,6 +10,7 @@ from .._llvm.support import why_no_kernel
 from .._llvm.target import LEAST_STREAM_BYTES, Target
 from .._lower import NoKernel
 from .._lower.elementwise import lower_elementwise
+from .._lower.launches import BURST
 from .._lower.stage import Stage
 from .._symbols import maximum, minimum
 from .calls import Call, Prefetch, call_for, pinned_call, product_calls, sampling_call
@@ -17,7 +18,7 @@ from .schedule import from_line_starts
 
 CHUNK_BYTES = 1 << 17  # read and written at a go; less is not worth waking a thread for
 STREAM_BYTES = 8 << 20  # an output this large would only push its own input out of the cache
-ENOUGH_TASKS = 64
+ENOUGH_TASKS = 128  # two for each of 64 threads
 SCRATCH_BYTES = 4 << 20  # for the totals of a reduction's shares
 
 
@@ -123,3 +124,8 @@ def tasks_of(calls: Sequence[Call]) -> int:
 def chunks_of(calls: Sequence[Call]) -> int:
     moved = sum([call.nbytes for call in calls])
     return minimum(maximum(moved // CHUNK_BYTES, 1), tasks_of(calls), 1 << 20)
+
+
+def bursts_of(calls: Sequence[Call]) -> int:
+    """How often one thread would look for Ctrl-C."""
+    return maximum(sum([call.nbytes for call in calls]) // (BURST * CHUNK_BYTES), 1)

@@ -134,6 +134,12 @@ def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
     streamer.append(file, *(tensors[name] for name in order))
 
 
+def header_bytes(contents: Contents) -> int:
+    """At most, for the metadata that is no tensor's."""
+    texts, types = as_text(contents.metadata)
+    return len(_compact([texts, _compact(types)]).encode())
+
+
 def _in_parts(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors to store, and for our metadata those that are an encoded weight together."""
     stored, weights = {}, dict[str, Any]()

@@ -107,6 +107,9 @@ class Transaction:
         if os.path.lexists(entry):
             self._changes.setdefault(entry, Change(self._name(entry), None, 0))
 
+    def drafted_bytes(self, suffix: str) -> int:
+        return sum(change.size for path, change in self._changes.items() if path.suffix == suffix)
+
     def depends_on(self, sources: Iterable[Path]) -> None:
         """If one of these changes after an interruption, a rerun is no longer the same request."""
         self._sources |= {source: stamp(source) for source in map(os.path.realpath, sources)}

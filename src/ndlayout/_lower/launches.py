@@ -9,6 +9,7 @@ from .stage import PHASE_BYTES, PHASES, SCRATCH, Stage
 
 # Homes besides a Program's slots: each thread's own memory, the temporaries, and PHASE_BYTES.
 LOCAL, WORKSPACE, PHASE_TABLE = -1, -2, -3
+BURST = 256  # chunks of the usual size, which take well under a second
 
 
 class Place(NamedTuple):
@@ -71,6 +72,7 @@ class Launch(NamedTuple):
     local_bytes: int = 0
     checks: tuple[Place, ...] = ()  # the call fails unless these hold only zeros afterwards
     inner_checks: tuple[Any, ...] = ()  # what its "unless" nodes stand for, by their numbers
+    burst: int = BURST  # the chunks of each thread, after which Ctrl-C may stop it
 
 
 Refuse = Callable[[int, bytes], None]  # raises, given a failed check's number and its bytes

@@ -44,7 +44,7 @@ def _words(
         places += dispatch.places
     places += launch.checks
     counts = _fastest_first(launch.slabs, 1 if launch.slabs else 0)
-    header = launch.chunks, launch.most_threads, launch.local_bytes, room, *counts
+    header = launch.chunks, launch.most_threads, launch.burst, launch.local_bytes, room, *counts
     located = [
         (positions[place.home], place.start, place.nbytes, *_fastest_first(place.steps, 0))
         for place in places

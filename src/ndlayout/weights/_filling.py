@@ -8,6 +8,7 @@ import numpy as np
 
 from .._array.array import Array
 from .._array.assignment import asarray
+from .._cpu.threads import get_num_threads
 from .._dtypes import NDArray
 from .._functions.creation import zeros
 from .._graph.calls import compute
@@ -16,14 +17,14 @@ from .._layout.errors import Shape
 from ._codec import Codec, Slabs, Source, Tensors, rows_of
 from ._schemes import parse
 
-SLAB = 1 << 20  # elements
+SLAB = 1 << 20  # elements, for each 8 threads
 
 
 def rows_in_slab(codec: Codec, shape: Shape) -> int:
     """Whole words and tiles, so that all slabs but the last have one layout."""
-    return max(
-        SLAB // codec.matrix(shape)[1] // 128 * 128, 128 if getattr(codec, "tiled", False) else 16
-    )
+    size = SLAB * min(max(get_num_threads() // 8, 1), 8)
+    least = 128 if getattr(codec, "tiled", False) else 16
+    return max(size // codec.matrix(shape)[1] // 128 * 128, least)
 
 
 def slabs_of(codec: Codec, x: Any) -> Iterator[tuple[int, Array]]:

@@ -266,7 +266,7 @@ class Nvfp4(Mxfp4):
                 index = np.unravel_index((first + row) * shape[-1] + column, shape)
                 raise RangeError(
                     f"the weight has {value:g} at {list(map(int, index))}, beyond the reach of "
-                    "its global scale, which other weights may share; encode it without like="
+                    "its global scale, which other weights may share; encode it anew"
                 )
 
     def describes(self, fields: Fields) -> bool:

@@ -6,10 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ..._dtypes import size_of
-from ..._expr import (
-    dots,
-    samples,
-)
+from ..._expr import dots, samples
 from ..._llvm.target import CACHE_LINE, Memory
 from ..._lower.words import SLAB_LOOPS
 from ..._symbols import computed, either, exceeds, gcd, maximum, minimum
@@ -59,9 +56,10 @@ def ways_to_cut(passes: Sequence[Pass], memory: Memory) -> Iterator[tuple[Loop, 
     if sampled := samples(seed.outputs):
         kept = [axis for axis in kept if axis in (-4, -2)]
     every = [a for step in passes for v in moving_views(step) for a in v.type.layout._form.axes]
-    seen = []
+    # A small pass that feeds a large one must still leave slabs for many threads.
+    whole, seen = maximum(largest_bytes(seed), *[largest_bytes(step) // 4 for step in passes]), []
     for spared in [None] if sampled else [None, *kept]:
-        loops, nbytes = list[Loop](), largest_bytes(seed) * 1.0
+        loops, nbytes = list[Loop](), whole * 1.0
         for axis in (axis for axis in kept if axis != spared):
             extent, own = shape[axis], form.axes[axis]
             unit = math.lcm(*(it.period for it in every if it.period > 1 and it.extent == extent))
