@@ -25,6 +25,7 @@ SUITES = [
     "new_sizes",
     "quantization",
     "idioms",
+    "interfaces",
     "new_shapes",
     "first_calls",
     "exchange",

@@ -155,6 +155,16 @@ def test_a_router_stays_and_another_models_matrix_is_refused():
     )
 
 
+def test_quantised_weights_keep_their_types_or_shrink():
+    model()
+    run("convert in.gguf q.gguf --encode gguf:Q4_K_M")
+    run("convert q.gguf out.gguf --size 1MB --lossy")
+    assert Path("out.gguf").read_bytes() == Path("q.gguf").read_bytes()
+    assert "--lossy" in run("convert q.gguf out.gguf --size 33KB", 2).output
+    run("convert q.gguf out.gguf --size 33KB --lossy")
+    assert Path("out.gguf").stat().st_size <= 33_000 and types() != types("q.gguf")
+
+
 def test_the_choice_is_printed_and_drawn():
     model()
     output = run("convert in.gguf out.gguf --size 40KB --plot error.svg").output
@@ -191,7 +201,9 @@ def test_the_widths_of_a_folder(family):
         ("--encode gguf:IQ3_M", "IQ1 to IQ3"),
         ("--encode gguf:Q4_K_X", "The mixtures are"),
         ("--encode gguf:Q4_K_M --size 1MB", "chooses each weight's type"),
-        ("--like in.gguf --size 1MB", "drop"),
+        ("--like in.gguf --size 1MB", "drop --encode and --size"),
+        ("--size 30KB --only blk.0.ffn_up*", "are not encoded, such as"),
+        ("--encode Q4_K_M", "gguf:Q4_K_M?"),
         ("--imatrix imatrix.gguf", "add --encode"),
         ("--encode gguf:Q4_0 --imatrix in.gguf", "no importance matrix"),
         ("--encode gguf:Q4_0 --plot error.svg", "--size"),

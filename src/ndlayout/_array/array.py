@@ -12,13 +12,15 @@ from typing import Any, SupportsIndex, TypeVar, cast, final
 import numpy as np
 
 from .. import _dtypes
+from .._caches import memoised
 from .._core import DEVICE, SCALAR, ArrayBase, ArrayType, array_subclass
 from .._dtypes import DTypeLike, NDArray, is_packed, size_of
 from .._graph.methods import Methods, dispatch, unpacked
 from .._interop import pickling
 from .._layout import Layout, LayoutError, LayoutLike, views
 from .._layout.derived import copy_layout
-from .._layout.errors import IntsLike, check_order
+from .._layout.errors import IntsLike, Shape, check_order
+from .._layout.form import Form
 from .._layout.layout import Order, describe, resolve, strided, wrap
 from .._layout.recipe import recipe_of
 from .._program import devices
@@ -41,6 +43,18 @@ from .subarrays import Subarrays
 _T = TypeVar("_T")
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
+
+
+@memoised(256)
+def _physical(form: Form) -> tuple[Shape, Shape]:
+    """Its extents and steps."""
+    if recipe_of(form) is None:
+        raise LayoutError(
+            f"physical: no format names {wrap(form)!r}; use .storage with .layout.offsets(), or "
+            ".copy() for an array that has one"
+        )
+    places = form.places()
+    return tuple([place.extent for place in places]), tuple([place.stride for place in places])
 
 
 def _made_by_the_core(statement: type[_T]) -> type[_T]:
@@ -87,20 +101,13 @@ class Array(ArrayBase, Exporter, Methods):
 
         On a GPU it is a strided Array, which other libraries take through DLPack. So is `storage`.
         """
-        form = self.layout._form
         if is_packed(self.dtype):
             raise TypeError(
                 f"physical: no ndarray packs {self.dtype} as an Array does; use .storage"
             )
-        if recipe_of(form) is None:
-            raise LayoutError(
-                f"physical: no format names {self.layout!r}; use .storage with "
-                ".layout.offsets(), or .copy() for an array that has one"
-            )
-        places = form.places()
-        shape, steps = [place.extent for place in places], [place.stride for place in places]
+        shape, steps = _physical(form := self.layout._form)
         if self._flags & DEVICE:
-            return cast(NDArray, self._view(strided(tuple(shape), tuple(steps), form.base)))
+            return cast(NDArray, self._view(strided(shape, steps, form.base)))
         return ndarray_on(self, shape, self.dtype, form.base, steps)
 
     @property

@@ -185,7 +185,14 @@ class Flat:
         return self[self._position - 1]
 
     def __getitem__(self, key: Any) -> Array:
-        return self._at_least_1d()[self._coordinates(key)]
+        array = self.base
+        if type(key) is not int or not array.ndim or not -array.size <= key < array.size:
+            return self._at_least_1d()[self._coordinates(key)]
+        coordinates = []
+        for extent in array.shape[::-1]:
+            coordinates.append(key % extent)
+            key //= extent
+        return array[*coordinates[::-1]]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         """As in NumPy, too few values are repeated."""

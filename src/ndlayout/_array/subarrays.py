@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, SupportsIndex, final, overload
 
 from .._layout import subarrays
@@ -38,6 +39,14 @@ class Subarrays(Sequence["Array"]):
             raise IndexError(f"sub-array {key} is out of bounds: there are {len(self)}")
         index = subarrays.key_of(self._array.shape, self._axes, self._numbers[key], self._keepdims)
         return self._array[(*index, ...)]
+
+    def __iter__(self) -> Iterator[Array]:
+        if self._numbers != range(len(self._numbers)) or self._keepdims:
+            return super().__iter__()
+        extents = enumerate(self._array.shape)
+        choices = [[slice(None)] if axis in self._axes else range(n) for axis, n in extents]
+        keys = itertools.product(*choices, [...])
+        return map(self._array.__getitem__, itertools.islice(keys, len(self)))
 
     def __repr__(self) -> str:
         return f"<{len(self)} sub-arrays along axes {self._axes} of shape {self._array.shape}>"

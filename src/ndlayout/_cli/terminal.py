@@ -53,7 +53,7 @@ _OPTIONS = {"dtype": "--from-dtype"} | {
 }
 _KEYWORD = re.compile(rf"(?<= )({'|'.join(_OPTIONS)})=(?=[ ,;.]|$)")
 _FLAG = re.compile(r"(?<= )(lossy|decode|extract|stored)=True")
-_VALUED = re.compile(r"(?<= )(convention|only|encode|imatrix|like|size)=(\S?)")
+_VALUED = re.compile(r"(?<!\S)(convention|only|encode|imatrix|like|size)=([^\s,;]?)")
 _UNLIMITED = 10_000  # columns
 _UNITS = {"": 1} | {
     f"{letter}{kind}": base**power

@@ -1,9 +1,10 @@
 """Converts a file or a model's folder, for `ndlayout convert` and `nl.weights.convert`."""
 
-import operator
+import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Real
 from pathlib import Path
 
 from .. import _dtypes
@@ -43,6 +44,10 @@ def convert(
     input, changes only once it is whole. `progress` is told the step, such as "Encoding", the
     elements that are done, and their total.
     """
+    if size is not None and (not isinstance(size, Real) or not 0 <= float(size) < math.inf):
+        raise TypeError(f"convert: size={size!r} must be a number of bytes, such as 4_000_000_000")
+    if isinstance(imatrix, Mapping):
+        raise TypeError("convert: imatrix= takes a path; call its .save('imatrix.gguf') first")
 
     @contextmanager
     def steps(step: str, total: int) -> Iterator[Progress]:
@@ -62,7 +67,7 @@ def convert(
         encode=encode,
         imatrix=None if imatrix is None else Path(imatrix),
         like=None if like is None else Path(like),
-        size=None if size is None else operator.index(size),
+        size=None if size is None else int(size),
         decode=decode,
         dtype=None if dtype is None else _dtypes.resolve(dtype),
         layout=layout,

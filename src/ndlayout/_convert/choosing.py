@@ -75,7 +75,7 @@ def alike(
                 other.weight.scheme if other.weight else None,
                 contents.tensors[name].weight,
             )
-            choices[name] = Choice(scheme, "" if scheme else f"{other.dtype} in {path.name}")
+            choices[name] = Choice(scheme, "" if scheme else f"floats, as in {path.name}")
             if scheme and not (weight and is_already(weight, scheme)):
                 check_can_encode(scheme)
     return choices

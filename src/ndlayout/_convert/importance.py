@@ -131,7 +131,9 @@ _LAST_NORM = re.compile(
     r"output_norm\.weight|(\w+\.)*(norm|ln_f|final_layernorm)\.weight(?<!\d\.norm\.weight)"
 )
 _COUNTS = "block_count", "nextn_predict_layers", "attention.shared_kv_layers"
-_NOT_MULTIPLIED = re.compile(r"attn_kv_b\.|_ape\.|vision_(tower|model)|\bvisual\.|multi_modal")
+_NOT_MULTIPLIED = re.compile(
+    r"attn_kv_b\.|_ape\.|\bwpe\.|embed|vision_(tower|model)|\bvisual\.|multi_modal"
+)
 
 
 def _gguf_names(name: str) -> set[str]:

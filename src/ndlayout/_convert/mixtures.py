@@ -53,6 +53,8 @@ class Mixture(NamedTuple):
 def mixture_of(scheme: str) -> Mixture | None:
     """None for a scheme that is not GGUF's."""
     family, _, name = scheme.replace(" ", "").upper().partition(":")
+    if family in _NAMED:
+        raise ValueError(f"scheme {scheme!r} is unknown; did you mean gguf:{family}?")
     if family != "GGUF":
         return None
     if name in _NAMED:

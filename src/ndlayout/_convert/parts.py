@@ -11,7 +11,7 @@ class Part(Enum):
     """Each with the pattern for its names."""
 
     HEAD = r"^(output|lm_head)\.weight"
-    EMBEDDING = r"^(per_layer_)?token_embd\.|(?<!nextn\.)embed_tokens"
+    EMBEDDING = r"^(per_layer_)?token_embd\.|(?<!nextn\.)embed_tokens|\bwte\.|word_embeddings\."
     JOINED = r"attn_(qkv|qkv_gate|kv_b)\.|\bqkv_proj"  # the values' projection, with others
     VALUES = r"attn_v\.|\bv_proj"
     KEYS = r"attn_k\.|\bk_proj"

@@ -331,6 +331,8 @@ def _with_scheme(options: Options) -> Options:
     encode, size, like = options.encode, options.size, options.like
     if like and (encode or size is not None):
         raise ValueError("like= gives each tensor's type; drop encode= and size=")
+    if options.decode and (like or size is not None):
+        raise ValueError("like= and size= encode the weights; drop decode=True")
     if like and _files.format_of(like) is not gguf:
         raise ValueError(f"like= takes a .gguf file, not {str(like)!r}; use encode=")
     if like or (size is not None and (encode or "gguf").lower() == "gguf"):

@@ -95,10 +95,10 @@ class Quantiser:
             self.remarks.append(f"{share:.0%} of the values are quantised.")
         self.remarks += self.importance.remarks() if self.importance else []
         metadata = dict(self.contents.metadata)
-        if options.imatrix and llama_cpp.is_model(self.contents):
-            metadata = {k: v for k, v in metadata.items() if not k.startswith("quantize.imatrix.")}
-            metadata["quantize.imatrix.file"] = options.imatrix.name
         if self.settings is not None:
+            metadata = {k: v for k, v in metadata.items() if not k.startswith("quantize.imatrix.")}
+            if options.imatrix and llama_cpp.is_model(self.contents):
+                metadata["quantize.imatrix.file"] = options.imatrix.name
             metadata.pop(comfyui.METADATA, None)
         return replace(self.contents, tensors=self.tensors, metadata=metadata)
 
@@ -133,7 +133,7 @@ class Quantiser:
                     self.tensors[name] = replace(
                         self.tensors[name], dtype=model.tensors[name].dtype
                     )
-            if choices.keys() == model.tensors.keys():
+            if choices.keys() == model.tensors.keys() and any(c.scheme for c in choices.values()):
                 self.file_type = model.metadata.get("general.file_type")
         return choices
 
@@ -154,17 +154,23 @@ class Quantiser:
 
         assert self.importance
         contents = replace(self.contents, tensors=self.tensors)
-        found = sizing.allocated(contents, choices, self.importance, size, dtype_of, is_gguf, steps)
-        self.file_type, self.tradeoff = None, (found.point, *found.curve)
-        self.remarks += budget.summary(found.schemes)
-        return choices | {
-            n: choices[n]._replace(scheme=it, note="") for n, it in found.schemes.items()
-        }
+        limit = sizing.Limit(size, is_gguf, options.lossy)
+        chosen_schemes, point, curve = sizing.allocated(
+            contents, choices, self.importance, limit, dtype_of, steps
+        )
+        self.tradeoff = point, *curve
+        self.remarks += budget.summary(chosen_schemes)
+        choices |= {n: choices[n]._replace(scheme=it, note="") for n, it in chosen_schemes.items()}
+        is_new = any(self._changes(name, choice) for name, choice in choices.items())
+        self.file_type = None if is_new else self.contents.metadata.get("general.file_type")
+        return choices
 
     def _check_has_loader(self, scheme: Any) -> None:
         if self.config and not conventions.writer_of(scheme := mixtures.base_of(scheme)):
             is_ggml = scheme.startswith("gguf:")
             fix = "start from llama.cpp's GGUF of it" if is_ggml else "choose another scheme"
+            if self.options.size is not None:
+                raise ValueError(f"size= on a folder needs encode= {' or '.join(sizing.WIDTHS)}")
             raise ValueError(
                 f"no loader of a model with a config.json reads {scheme}; {fix}, or "
                 f"{architecture.TENSORS_ALONE}"

@@ -1,16 +1,18 @@
 """A conversion with `size`: which schemes each weight may have, and the bytes that they take."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from .. import _dtypes
 from .._dtypes import DType
 from .._files import gguf, safetensors
-from .._files.errors import naming_tensor
+from .._files.errors import naming_tensor, quoted
 from .._files.tensors import Contents
+from .._layout.errors import Shape
 from .._text import counted
 from ..weights._ggml import BLOCKS
 from ..weights._schemes import parse, split
@@ -31,58 +33,62 @@ _LABEL_BYTES = 512  # of the metadata that encoding adds
 _NO_GRIDS = ". Less would need the types from IQ1 to IQ3, which only llama-quantize encodes"
 
 
+class Limit(NamedTuple):
+    nbytes: int
+    is_gguf: bool
+    lossy: bool  # whether a quantised weight may be quantised again
+
+
 def allocated(
     contents: Contents,
     choices: Mapping[str, Choice],
     importance: Importance,
-    size: int,
+    limit: Limit,
     dtypes: Callable[[str], DType],
-    is_gguf: bool,
     steps: Steps,
 ) -> budget.Allocation:
     """For the `choices` that have a scheme. `dtypes` gives that of a float tensor, or of scales."""
-    candidates = {}
-    for name, (scheme, _, transposed) in choices.items():
-        with naming_tensor(name):
-            if scheme:
-                tensor = as_stored(contents.tensors[name], transposed)
-                shape = tensor.layout.shape
-                schemes = _schemes(scheme, shape[-1], part_of(name, contents.tensors))
-                candidates[name] = trials.Candidate(tensor, importance.of(name, shape), schemes)
+    alignment = gguf.alignment_of(contents.metadata) if limit.is_gguf else 1
 
-    alignment = gguf.alignment_of(contents.metadata) if is_gguf else 1
-    fixed = _LABEL_BYTES + (gguf if is_gguf else safetensors).header_bytes(contents)
-    fixed += -fixed % alignment
-
-    def taken(name: str, *parts: int) -> int:
-        entry = 0 if is_gguf else _ENTRY_BYTES + 2 * len(name)
+    def taken(name: str, parts: Iterable[int]) -> int:
+        entry = 0 if limit.is_gguf else _ENTRY_BYTES + 2 * len(name)
         return sum(nbytes + -nbytes % alignment + entry for nbytes in parts)
 
-    def encoded_bytes(name: str, scheme: str) -> int:
-        stored = (
-            parse(scheme)[1].stored(candidates[name].tensor.layout.shape, dtypes(name)).values()
-        )
-        sizes = (
-            math.prod(it.shape) * _dtypes.resolve(it.dtypes[0]).itemsize
-            for it in stored
-            if it.written
-        )
-        return taken(name, *sizes)
-
+    # For each weight, the bytes of each scheme. A GGUF weight may keep its own, and never grows.
+    sizes, candidates, plain = dict[str, dict[str, int]](), {}, {}
     for name, tensor in contents.tensors.items():
-        if name not in candidates:
+        if name not in choices or not (scheme := choices[name].scheme):
             is_kept = tensor.opaque or (tensor.encoded and name not in choices)
-            plain = tensor if is_kept else replace(tensor, encoded=False, dtype=dtypes(name))
-            fixed += taken(name, *[part.nbytes for part in plain.parts().values() or [plain]])
-    is_ggml = any(it.schemes[0].startswith("gguf:") for it in candidates.values())
-    sizes = {
-        names: np.sum([[encoded_bytes(n, it) for it in candidates[n].schemes] for n in names], 0)
-        for names in _alike(candidates)
-    }
-    if (least := fixed + sum(int(nbytes.min()) for nbytes in sizes.values())) > size:
+            tensor = tensor if is_kept else replace(tensor, encoded=False, dtype=dtypes(name))
+            plain[name] = taken(name, [part.nbytes for part in tensor.parts().values() or [tensor]])
+            continue
+        with naming_tensor(name):
+            values = as_stored(tensor, choices[name].transposed)
+            shape = values.layout.shape
+            schemes = _schemes(scheme, shape[-1], part_of(name, contents.tensors))
+            sizes[name] = {it: taken(name, _parts(it, shape, dtypes(name))) for it in schemes}
+            if tensor.weight and tensor.weight.scheme.startswith("gguf:"):
+                most = taken(name, [tensor.nbytes])
+                schemes = tuple([it for it in schemes if limit.lossy and sizes[name][it] < most])
+                sizes[name] = {it: sizes[name][it] for it in schemes} | {tensor.weight.scheme: most}
+            if schemes:
+                candidates[name] = trials.Candidate(values, importance.of(name, shape), schemes)
+
+    header = _LABEL_BYTES + (gguf if limit.is_gguf else safetensors).header_bytes(contents)
+    fixed = header + -header % alignment + sum(plain.values())
+    groups = {names: np.sum([[*sizes[n].values()] for n in names], 0) for names in _alike(sizes)}
+    if (least := fixed + sum(int(nbytes.min()) for nbytes in groups.values())) > limit.nbytes:
+        if sum(plain.values()) > least // 4:
+            name = max(plain, key=plain.__getitem__)
+            why = choices[name].note if name in choices else "it is not chosen"
+            total = sum(plain.values())
+            hint = f". Of those, {total:,} are not encoded, such as {quoted(name)}: {why}"
+        elif len(candidates) < len(sizes) and not limit.lossy:
+            hint = ". For less, quantise its weights again with lossy=True"
+        else:
+            hint = _NO_GRIDS if limit.is_gguf else ""
         raise ValueError(
-            f"size={size:,} cannot be met: the smallest is {counted(least, 'byte')}"
-            f"{_NO_GRIDS if is_ggml else ''}"
+            f"size={limit.nbytes:,} cannot be met: the smallest is {counted(least, 'byte')}{hint}"
         )
 
     with steps("Trying", sum(it.tensor.layout.size for it in candidates.values())) as advance:
@@ -93,18 +99,23 @@ def allocated(
         return 0 if np.array_equal(candidates[name].importance, np.ones(columns)) else rows
 
     lost = budget.divergences(errors, contents.tensors, head_rows)
-    items = [
-        budget.Item(
-            names, candidates[names[0]].schemes, nbytes, np.sum([lost[n] for n in names], 0)
-        )
-        for names, nbytes in sizes.items()
-    ]
-    return budget.allocated(items, fixed, size)
+    items = []
+    for names, nbytes in groups.items():
+        tried = np.sum([lost.get(name, ()) for name in names], 0)
+        with_own = np.pad(tried, (0, len(nbytes) - len(tried)))
+        items.append(budget.Item(names, [*sizes[names[0]]], nbytes, with_own))
+    return budget.allocated(items, fixed, limit.nbytes)
 
 
-def _alike(candidates: Mapping[str, trials.Candidate]) -> list[tuple[str, ...]]:
+def _parts(scheme: str, shape: Shape, dtype: DType) -> list[int]:
+    """The bytes of each of its tensors."""
+    parts = (part for part in parse(scheme)[1].stored(shape, dtype).values() if part.written)
+    return [math.prod(part.shape) * _dtypes.resolve(part.dtypes[0]).itemsize for part in parts]
+
+
+def _alike(candidates: Mapping[str, Iterable[str]]) -> list[tuple[str, ...]]:
     """The weights that compressed-tensors' loaders need in one scheme; otherwise each by itself."""
-    if not any(it.schemes[0].startswith("compressed") for it in candidates.values()):
+    if not any(min(schemes).startswith("compressed") for schemes in candidates.values()):
         return [(name,) for name in candidates]
     experts = tuple(filter(EXPERT.search, candidates))
     others = (tuple(fused_with(name, candidates)) for name in candidates if not EXPERT.search(name))

@@ -22,7 +22,9 @@ def read(path: Path) -> dict[str, NDArray]:
         is_gguf = reader.file.read(4) == b"GGUF"
         found = _from_gguf(reader) if is_gguf else _from_dat(path.read_bytes())
         if not found:
-            raise ValueError("it is no importance matrix; llama-imatrix writes one")
+            raise ValueError(
+                "it is no importance matrix, or is cut short; llama-imatrix writes one"
+            )
     return found
 
 
