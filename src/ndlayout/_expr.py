@@ -46,6 +46,7 @@ class Op(StrEnum):
     SMALLEST = auto()
 
 
+EXACTLY = "exactly"  # the value of a wide sum of which a CPU widens every term
 REDUCTIONS = {"add": Op.SUM, "multiply": Op.PRODUCT, "maximum": Op.LARGEST, "minimum": Op.SMALLEST}
 _COMBINERS: dict[str, str] = {op: ufunc for ufunc, op in REDUCTIONS.items()} | {Op.WIDE_SUM: "add"}
 
@@ -211,6 +212,13 @@ def rewrite(roots: Sequence[Expr], replace: Callable[[Expr], Expr | None]) -> tu
 
 
 @budgeted(256)
+def is_narrow_sum(node: Expr) -> bool:
+    """Whether a few terms at a time may be added in float32, before they are widened."""
+    term = node.args[0]
+    is_widened = term.op == Op.CAST and is_floating(term.args[0].dtype)
+    return node.op == Op.WIDE_SUM and node.value != EXACTLY and is_widened
+
+
 def with_float64_sums(roots: tuple[Expr, ...]) -> tuple[Expr, ...]:
     """For a back end that widens each term of a wide sum."""
 

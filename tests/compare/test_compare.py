@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import ndlayout as nl
+from ndlayout.weights._decoding import Decoder
 from ndlayout._layout import slabs
 from tests.support import generate, oracle
 
@@ -201,9 +202,9 @@ def test_a_weight_compares_as_its_decoded_values(scheme, shape, monkeypatch):
 
 def test_a_weight_is_decoded_a_slab_at_a_time(monkeypatch):
     weight, shapes = nl.weights.encode(x := normal(1024, 512), "gguf:Q4_0"), []
-    decode = type(weight)._decoded
+    decode = Decoder.decoded
     monkeypatch.setattr(
-        type(weight), "_decoded", lambda w, *args: shapes.append(args[1]) or decode(w, *args)
+        Decoder, "decoded", lambda it, **options: shapes.append(it.shape) or decode(it, **options)
     )
     assert nl.compare(weight, x, atol=1)
     assert {*shapes} == {(128, 512)} and len(shapes) == 8

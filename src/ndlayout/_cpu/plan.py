@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from .._caches import budgeted
 from .._dtypes import bytes_for
-from .._expr import Expr, dots, reductions, samples, with_float64_sums
+from .._expr import Expr, dots, is_narrow_sum, reductions, samples, with_float64_sums
 from .._layout import Layout
 from .._llvm.support import why_no_kernel
 from .._llvm.target import LEAST_STREAM_BYTES, Target
@@ -37,7 +37,8 @@ class Plan:
         is_open: bool = False,
         threads: int = 0,
     ) -> None:
-        outputs = with_float64_sums(outputs)
+        if not all(map(is_narrow_sum, reductions(outputs))):  # a variance needs its sum exact
+            outputs = with_float64_sums(outputs)
         if reason := why_no_kernel(outputs):
             raise NoKernel(reason)
         self.target, self.scratch_bytes, self.is_open = target, 0, is_open

@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._expr import Op, loads, reductions, shared_nodes
+from .._expr import Op, is_narrow_sum, loads, reductions, shared_nodes
 from .._llvm.target import CACHE_LINE, Target
 from .._lower import NoKernel
 from .._lower.nest import Loop, Nest
@@ -121,7 +121,7 @@ class _Tiler:
         self._choose()
         if spec.reduces:
             self.sides.clear()
-            self._unroll(terms, _only_compares(spec))
+            self._unroll(terms, _has_quick_steps(spec))
 
     def tilings(self) -> Iterator[Tiling]:
         open_chains = [chain for chain in self.chains if not chain.whole]
@@ -151,7 +151,7 @@ class _Tiler:
     def is_reduced(self, loop: Loop) -> bool:
         return self.reduces and not loop.strides[1]
 
-    def _unroll(self, terms: int, compares: bool) -> None:
+    def _unroll(self, terms: int, is_quick: bool) -> None:
         """Enlarges a reduction's tile, so that each update of the totals takes in more terms."""
         enough = self.target.vector_bytes  # elements, which fill eight registers of wide totals
         if not any(self.is_reduced(chain.loops[0]) and not chain.whole for chain in self.chains):
@@ -171,7 +171,7 @@ class _Tiler:
             close = self._adjacent(chain.stride(0) or 0, self.windows[0], 0)
             self._grow(chain, enough if close else SCALAR_ROWS, enough)
             if (
-                compares
+                is_quick
                 and close
                 and self.is_reduced(chain.loops[0])
                 and chain.extent >= 16 * enough
@@ -248,14 +248,16 @@ class _Tiler:
         if run < LONG_RUN and self.rest and len(self.operands) > 1:
             source = max(self.operands[1:], key=self._footprint)
             across, rows = self._innermost(source), self._take(self.rest[0])
-            if across in self.rest:
-                self._lengthen(rows, self._take(across, source), run)
             # A sum's tile had better grow along its terms, which then share their totals.
             long_sum = self.is_reduced(along) and chain.extent >= 4 * chain.size
+            is_paired = chain.size == chain.extent and rows.extent == 2
+            rereads = is_paired and not rows.loops[0].strides[source]  # as for two nibbles
+            if across in self.rest and not rereads:
+                self._lengthen(rows, self._take(across, source), run)
             narrow = self._elements() * max(self.itemsizes) <= 2 * CACHE_LINE
             if narrow and rows.extent >= SHORT and not long_sum:
                 rows.size = SHORT
-            elif chain.size == chain.extent and rows.extent == 2 and rows is self.chains[-1]:
+            elif is_paired and rows.extent == 2 and rows is self.chains[-1]:
                 self._unroll_pairs(rows)
         if interleaves:
             self.sides = [(chain.size >> n,) for n in range(2) if chain.size >> n]
@@ -437,9 +439,10 @@ def _repeatable(spec: KernelSpec, nest: Nest) -> bool:
     return not any(walk in walks[spec.first_source :] for walk in walks[: spec.first_source])
 
 
-def _only_compares(spec: KernelSpec) -> bool:
+def _has_quick_steps(spec: KernelSpec) -> bool:
     totals = reductions(spec.outputs)
-    return all(n.combiner in ("maximum", "minimum") and not n.args[0].args for n in totals)
+    compares = all(n.combiner in ("maximum", "minimum") and not n.args[0].args for n in totals)
+    return compares or all(is_narrow_sum(n) and not n.args[0].args[0].args for n in totals)
 
 
 def _is_power_of_two(value: int) -> bool:

@@ -2,11 +2,11 @@
 warps through shared memory.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from .._expr import Expr
-from .._llvm.ir import Builder, Vector
+from .._llvm.ir import Builder, Vector, pairwise
 from .._llvm.operations import apply
 from .kernel import SHARED, Kernel
 from .spec import WARP, ReductionSpec
@@ -20,13 +20,6 @@ def combined(b: Builder, node: Expr, x: Vector, y: Vector) -> Vector:
     if x.element == "float" and node.combiner in ("maximum", "minimum"):
         return b.intrinsic(node.combiner, x, y)  # one instruction from sm_80 on
     return apply(b, node.combiner, node.dtype, x, y)
-
-
-def tree(combine: Callable[[Vector, Vector], Vector], values: Sequence[Vector]) -> Vector:
-    if len(values) == 1:
-        return values[0]
-    half = len(values) // 2
-    return combine(tree(combine, values[:half]), tree(combine, values[half:]))
 
 
 class Exchange:
@@ -76,7 +69,7 @@ class Exchange:
         for warp in range(0, 1 << len(self.of_warps), 1 << len(bits)):
             text = f"load {word.type}, {self._place(start, self._number(bits), warp, model)}"
             values.append(self._unworded(word._replace(name=b.fresh(text)), model))
-        return self._butterfly(node, tree(partial(combined, b, node), values), bits)
+        return self._butterfly(node, pairwise(partial(combined, b, node), values), bits)
 
     def _place(self, start: int, warp: str, more: int, value: Vector) -> str:
         b, size = self.b, self._word(value).bits // 8

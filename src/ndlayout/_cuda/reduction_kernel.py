@@ -10,11 +10,11 @@ from functools import partial
 from typing import NamedTuple
 
 from .._expr import Expr, Op, identity, reductions, walk
-from .._llvm.ir import Vector
+from .._llvm.ir import Vector, pairwise
 from .._llvm.operations import bits_as
 from .._llvm.target import Target
 from . import wide_sums
-from .exchange import Exchange, combined, tree
+from .exchange import Exchange, combined
 from .kernel import Kernel, part
 from .spec import ReductionSpec
 
@@ -281,12 +281,12 @@ class ReductionKernel(Kernel[ReductionSpec]):
         totals = []
         for (_, _, masks, _), vector in zip(terms, values):
             if len(set(masks)) == 1:
-                totals.append(self.b.where(masks[0], tree(combine, vector), neutral))
+                totals.append(self.b.where(masks[0], pairwise(combine, vector), neutral))
             else:
                 totals.append(
-                    tree(combine, [self.b.where(*it, neutral) for it in zip(masks, vector)])
+                    pairwise(combine, [self.b.where(*it, neutral) for it in zip(masks, vector)])
                 )
-        return tree(combine, totals)
+        return pairwise(combine, totals)
 
     def _term_by_term(
         self, first: str, lanes: Sequence[int], nodes: Sequence[Expr]

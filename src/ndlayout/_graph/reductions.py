@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from .._dtypes import DType, NDArray, is_floating, limits_of, unpacked
-from .._expr import Expr, Op
+from .._expr import EXACTLY, Expr, Op
 from .._layout.axis import Axis, Digit
 from .._layout.errors import normalize_axes
 from .._layout.form import assemble
@@ -69,7 +69,10 @@ def variance(
         squares = wide_sum(call(np.square, deviation), value.dtype, axes, keepdims)
         squares = call(np.maximum, call(np.subtract, squares, excess), constant(squares, 0))
     else:
-        deviation = call(np.subtract, wide, _mean(value, axes, keepdims=True))
+        whole = wide_sum(wide, value.dtype, axes, keepdims=True)
+        exact = Expr(whole.expr.op, wide.dtype, *whole.expr.args, value=EXACTLY)
+        whole = whole._replace(expr=exact)
+        deviation = call(np.subtract, wide, call(np.divide, whole, literal(count * 1.0)))
         squares = wide_sum(_squared_size(deviation), value.dtype, axes, keepdims)
     result = call(np.divide, squares, literal(maximum(count - correction, 0) * 1.0))
     real = np.zeros((), value.dtype).real.dtype if dtype is None else dtype

@@ -41,16 +41,17 @@ def exp(b: Builder, x: Vector, tail: Vector | None = None, avx512: bool = False)
     # Lanes that underflow are set aside, because subnormal arithmetic is slow.
     vanishes = b.compare("olt", x, -(p.bias + p.fraction_bits + 0.5) * math.log(2))
     x = b.select(vanishes, 0.0, at_most(b, x, (p.bias + 2) * math.log(2)))
-    count, n, r = _multiples_of_ln2(b, x)
+    count, n, r = _multiples_of_ln2(b, x, 2 * p.bias)
     r = b.op("fadd", r, tail) if tail else r
     taylor = [1 / math.factorial(k) for k in range(p.exp_terms + 1)]
     y = polynomial(b, r, _SINGLE_EXP if p is SINGLE else taylor)
     if avx512 and x.lanes * x.bits in (512, 1024, 2048):
         return b.select(vanishes, 0.0, _scaled(b, y, count))
     # 2^n may be no float when the result is one, so it is applied in two halves.
-    half = b.op("ashr", n, 1)
-    y = b.op("fmul", y, _power_of_two(b, half, x))
-    y = b.op("fmul", y, _power_of_two(b, b.op("sub", n, half), x))
+    halved = b.op("shl", n, p.fraction_bits - 1)
+    first = b.op("and", halved, -1 << p.fraction_bits)
+    for power in first, b.op("sub", b.op("add", halved, halved), first):
+        y = b.op("fmul", y, b.convert("bitcast", power, x.element))
     return b.select(vanishes, 0.0, y)
 
 
@@ -192,16 +193,17 @@ def _parts(value: int, bits: int, count: int) -> list[float]:
     return [*parts, value / _ONE]
 
 
-def _nearest(b: Builder, x: Vector, factor: float) -> tuple[Vector, Vector]:
-    """The whole number nearest to `x * factor`, as a float and as an integer."""
-    shifter = like(x, 1.5 * 2.0 ** precision_of(x).fraction_bits)  # leaves no bit for a fraction
-    shifted = multiply_add(b, x, factor, shifter)
-    return b.op("fsub", shifted, shifter), b.op("sub", b.bits_of(shifted), b.bits_of(shifter))
+def _nearest(b: Builder, x: Vector, factor: float, bias: int = 0) -> tuple[Vector, Vector]:
+    """The whole number nearest to `x * factor`: as a float, and plus an even bias as an integer."""
+    whole = 1.5 * 2.0 ** precision_of(x).fraction_bits  # leaves no bit for a fraction
+    shifted = multiply_add(b, x, factor, whole + bias)
+    integer = b.op("sub", b.bits_of(shifted), b.bits_of(like(x, whole)))
+    return b.op("fsub", shifted, whole + bias), integer
 
 
-def _multiples_of_ln2(b: Builder, x: Vector) -> tuple[Vector, Vector, Vector]:
-    """`n` as a float and as an integer, and a small `r`, such that x = n log(2) + r."""
-    count, n = _nearest(b, x, _ONE / _LN2)
+def _multiples_of_ln2(b: Builder, x: Vector, bias: int = 0) -> tuple[Vector, Vector, Vector]:
+    """`n` as `_nearest` gives it, and a small `r`, such that x = n log(2) + r."""
+    count, n = _nearest(b, x, _ONE / _LN2, bias)
     for part in ln2_parts(x):
         x = multiply_add(b, count, -part, x)
     return count, n, x

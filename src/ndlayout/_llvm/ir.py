@@ -51,6 +51,13 @@ def like(vector: Vector, value: "Vector | float") -> Vector:
     return vector._replace(name=f"splat ({vector.element} {_literal(vector.element, value)})")
 
 
+def pairwise(combine: Callable[[Vector, Vector], Vector], values: Sequence[Vector]) -> Vector:
+    if len(values) == 1:
+        return values[0]
+    half = len(values) // 2
+    return combine(pairwise(combine, values[:half]), pairwise(combine, values[half:]))
+
+
 def _literal(element: str, value: float) -> str:
     if element == "float":
         (value,) = struct.unpack("f", struct.pack("f", value))

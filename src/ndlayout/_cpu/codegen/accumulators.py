@@ -4,16 +4,21 @@ Tiles are added in lane by lane, just as they lie in memory. Only when a result 
 lanes that belong to it folded together.
 """
 
+import math
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 
-from ..._expr import Expr, identity, reductions
-from ..._llvm.casts import element_of
-from ..._llvm.ir import Vector, constant, like
+import numpy as np
+
+from ..._expr import Expr, identity, is_narrow_sum, reductions
+from ..._llvm.casts import cast, element_of
+from ..._llvm.ir import Vector, constant, like, pairwise
 from ..._llvm.operations import apply, bits_as
 from ..._llvm.target import whole_lines
 from .body import TileBody
 from .shuffle import Registers, packed
+
+_FLOAT32 = np.dtype(np.float32)
 
 
 class Accumulators:
@@ -62,6 +67,10 @@ class Accumulators:
         b, tile, shares = self.b, self.body.tile, {}
         limits = [count if dim.reduced else None for dim, count in zip(tile.dims, tile.counts)]
         masks = [tile.mask(ids, limits) for ids in self.order]
+        sizes = {len(group) for group in self.groups.values()}
+        if all(map(is_narrow_sum, self.nodes)) and not any(masks) and sizes <= {2, 4, 8, 16}:
+            terms = self.body.evaluate([n.args[0].args[0] for n in self.nodes], self.order, {})
+            return {node: self._in_float32(node, it) for node, it in zip(self.nodes, terms)}
         terms = self.body.evaluate([node.args[0] for node in self.nodes], self.order, {})
         for node, vectors in zip(self.nodes, terms):
             vectors = [
@@ -71,6 +80,20 @@ class Accumulators:
             groups = ([vectors[number] for number in group] for group in self.groups.values())
             shares[node] = [self._tree(node, group) for group in groups]
         return shares
+
+    def _in_float32(self, node: Expr, terms: Sequence[Vector]) -> list[Vector]:
+        """Pairwise, so that equal terms stay exact. If that overflows, it is done in float64."""
+        b, dtype = self.b, node.args[0].args[0].dtype
+        terms = [cast(b, term, dtype, _FLOAT32, self.body.target) for term in terms]
+        groups = [[terms[number] for number in group] for group in self.groups.values()]
+        sums = [pairwise(partial(b.op, "fadd"), group) for group in groups]
+        shares = [b.variable(b.convert("fpext", total, "double")) for total in sums]
+        sizes = (b.intrinsic("fabs", total) for total in sums)
+        overflows = [b.reduced("or", b.compare("uge", size, math.inf)) for size in sizes]
+        with b.when(reduce(lambda x, y: b.pure(f"or i1 {x}, {y}"), overflows), rare=True):
+            for share, group in zip(shares, groups):
+                b.put(share, self._tree(node, [b.convert("fpext", it, "double") for it in group]))
+        return list(map(b.get, shares))
 
     def _folded(self, node: Expr, totals: Sequence[Vector]) -> Registers:
         """Halves each result's lanes, of all results at once, until one is left."""
@@ -105,10 +128,7 @@ class Accumulators:
             yield Vector(pointer, element_of(node.dtype), len(results))
 
     def _tree(self, node: Expr, vectors: Sequence[Vector]) -> Vector:
-        if len(vectors) == 1:
-            return vectors[0]
-        half, tree = len(vectors) // 2, partial(self._tree, node)
-        return self._combine(node, tree(vectors[:half]), tree(vectors[half:]))
+        return pairwise(partial(self._combine, node), vectors)
 
     def _combine(self, node: Expr, x: Vector, y: Vector) -> Vector:
         assert node.combiner
