@@ -13,6 +13,9 @@ from ndlayout import _core
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.gpu_fixtures", "tests.support.sample"]
 
+# They import transformers, which has an environment of its own.
+collect_ignore = [f"src/ndlayout/torch/_{name}.py" for name in ("filling", "gguf_config", "naming")]
+
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_kernel_cache(tmp_path_factory):

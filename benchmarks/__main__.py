@@ -16,7 +16,9 @@ SUITES = [
     "layers",
     "sweep",
     "computing",
+    "computing_avx2",
     "norms",
+    "norms_avx2",
     "detection",
     "images",
     "antialiasing",
@@ -33,7 +35,9 @@ SUITES = [
     "fixed_costs",
 ]
 # Their peers are in the environment that `make test-runtimes` sets up.
-RUNTIME_SUITES = ["weights", "products", "products_avx2", "processors", "processors_avx2"]
+RUNTIME_SUITES = [
+    f"{name}{ending}" for name in ("weights", "products", "processors") for ending in ("", "_avx2")
+]
 # Otherwise a peer's fresh outputs pay for page faults that our pool avoids.
 WARM_ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 

@@ -6,5 +6,7 @@ ENVIRONMENT = {
     "NDLAYOUT_CPU": "haswell",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "ATEN_CPU_CAPABILITY": "avx2",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+    "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
 }
 CASES, contenders = conversions.CASES, conversions.contenders

@@ -27,10 +27,11 @@ SHAPE, SEARCHED_SHAPE = (4096, 4096), (512, 4096)
 class Case(NamedTuple):
     scheme: str
     encodes: bool
+    weighs: bool = False
 
     @property
     def name(self):
-        return f"{'encode' if self.encodes else 'decode'} {self.scheme}"
+        return f"{'encode' if self.encodes else 'decode'} {self.scheme}{', with importance' if self.weighs else ''}"
 
 
 def _ggml(type, x, w, out):
@@ -100,6 +101,20 @@ CASES = [
     for scheme in _PEERS
     if not scheme.startswith(lacking) and not (encodes and scheme[5:] in READ_ONLY)
 ]
+# For the other types, ggml ignores importance.
+WEIGHED = [f"gguf:{type}" for type in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", *SEARCHED)]
+CASES += [Case(scheme, True, True) for scheme in WEIGHED]
+
+
+def _with_importance(scheme, x):
+    importance = np.random.default_rng(1).lognormal(0, 1, x.shape[1]).astype("f4")
+    calls = {
+        "ndlayout": partial(nl.weights.encode, x, scheme, importance=importance),
+        "ggml": partial(runtimes.ggml_encode, scheme[5:], x, None, importance),
+    }
+    ours, theirs = calls["ndlayout"](), runtimes.ggml_decode(scheme[5:], calls["ggml"]())
+    assert rms((ours.decode() - x) * importance**0.5) < rms((theirs - x) * importance**0.5)
+    return calls | plain_copies(x.nbytes + ours.nbytes)
 
 
 def _of_random_blocks(type, ours, theirs):
@@ -119,9 +134,12 @@ def _of_random_blocks(type, ours, theirs):
 
 def contenders(case):
     """Each contender's call, once both have been found to give the weight back equally well."""
-    shape = SEARCHED_SHAPE if case.encodes and case.scheme[5:] in SEARCHED else SHAPE
+    searches = case.weighs or (case.encodes and case.scheme[5:] in SEARCHED)
+    shape = SEARCHED_SHAPE if searches else SHAPE
     x, ours, theirs = (aligned(shape, np.float32) for _ in range(3))
     np.random.default_rng(0).standard_normal(dtype=np.float32, out=x)
+    if case.weighs:
+        return _with_importance(case.scheme, x)
     if (type := case.scheme[5:]) in READ_ONLY:
         return _of_random_blocks(type, ours, theirs)
     w = nl.weights.encode(x, case.scheme)
@@ -139,12 +157,15 @@ def contenders(case):
 def markdown(results):
     times, ratios = results[1], (report.limit, report.lead)
     rows = [["Scheme", "Peer", "Decoding: limit", "lead", "Encoding: limit", "lead"]]
-    rows.append(["---", "---", *["--:"] * 4])
+    rows[0].append("With importance: lead")
+    rows.append(["---", "---", *["--:"] * 5])
 
     def cells(schemes):
         for encodes in False, True:
             own = list(filter(None, (times.get(Case(s, encodes).name) for s in schemes)))
             yield from (f"{geometric_mean(map(f, own)):.2f}" if own else "" for f in ratios)
+        own = list(filter(None, (times.get(Case(s, True, True).name) for s in schemes)))
+        yield f"{geometric_mean(map(report.lead, own)):.2f}" if own else ""
 
     for scheme in _PEERS:
         if own := times.get(Case(scheme, False).name) or times.get(Case(scheme, True).name):

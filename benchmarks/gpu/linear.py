@@ -8,6 +8,7 @@ from .cases import Case, Trial, in_float64, normal
 from .decoding import encoded, uploaded
 
 SCHEME = "gguf:Q4_K"
+OTHERS = "gguf:Q4_0", "gguf:Q6_K", "gguf:Q8_0", "gptq", "awq", "bnb:nf4", "fp8", "mxfp4"
 
 
 def _layers(weight):
@@ -38,11 +39,12 @@ def _forward_and_backward(weight, tokens):
     return Trial(partial(gradient, packed), expected, peers={"dense": partial(gradient, dense)})
 
 
-def _case(title, set_up, tokens):
-    return Case(f"{SCHEME} {title}, batch of {tokens}", lambda: set_up(encoded(SCHEME), tokens))
+def _case(title, set_up, tokens, scheme=SCHEME):
+    return Case(f"{scheme} {title}, batch of {tokens}", lambda: set_up(encoded(scheme), tokens))
 
 
 CASES = [
-    *(_case("forward", forward, tokens) for tokens in (1, 256, 4096)),
+    *(_case("forward", forward, tokens) for tokens in (1, 4, 16, 256, 4096)),
+    *(_case("forward", forward, 1, scheme) for scheme in OTHERS),
     _case("forward and backward", _forward_and_backward, 4096),
 ]

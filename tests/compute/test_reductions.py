@@ -69,7 +69,9 @@ def check_random_reduction(rng, engine):
         scale = reference(name, abs(logical.astype(np.float64)), axes, keepdims)
         scale = np.maximum(scale, abs(expected))
         info, actual = nl.finfo(wanted), np.asarray(result).astype(np.float64)
-        allowed = info.eps * np.maximum(abs(expected), info.smallest_normal) + 1e-11 * scale
+        has_runs = name in ("sum", "mean") and wanted.itemsize <= 4  # of 16 terms in float32
+        allowed = info.eps * np.maximum(abs(expected), info.smallest_normal)
+        allowed += (4 * 2.0**-24 if has_runs else 1e-11) * scale
         assert np.all((abs(actual - expected) <= allowed) | (actual == rounded)), context
 
     first = np.array(out)
@@ -230,3 +232,15 @@ def test_bad_calls_write_nothing(call, error, words):
 def test_the_highest_rank(engine, name, axis):
     a = (np.arange(2**16) % 251).astype("f4").reshape((2, 1) * 16)
     np.testing.assert_allclose(getattr(nl.asarray(a), name)(axis), getattr(a, name)(axis), 1e-6)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_runs_in_float32_neither_overflow_nor_round_equal_terms(cpu, axis):
+    huge = np.full((300, 2100), 3e38, "f4")
+    assert (np.asarray(nl.mean(huge, axis)) == huge[0, 0]).all()
+    assert (np.asarray(nl.mean(huge / 7e37, axis)) == (huge / 7e37)[0, 0]).all()
+
+
+def test_a_long_variance_of_close_terms_is_from_their_exact_mean(jit):
+    x = np.float32(1) + np.resize(np.float32([0, 1, 0, 0, 1]) * 2**-23, 1_500_000)
+    assert nl.var(x).item() == pytest.approx(x.var(dtype="f8"), 1e-6, 0)

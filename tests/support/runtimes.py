@@ -37,11 +37,12 @@ def _pointers(*arrays):
     return (ctypes.c_void_p(own.ctypes.data) for own in arrays)
 
 
-def ggml_encode(type, x, out=None):
+def ggml_encode(type, x, out=None, importance=None):
     kind = gguf.GGMLQuantizationType[type]
     out = np.zeros(gguf.quant_shape_to_byte_shape(x.shape, kind), "u1") if out is None else out
+    weights = None if importance is None else next(_pointers(importance))
     extents = map(ctypes.c_int64, (0, *x.shape))
-    _ggml().ggml_quantize_chunk(int(kind), *_pointers(x, out), *extents, None)
+    _ggml().ggml_quantize_chunk(int(kind), *_pointers(x, out), *extents, weights)
     return out
 
 
