@@ -284,4 +284,5 @@ _FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {
     np.may_share_memory: _sharing(np.may_share_memory),
 }
 
-vars(dispatch).update(operate=operate, array_ufunc=array_ufunc, route=route, delegate=delegate)
+dispatch.operate, dispatch.array_ufunc = operate, array_ufunc
+dispatch.route, dispatch.delegate = route, delegate

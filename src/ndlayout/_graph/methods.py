@@ -1,7 +1,6 @@
 """The methods that arrays share with their stand-ins in a fused function."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Protocol, Self, SupportsIndex, TypeVar, overload
 
 import numpy as np
@@ -15,9 +14,17 @@ from .operators import Operators
 _T = TypeVar("_T")
 _Result = TypeVar("_Result", covariant=True)
 
-# The functions lie above the classes whose methods call them, so they enter themselves here:
-# `operate`, `array_ufunc`, `route` and `delegate`.
-dispatch = SimpleNamespace()
+
+class Functions:
+    """Those that methods call. They lie above these classes, so `_functions` enters them here."""
+
+    operate: Callable[..., Any]  # a ufunc, its operands, and perhaps an `out`
+    array_ufunc: Callable[[np.ufunc, str, tuple[Any, ...], dict[str, Any]], Any]
+    route: Callable[[Callable[..., Any], tuple[type, ...]], Callable[..., Any]]
+    delegate: Callable[..., Any]  # a function of NumPy's, and its arguments
+
+
+dispatch = Functions()
 
 
 class _Bound(Protocol[_Result]):
