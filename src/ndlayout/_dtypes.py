@@ -55,10 +55,10 @@ _names: dict[DType, str] = {np.dtype(name): name for name in _NUMPY_NAMES}
 
 def resolve(dtype: DTypeLike) -> DType:
     """The supported dtype that `dtype` stands for."""
-    found = parse(dtype)
-    if found not in _names:
-        _admit(found)
-    return found
+    parsed = parse(dtype)
+    if parsed not in _names:
+        _admit(parsed)
+    return parsed
 
 
 def parse(dtype: DTypeLike) -> DType:

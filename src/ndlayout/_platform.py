@@ -142,7 +142,7 @@ def command_line(words: Sequence[str]) -> str:
     """For the user to paste into this system's shell."""
     if sys.platform == "win32":  # cmd and PowerShell share only double quotes
         plain = (word.isprintable() and not {*word} & {*" &|<>^(),;'`${}#@"} for word in words)
-        return " ".join(word if word and own else f'"{word}"' for word, own in zip(words, plain))
+        return " ".join(word if word and bare else f'"{word}"' for word, bare in zip(words, plain))
     import shlex
 
     return shlex.join(words)
@@ -484,8 +484,8 @@ def private_folder(path: str) -> Iterator[Folder]:
 def is_private(descriptor: int) -> bool:
     """Whether only this user and the system's administrators can change a file or folder."""
     if sys.platform == "win32":
-        found = _fetched(_security.GetKernelObjectSecurity, _handle(descriptor), _OWNER_AND_LIST)
-        return only_writable_by(_user(), found.raw)
+        security = _fetched(_security.GetKernelObjectSecurity, _handle(descriptor), _OWNER_AND_LIST)
+        return only_writable_by(_user(), security.raw)
     status = os.fstat(descriptor)
     shared = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
     return status.st_uid in (os.geteuid(), 0) and not shared
@@ -530,7 +530,7 @@ if sys.platform == "win32":
         token = ctypes.c_void_p()
         _check(_security.OpenProcessToken(ctypes.c_void_p(-1), 8, ctypes.byref(token)))  # to query
         try:
-            found = _fetched(_security.GetTokenInformation, token, 1)  # it starts with a pointer
+            info = _fetched(_security.GetTokenInformation, token, 1)  # it starts with a pointer
         finally:
             _kernel.CloseHandle(token)
-        return _sid_at(found.raw, struct.unpack_from("<Q", found)[0] - ctypes.addressof(found))
+        return _sid_at(info.raw, struct.unpack_from("<Q", info)[0] - ctypes.addressof(info))

@@ -94,13 +94,13 @@ def from_shape_info(
     (<Layout ab (C), shape (2, 3)>, dtype('float64'))
     """
     with naming("from_shape_info"):
-        layout, found, flags, _ = _parse(words, None if dtype is None else _dtypes.resolve(dtype))
-        if found is None:
+        layout, actual, flags, _ = _parse(words, None if dtype is None else _dtypes.resolve(dtype))
+        if actual is None:
             raise LayoutError(
                 f"flags {flags:#x} do not name one dtype, as in words from before 1.0.0-beta4; "
                 "pass the buffer's, as in dtype='float32'"
             )
-    return layout, found
+    return layout, actual
 
 
 def is_view(words: npt.ArrayLike) -> bool:
@@ -132,8 +132,8 @@ def _order_of(layout: Layout) -> Order:
     return layout.order or ("F" if reversed_axes or evenly else "C")
 
 
-def _parse(given: npt.ArrayLike, said: _dtypes.DType | None = None) -> _ShapeInfo:
-    words = as_ints(given, "shapeInfo")  # type: ignore[arg-type]
+def _parse(shape_info: npt.ArrayLike, said: _dtypes.DType | None = None) -> _ShapeInfo:
+    words = as_ints(shape_info, "shapeInfo")  # type: ignore[arg-type]
     rank = words[0] if words else None
     if rank is None or not 0 <= rank <= MAX_RANK:
         raise LayoutError(f"the first word must be a rank from 0 to {MAX_RANK}, not {rank}")

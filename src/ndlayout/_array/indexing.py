@@ -94,11 +94,11 @@ def with_indices(function: Callable[..., Array], array: Array, indices: Sequence
     """Calls it with the indices where the array is. Those from the host are checked at once."""
     if not (place := array._flags & DEVICE):
         return function(*indices)
-    given = list(map(asarray, indices))
-    if all(entry._flags & DEVICE for entry in given):
-        return function(*given)
+    parts = list(map(asarray, indices))
+    if all(entry._flags & DEVICE for entry in parts):
+        return function(*parts)
     without_replay()
-    result = function(*[entry if entry._flags & DEVICE else moved(entry, place) for entry in given])
+    result = function(*[entry if entry._flags & DEVICE else moved(entry, place) for entry in parts])
     devices.gpu(place).wait()
     return result
 
@@ -122,13 +122,13 @@ def _values(indices: Any) -> Any:
 
 def _is_quick_for_numpy(array: Array, entries: tuple[Any, ...]) -> bool:
     """The size is a guess, as if the entries stood for the leading axes. NumPy is good at masks."""
-    given = [entry for entry in entries if isinstance(entry, Array | np.ndarray | list)]
-    if any(getattr(entry, "dtype", None) == np.bool for entry in given):
-        plain = all(suits_numpy(entry, 0) for entry in given if isinstance(entry, Array))
+    arrays = [entry for entry in entries if isinstance(entry, Array | np.ndarray | list)]
+    if any(getattr(entry, "dtype", None) == np.bool for entry in arrays):
+        plain = all(suits_numpy(entry, 0) for entry in arrays if isinstance(entry, Array))
         copied_again = _keeps(entries[0]) and array.nbytes > 4 * masks.SLAB_BYTES
         return plain and suits_numpy(array, 0) and not copied_again
-    count = max([len(own) if isinstance(own, list) else own.size for own in given], default=1)
-    whole = [n for n, own in zip(array.shape, (*entries, *[...] * array.ndim)) if _keeps(own)]
+    count = max([len(a) if isinstance(a, list) else a.size for a in arrays], default=1)
+    whole = [n for n, entry in zip(array.shape, (*entries, *[...] * array.ndim)) if _keeps(entry)]
     # After a slice, NumPy's result is not in C order, and would be copied again.
     weight = 4 if entries and _keeps(entries[0]) else 1
     return suits_numpy(array, weight * count * math.prod(whole))
@@ -197,9 +197,9 @@ class Flat:
     def __setitem__(self, key: Any, value: Any) -> None:
         """As in NumPy, too few values are repeated."""
         coordinates = self._coordinates(key)
-        given = as_source(value, self.base.dtype)._values()
-        if given.size:
-            self._at_least_1d()[coordinates] = np.resize(given, np.shape(coordinates[0]))
+        source = as_source(value, self.base.dtype)._values()
+        if source.size:
+            self._at_least_1d()[coordinates] = np.resize(source, np.shape(coordinates[0]))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         return np.asarray(self.base.flatten(), dtype)

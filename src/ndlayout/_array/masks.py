@@ -22,8 +22,8 @@ _SPARSE = 8  # with fewer than one in this many, it is quicker to search flat an
 
 
 @replayed
-def nonzero(given: Any) -> tuple[Array, ...]:
-    if isinstance(array := asarray(given), Symbolic):
+def nonzero(array_like: Any) -> tuple[Array, ...]:
+    if isinstance(array := asarray(array_like), Symbolic):
         raise untraceable("nonzero or indexing with a mask, whose values decide the shape,")
     if not array.ndim or array.device != "cpu" or is_packed(array.dtype):
         return tuple(dispatch.delegate(np.nonzero, array))
@@ -31,20 +31,20 @@ def nonzero(given: Any) -> tuple[Array, ...]:
     if array.size <= SLAB_BYTES:
         return tail_call(indices_of, values(array.to("C", bool)), then=[(_as_arrays,)])  # type: ignore[no-any-return]
 
-    found, done, seen = np.empty((array.ndim, _count(array)), np.intp), 0, 0
+    indices, done, seen = np.empty((array.ndim, _count(array)), np.intp), 0, 0
     for box in in_c_order(array.shape, SLAB_BYTES):
         truths = np.asarray(array[box].to("C", bool)).reshape(-1)
         for start in range(0, truths.size, SLAB):
             flat = truths[start : start + SLAB].nonzero()[0] + (seen + start)
-            found[:, done : done + flat.size] = np.unravel_index(flat, array.shape)
+            indices[:, done : done + flat.size] = np.unravel_index(flat, array.shape)
             done += flat.size
         seen += truths.size
-    return tuple(map(asarray, found))
+    return tuple(map(asarray, indices))
 
 
-def crowded(array: Array, given: Any) -> Array | None:
+def crowded(array: Array, key: Any) -> Array | None:
     """`array[mask]` for a mask of its whole shape; None if the indices take little memory."""
-    mask, bytes_each = asarray(given), 8 * array.ndim
+    mask, bytes_each = asarray(key), 8 * array.ndim
     plain = array._type.strided and mask._type.strided
     if plain or is_packed(array.dtype) or array.size * bytes_each <= _MOST_INDEX_BYTES:
         return None
@@ -59,9 +59,9 @@ def crowded(array: Array, given: Any) -> Array | None:
     return result
 
 
-def assigned(array: Array, given: Any, value: Array) -> bool:
+def assigned(array: Array, key: Any, value: Array) -> bool:
     """`array[mask] = value` for a mask of its whole shape; False if the indices are small."""
-    mask = asarray(given)
+    mask = asarray(key)
     if array.size * 8 * array.ndim <= _MOST_INDEX_BYTES or value.shape != (_count(mask),):
         return False
     mask, value = (x.copy() if np.may_share_memory(x, array) else x for x in (mask, value))

@@ -28,22 +28,22 @@ class Selection:
 
     def write(self, array: Array, indices: Sequence[NDArray], source: NDArray) -> None:
         """A slab at a time, and in order, so that of two equal indices the later wins."""
-        shape = broadcast_shapes([own.shape for own in indices])
+        shape = broadcast_shapes([index.shape for index in indices])
         if not shape or self.row * math.prod(shape) <= 2 * SLAB:
             return put(array, self.offsets(indices), source)
-        for name, axis, own in zip(self.names.values(), self.indexed, indices):
-            _offsets_along(name, axis, np.array([own.min(), own.max()]))  # may raise
+        for name, axis, index in zip(self.names.values(), self.indexed, indices):
+            _offsets_along(name, axis, np.array([index.min(), index.max()]))  # may raise
         others = [axis.extent for axis in self.others]
         whole = (*others[: self.place], *shape, *others[self.place :])
         shared = np.may_share_memory(source, storage(array))
         source = source.reshape(source.shape[max(source.ndim - len(whole), 0) :])
         source = np.broadcast_to(source.copy() if shared else source, whole)
-        indices = [np.broadcast_to(own.copy(), shape) for own in indices]
+        indices = [np.broadcast_to(index.copy(), shape) for index in indices]
         for box in in_c_order(whole, SLAB):
             chosen, end = box[self.place : self.place + len(shape)], self.place + len(shape)
             parts = zip(self.others, (*box[: self.place], *box[end:]))
             anchors = outer_sum(self.form.base, [a.offsets(s.start, s.stop) for a, s in parts])
-            put(array, self._placed(anchors, [own[chosen] for own in indices]), source[box])
+            put(array, self._placed(anchors, [index[chosen] for index in indices]), source[box])
         return None
 
     def offsets(self, indices: Sequence[NDArray]) -> Offsets:
@@ -52,14 +52,14 @@ class Selection:
 
     def _placed(self, anchors: Offsets, indices: Sequence[NDArray]) -> Offsets:
         moved: Any = 0
-        for name, axis, own in zip(self.names.values(), self.indexed, indices):
+        for name, axis, index in zip(self.names.values(), self.indexed, indices):
             try:
-                share = _offsets_along(name, axis, own)
+                share = _offsets_along(name, axis, index)
                 moved = share if type(moved) is int else moved + share
             except IndexError:
                 if all(other.size for other in indices):
                     raise
-                moved = moved + np.zeros(own.shape, np.int64)
+                moved = moved + np.zeros(index.shape, np.int64)
             except ValueError:
                 raise IndexError(
                     "shape mismatch: indexing arrays could not be broadcast together with shapes "

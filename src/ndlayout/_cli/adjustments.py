@@ -20,9 +20,9 @@ from .inputs import numbers_option, options, scale_options, take_scale
 def _order_option(_: object, __: object, text: str | None) -> tuple[int, tuple[int, ...]] | None:
     if text is None:
         return None
-    if not (found := re.fullmatch(r"(-?\d+):(\d+(?:,\d+)*)", text.replace(" ", ""))):
+    if not (match := re.fullmatch(r"(-?\d+):(\d+(?:,\d+)*)", text.replace(" ", ""))):
         raise click.BadParameter(f"{text!r} is not an axis and an order; write it as 1:2,1,0")
-    return int(found[1]), tuple(map(int, found[2].split(",")))
+    return int(match[1]), tuple(map(int, match[2].split(",")))
 
 
 adjustment_options = options(
@@ -56,18 +56,18 @@ class Adjustments(NamedTuple):
     scale: Scale | Affine | None
 
     @classmethod
-    def take(cls, given: dict[str, Any]) -> Self:
+    def take(cls, arguments: dict[str, Any]) -> Self:
         """Removes the values of `adjustment_options` from a command's arguments."""
         scale: Scale | Affine | None
-        if (bias := given.pop("bias")) is None:
-            scale = take_scale(given)
+        if (bias := arguments.pop("bias")) is None:
+            scale = take_scale(arguments)
         else:
-            factor, zero_point, axis, block_size = map(given.pop, Scale._fields)
+            factor, zero_point, axis, block_size = map(arguments.pop, Scale._fields)
             if zero_point is not None or block_size is not None:
                 raise ValueError("--bias goes with --scale and --axis alone; drop one or the other")
             scale = Affine(np.ones(()) if factor is None else factor, bias, axis)
-        reindexing = Reindexing(given.pop("flip"), given.pop("reorder"))
-        return cls(given.pop("big_endian"), reindexing, scale)
+        reindexing = Reindexing(arguments.pop("flip"), arguments.pop("reorder"))
+        return cls(arguments.pop("big_endian"), reindexing, scale)
 
     @classmethod
     def of(cls, guess: Guess, reference: DType) -> Self:

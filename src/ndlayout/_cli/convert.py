@@ -46,7 +46,7 @@ from .terminal import dtype_option, print_table, progress_bar, size_option
 @click.option(
     "--shard-size", callback=size_option, metavar="5GB", help="Split a sharded OUT at this size."
 )
-def convert(plot: Path | None, **given: Any) -> None:
+def convert(plot: Path | None, **arguments: Any) -> None:
     """Converts the tensors in IN and writes them to OUT, which may be IN.
 
     Each is a model's folder, a .npy, .npz, .gguf, .safetensors or .safetensors.index.json file, or
@@ -73,9 +73,9 @@ def convert(plot: Path | None, **given: Any) -> None:
       ndlayout convert model-f16.gguf model-q4.gguf --encode gguf:Q4_K_M
       ndlayout convert model-f16.gguf model-4gb.gguf --size 4GB --imatrix imatrix.gguf
     """
-    scale, source = take_scale(given), Input(*map(given.pop, Input._fields))
-    given |= {"only": source.only, "skip": source.skip}
-    options = Options(source.path, scale=scale, description=source.description, **given)
+    scale, source = take_scale(arguments), Input(*map(arguments.pop, Input._fields))
+    arguments |= {"only": source.only, "skip": source.skip}
+    options = Options(source.path, scale=scale, description=source.description, **arguments)
     if plot:
         if options.size is None:
             raise ValueError("--plot draws the choices of --size; add that")

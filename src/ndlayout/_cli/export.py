@@ -48,7 +48,7 @@ def _frame_size(_: object, __: object, text: str | None) -> Any:
 
 def _numbers(_: object, __: object, text: str | None) -> tuple[float, ...] | None:
     try:
-        return None if text is None else tuple(float(Fraction(own)) for own in text.split(","))
+        return None if text is None else tuple(float(Fraction(word)) for word in text.split(","))
     except (ValueError, ZeroDivisionError):
         raise click.BadParameter(f"write {text!r} as 0.5, 1/255 or 0.485,0.456,0.406") from None
 
@@ -161,10 +161,10 @@ def export(
     With --scale, a quantised source is dequantised, and any other result is quantised.
     """
     scale = take_scale(options)
-    settings = {name: own for name in _SETTINGS if (own := options.pop(name)) is not None}
+    settings = {name: value for name in _SETTINGS if (value := options.pop(name)) is not None}
     if frame is None and (settings or (pixel, matrix, span) != ("rgb", "bt601", None)):
         raise click.UsageError("preprocessing needs the size of its frames; add --frame H,W")
-    found: Callable[..., Any] | None
+    exported: Callable[..., Any] | None
     if frame is not None:
         if shape is not None or inputs or held or function:
             raise click.UsageError(
@@ -173,12 +173,12 @@ def export(
         if options["extents"]:
             raise click.UsageError("--frame takes --any-size, and not --extent")
         examples: list[Any] = [_frame(frame, pixel, from_dtype, matrix, span)]
-        found = _preprocessor(settings, scale, options["dtype"])
+        exported = _preprocessor(settings, scale, options["dtype"])
     else:
         examples = _arrays(shape, held, from_dtype, function, inputs)
-        found = None if function is None else _function(function)
-        found = _scaled(found, scale, options.pop("dtype")) if scale else found
-    files = _export.export(path, *examples, function=found, **options)
+        exported = None if function is None else _function(function)
+        exported = _scaled(exported, scale, options.pop("dtype")) if scale else exported
+    files = _export.export(path, *examples, function=exported, **options)
     click.echo(printable(f"Wrote {files.object_file} and {files.header}."))
 
 
@@ -199,9 +199,9 @@ def _arrays(
         empty(
             shape_option(None, None, extents) or (),
             dtype=dtype_option(None, None, kind),
-            layout=own,
+            layout=layout,
         )
-        for own, extents, kind in inputs
+        for layout, extents, kind in inputs
     ]
     if shape is not None:
         examples = [
@@ -252,7 +252,7 @@ def _function(reference: str) -> Callable[..., Any]:
     if not file:
         raise click.BadParameter(f"write {reference!r} as FILE.py:NAME", param_hint="--function")
     sys.path.insert(0, str(Path(file).absolute().parent))  # as when Python runs the file
-    found: Callable[..., Any] | None = runpy.run_path(file).get(name)
-    if not callable(found):
+    function: Callable[..., Any] | None = runpy.run_path(file).get(name)
+    if not callable(function):
         raise click.BadParameter(f"{file!r} defines no function {name!r}", param_hint="--function")
-    return found
+    return function

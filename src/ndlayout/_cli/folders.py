@@ -62,22 +62,22 @@ def entries_of(path: Path, stack: ExitStack, weights: bool | str = False) -> lis
     if not stat.S_ISDIR(path.stat().st_mode):
         return _in_file(path, path.name, stack, weights)
     check_finished(path)
-    found, errors = [], list[OSError]()
+    entries, errors = [], list[OSError]()
     for folder, inner, names in os.walk(path, onerror=errors.append):
         inner[:] = [name for name in inner if not name.startswith(".")]
         for file in _tensor_files(Path(folder), names):
-            found += _in_file(file, file.relative_to(path).as_posix(), stack, weights)
+            entries += _in_file(file, file.relative_to(path).as_posix(), stack, weights)
     for error in errors:
-        found.append(
+        entries.append(
             Entry(os.path.relpath(error.filename, path), Path(error.filename), error=error)
         )
-    if not found:
+    if not entries:
         raise ValueError(f"the folder {str(path)!r} has no tensors; check its name")
-    counts = Counter(entry.name for entry in found)
-    found = [_qualified(entry, path) if counts[entry.name] > 1 else entry for entry in found]
-    if len({entry.path for entry in found}) == 1:
-        return found
-    return sorted(found, key=lambda entry: (natural_key(entry.name), entry.name))
+    counts = Counter(entry.name for entry in entries)
+    entries = [_qualified(entry, path) if counts[entry.name] > 1 else entry for entry in entries]
+    if len({entry.path for entry in entries}) == 1:
+        return entries
+    return sorted(entries, key=lambda entry: (natural_key(entry.name), entry.name))
 
 
 def _tensor_files(folder: Path, names: list[str]) -> list[Path]:
@@ -99,15 +99,15 @@ def _in_file(path: Path, relative: str, stack: ExitStack, weights: bool | str) -
     aliases = (re.sub(r"\.[a-z]\w*$", "", name),) if name == relative else ()
     if not (_files.may_hold_many(path) or _files.format_of(path) is onnx):
         return [Entry(name, path, None, aliases)]
-    with ExitStack() as own:
+    with ExitStack() as file_stack:
         try:
             with offering_stored():
-                contents = own.enter_context(_files.opened(path, True, weights=weights))
+                contents = file_stack.enter_context(_files.opened(path, True, weights=weights))
         except BAD_INPUT as error:
             return [Entry(name, path, error=error)]
         tensors = contents.tensors
         if is_held := len(tensors) > _FEW or any(tensor.encoded for tensor in tensors.values()):
-            stack.enter_context(own.pop_all())
+            stack.enter_context(file_stack.pop_all())
         elif len(tensors) == 1:
             inner = next(iter(tensors)) if contents.named else contents.metadata.get(onnx.NAME)
             return [Entry(name, path, None, (inner,) if inner else ())]
@@ -137,8 +137,8 @@ def offering_stored() -> Iterator[None]:
 
 def _qualified(entry: Entry, folder: Path) -> Entry:
     file = str(entry.path.relative_to(folder))
-    if (own := entry.key) is None:
+    if (key := entry.key) is None:
         return entry._replace(name=file, aliases=(entry.name,))
     return entry._replace(
-        name=f"{file}/{own}", aliases=(f"{_files.without_extension(file)}/{own}",)
+        name=f"{file}/{key}", aliases=(f"{_files.without_extension(file)}/{key}",)
     )

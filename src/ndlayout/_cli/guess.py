@@ -75,16 +75,16 @@ def guess(
 
 def _description(source: Input, held: Tensor, best: Guess) -> list[str]:
     """The options that make `compare` read the dump so."""
-    layout, own = best.layout, held.layout
+    layout, dump = best.layout, held.layout
     words = ["--from", best.format, "--shape", ",".join(map(str, layout.shape))]
     dtype = ["--from-dtype", best.dtype.name]
     if source.format is raw:
         return words + dtype + ([] if best.offset is None else ["--offset", str(best.offset)])
     dtype = [] if best.dtype == held.dtype and source.from_dtype is None else dtype
-    if not dtype and own.shape == layout.shape and own.order != "F" and own.same_mapping(layout):
+    if not dtype and dump.shape == layout.shape and dump.order != "F" and dump.same_mapping(layout):
         return []
-    fits = squeezed(own.shape) in ((layout.span,), squeezed(layout.physical_shape))
-    is_plain = own.order is not None and size_of(held.dtype) == size_of(best.dtype)
+    fits = squeezed(dump.shape) in ((layout.span,), squeezed(layout.physical_shape))
+    is_plain = dump.order is not None and size_of(held.dtype) == size_of(best.dtype)
     if best.offset is None and (source.format is text or (is_plain and fits)):
         return words + dtype
     # --from would refuse a tensor that has another shape or layout of its own.

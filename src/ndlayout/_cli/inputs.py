@@ -134,6 +134,6 @@ scale_options = options(
 )
 
 
-def take_scale(given: dict[str, Any]) -> Scale | None:
+def take_scale(arguments: dict[str, Any]) -> Scale | None:
     """Removes the values of `scale_options` from a command's arguments."""
-    return Scale.given(*map(given.pop, Scale._fields))
+    return Scale.given(*map(arguments.pop, Scale._fields))

@@ -44,7 +44,7 @@ _MOST_ENTRIES, _MOST_CHARACTERS = 3, 60  # of a value in the metadata; --json ha
 @click.option("--no-values", is_flag=True, help="Read only the headers.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def inspect(
-    others: tuple[Path, ...], convention: str | None, no_values: bool, as_json: bool, **given: Any
+    others: tuple[Path, ...], convention: str | None, no_values: bool, as_json: bool, **options: Any
 ) -> None:
     """Lists each tensor's name, shape, dtype and layout, and what its values are like.
 
@@ -57,7 +57,7 @@ def inspect(
       ndlayout inspect dump.bin --from nChw16c --shape 1x85x80x80 --from-dtype i8 --json
       ndlayout inspect device/ golden/
     """
-    source = Input(**given)
+    source = Input(**options)
     if others or source.path.is_dir():
         report = _of_many(source, [source.path, *others], no_values, convention)
     else:
@@ -113,8 +113,8 @@ def _of_many(
             for entry in entries:
                 record: dict[str, Any] = {"file": str(entry.path), "name": entry.name}
                 try:
-                    with ExitStack() as own:
-                        tensor = _tensor_of(entry, source.among_many(entry.path), own)
+                    with ExitStack() as file_stack:
+                        tensor = _tensor_of(entry, source.among_many(entry.path), file_stack)
                         record |= _record(entry.name, tensor)
                         record |= {} if no_values else _values(tensor, lambda _: None)
                 except BAD_INPUT as error:

@@ -160,24 +160,24 @@ def _is_unexplained(source: Input, a: Tensor, b: Tensor) -> bool:
 
 
 def _applicable(
-    row: Row, guess: Guess, reference: Array, given: Adjustments, declared: Scale | None
+    row: Row, guess: Guess, reference: Array, requested: Adjustments, declared: Scale | None
 ) -> Adjustments:
     """Of a guess, what a device may do on purpose. The rest may be a fault, and is only noted."""
     is_converted = holds_codes(guess.dtype) != holds_codes(reference.dtype)
     declared = declared if is_quantised(guess.dtype) or is_quantised(reference.dtype) else None
     if guess.axis not in (None, *usual_channel_axes(reference.shape)):
-        if not (given.scale or declared):
+        if not (requested.scale or declared):
             row.notes.append(f"would fit with scales along axis {guess.axis}")
         zero_point = float(np.round(guess.zero_point or 0)) if is_integer(guess.dtype) else 0
         guess = replace(guess, axis=None, scales=(), zero_points=(), zero_point=zero_point)
-    scale = given.scale or Adjustments.of(guess, reference.dtype).scale
-    if scale and not (given.scale or declared or is_converted):
+    scale = requested.scale or Adjustments.of(guess, reference.dtype).scale
+    if scale and not (requested.scale or declared or is_converted):
         row.notes.append(
             f"would fit with scale {guess.scale:.4g} and zero point {guess.zero_point:.4g}"
         )
         scale = None
-    row.scale_is_fitted = bool(scale and not (given.scale or declared))
-    flips, order = given.reindexing
+    row.scale_is_fitted = bool(scale and not (requested.scale or declared))
+    flips, order = requested.reindexing
     row.notes += [f"would fit with axis {a} flipped" for a in guess.flipped if a not in flips]
     if guess.reordered and not order:
         row.notes += Reindexing((), guess.reordered).phrases()

@@ -152,7 +152,7 @@ class _Opener(NamedTuple):
         if tensor:
             return described(Contents({UNNAMED: tensor}, named=False), said, [UNNAMED])
         options: Any = {"weights": self.weights}
-        if any(given is not None for given in said):
+        if any(value is not None for value in said):
             options["choose"] = lambda contents: self._names(contents.tensors, other)
         return self.stack.enter_context(_files.opened(path, True, *said, **options))
 

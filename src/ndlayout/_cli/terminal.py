@@ -92,8 +92,8 @@ def size_option(_: object, __: object, text: str | None) -> int | None:
     word = text.strip().lower()
     if re.fullmatch(r"0x[0-9a-f]+", word):
         return int(word, 16)
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?)?b?", word, re.ASCII)
-    if not found or (size := Fraction(found[1]) * _UNITS[found[2] or ""]).denominator != 1:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?)?b?", word, re.ASCII)
+    if not match or (size := Fraction(match[1]) * _UNITS[match[2] or ""]).denominator != 1:
         raise click.BadParameter(
             f"{text!r} is not a number of bytes; write it as 4096, 0x1000, 4KiB or 2GB"
         )

@@ -52,15 +52,15 @@ class Affine(NamedTuple):
             if not -len(shape) <= self.axis < len(shape):
                 raise ValueError(f"shape {shape} has no axis {self.axis}; count them from 0")
             along[self.axis] = shape[self.axis]
-        found = []
+        arrays = []
         for name, numbers in ("scale", self.scale), ("bias", self.bias):
             if numbers.size not in (1, np.prod(along)) or not np.isfinite(numbers).all():
                 raise ValueError(
                     f"the {name} has {numbers.size} numbers; for shape {shape} give one finite "
                     "number, or one for each position along axis="
                 )
-            found.append(numbers.astype(float).reshape(() if numbers.size == 1 else along))
-        return found
+            arrays.append(numbers.astype(float).reshape(() if numbers.size == 1 else along))
+        return arrays
 
 
 class Slab(NamedTuple):

@@ -52,7 +52,9 @@ def _by_spelling(names: Mapping[str, Sequence[str]], spell: Callable[[str], str]
     for name, aliases in names.items():
         for spelling in map(spell, (name, *aliases)):
             owners.setdefault(spelling, set()).add(name)
-    return {spelling: own.pop() for spelling, own in owners.items() if spelling and len(own) == 1}
+    return {
+        spelling: keys.pop() for spelling, keys in owners.items() if spelling and len(keys) == 1
+    }
 
 
 def _mangled(name: str) -> str:

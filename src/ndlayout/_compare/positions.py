@@ -46,8 +46,8 @@ def _periodic(runs: tuple[range, ...], extent: int) -> str | None:
     for period in _PERIODS:
         lanes = np.unique(positions % period)
         repeats = np.isin(np.arange(extent) % period, lanes).sum() == positions.size
-        if repeats and 2 * period <= extent and len(own := _runs(lanes, lanes)) <= _RUNS_SHOWN:
-            return f"i % {period} {'in' if lanes.size > 1 else '='} {_listed(own)}"
+        if repeats and 2 * period <= extent and len(spans := _runs(lanes, lanes)) <= _RUNS_SHOWN:
+            return f"i % {period} {'in' if lanes.size > 1 else '='} {_listed(spans)}"
     return None
 
 

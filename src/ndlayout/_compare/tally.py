@@ -87,8 +87,8 @@ class Tally:
         if count := int(np.count_nonzero(wrong)):
             self.mismatches += count
             if len(self.first) < _LISTED or tuple(p.start for p in box) < self.first[-1].index:
-                found = map(mismatch_at, np.flatnonzero(wrong)[:_LISTED])
-                self.first = sorted([*self.first, *found], key=lambda m: m.index)[:_LISTED]
+                mismatches = map(mismatch_at, np.flatnonzero(wrong)[:_LISTED])
+                self.first = sorted([*self.first, *mismatches], key=lambda m: m.index)[:_LISTED]
             for axis, part, extent in zip(self.axes, box, a.shape):
                 rows = wrong.reshape(extent, -1)
                 axis.add(part.start + np.flatnonzero(rows.any(axis=1)))

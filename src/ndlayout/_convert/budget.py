@@ -55,7 +55,7 @@ def divergences(
         is_in_block = part not in (Part.HEAD, Part.EMBEDDING)
         share = _SHARES.get(part, 1) * (_AT_THE_ENDS if is_end else 1)
         shares[name] = share / experts[EXPERT.sub("", name)] if is_in_block else 0
-    found, whole = {}, sum(shares.values())
+    estimates, whole = {}, sum(shares.values())
     for name, (energy, by_scheme) in errors.items():
         # A weight with massive outputs errs in proportion, but the layers after it see only that.
         blocks, place = series[name]
@@ -64,13 +64,13 @@ def divergences(
         relative = by_scheme / (usual or 1)
         if parts[name] is Part.HEAD:
             rows = head_rows(name)
-            found[name] = by_scheme / (2 * rows) if rows else _OF_HEAD * relative
-            found[name] += 0 if re.search(Part.HEAD.value, name) else _OF_EMBEDDING * relative
+            estimates[name] = by_scheme / (2 * rows) if rows else _OF_HEAD * relative
+            estimates[name] += 0 if re.search(Part.HEAD.value, name) else _OF_EMBEDDING * relative
         elif parts[name] is Part.EMBEDDING:
-            found[name] = _OF_EMBEDDING * relative
+            estimates[name] = _OF_EMBEDDING * relative
         else:
-            found[name] = _OF_ALL_BLOCKS * shares[name] / whole * relative
-    return found
+            estimates[name] = _OF_ALL_BLOCKS * shares[name] / whole * relative
+    return estimates
 
 
 def allocated(items: Sequence[Item], fixed: int, size: int) -> Allocation:
@@ -90,10 +90,10 @@ def summary(schemes: Mapping[str, str]) -> list[str]:
     return [
         f"{kind}: "
         + "; ".join(
-            f"{scheme}{_ranges(blocks) if len(found) > 1 else ''}"
-            for scheme, blocks in found.items()
+            f"{scheme}{_ranges(blocks) if len(by_scheme) > 1 else ''}"
+            for scheme, blocks in by_scheme.items()
         )
-        for kind, found in kinds.items()
+        for kind, by_scheme in kinds.items()
     ]
 
 

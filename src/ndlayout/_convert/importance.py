@@ -96,10 +96,10 @@ class Importance:
         def listed(names: list[str]) -> str:
             return f"{counted(len(names), 'weight')}, such as {quoted(names[0])}"
 
-        found = [f"No importance was collected for {listed(self.lacking)}."] if self.lacking else []
+        lines = [f"No importance was collected for {listed(self.lacking)}."] if self.lacking else []
         if unused := sorted(self._unused):
-            found.append(f"Some experts have no importance in {listed(unused)}.")
-        return found
+            lines.append(f"Some experts have no importance in {listed(unused)}.")
+        return lines
 
     def _entry(self, name: str) -> NDArray | None:
         if not self.entries:
@@ -139,10 +139,10 @@ _NOT_MULTIPLIED = re.compile(
 def _gguf_names(name: str) -> set[str]:
     """What llama.cpp may call a block's tensor that transformers names so."""
     name = name.replace("language_model.", "")
-    if not (found := re.fullmatch(r"(.*?\.)(\d+)(\..*?)(\.weight)?", EXPERT.sub("", name))):
+    if not (match := re.fullmatch(r"(.*?\.)(\d+)(\..*?)(\.weight)?", EXPERT.sub("", name))):
         return set()
-    kinds = _patterns().get(f"{found[1]}{{bid}}{found[3]}", ())
-    return {f"{kind.format(bid=found[2])}.weight" for kind in kinds}
+    kinds = _patterns().get(f"{match[1]}{{bid}}{match[3]}", ())
+    return {f"{kind.format(bid=match[2])}.weight" for kind in kinds}
 
 
 @cache

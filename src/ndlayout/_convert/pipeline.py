@@ -123,7 +123,7 @@ class _Conversion:
             )
 
         with ExitStack() as stack:
-            is_described = any(given is not None for given in options.description)
+            is_described = any(value is not None for value in options.description)
             try:
                 contents = opened(
                     False if options.stored or is_described else options.convention or True

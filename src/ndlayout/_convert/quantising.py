@@ -149,7 +149,7 @@ class Quantiser:
                 return before
             is_cast = not is_gguf or not llama_cpp.needs_as_it_is(name, tensor, True)
             return (
-                options.dtype if is_cast else max(before, options.dtype, key=lambda it: it.itemsize)
+                options.dtype if is_cast else max(before, options.dtype, key=lambda t: t.itemsize)
             )
 
         assert self.importance
@@ -160,7 +160,7 @@ class Quantiser:
         )
         self.tradeoff = point, *curve
         self.remarks += budget.summary(chosen_schemes)
-        choices |= {n: choices[n]._replace(scheme=it, note="") for n, it in chosen_schemes.items()}
+        choices |= {n: choices[n]._replace(scheme=s, note="") for n, s in chosen_schemes.items()}
         is_new = any(self._changes(name, choice) for name, choice in choices.items())
         self.file_type = None if is_new else self.contents.metadata.get("general.file_type")
         return choices

@@ -66,11 +66,11 @@ def allocated(
             values = as_stored(tensor, choices[name].transposed)
             shape = values.layout.shape
             schemes = _schemes(scheme, shape[-1], part_of(name, contents.tensors))
-            sizes[name] = {it: taken(name, _parts(it, shape, dtypes(name))) for it in schemes}
+            sizes[name] = {s: taken(name, _parts(s, shape, dtypes(name))) for s in schemes}
             if tensor.weight and tensor.weight.scheme.startswith("gguf:"):
                 most = taken(name, [tensor.nbytes])
-                schemes = tuple([it for it in schemes if limit.lossy and sizes[name][it] < most])
-                sizes[name] = {it: sizes[name][it] for it in schemes} | {tensor.weight.scheme: most}
+                schemes = tuple([s for s in schemes if limit.lossy and sizes[name][s] < most])
+                sizes[name] = {s: sizes[name][s] for s in schemes} | {tensor.weight.scheme: most}
             if schemes:
                 candidates[name] = trials.Candidate(values, importance.of(name, shape), schemes)
 
@@ -91,7 +91,7 @@ def allocated(
             f"size={limit.nbytes:,} cannot be met: the smallest is {counted(least, 'byte')}{hint}"
         )
 
-    with steps("Trying", sum(it.tensor.layout.size for it in candidates.values())) as advance:
+    with steps("Trying", sum(c.tensor.layout.size for c in candidates.values())) as advance:
         errors = trials.errors_of(candidates.items(), advance)
 
     def head_rows(name: str) -> int:

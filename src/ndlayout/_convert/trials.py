@@ -48,8 +48,8 @@ def errors_of(
         batch = np.zeros((2, _BATCH, _PIECE), np.float32)
         batch[:, : len(pieces)] = np.stack(pieces, 1)
         x, importance = batch.reshape(2, 1, -1)
-        values = [0 * x, *(encoded_plainly(asarray(x), it, importance).decode() for it in schemes)]
-        sums = np.array([compute(_weighted, (it, x, importance)) for it in values])
+        values = [0 * x, *(encoded_plainly(asarray(x), s, importance).decode() for s in schemes)]
+        sums = np.array([compute(_weighted, (v, x, importance)) for v in values])
         for name, factor, column in zip(names, factors, sums.T):
             totals[name] += factor * column
 

@@ -60,10 +60,10 @@ def kernel_for(spec: AnySpec, target: Target) -> Kernel:
 
 def find(spec: AnySpec, target: Target) -> Code | None:
     """Without LLVM. The kernel that can also cut tiles short serves just as well."""
-    found: Code | None = kernel_cache.loaded(spec, target)
-    if not found and isinstance(spec, KernelSpec):
-        found = kernel_cache.loaded(spec._replace(ragged=1), target)
-    return found or kernel_cache.obtain(spec, target, None, Code)
+    code: Code | None = kernel_cache.loaded(spec, target)
+    if not code and isinstance(spec, KernelSpec):
+        code = kernel_cache.loaded(spec._replace(ragged=1), target)
+    return code or kernel_cache.obtain(spec, target, None, Code)
 
 
 def load(spec: AnySpec, target: Target) -> Code:

@@ -217,8 +217,8 @@ class Body:
         if not (self.is_shared and any(map(self._is_result, _written(launch)))):
             return "0", str(self._number(count))
         first, end = (
-            b.scalar("udiv", b.scalar("mul", own, self._number(count)), "%parts")
-            for own in ("%low", "%high")
+            b.scalar("udiv", b.scalar("mul", bound, self._number(count)), "%parts")
+            for bound in ("%low", "%high")
         )
         return first, end
 

@@ -33,9 +33,9 @@ class ObjectFile:
         self, module: Module, parameters: Sequence[Parameter], is_open: bool, extents: int = 0
     ) -> None:
         self.module, self.is_open = module, is_open
-        self.parameters = {f"%parameter{n}": own for n, own in enumerate(parameters)}
+        self.parameters = {f"%parameter{n}": p for n, p in enumerate(parameters)}
         self.extents = list(self.parameters)[len(parameters) - extents :]
-        self._pointers = ", ".join(f"ptr {own}" for own in (*self.parameters, WORKSPACE_POINTER))
+        self._pointers = ", ".join(f"ptr {name}" for name in (*self.parameters, WORKSPACE_POINTER))
 
     def compile(self, name: str, body: Body) -> bytes:
         functions = {f"internal i32 @ndlayout.item({self._pointers}, {_SHARE})": body.b}
@@ -71,8 +71,8 @@ class ObjectFile:
         functions[f"i32 @{name}_sizes({declared}, ptr %sizes)"] = b = Builder()
         with b.when(b.pure("icmp eq ptr %sizes, null")):
             b.leave(BAD_ARGUMENT)
-        given = [b.counter(p) if p in self.extents else "null" for p in (*self.parameters, "")]
-        arguments = ", ".join(f"ptr {pointer}" for pointer in given)
+        pointers = [b.counter(p) if p in self.extents else "null" for p in (*self.parameters, "")]
+        arguments = ", ".join(f"ptr {pointer}" for pointer in pointers)
         b.leave(b.fresh(f"call i32 @ndlayout.choice({arguments}, i64 0, i64 0, i64 1, ptr %sizes)"))
         return self._compile(name, functions, True)
 
@@ -90,9 +90,9 @@ class ObjectFile:
         """A part is a range of the batch, in units of one item over `parts`."""
         b, numbers = Builder(), ["%batch"] * self.is_open + ["%part", "%parts"] * in_parts
         declared = [
-            f"{'i64' if own.is_number else 'ptr'} {p}" for p, own in self.parameters.items()
+            f"{'i64' if info.is_number else 'ptr'} {p}" for p, info in self.parameters.items()
         ]
-        declared += [f"i64 {own}" for own in numbers] + [f"ptr {WORKSPACE_POINTER}"] * has_workspace
+        declared += [f"i64 {n}" for n in numbers] + [f"ptr {WORKSPACE_POINTER}"] * has_workspace
         batch, part, parts = (
             n if n in numbers else usual
             for n, usual in (("%batch", "1"), ("%part", "0"), ("%parts", "1"))
@@ -102,9 +102,9 @@ class ObjectFile:
             b.leave(BAD_ARGUMENT)
         with b.when(b.scalar("icmp eq", batch, 0)):
             b.leave(0)
-        needed = [p for p, own in self.parameters.items() if not (own.is_number or own.default)]
+        needed = [p for p, info in self.parameters.items() if not (info.is_number or info.default)]
         needed += [WORKSPACE_POINTER] * has_workspace
-        with b.unless(b.every([b.pure(f"icmp ne ptr {own}, null") for own in needed])):
+        with b.unless(b.every([b.pure(f"icmp ne ptr {p}, null") for p in needed])):
             b.leave(BAD_ARGUMENT)
         workspace = "null"
         if has_workspace:
@@ -117,22 +117,22 @@ class ObjectFile:
         with b.loop(b.scalar("udiv", low, parts), end) as item:
             arguments = [f"ptr {self._of_item(b, pointer, item)}" for pointer in self.parameters]
             first, last = (
-                b.scalar("sub", own, b.scalar("mul", item, parts)) for own in (low, high)
+                b.scalar("sub", bound, b.scalar("mul", item, parts)) for bound in (low, high)
             )
             share = b.scalar("smax", first, 0), b.scalar("smin", last, parts), parts
-            arguments += [f"ptr {workspace}", *(f"i64 {own}" for own in share)]
+            arguments += [f"ptr {workspace}", *(f"i64 {n}" for n in share)]
             status = b.fresh(f"call i32 @ndlayout.item({', '.join(arguments)})")
             with b.when(b.pure(f"icmp ne i32 {status}, 0")):
                 b.leave(status)
         return f"i32 @{name}{'_part' * in_parts}({', '.join(declared)})", b
 
     def _of_item(self, b: Builder, pointer: str, item: str) -> str:
-        own = self.parameters[pointer]
-        if own.is_number:
+        info = self.parameters[pointer]
+        if info.is_number:
             return b.counter(pointer)
-        moved = b.advance(pointer, b.scalar("mul", item, own.item_bytes))
-        if not own.default:
+        moved = b.advance(pointer, b.scalar("mul", item, info.item_bytes))
+        if not info.default:
             return moved
         return b.choose(
-            b.pure(f"icmp eq ptr {pointer}, null"), self.module.constant(own.default), moved, "ptr"
+            b.pure(f"icmp eq ptr {pointer}, null"), self.module.constant(info.default), moved, "ptr"
         )

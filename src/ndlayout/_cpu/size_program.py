@@ -38,7 +38,7 @@ class SizeProgram:
         self.code: list[tuple[str, int, int]] = [
             (_NAMES[op], a, b) for op, a, b in struct.iter_unpack("3i", code)
         ]
-        self.objects = {id(it): it for it in objects}
+        self.objects = {id(obj): obj for obj in objects}
         self.values: dict[int, str] = {}
 
     def check_guards(self) -> None:

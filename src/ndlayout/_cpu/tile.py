@@ -81,13 +81,13 @@ def refitted(tiling: Tiling, spec: KernelSpec, model: Nest, nest: Nest, target: 
     tiler.chains, tiler.overlaps = [], tiling.overlaps
     for chain, dim in zip(tiling.chains, tiling.dims):
         tiler.chains.append(
-            new := Chain([loops[it] for it in chain.loops], dim.size, chain.whole, chain.runs_in)
+            new := Chain([loops[n] for n in chain.loops], dim.size, chain.whole, chain.runs_in)
         )
         # Each comparison is a guard. A chain's inner loops go into a table, which must stay short.
         inner = math.prod([loop.extent for loop in new.loops[:-1]])
         if (new.whole and new.extent != new.size) or inner > max(LONG_RUN, peek(inner)):
             raise NoKernel("the tile does not fit")
-    return Tiling(tiler.chains, tiler._dims(), [loops[it] for it in tiling.rest], tiling.overlaps)
+    return Tiling(tiler.chains, tiler._dims(), [loops[n] for n in tiling.rest], tiling.overlaps)
 
 
 class _Tiler:
@@ -135,7 +135,7 @@ class _Tiler:
         return [
             Dim(
                 chain.size,
-                own,
+                steps,
                 chain.whole,
                 self._padding(chain),
                 self.is_reduced(chain.loops[0]),
@@ -143,9 +143,9 @@ class _Tiler:
                 overlaps=self.overlaps
                 and 1 < chain.size <= chain.extent
                 and not chain.whole
-                and not (self.streams and any(own[: self.stored])),  # those stores are aligned
+                and not (self.streams and any(steps[: self.stored])),  # those stores are aligned
             )
-            for chain, own in zip(self.chains, strides)
+            for chain, steps in zip(self.chains, strides)
         ]
 
     def is_reduced(self, loop: Loop) -> bool:

@@ -75,7 +75,7 @@ class Cuda(NamedTuple):
             reports = tuple(map(written.index, launch.checks))
             first = serial if reports or launch.inner_checks else 0
             serial += len(launch.inner_checks) + len(reports)
-            checks = Checks(len(launch.inner_checks), reports, tuple(it.nbytes for it in vetoes))
+            checks = Checks(len(launch.inner_checks), reports, tuple(v.nbytes for v in vetoes))
             calls = [call._replace(checks=checks, serial=first) for call in calls]
             result.append(Launch([Dispatch(step, title, (*places, *vetoes), calls)]))
             earlier = [*earlier, *launch.checks]

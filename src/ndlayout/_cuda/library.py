@@ -87,8 +87,8 @@ def _sine(b: Builder, x: Vector, quarter_turns: int) -> Vector:
     words = [like(bits, 0)] * 4
     for first in range(16):
         starts_here = b.compare("eq", b.op("lshr", skipped, 6), first)
-        own = (_two_over_pi() >> 64 * (first + n) & (1 << 64) - 1 for n in range(4))
-        words = [b.select(starts_here, new, old) for new, old in zip(own, words)]
+        window = (_two_over_pi() >> 64 * (first + n) & (1 << 64) - 1 for n in range(4))
+        words = [b.select(starts_here, new, old) for new, old in zip(window, words)]
     product, carry = [], like(b.convert("zext", bits, "i128"), 0)
     for low, high in zip(words, words[1:]):  # noqa: RUF007
         word = b.convert("zext", b.intrinsic("fshr", high, low, skipped), "i128")

@@ -284,7 +284,7 @@ class ReductionKernel(Kernel[ReductionSpec]):
                 totals.append(self.b.where(masks[0], pairwise(combine, vector), neutral))
             else:
                 totals.append(
-                    pairwise(combine, [self.b.where(*it, neutral) for it in zip(masks, vector)])
+                    pairwise(combine, [self.b.where(*pair, neutral) for pair in zip(masks, vector)])
                 )
         return pairwise(combine, totals)
 

@@ -115,7 +115,7 @@ class _Rows:
         offsets, loops, tables = self.loops
         if loops[0].strides[operand] != 1 or any(table is not None for table in tables):
             return False
-        apart = (row[operand] - row[model] for row in (offsets, *(it.strides for it in loops)))
+        apart = (row[operand] - row[model] for row in (offsets, *(loop.strides for loop in loops)))
         is_aligned = (self.alignments[operand] or 0) >= lanes * self.itemsizes[operand]
         return is_aligned and not any(distance % lanes for distance in apart)
 

@@ -50,10 +50,10 @@ class Order(NamedTuple):
 
     def coordinates(self, position: Any) -> Coordinates:
         """Beyond the tile, the slowest is too large."""
-        found = {}
+        coordinates = {}
         for number, size in zip(self.loops[:-1], self.sizes):
-            position, found[number] = divmod(position, size)
-        return found | dict.fromkeys(self.loops[-1:], position)
+            position, coordinates[number] = divmod(position, size)
+        return coordinates | dict.fromkeys(self.loops[-1:], position)
 
     def position(self, coordinates: Coordinates, flipped: tuple[int, ...]) -> Any:
         """Of the other side's coordinates. Padding stands for the last element before it."""
@@ -125,13 +125,13 @@ _Accesses = list[tuple[int, NDArray]]  # the bytes in an access, and the positio
 
 def staging(spec: TileSpec, access: Access) -> Staging:
     """The first without conflicts, or else the one with the fewest."""
-    sizes = [_tile_bytes(spec, own) for own in spec.accesses if own.staged]
+    sizes = [_tile_bytes(spec, other) for other in spec.accesses if other.staged]
     room = _tile_bytes(spec, access) + (SHARED_BYTES - sum(sizes)) // (2 * len(sizes))
     best: tuple[int, Staging] | None = None
     for candidates, accesses in _candidates(spec, access):
         fits = np.flatnonzero(candidates.nbytes <= room)
         sample = [
-            (size, own[np.linspace(0, len(own) - 1, _SAMPLES, dtype=int)]) for size, own in accesses
+            (size, at[np.linspace(0, len(at) - 1, _SAMPLES, dtype=int)]) for size, at in accesses
         ]
         rough = _conflicts(_chosen(candidates, fits), sample)
         if best and rough.min() * len(accesses[0][1]) > 2 * best[0] * _SAMPLES:

@@ -25,7 +25,7 @@ class TileKernel(Kernel[TileSpec]):
             for operand, access in enumerate(spec.accesses)
             if access.staged
         }
-        self.shared_bytes = {f"@{name}_tile{n}": own.nbytes for n, own in self.stagings.items()}
+        self.shared_bytes = {f"@{name}_tile{n}": s.nbytes for n, s in self.stagings.items()}
         self.thread = Index.variable(self.b, self.register("tid"), spec.threads - 1)
         tiles = self.apart(self.register("ctaid"), spec.counted)
         # Where this block's tile starts along each loop.
@@ -134,45 +134,47 @@ class TileKernel(Kernel[TileSpec]):
             yield vector, self._words(operand, order.coordinates(vector * order.width))
 
     def _stage(self, operand: int, vector: Index, words: Vector) -> None:
-        b, access, own = self.b, self.spec.accesses[operand], self.stagings[operand]
+        b, access, staged = self.b, self.spec.accesses[operand], self.stagings[operand]
         order, size = Order.of_source(self.spec, access), access.itemsize
-        nbytes = min(own.word_bytes, access.width * size) if own.by_source else size
+        nbytes = min(staged.word_bytes, access.width * size) if staged.by_source else size
         lanes = range(0, access.width, nbytes // size)
         parts = [part(b, words, number, nbytes) for number in range(len(lanes))]
-        twist = Twist() if own.by_source else own.twist
+        twist = Twist() if staged.by_source else staged.twist
         with b.when(b.every(self._below(vector, order.vectors))):
             for lane, piece in zip(lanes, self._twisted(parts, twist)):
                 position = vector * access.width + (twist.of(self.thread) ^ lane)
-                if not own.by_source:
-                    position = own.owner.position(order.coordinates(position), access.flipped)
+                if not staged.by_source:
+                    position = staged.owner.position(order.coordinates(position), access.flipped)
                 b.do(f"store {piece}, {self._shared(operand, position, nbytes)}")
 
     def _elements(self, operand: int, vector: Index, lanes: Sequence[int]) -> dict[int, Vector]:
         """These lanes of a source, as integers."""
         b, access, count = self.b, self.spec.accesses[operand], self.spec.lanes
-        size, own = access.itemsize, self.stagings.get(operand)
-        if own is None:
+        size, staged = access.itemsize, self.stagings.get(operand)
+        if staged is None:
             places = {n: n // access.repeats % access.width for n in lanes}
             return {n: part(b, self._load(operand, vector, n), places[n], size) for n in lanes}
 
         def read(position: Index, nbytes: int) -> Vector:
             return loaded(b, self._shared(operand, position, nbytes), nbytes, size)
 
-        if not own.by_source:
-            nbytes = min(own.word_bytes, count * size)
-            words = [read(vector * count + first, nbytes) for first in own.first_lanes()]
-            return {n: part(b, words[own.place_of(n)[0]], own.place_of(n)[1], size) for n in lanes}
-        lanes = range(count) if own.twist.kinds > 1 else lanes
-        positions = (vector * count + (own.twist.of(self.thread) ^ lane) for lane in lanes)
-        ats = (own.owner.position(self.order.coordinates(p), access.flipped) for p in positions)
-        return dict(zip(lanes, self._twisted([read(at, size) for at in ats], own.twist)))
+        if not staged.by_source:
+            nbytes = min(staged.word_bytes, count * size)
+            words = [read(vector * count + first, nbytes) for first in staged.first_lanes()]
+            return {
+                n: part(b, words[staged.place_of(n)[0]], staged.place_of(n)[1], size) for n in lanes
+            }
+        lanes = range(count) if staged.twist.kinds > 1 else lanes
+        positions = (vector * count + (staged.twist.of(self.thread) ^ lane) for lane in lanes)
+        ats = (staged.owner.position(self.order.coordinates(p), access.flipped) for p in positions)
+        return dict(zip(lanes, self._twisted([read(at, size) for at in ats], staged.twist)))
 
     def _twisted(self, lanes: list[Vector], twist: Twist) -> list[Vector]:
         """Swaps a thread's lanes as the twist says. Doing it again undoes it."""
         b = self.b
         for bit in (twist.step << n for n in range(twist.kinds.bit_length() - 1)):
-            own = b.pure(f"and i32 {twist.of(self.thread).value()}, {bit}")
-            swaps = b.mask(b.pure(f"icmp ne i32 {own}, 0"))
+            masked = b.pure(f"and i32 {twist.of(self.thread).value()}, {bit}")
+            swaps = b.mask(b.pure(f"icmp ne i32 {masked}, 0"))
             lanes = [b.select(swaps, lanes[n ^ bit], lane) for n, lane in enumerate(lanes)]
         return lanes
 

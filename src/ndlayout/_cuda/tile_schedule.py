@@ -37,7 +37,7 @@ def schedules(problem: Problem, nest: Nest) -> Iterator[Schedule]:
         yield tiler.schedule()
         return
     loop, grain = tiler.uneven[0]
-    rest = nest._replace(loops=tuple(own for own in nest.loops if own is not loop))
+    rest = nest._replace(loops=tuple(other for other in nest.loops if other is not loop))
     even = loop.extent // grain * grain
     for first, count in (0, even), (even, loop.extent - even):
         part = Nest(tuple(first * stride for stride in loop.strides), (Loop(count, loop.strides),))
@@ -93,10 +93,10 @@ class _Tiler:
         """
         if operand < len(self.outputs):
             return "direct"
-        own, lead = self.strides[operand], self.strides[0]
+        steps, lead = self.strides[operand], self.strides[0]
         if operand in self.movers:
             return None
-        moving = [number for number, stride in enumerate(own) if stride]
+        moving = [number for number, stride in enumerate(steps) if stride]
         if (
             not self.alignments[operand]
             or self.nest.footprint(operand) < CACHED_ELEMENTS
@@ -104,13 +104,13 @@ class _Tiler:
         ):
             return None
         if (repeats := math.prod(loop.extent for loop in self.loops[: moving[0]])) > 1:
-            return None if repeats >= WARP or own[moving[0]] == 1 else "transposed"
-        is_light = own[0] == 1 and 2 * self._bytes(operand) <= self._bytes(0)
+            return None if repeats >= WARP or steps[moving[0]] == 1 else "transposed"
+        is_light = steps[0] == 1 and 2 * self._bytes(operand) <= self._bytes(0)
         if is_light and self.loops[0].valid * self.itemsizes[operand] >= VECTOR_BYTES:
             return "light"
-        alike = itertools.takewhile(lambda number: own[number] == lead[number], range(len(own)))
+        alike = itertools.takewhile(lambda number: steps[number] == lead[number], range(len(steps)))
         run = math.prod(self.loops[number].valid for number in alike) * self.itemsizes[operand]
-        return "direct" if run >= SECTOR or own == lead else "transposed"
+        return "direct" if run >= SECTOR or steps == lead else "transposed"
 
     # The tile
 
@@ -181,20 +181,20 @@ class _Tiler:
 
     def _chain(self, operand: int) -> list[int]:
         """The loops along which it moves, from the fastest."""
-        own = self.strides[operand]
-        return sorted((n for n, stride in enumerate(own) if stride), key=lambda n: abs(own[n]))
+        steps = self.strides[operand]
+        return sorted((n for n, stride in enumerate(steps) if stride), key=lambda n: abs(steps[n]))
 
     def _grown(self, operand: int, wanted: int) -> list[int]:
         """The sizes that would hold so many elements in a row of this operand's own order."""
-        sizes, own, chain = list(self.sizes), self.strides[operand], self._chain(operand)
+        sizes, steps, chain = list(self.sizes), self.strides[operand], self._chain(operand)
         for number, following in itertools.zip_longest(chain, chain[1:]):
             loop, extent = self.loops[number], self.loops[number].extent
             if wanted <= 1:
                 break
             # An exact fit lets vectors run on into the next loop, and leaves no thread idle.
-            span = abs(own[number]) * self._extent(operand, loop)
+            span = abs(steps[number]) * self._extent(operand, loop)
             longest = (
-                0 if following is None else LONGEST_WHOLE if abs(own[following]) == span else WARP
+                0 if following is None else LONGEST_WHOLE if abs(steps[following]) == span else WARP
             )
             if extent <= min(2 * wanted, longest) or self._is_whole(number):
                 sizes[number] = extent = fixed(extent)
@@ -220,18 +220,18 @@ class _Tiler:
         return [number for number in chain if self.sizes[number] > 1]
 
     def _flipped(self, operand: int) -> list[int]:
-        own = self.strides[operand]
-        return [n for n in self._staged_order(operand) if own[n] < 0 and self._is_whole(n)]
+        steps = self.strides[operand]
+        return [n for n in self._staged_order(operand) if steps[n] < 0 and self._is_whole(n)]
 
     def _forwards(self, operand: int) -> tuple[int, list[int]]:
         """Its offset and strides, where it reads the flipped loops from their lowest address."""
-        offset, own = self.offsets[operand], list(self.strides[operand])
+        offset, steps = self.offsets[operand], list(self.strides[operand])
         for number in self._flipped(operand):
-            offset, own[number] = (
-                offset + own[number] * (self.loops[number].valid - 1),
-                -own[number],
+            offset, steps[number] = (
+                offset + steps[number] * (self.loops[number].valid - 1),
+                -steps[number],
             )
-        return offset, own
+        return offset, steps
 
     def _width(self, operand: int, order: Sequence[int], most: int) -> int:
         """How many elements, taken along these loops, are always one aligned vector."""
@@ -269,11 +269,11 @@ class _Tiler:
         )
         offsets, steps = zip(*map(self._forwards, self.operands))
         strides, accesses = Strides(self.tables), []
-        for operand, own in enumerate(steps):
+        for operand, row in enumerate(steps):
             # What lies within a step of every long loop is the format's, and not the shape's.
-            outer = [abs(stride) for stride, dim in zip(own, dims) if stride and not dim.whole]
+            outer = [abs(stride) for stride, dim in zip(row, dims) if stride and not dim.whole]
             inner = minimum(LONGEST_WHOLE, *outer)
-            known, like = strides.add(own, [d.whole and abs(s) < inner for s, d in zip(own, dims)])
+            known, like = strides.add(row, [d.whole and abs(s) < inner for s, d in zip(row, dims)])
             width, itemsize = self.widths[operand], self.itemsizes[operand]
             order, flipped = tuple(self._staged_order(operand)), tuple(self._flipped(operand))
             alignment = self.alignments[operand]

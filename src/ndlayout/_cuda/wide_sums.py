@@ -49,8 +49,8 @@ class Run:
         """The shares of the wide sums of narrow floats, and of their squared distances."""
         centres: dict[Expr, dict[Expr, Expr | None]] = {}  # by the narrow value, and then by sum
         for node in nodes:
-            if node.op == Op.WIDE_SUM and (found := self._parts(node.args[0])):
-                centres.setdefault(found[0], {})[node] = found[1]
+            if node.op == Op.WIDE_SUM and (parts := self._parts(node.args[0])):
+                centres.setdefault(parts[0], {})[node] = parts[1]
         shares: dict[Expr, Vector] = {}
         for value, sums in centres.items():
             quick, has_failed = self._quickly(value, list(sums.values()))

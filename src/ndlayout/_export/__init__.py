@@ -160,15 +160,15 @@ def _with_open_extents(
 
     # The header names these, so they must not follow another operand where an extent is 1.
     results = usual.parameters[: len(usual.program.results)]
-    formats = tuple([own.type and (own.type.layout.format or "C") for own in results])
+    formats = tuple([p.type and (p.type.layout.format or "C") for p in results])
 
     def interface_at(*sizes: int) -> Interface:
         return _not_empty(interface_for(layout=formats, open_types=extents.types(sizes)))
 
     def planned(interface: Interface) -> Body:
-        types = [own.type for own in interface.parameters if own.type]
+        types = [p.type for p in interface.parameters if p.type]
         if [len(type.shape) for type in types] != [
-            len(it.type.shape) for it in usual.parameters if it.type
+            len(p.type.shape) for p in usual.parameters if p.type
         ]:
             raise ValueError("export: the number of results or of their axes depends on an extent")
         told = [size for type in types for size in (type.nbytes, *type.shape)]
@@ -210,7 +210,7 @@ def _without_details(program: Program) -> Program:
     passes = [
         step._replace(
             refusals=tuple(
-                [(n, it._replace(details=("...",) * len(it.details))) for n, it in step.refusals]
+                [(n, r._replace(details=("...",) * len(r.details))) for n, r in step.refusals]
             )
         )
         for step in program.passes

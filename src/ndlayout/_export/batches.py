@@ -33,12 +33,10 @@ def refusal(why: str) -> ValueError:
 
 def chosen(examples: Sequence[Any], batch: Any) -> list[int]:
     """The positions of those whose first axis is the batch."""
-    shapes = [own.shape if isinstance(own, Array | np.ndarray) else () for own in examples]
+    shapes = [x.shape if isinstance(x, Array | np.ndarray) else () for x in examples]
     if batch is True:
         model = max(shapes, key=len, default=())
-        batch = [
-            n for n, own in enumerate(shapes) if (len(own), own[:1]) == (len(model), model[:1])
-        ]
+        batch = [n for n, s in enumerate(shapes) if (len(s), s[:1]) == (len(model), model[:1])]
     positions = list(map(operator.index, batch if np.ndim(batch) else [batch]))
     if not positions or not all(0 <= n < len(shapes) and shapes[n] for n in positions):
         raise ValueError(f"export: batch={batch!r} must name examples that are arrays with an axis")
@@ -47,7 +45,7 @@ def chosen(examples: Sequence[Any], batch: Any) -> list[int]:
 
 def resized(examples: Sequence[Any], positions: Sequence[int], count: int | None) -> list[Any]:
     """With arrays of so many items, or of a prime number, whose memory is never touched."""
-    extents = [n for own in examples for n in getattr(own, "shape", ())]
+    extents = [n for example in examples for n in getattr(example, "shape", ())]
     primes = (n for n in itertools.count(_LEAST_PRIME) if all(n % k for k in range(2, n)))
     count = count or next(n for n in primes if all(abs(e - n) > 2 and e % n for e in extents if e))
     result = list(examples)
@@ -83,27 +81,30 @@ def check_items_are_apart(program: Program, steps: Mapping[int, int], count: int
         writes, reads = views[: len(outputs)], views[len(outputs) :]
         if refusals and len(refusals) == len(outputs):
             continue
-        own = [view for n, view in enumerate(reads) if n not in gathered(outputs)]
-        found = [_moving(view, count) for view in (*writes, *own)]
+        direct = [view for n, view in enumerate(reads) if n not in gathered(outputs)]
+        motions = [_moving(view, count) for view in (*writes, *direct)]
         for node in samples(outputs):  # whose records step from frame to frame
             is_batch = all(reads[arg.value].slot in moves for arg in node.args[MEMORIES:])
-            own, found = [], found[: len(writes)] if is_batch else [None] * len(writes) + found[:1]
+            direct, motions = (
+                [],
+                motions[: len(writes)] if is_batch else [None] * len(writes) + motions[:1],
+            )
         for node in dots(outputs):  # whose tokens are the items, end to end
             by_token = [node.args[0], *(node.args[-1:] if EXPERTS in node.value.extras else ())]
             if any(
                 moves.get(reads[arg.value].slot)
-                != (_per_item(reads[arg.value], count) if arg in by_token and found[0] else None)
+                != (_per_item(reads[arg.value], count) if arg in by_token and motions[0] else None)
                 for arg in node.args
-            ) or (found[0] and found[0][0] != -len(writes[0].type.shape)):
+            ) or (motions[0] and motions[0][0] != -len(writes[0].type.shape)):
                 raise refusal("the function mixes its items, or multiplies by them")
-        axes = {axis for axis, _ in filter(None, found)}
+        axes = {axis for axis, _ in filter(None, motions)}
         is_right = all(
             (move and move[1]) == moves.get(view.slot)
-            for view, move in zip(own, found[len(writes) :])
+            for view, move in zip(direct, motions[len(writes) :])
         )
-        if not is_right or len(axes) > 1 or (axes and None in found[: len(writes)]):
+        if not is_right or len(axes) > 1 or (axes and None in motions[: len(writes)]):
             raise refusal("the function mixes its items, or reshapes that axis")
-        for view, move in zip(writes, found):
+        for view, move in zip(writes, motions):
             if move and moves.setdefault(view.slot, move[1]) != move[1]:
                 raise refusal("the function mixes its items")
 

@@ -46,20 +46,20 @@ class OpenExtents:
     """`names` are those of the C function's parameters, and `usual` the examples' own values."""
 
     def __init__(self, examples: Sequence[Any], extents: Any) -> None:
-        given = [extents] if isinstance(extents, Mapping) else list(extents)
-        are_dicts = all(axes is None or isinstance(axes, Mapping) for axes in given)
-        if len(given) > len(examples) or not any(given) or not are_dicts:
+        per_example = [extents] if isinstance(extents, Mapping) else list(extents)
+        are_dicts = all(axes is None or isinstance(axes, Mapping) for axes in per_example)
+        if len(per_example) > len(examples) or not any(per_example) or not are_dicts:
             raise ValueError(
                 f"export: extents={extents!r} must have a dict from axes to names, as in "
                 f"{{2: 'height'}}, or a list with one or None for each example"
             )
         values: dict[str, int] = {}
         self.axes: dict[int, tuple[ArrayType, list[_Open]]] = {}
-        for position, axes in enumerate(given):
+        for position, axes in enumerate(per_example):
             if axes:
                 type = asarray(examples[position])._type
                 opened = [_opened(type, axis, name, values) for axis, name in axes.items()]
-                if len({it.axis for it in opened}) < len(opened):
+                if len({entry.axis for entry in opened}) < len(opened):
                     raise ValueError(f"export: extents={axes!r} names one axis twice")
                 self.axes[position] = type, opened
         self.names, self.usual = list(values), tuple(values.values())
@@ -191,14 +191,14 @@ def _fixed(name: str, hint: str = "") -> ValueError:
 def _meaning(interface: Interface) -> Iterator[tuple[Expr, ...]]:
     """Each pass, with what it reads in place of its operands' numbers."""
     homes = [
-        np.array(peek(it.value), it.dtype).tobytes() if isinstance(it, Size) else it
-        for it in interface.homes
+        np.array(peek(home.value), home.dtype).tobytes() if isinstance(home, Size) else home
+        for home in interface.homes
     ]
     for step in interface.program.passes:
         sources = [(homes[slot], start, spelt(type)) for slot, start, type, _ in peek(step.views)]
         named = {
-            it: Expr(it.op, it.dtype, value=sources[len(step.outputs) + it.value])
-            for it in loads(step.outputs)
+            load: Expr(load.op, load.dtype, value=sources[len(step.outputs) + load.value])
+            for load in loads(step.outputs)
         }
         yield rewrite(step.outputs, named.get)
 

@@ -42,8 +42,8 @@ class _Traced(NamedTuple):
         return self.trace.open_types.get(id(array), array._type)
 
     def built_in(self) -> list[bytes]:
-        own = (x for n, x in enumerate(self.trace.inputs) if n not in self.given)
-        return [_bytes_of(x) if isinstance(x, Array) else repr(x).encode() for x in own]
+        constants = (x for n, x in enumerate(self.trace.inputs) if n not in self.given)
+        return [_bytes_of(x) if isinstance(x, Array) else repr(x).encode() for x in constants]
 
 
 def interface_of(
@@ -60,8 +60,8 @@ def interface_of(
         traced, result_steps = _traced(function, examples, layout, dtype, open_types or {}), []
     else:
         chosen = batches.chosen(examples, batch)
-        many = _traced(function, own := batches.resized(examples, chosen, None), layout, dtype)
-        count, arrays = len(own[chosen[0]]), [own[n] for n in chosen]
+        many = _traced(function, resized := batches.resized(examples, chosen, None), layout, dtype)
+        count, arrays = len(resized[chosen[0]]), [resized[n] for n in chosen]
         positions = [n for n in many.given if any(many.trace.inputs[n] is x for x in arrays)]
         steps = {n: batches.item_bytes(many.trace.inputs[n]._type, count) for n in positions}
         batches.check_items_are_apart(many.program, steps, count)
@@ -71,8 +71,8 @@ def interface_of(
         if traced.built_in() != many.built_in():
             raise batches.refusal("it uses the size of the batch")
 
-    program, trace, given, names = traced
-    if needed := sorted(trace.needed.intersection(given)):
+    program, trace, args, names = traced
+    if needed := sorted(trace.needed.intersection(args)):
         raise TypeError(
             f"export: the function needs the value of example {needed[0]}, "
             f"{np.asarray(trace.inputs[needed[0]])[()]!r}, so that cannot be a parameter; use it "
@@ -84,19 +84,19 @@ def interface_of(
     ]
     parameters += [
         Parameter(f"in{n}", traced.type_of(at), label=f"in{n}", item_bytes=steps.get(at, 0))
-        for n, at in enumerate(given)
+        for n, at in enumerate(args)
     ]
-    return Interface(program, parameters, list(homes_of(program, trace.inputs, given)), bool(steps))
+    return Interface(program, parameters, list(homes_of(program, trace.inputs, args)), bool(steps))
 
 
 def homes_of(
-    program: Program, inputs: Sequence[Any], given: Sequence[int]
+    program: Program, inputs: Sequence[Any], args: Sequence[int]
 ) -> Iterator[int | bytes | Size | None]:
     for number, slot in enumerate(program.slots):
         if number in program.results:
             yield program.results.index(number)
-        elif slot.role == "argument" and slot.value in given:
-            yield len(program.results) + given.index(slot.value)
+        elif slot.role == "argument" and slot.value in args:
+            yield len(program.results) + args.index(slot.value)
         elif slot.role == "scalar" and is_symbolic(inputs[slot.value]):
             yield Size(inputs[slot.value], slot.type.dtype)
         elif slot.role == "constant" and isinstance(slot.value, Formula):
@@ -116,16 +116,16 @@ def _traced(
 ) -> _Traced:
     # Each is an object of its own, even if one array was given twice.
     examples = [
-        (it if isinstance(it, np.ndarray) else asarray(it))[...] if n in open_types else it
-        for n, it in enumerate(examples)
+        (x if isinstance(x, np.ndarray) else asarray(x))[...] if n in open_types else x
+        for n, x in enumerate(examples)
     ]
     (trace := Trace(for_export=True)).open_types = {
-        id(examples[n]): it for n, it in open_types.items()
+        id(examples[n]): type for n, type in open_types.items()
     }
     leaves: list[Any] = []
     nesting = flatten((tuple(examples), {}), leaves)
     run = Run(nesting, leaves, trace, for_scalars=True)
-    given = [n for n, own in enumerate(run.trace.inputs) if isinstance(own, Array)]
+    args = [n for n, x in enumerate(run.trace.inputs) if isinstance(x, Array)]
     names: list[str] = []
 
     def with_cast(*args: Any) -> list[Any]:
@@ -139,10 +139,10 @@ def _traced(
     finally:
         exporting.reset(token)
     layout = tuple(layout) if isinstance(layout, list) else layout
-    program = checked_program(run.terms, layout, run.trace.inputs, given)
-    for weight in (it for it in containers(examples) if isinstance(it, Encoded)):
-        program, given = with_tensors(weight, program, run.trace.inputs, given)
-    return _Traced(program, run.trace, given, names)
+    program = checked_program(run.terms, layout, run.trace.inputs, args)
+    for weight in (entry for entry in containers(examples) if isinstance(entry, Encoded)):
+        program, args = with_tensors(weight, program, run.trace.inputs, args)
+    return _Traced(program, run.trace, args, names)
 
 
 def _names(nesting: Any, path: str = "") -> Iterator[str]:
@@ -157,8 +157,8 @@ def _names(nesting: Any, path: str = "") -> Iterator[str]:
         else getattr(kind, "names", ())
     )
     for number, entry in enumerate(entries):
-        own = str(keys[number]) if keys else str(number) * bool(path)
-        yield from _names(entry, f"{path}_{own}" if path else own)
+        key = str(keys[number]) if keys else str(number) * bool(path)
+        yield from _names(entry, f"{path}_{key}" if path else key)
 
 
 def _bytes_of(array: Array) -> bytes:

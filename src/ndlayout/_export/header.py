@@ -28,18 +28,18 @@ _OUTPUTS = "   Outputs overlap nothing. Their padding is zeroed; gaps between st
 def with_c_names(interface: Interface, function: str) -> Interface:
     """A result's name is the user's text. If C cannot take it, it gets an ending, or its label."""
     parameters, seen = list(interface.parameters), set[str]()
-    for number, own in enumerate(parameters[: len(interface.program.results)]):
-        name = re.sub(r"\W+", "_", own.name, flags=re.ASCII).strip("_").lower()
+    for number, result in enumerate(parameters[: len(interface.program.results)]):
+        name = re.sub(r"\W+", "_", result.name, flags=re.ASCII).strip("_").lower()
         if re.fullmatch(_TAKEN, name) or name in RESERVED or not is_identifier(name):
-            name = f"out_{name}_" if name else own.label
-        name = own.label if name in seen or name == function else name
+            name = f"out_{name}_" if name else result.label
+        name = result.label if name in seen or name == function else name
         seen.add(name)
-        parameters[number] = own._replace(name=name)
+        parameters[number] = result._replace(name=name)
     return interface._replace(parameters=parameters)
 
 
 def with_extents(interface: Interface, names: Sequence[str], function: str) -> Interface:
-    taken = {function, "sizes", *RESERVED, *(own.name for own in interface.parameters)}
+    taken = {function, "sizes", *RESERVED, *(p.name for p in interface.parameters)}
     for name in names:
         if (
             name in taken
@@ -49,9 +49,9 @@ def with_extents(interface: Interface, names: Sequence[str], function: str) -> I
             raise ValueError(f"export: {name!r} cannot name an extent in C; choose another name")
     added = [Parameter(name, None, "an open extent, from 1 on") for name in names]
     arrays = [
-        own._replace(note=f"{name_of(own.type.dtype)}, {describe(wrap(own.type.layout._form))}")
-        for own in interface.parameters
-        if own.type
+        p._replace(note=f"{name_of(p.type.dtype)}, {describe(wrap(p.type.layout._form))}")
+        for p in interface.parameters
+        if p.type
     ]
     return interface._replace(parameters=[*arrays, *added], extents=len(names))
 
@@ -61,17 +61,15 @@ def header(
 ) -> str:
     results, notes = len(interface.program.results), list(_notes(interface.parameters))
     declared = [
-        f"{'const ' * (n >= results)}{_c_type(own.type.dtype)} *{own.name}"
-        if own.type
-        else f"int64_t {own.name}"
-        for n, own in enumerate(interface.parameters)
+        f"{'const ' * (n >= results)}{_c_type(p.type.dtype)} *{p.name}"
+        if p.type
+        else f"int64_t {p.name}"
+        for n, p in enumerate(interface.parameters)
     ]
     numbers = [] if interface.extents else [*interface.constants, *_sizes(interface.parameters)]
     if interface.is_open:
         declared.append("int64_t batch")
-        moving = (
-            f"{own.name} ({own.item_bytes} bytes)" for own in interface.parameters if own.item_bytes
-        )
+        moving = (f"{p.name} ({p.item_bytes} bytes)" for p in interface.parameters if p.item_bytes)
         notes.append(f"   batch: how many of these follow each other: {', '.join(moving)}")
     has_workspace = bool(workspace_bytes or interface.extents)
     last = ["void *workspace"] if has_workspace else []
@@ -79,7 +77,7 @@ def header(
     if has_workspace:
         notes.append("   workspace: any bytes, which no other call is using")
 
-    errors = [(code, own.text("...")) for code, own in interface.all_errors()]
+    errors = [(code, refusal.text("...")) for code, refusal in interface.all_errors()]
     can_fail = bool(errors) or interface.is_open or interface.extents
     errors.insert(0, ("BAD_ARGUMENT", "a pointer is null, or a count is out of range"))
     sharing = "Each part works out all temporary arrays for itself." if has_workspace else ""
@@ -120,8 +118,8 @@ def header(
 
 
 def gpu_header(name: str, interface: Interface, statements: Sequence[str], target: Target) -> str:
-    names = [own.name for own in interface.parameters]
-    parameters = ", ".join(f"CUdeviceptr {own}" for own in names)
+    names = [parameter.name for parameter in interface.parameters]
+    parameters = ", ".join(f"CUdeviceptr {n}" for n in names)
     checks = [f"     {refusal.text('...')}" for _, refusal in interface.all_errors()]
     if checks:
         checks.insert(0, "   It waits for `stream`, and gives CUDA_ERROR_INVALID_VALUE for these:")
@@ -148,20 +146,20 @@ def _sizes_function(name: str, interface: Interface) -> Iterator[str]:
     if not interface.extents:
         return
     yield "typedef struct {"
-    for own in interface.parameters:
-        if own.type:
-            shape = f", {own.name}_shape[{len(own.type.shape)}]" if own.type.shape else ""
-            yield f"    int64_t {own.name}_bytes{shape};"
+    for p in interface.parameters:
+        if p.type:
+            shape = f", {p.name}_shape[{len(p.type.shape)}]" if p.type.shape else ""
+            yield f"    int64_t {p.name}_bytes{shape};"
     yield from ("    int64_t workspace_bytes;", f"}} {name}_sizes_t;", "")
-    extents = "".join(f"int64_t {own.name}, " for own in interface.parameters if not own.type)
+    extents = "".join(f"int64_t {p.name}, " for p in interface.parameters if not p.type)
     yield "/* Tells the sizes. It fails if the functions below do not take these extents. */"
     yield from (f"int {name}_sizes({extents}{name}_sizes_t *sizes);", "")
 
 
 def _sizes(parameters: Sequence[Parameter]) -> Iterator[tuple[str, int]]:
-    for own in parameters:
-        for name in dict.fromkeys([own.label, own.name]) if own.type and own.label else ():
-            yield f"{name.upper().rstrip('_')}_BYTES", max(own.type.nbytes, own.item_bytes)  # type: ignore[union-attr]
+    for p in parameters:
+        for name in dict.fromkeys([p.label, p.name]) if p.type and p.label else ():
+            yield f"{name.upper().rstrip('_')}_BYTES", max(p.type.nbytes, p.item_bytes)  # type: ignore[union-attr]
 
 
 def _notes(parameters: Sequence[Parameter]) -> Iterator[str]:

@@ -30,9 +30,7 @@ class Interface(NamedTuple):
     extents: int = 0  # how many of the last parameters are open extents
 
     def all_errors(self) -> list[tuple[str, Refusal]]:
-        found = [refusal for step in self.program.passes for _, refusal in step.refusals]
+        refusals = [refusal for step in self.program.passes for _, refusal in step.refusals]
         named = {refusal: name for name, refusal in self.errors}
-        unique = dict.fromkeys((*named, *found))
-        return [
-            (named.get(own, f"CHECK{n}"), own) for n, own in enumerate(unique, 1) if own in found
-        ]
+        unique = dict.fromkeys((*named, *refusals))
+        return [(named.get(r, f"CHECK{n}"), r) for n, r in enumerate(unique, 1) if r in refusals]

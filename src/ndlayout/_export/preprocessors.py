@@ -55,10 +55,10 @@ def interface_of(
             f"export: {step!r} sizes or cuts each picture by a rule of its model's, which has no "
             "exported form; export a Preprocessor that has a size instead"
         )
-    given: dict[str, Any] = step.settings | {
+    options: dict[str, Any] = step.settings | {
         k: v for k, v in (("layout", layout), ("dtype", dtype)) if v is not None
     }
-    settings, planes = check_settings(given), take_frame(example, given.get("pixel", "rgb"))[1]
+    settings, planes = check_settings(options), take_frame(example, options.get("pixel", "rgb"))[1]
     if planes.count != 1:
         raise ValueError(f"export: the example has {planes.count} frames; pass one")
     groups, size, itemsize = planes.colours.format.groups, planes.size, planes.dtype.itemsize
@@ -66,7 +66,7 @@ def interface_of(
         if not settings.geometry.size:
             raise ValueError("export: frames of any size need a Preprocessor with a size")
         size = (max(*size, USUAL_SIDE),) * 2
-    place, box = _place(given, size, settings.geometry, is_open, any_size)
+    place, box = _place(options, size, settings.geometry, is_open, any_size)
     own_size = settings.geometry.size or tuple(
         int(side.resized) for side in settings.geometry.sides(box)
     )
@@ -114,10 +114,10 @@ def interface_of(
         where = unless(fault, refusal, where)
 
     pixels: Value = sampled_at_run_time(where, memories, late, planes, settings)
-    own = layout_of(pixels.shape, pixels.dtype, given.get("layout"), None)
-    if is_open and own._form.axes[0].blocked:
-        raise ValueError(f"export: the batch cannot be left open, for {own!r} has it in blocks")
-    values, types = [writable(pixels, own)], [tensor := array_type(own, pixels.dtype)]
+    chosen = layout_of(pixels.shape, pixels.dtype, options.get("layout"), None)
+    if is_open and chosen._form.axes[0].blocked:
+        raise ValueError(f"export: the batch cannot be left open, for {chosen!r} has it in blocks")
+    values, types = [writable(pixels, chosen)], [tensor := array_type(chosen, pixels.dtype)]
     note = f"{describe_type(tensor)}; its channels are {settings.output.order}"
     results = [Parameter("out", tensor, note, "out0", tensor.nbytes * is_open)]
     if is_placed:
@@ -135,20 +135,20 @@ def interface_of(
 
 
 def _place(
-    given: dict[str, Any], size: Size, geometry: Geometry, is_open: bool, any_size: bool
+    options: dict[str, Any], size: Size, geometry: Geometry, is_open: bool, any_size: bool
 ) -> tuple[Parameter, list[Any]]:
     """The parameter for the region or the matrix, and the box that is meant without it."""
     box: Any = np.array([0, 0, size[1], size[0]])
-    if given.get("affine") is not None:
-        checked_inverse(usual := matrices_of(given["affine"], geometry, given.get("roi")))
+    if options.get("affine") is not None:
+        checked_inverse(usual := matrices_of(options["affine"], geometry, options.get("roi")))
         name, note = "matrix", "2 rows of 3, as in cv2.warpAffine"
     else:
-        check_boxes(box := boxes_of(box if given.get("roi") is None else given["roi"]), size)
+        check_boxes(box := boxes_of(box if options.get("roi") is None else options["roi"]), size)
         name, note, usual = "region", "x1, y1, x2, y2", box.astype(np.int32)
     if usual.ndim > 1:
         raise ValueError(f"export: pass one {name} and batch=True; the others come at run time")
     meant = ", ".join(f"{n:g}" for n in usual.tolist())
-    if any_size and name == "region" and given.get("roi") is None:
+    if any_size and name == "region" and options.get("roi") is None:
         usual[2:], meant = _TO_THE_EDGE, "the whole frame"
     note += f"; NULL for {meant}"
     type = array_type(Layout("C", usual.shape), usual.dtype)

@@ -9,10 +9,10 @@ from ..weights import Encoded
 
 
 def with_tensors(
-    weight: Encoded, program: Program, inputs: list[Any], given: list[int]
+    weight: Encoded, program: Program, inputs: list[Any], args: list[int]
 ) -> tuple[Program, list[int]]:
     """The Program on those, which join the inputs, and the positions of all parameters."""
-    fields = [n for n in given if any(inputs[n] is field for field in weight._fields.values())]
+    fields = [n for n in args if any(inputs[n] is field for field in weight._fields.values())]
     fields, first = fields[: len(weight._fields)], len(inputs)  # it may be given twice
     inputs += map(asarray, weight.tensors.values())
     slots, starts = list(program.slots), {}
@@ -35,6 +35,6 @@ def with_tensors(
 
     passes = [step._replace(views=tuple(map(moved, step.views))) for step in program.passes]
     used = sorted({slots[number].value for number in starts})
-    at = given.index(fields[0])
-    others = [position for position in given[at:] if position not in fields]
-    return Program(slots, passes, program.results), [*given[:at], *used, *others]
+    at = args.index(fields[0])
+    others = [position for position in args[at:] if position not in fields]
+    return Program(slots, passes, program.results), [*args[:at], *used, *others]

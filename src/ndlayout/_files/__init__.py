@@ -252,8 +252,8 @@ def write(
                 return kind.write(file, contents, streamer)  # type: ignore[no-any-return]
 
 
-def _shape_of(given: object) -> tuple[int, ...]:
-    return given.shape if isinstance(given, np.ndarray) else ()
+def _shape_of(value: object) -> tuple[int, ...]:
+    return value.shape if isinstance(value, np.ndarray) else ()
 
 
 @contextmanager
@@ -271,7 +271,7 @@ def _gc_paused() -> Iterator[Callable[[int], None]]:
 
 def format_of(path: PathLike, said: Description = _UNDESCRIBED) -> ModuleType:
     """Of an input. Runtimes give their dumps any name, so a description can overrule it."""
-    if pytorch.BIN_NAME.fullmatch(Path(path).name) and all(given is None for given in said):
+    if pytorch.BIN_NAME.fullmatch(Path(path).name) and all(value is None for value in said):
         return pytorch
     kind = _known_format(path, _FORMATS | _READ_ONLY) or raw
     if said.dtype is not None and kind in (gguf, onnx, pytorch, pictures):

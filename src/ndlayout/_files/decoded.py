@@ -41,11 +41,11 @@ class Decoded:
         return Endpoint(self.layout, np.dtype(np.float32))
 
     def encoded(self) -> Encoded:
-        return wrap(self.scheme, {key: own.whole() for key, own in self.parts.items()}, self.shape)
+        return wrap(self.scheme, {key: p.whole() for key, p in self.parts.items()}, self.shape)
 
     def borrowed(self) -> Encoded:
         """For brief use."""
-        return replace(self, parts={key: mapped(own) for key, own in self.parts.items()}).encoded()
+        return replace(self, parts={key: mapped(p) for key, p in self.parts.items()}).encoded()
 
     def whole(self) -> Array:
         return self.borrowed().decode()

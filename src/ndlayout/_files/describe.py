@@ -32,7 +32,7 @@ def described(contents: Contents, said: Description, names: Collection[str]) -> 
     many = len(names) != 1
     if many and said.dtype is not None and _only_names_items(contents, said.dtype):
         said = said._replace(dtype=None)
-    if all(given is None for given in said):
+    if all(value is None for value in said):
         return contents
     if many and (said.shape is not None or said.dtype is not None):
         raise ValueError(
@@ -79,27 +79,27 @@ def as_physical(tensor: Tensor, said: Description) -> Tensor:
     if isinstance(source, InFile):
         blank = _blank(tensor)
         wrapped = _wrapped(blank, said)
-        found, in_order = wrapped.layout, tensor.layout.is_contiguous("C")
-        skipped = wrapped.storage.ctypes.data - blank.ctypes.data if found.size else 0
+        target, in_order = wrapped.layout, tensor.layout.is_contiguous("C")
+        skipped = wrapped.storage.ctypes.data - blank.ctypes.data if target.size else 0
         start = source.start + skipped
         same_items = size_of(dtype) == tensor.dtype.itemsize
         same_words = same_items and (dtype.kind == "c") == (tensor.dtype.kind == "c")
-        if found.format and (same_words or (in_order and not source.swapped)):
+        if target.format and (same_words or (in_order and not source.swapped)):
             strides = tensor.layout.strides or ()
-            held = found if in_order else with_strides(found, strides, dtype.itemsize)
+            held = target if in_order else with_strides(target, strides, dtype.itemsize)
             source = replace(source, start=start, layout=held, dtype=dtype, bytewise=False)
-            return Tensor(source, found, dtype)
+            return Tensor(source, target, dtype)
     # No layout over the file's own bytes says this, so they are put in order first.
     return Tensor.of(_wrapped(np.asarray(tensor.fetch().to("C")), said))
 
 
 def _with_unit_axes(tensor: Tensor, said: Description) -> Tensor:
     """A picture, for one, lacks the batch axis of the physical array that it is said to be."""
-    own = tensor.layout
-    if said.layout is None or said.shape is None or own.ndim < 2 or not own.is_contiguous("C"):
+    held = tensor.layout
+    if said.layout is None or said.shape is None or held.ndim < 2 or not held.is_contiguous("C"):
         return tensor
     wanted = Layout(said.layout, said.shape, said.dtype or tensor.dtype).physical_shape
-    if own.shape == wanted or squeezed(own.shape) != squeezed(wanted):
+    if held.shape == wanted or squeezed(held.shape) != squeezed(wanted):
         return tensor
     layout = Layout("C", wanted)
     if isinstance(tensor.source, InFile):
@@ -120,18 +120,18 @@ def _of_packed(tensor: Tensor, source: InFile, said: Description) -> Tensor:
         stand_in = replace(tensor, dtype=np.dtype(np.uint8))
         known = isinstance(layout, Layout) and layout
         shape = (known or _wrapped(_blank(stand_in), Description(layout))).shape
-    found = Layout("C" if layout is None else layout, shape, dtype)
+    target = Layout("C" if layout is None else layout, shape, dtype)
     result = Tensor(
-        replace(source, layout=found, dtype=dtype), found, dtype, bytewise=source.bytewise
+        replace(source, layout=target, dtype=dtype), target, dtype, bytewise=source.bytewise
     )
-    if not found.format or tensor.layout.shape not in (result.stored_shape, (found.span,)):
+    if not target.format or tensor.layout.shape not in (result.stored_shape, (target.span,)):
         raise LayoutError(
-            f"{found!r} is stored with shape {result.stored_shape}, but it has shape "
+            f"{target!r} is stored with shape {result.stored_shape}, but it has shape "
             f"{tensor.layout.shape}; check the format and shape="
         )
     if tensor.layout.is_contiguous("C"):
         return result
-    held = with_strides(found, tensor.layout.strides or (), 1)
+    held = with_strides(target, tensor.layout.strides or (), 1)
     return replace(result, source=replace(source, layout=held, dtype=dtype))
 
 

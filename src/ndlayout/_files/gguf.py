@@ -126,14 +126,14 @@ def _header_of(contents: Contents) -> tuple[bytes, list[Tensor]]:
         header += _text(key) + struct.pack("<I", kind) + data
     for name, tensor in contents.tensors.items():
         with naming_tensor(name):
-            kind, shape, own = _as_stored(tensor)
+            kind, shape, payload = _as_stored(tensor)
             if len(text := _text(name)) > 8 + _LONGEST_NAME:
                 raise ValueError(
                     f"GGUF allows a name of {_LONGEST_NAME} bytes, not {len(text) - 8}; rename it"
                 )
         header += text + struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], kind, end)
-        end += own.nbytes + -own.nbytes % alignment
-        stored.append(own)
+        end += payload.nbytes + -payload.nbytes % alignment
+        stored.append(payload)
     return bytes(header) + bytes(-len(header) % alignment), stored
 
 
@@ -204,26 +204,26 @@ def _read_part(reader: Reader) -> Contents:
     listed = _distinct(tensors, header, entry)
     data = header.end + -header.end % alignment_of(metadata)
     starts = sorted({data + offset for _, _, offset in listed.values()} | {reader.size})
-    following, found = dict(pairwise(starts)), {}
+    following, by_name = dict(pairwise(starts)), {}
     for name, (shape, kind, offset) in listed.items():
         with naming_tensor(name):
             room = following.get(start := data + offset, start) - start
-            found[name] = tensor = _tensor(reader, start, room, name, shape, kind)
+            by_name[name] = tensor = _tensor(reader, start, room, name, shape, kind)
             require(reader, start + tensor.nbytes, "its data")
             if tensor.nbytes > room:
                 raise ValueError("the file is damaged: its data overlaps the next tensor's")
-    if sum(tensor.nbytes for tensor in found.values()) > reader.size:
+    if sum(tensor.nbytes for tensor in by_name.values()) > reader.size:
         raise ValueError("it is damaged: its tensors overlap")
-    return Contents(found, True, metadata)
+    return Contents(by_name, True, metadata)
 
 
 def _distinct(count: int, header: _Header, read: Callable[[], Any]) -> dict[str, Any]:
-    found = {}
+    entries = {}
     for _ in range(count):
-        if (name := header.text()) in found:
+        if (name := header.text()) in entries:
             raise ValueError(f"it is damaged: {quoted(name)} appears twice")
-        found[name] = read()
-    return found
+        entries[name] = read()
+    return entries
 
 
 def _tensor(reader: Reader, start: int, room: int, name: str, shape: Shape, kind: int) -> Tensor:

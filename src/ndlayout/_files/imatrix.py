@@ -20,12 +20,12 @@ def read(path: Path) -> dict[str, NDArray]:
     """Each is flat, and has 0 for an expert that was never used. It takes both of their formats."""
     with naming_file(path), closing(Reader(path, False, deque())) as reader:
         is_gguf = reader.file.read(4) == b"GGUF"
-        found = _from_gguf(reader) if is_gguf else _from_dat(path.read_bytes())
-        if not found:
+        means = _from_gguf(reader) if is_gguf else _from_dat(path.read_bytes())
+        if not means:
             raise ValueError(
                 "it is no importance matrix, or is cut short; llama-imatrix writes one"
             )
-    return found
+    return means
 
 
 def write(
@@ -44,29 +44,29 @@ def write(
 
 
 def _from_gguf(reader: Reader) -> dict[str, NDArray]:
-    tensors, found = gguf.read(reader, lambda path: reader).tensors, {}
+    tensors, means = gguf.read(reader, lambda path: reader).tensors, {}
     for name in (key.removesuffix(_SUMS) for key in tensors if key.endswith(_SUMS)):
         with naming_tensor(name):
             parts = [tensors.get(name + ending) for ending in (_SUMS, _COUNTS)]
-            sums, *counts = (np.asarray(it.fetch(), np.float64) for it in parts if it)
+            sums, *counts = (np.asarray(part.fetch(), np.float64) for part in parts if part)
             if not counts or not counts[0].size or sums.size % counts[0].size:
                 raise ValueError("its counts are missing or damaged; collect it again")
             sums, count = sums.reshape(counts[0].size, -1), counts[0].reshape(-1, 1)
-            found[name] = np.divide(sums, count, out=np.zeros_like(sums), where=count != 0).ravel()
-    return found
+            means[name] = np.divide(sums, count, out=np.zeros_like(sums), where=count != 0).ravel()
+    return means
 
 
 def _from_dat(data: bytes) -> dict[str, NDArray]:
     """After their number, each entry has its name, a count, and its sums. A name and the sums
     follow their lengths.
     """
-    found, at = {}, 4
+    means, at = {}, 4
     try:
         for _ in range(*struct.unpack_from("<I", data)):
             (length,) = struct.unpack_from("<I", data, at)
             name, calls, size = struct.unpack_from(f"<{length}sII", data, at + 4)
             sums = np.frombuffer(data, "<f4", size, at := at + length + 12)
-            found[name.decode()], at = sums.astype(np.float64) / max(calls, 1), at + sums.nbytes
+            means[name.decode()], at = sums.astype(np.float64) / max(calls, 1), at + sums.nbytes
     except (struct.error, ValueError):
         return {}
-    return found
+    return means

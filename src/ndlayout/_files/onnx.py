@@ -34,7 +34,7 @@ def read(reader: Reader, said: Description) -> Contents:
             tensors[proto.name] = _tensor(onnx, proto, proto.name, reader)
     for sparse in graph.sparse_initializer:
         with naming_tensor(sparse.values.name), read_by_library("a sparse ONNX tensor"):
-            values, indices = (_array(onnx, own, reader) for own in (sparse.values, sparse.indices))
+            values, indices = (_array(onnx, t, reader) for t in (sparse.values, sparse.indices))
             if indices.ndim == 2:
                 indices = np.ravel_multi_index(tuple(indices.T), tuple(sparse.dims))
             dense = np.zeros(math.prod(sparse.dims), values.dtype)

@@ -42,7 +42,7 @@ def _runs(document: Any) -> list[tuple[str, list[dict[str, Any]]]]:
     """Each runner's name and iterations. It is empty for a document of another kind."""
     if _class_of(document) == "RunResults":
         return [
-            (runner, [{name: lazy["values"] for name, lazy in it["outputs"].items()} for it in run])
+            (runner, [{name: lazy["values"] for name, lazy in i["outputs"].items()} for i in run])
             for runner, run in document["lst"]
         ]
     feeds = document if isinstance(document, list) else [document]  # a folder has one in each file

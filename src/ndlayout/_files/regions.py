@@ -31,33 +31,33 @@ class Region(NamedTuple):
         """Fills the storage of an Array in the layout of `runs`."""
         if (starts := self._as_in_memory(runs)) is not None:
             return gather(storage, starts)
-        own = packing_of(self.dtype)
-        for packed, batch in _batches(storage, runs, own):
+        packing = packing_of(self.dtype)
+        for packed, batch in _batches(storage, runs, packing):
             items = np.empty((len(batch), runs.length), np.uint8)
             for chosen, starts, skipped in self._alike(batch):
                 rows = np.empty((len(starts), self.nbytes(skipped + runs.length)), np.uint8)
                 gather(rows.reshape(-1), starts)
-                spread = rows if self.bytewise else _spread(rows, own)
+                spread = rows if self.bytewise else _spread(rows, packing)
                 items[chosen] = spread[:, skipped : skipped + runs.length]
-            packed[:] = _packed(items.reshape(1, -1), 0, own)[0]
+            packed[:] = _packed(items.reshape(1, -1), 0, packing)[0]
         return None
 
     def write(self, descriptor: int, storage: NDArray, runs: FileRuns) -> None:
         """The runs must still be zeros in the file. A byte's other fields are kept."""
         if (starts := self._as_in_memory(runs)) is not None:
             return write_runs(descriptor, storage, starts)
-        own = packing_of(self.dtype)
-        for packed, batch in _batches(storage, runs, own):
-            items = _spread(packed[None], own)[0, : len(batch) * runs.length].reshape(
+        packing = packing_of(self.dtype)
+        for packed, batch in _batches(storage, runs, packing):
+            items = _spread(packed[None], packing)[0, : len(batch) * runs.length].reshape(
                 len(batch), -1
             )
             for chosen, starts, skipped in self._alike(batch):
                 rows = items[chosen]
                 if not self.bytewise:
-                    first = skipped * own.bits // 8  # the bytes before it are another run's
-                    rows, starts = _packed(rows, skipped, own)[:, first:].copy(), starts + first
+                    first = skipped * packing.bits // 8  # the bytes before it are another run's
+                    rows, starts = _packed(rows, skipped, packing)[:, first:].copy(), starts + first
                     for edge, shared in (0, skipped), (rows.shape[1] - 1, skipped + runs.length):
-                        if shared % own.items:
+                        if shared % packing.items:
                             there = np.empty(len(starts), np.uint8)
                             read_runs(descriptor, there, starts + edge)
                             rows[:, edge] |= there
@@ -82,34 +82,36 @@ class Region(NamedTuple):
                 yield chosen, self.start + starts[chosen] // count * nbytes, skipped
 
 
-def _batches(storage: NDArray, runs: FileRuns, own: Packing) -> Iterator[tuple[NDArray, Offsets]]:
+def _batches(
+    storage: NDArray, runs: FileRuns, packing: Packing
+) -> Iterator[tuple[NDArray, Offsets]]:
     """Some runs' part of the storage, which is whole groups, and their starts."""
-    groups = max(BATCH // (own.items * runs.length), 1)
-    nbytes, count = groups * runs.length * own.nbytes, groups * own.items
+    groups = max(BATCH // (packing.items * runs.length), 1)
+    nbytes, count = groups * runs.length * packing.nbytes, groups * packing.items
     for number, first in enumerate(range(0, len(runs.starts), count)):
         yield storage[number * nbytes :][:nbytes], runs.starts[first : first + count]
 
 
-def _spread(rows: NDArray, own: Packing) -> NDArray:
+def _spread(rows: NDArray, pack: Packing) -> NDArray:
     """A byte for each item."""
-    groups = np.pad(rows, ((0, 0), (0, -rows.shape[1] % own.nbytes))).reshape(-1, own.nbytes)
-    items = np.zeros((len(groups), own.items), np.uint8)
-    for phase in range(own.items):
-        for byte in own.bytes_of(phase):
-            items[:, phase] |= _shifted(groups[:, byte], 8 * byte - phase * own.bits)
-    return (items & (1 << own.bits) - 1).reshape(len(rows), -1)
+    groups = np.pad(rows, ((0, 0), (0, -rows.shape[1] % pack.nbytes))).reshape(-1, pack.nbytes)
+    items = np.zeros((len(groups), pack.items), np.uint8)
+    for phase in range(pack.items):
+        for byte in pack.bytes_of(phase):
+            items[:, phase] |= _shifted(groups[:, byte], 8 * byte - phase * pack.bits)
+    return (items & (1 << pack.bits) - 1).reshape(len(rows), -1)
 
 
-def _packed(items: NDArray, skipped: int, own: Packing) -> NDArray:
+def _packed(items: NDArray, skipped: int, pack: Packing) -> NDArray:
     """Each row packed, after `skipped` zeros."""
     end = skipped + items.shape[1]
-    fields = np.pad(items & (1 << own.bits) - 1, ((0, 0), (skipped, -end % own.items)))
-    fields = fields.reshape(-1, own.items)
-    groups = np.zeros((len(fields), own.nbytes), np.uint8)
-    for phase in range(own.items):
-        for byte in own.bytes_of(phase):
-            groups[:, byte] |= _shifted(fields[:, phase], phase * own.bits - 8 * byte)
-    return groups.reshape(len(items), -1)[:, : (end * own.bits + 7) // 8]
+    fields = np.pad(items & (1 << pack.bits) - 1, ((0, 0), (skipped, -end % pack.items)))
+    fields = fields.reshape(-1, pack.items)
+    groups = np.zeros((len(fields), pack.nbytes), np.uint8)
+    for phase in range(pack.items):
+        for byte in pack.bytes_of(phase):
+            groups[:, byte] |= _shifted(fields[:, phase], phase * pack.bits - 8 * byte)
+    return groups.reshape(len(items), -1)[:, : (end * pack.bits + 7) // 8]
 
 
 def _shifted(values: NDArray, left: int) -> NDArray:

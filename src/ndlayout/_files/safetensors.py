@@ -158,16 +158,16 @@ def _in_parts(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, 
 
 def _with_weights(tensors: dict[str, Tensor], weights: Any) -> dict[str, Tensor]:
     """A weight that another tool has changed, or whose scheme is a later one, stays in parts."""
-    found: dict[str, tuple[str, Tensor]] = {}
+    owners: dict[str, tuple[str, Tensor]] = {}
     for name, entry in weights.items() if isinstance(weights, dict) else ():
         with suppress(LookupError, AttributeError, ValueError, TypeError):
             names, (scheme, _) = entry["tensors"], parse(entry["scheme"])
-            parts: Any = {key: tensors[own].source for key, own in names.items()}
+            parts: Any = {key: tensors[part].source for key, part in names.items()}
             if name not in tensors or name in names.values():
                 decoded = Decoded(scheme, as_shape(entry["shape"]), parts, names)
                 weight = Tensor.of_weight(decoded, entry.get("transposed") is True)
-                found |= dict.fromkeys(names.values(), (name, weight))
-    return dict(found.get(name, (name, own)) for name, own in tensors.items()) if found else tensors
+                owners |= dict.fromkeys(names.values(), (name, weight))
+    return dict(owners.get(name, (name, t)) for name, t in tensors.items()) if owners else tensors
 
 
 @lru_cache(maxsize=KINDS)
@@ -304,8 +304,8 @@ def _compact(value: object) -> str:
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found = dict(pairs)
-    if len(found) < len(pairs):
+    entries = dict(pairs)
+    if len(entries) < len(pairs):
         ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
         raise ValueError(f"{quoted(name)} appears twice")
-    return found
+    return entries

@@ -69,5 +69,5 @@ class Scale(NamedTuple):
 
 
 def _part(parameter: Array, box: Box) -> Array:
-    own = zip(box[len(box) - parameter.ndim :], parameter.shape)
-    return parameter[(*(part if extent > 1 else slice(None) for part, extent in own), ...)]
+    axes = zip(box[len(box) - parameter.ndim :], parameter.shape)
+    return parameter[(*(part if extent > 1 else slice(None) for part, extent in axes), ...)]

@@ -39,7 +39,7 @@ def chosen_weights(contents: Contents, only: Sequence[str], skip: Sequence[str])
 
 def _matching(names: Collection[str], patterns: Sequence[str], option: str) -> set[str]:
     """A name also matches itself, whatever brackets it has. A pattern that finds none is a typo."""
-    found: set[str] = set()
+    matched: set[str] = set()
     for pattern in patterns:
         matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
         if not matches:
@@ -48,5 +48,5 @@ def _matching(names: Collection[str], patterns: Sequence[str], option: str) -> s
                 f"{option} {pattern!r} matches none of the {len(names)} tensors, such as "
                 f"{examples}; a pattern must match a whole name"
             )
-        found.update(matches)
-    return found
+        matched.update(matches)
+    return matched

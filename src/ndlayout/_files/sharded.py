@@ -36,7 +36,7 @@ def read(index: Reader, open_shard: Callable[[Path], Reader]) -> Contents:
         with naming_file(path):
             files[shard] = safetensors.read(open_shard(path), Description())
     # The index lists an encoded weight's parts.
-    weights = ((name, t.weight) for own in files.values() for name, t in own.tensors.items())
+    weights = ((name, t.weight) for file in files.values() for name, t in file.tensors.items())
     owners = {part: name for name, weight in weights if weight for part in weight.names.values()}
     shards = {owners.get(name, name): shard for name, shard in shards.items()}
     for name, shard in shards.items():

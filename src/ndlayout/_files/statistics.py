@@ -32,20 +32,20 @@ class Statistics:
 
 
 def statistics(tensor: Tensor, progress: Progress) -> Statistics:
-    found, source, counted = Statistics(), tensor.source, 0
+    stats, source, counted = Statistics(), tensor.source, 0
     padded = tensor.layout.span > tensor.layout.size
     for values in _values(source):
         progress(values.size)
         if padded:
-            found.dirty_padding -= _count_set(values)
-        counted = _include(found, counted, values)
+            stats.dirty_padding -= _count_set(values)
+        counted = _include(stats, counted, values)
     if padded:
         # Whatever is set in the storage, and is no element, is in padding or a gap.
-        found.dirty_padding += sum(map(_count_set, _storage(source)))
-    return found
+        stats.dirty_padding += sum(map(_count_set, _storage(source)))
+    return stats
 
 
-def _include(found: Statistics, counted: int, values: NDArray) -> int:
+def _include(stats: Statistics, counted: int, values: NDArray) -> int:
     """Adds `values` to the `counted` finite ones so far, and returns the new count."""
     with np.errstate(all="ignore"):
         if values.dtype.kind == "c":
@@ -54,8 +54,8 @@ def _include(found: Statistics, counted: int, values: NDArray) -> int:
             values = np.asarray(asarray(values, dtype=np.float32))  # NumPy is slow on narrow ones
         low, high = values.min().item(), values.max().item()
         if not (math.isfinite(low) and math.isfinite(high)):
-            found.nans += int(np.count_nonzero(np.isnan(values)))
-            found.infinities += int(np.count_nonzero(np.isinf(values)))
+            stats.nans += int(np.count_nonzero(np.isnan(values)))
+            stats.infinities += int(np.count_nonzero(np.isinf(values)))
             if not (values := values[np.isfinite(values)]).size:
                 return counted
             low, high = values.min().item(), values.max().item()
@@ -63,9 +63,9 @@ def _include(found: Statistics, counted: int, values: NDArray) -> int:
         if not math.isfinite(mean):  # the sum overflowed
             mean = float((values / values.size).sum())
     share = values.size / (counted + values.size)
-    found.mean = (found.mean or 0) * (1 - share) + mean * share
-    found.min = low if found.min is None else min(found.min, low)
-    found.max = high if found.max is None else max(found.max, high)
+    stats.mean = (stats.mean or 0) * (1 - share) + mean * share
+    stats.min = low if stats.min is None else min(stats.min, low)
+    stats.max = high if stats.max is None else max(stats.max, high)
     return counted + values.size
 
 

@@ -50,18 +50,18 @@ class Tensor:
     loss: Loss | None = None  # a `Streamer` counts into it, and stops if values are destroyed
 
     @classmethod
-    def of(cls, given: Any) -> "Tensor":
+    def of(cls, value: Any) -> "Tensor":
         """Anything that `save` takes."""
-        if isinstance(given, Opaque):
-            return cls.of_opaque(given._declared, given.storage)
-        if isinstance(given, Encoded):
-            check_on_host(given, "save")
-            parts = {key: InMemory(asarray(own)) for key, own in given.tensors.items()}
-            return cls.of_weight(Decoded(given.scheme, given.shape, parts))
-        array = asarray(given)
+        if isinstance(value, Opaque):
+            return cls.of_opaque(value._declared, value.storage)
+        if isinstance(value, Encoded):
+            check_on_host(value, "save")
+            parts = {key: InMemory(asarray(part)) for key, part in value.tensors.items()}
+            return cls.of_weight(Decoded(value.scheme, value.shape, parts))
+        array = asarray(value)
         check_on_host(array, "save")
         layout = array.layout
-        incidental = layout.strides is not None and (array is not given or _is_by_chance(layout))
+        incidental = layout.strides is not None and (array is not value or _is_by_chance(layout))
         return cls(InMemory(array), layout, array.dtype, incidental=incidental)
 
     @classmethod

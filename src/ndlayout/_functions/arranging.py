@@ -77,8 +77,8 @@ def roll(
     if amounts.ndim > 1:
         raise ValueError(f"roll: shift and axis must be numbers or flat, not {shift} and {axis}")
     shifts = [0] * (1 if axis is None else x.ndim)
-    for by, own in zip(amounts.ravel().tolist(), axes.ravel().tolist()):
-        shifts[normalize_axes(own, len(shifts))[0]] += by if isinstance(by, int) else int(by)
+    for by, along in zip(amounts.ravel().tolist(), axes.ravel().tolist()):
+        shifts[normalize_axes(along, len(shifts))[0]] += by if isinstance(by, int) else int(by)
     extents = [x.size] if axis is None else x.shape
     least = tuple(by % maximum(extent, 1) for by, extent in zip(shifts, extents))
     if axis is not None and isinstance(x, Array) and x._type.strided:
@@ -140,33 +140,33 @@ def _in_c_order(rule: Rule, x: Array, out: Out, layout: LayoutLike | None, **opt
     return compute_or_ask_numpy(rule, (x,), out, layout, **options)
 
 
-def _widths(given: Any, ndim: int) -> arranging.Widths:
-    if isinstance(given, dict):
-        named = {normalize_axes(axis, ndim)[0]: width for axis, width in given.items()}
-        given = [np.broadcast_to(named.get(axis, 0), 2) for axis in range(ndim)]
-    numbers = np.asarray(peek(given))
+def _widths(width: Any, ndim: int) -> arranging.Widths:
+    if isinstance(width, dict):
+        named = {normalize_axes(axis, ndim)[0]: width for axis, width in width.items()}
+        width = [np.broadcast_to(named.get(axis, 0), 2) for axis in range(ndim)]
+    numbers = np.asarray(peek(width))
     if numbers.dtype.kind not in "iu":
-        raise TypeError(f"pad: pad_width must be integers, not {given!r}")
-    widths = _with_symbols(numbers, given)
+        raise TypeError(f"pad: pad_width must be integers, not {width!r}")
+    widths = _with_symbols(numbers, width)
     if any(width < 0 for width in widths.flat):
-        raise ValueError(f"pad: pad_width must not be negative, but it is {given!r}; slice instead")
+        raise ValueError(f"pad: pad_width must not be negative, but it is {width!r}; slice instead")
     return tuple((as_index(a), as_index(b)) for a, b in _pairs("pad_width", widths, ndim).tolist())
 
 
-def _with_symbols(numbers: NDArray, given: Any) -> NDArray:
-    """`numbers`, with the symbols of `given` back in their places. `np.asarray` would fix them."""
-    if not is_symbolic(given):
+def _with_symbols(numbers: NDArray, width: Any) -> NDArray:
+    """`numbers`, with the symbols of `width` back in their places. `np.asarray` would fix them."""
+    if not is_symbolic(width):
         return numbers
     entries = np.empty(numbers.shape, object)
     for index in np.ndindex(numbers.shape):
-        entries[index] = reduce(operator.getitem, index, given)
+        entries[index] = reduce(operator.getitem, index, width)
     return entries
 
 
-def _fills(given: Any, x: Array) -> Sequence[Any]:
-    if isinstance(given, Methods) and not given.ndim:
-        return [given]
-    numbers = np.asarray(given)
+def _fills(values: Any, x: Array) -> Sequence[Any]:
+    if isinstance(values, Methods) and not values.ndim:
+        return [values]
+    numbers = np.asarray(values)
     numbers = numbers if not numbers.ndim else _pairs("constant_values", numbers, x.ndim)
     with np.errstate(all="ignore"):
         fills = numbers.astype(x.dtype).ravel()

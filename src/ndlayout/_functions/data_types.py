@@ -79,12 +79,12 @@ def isdtype(dtype: DTypeLike, kind: Any) -> bool:
     """Whether `dtype` is of this kind, such as "real floating", or of any in a tuple."""
     if isinstance(kind, tuple):
         return any([isdtype(dtype, one) for one in kind])  # noqa: C419  # checks every kind
-    found = _dtype_of(dtype)
+    actual = _dtype_of(dtype)
     if not isinstance(kind, str):
-        return bool(found == _dtype_of(kind))
-    if _dtypes.is_from_ml_dtypes(found):  # NumPy knows only its own
-        found = np.dtype("float32") if _dtypes.is_floating(found) else _dtypes.unpacked(found)
-    return np.isdtype(found, kind)
+        return bool(actual == _dtype_of(kind))
+    if _dtypes.is_from_ml_dtypes(actual):  # NumPy knows only its own
+        actual = np.dtype("float32") if _dtypes.is_floating(actual) else _dtypes.unpacked(actual)
+    return np.isdtype(actual, kind)
 
 
 @final
@@ -120,5 +120,5 @@ class NamespaceInfo:
 
 
 def _dtype_of(value: Any) -> DType:
-    own = getattr(value, "dtype", None)
-    return own if isinstance(own, np.dtype) else _dtypes.parse(value)
+    dtype = getattr(value, "dtype", None)
+    return dtype if isinstance(dtype, np.dtype) else _dtypes.parse(value)

@@ -151,8 +151,8 @@ def deliver(result: Array, out: Out, layout: LayoutLike | None) -> Array:
     """A finished result, put where `out=` or `layout=` says."""
     if out is None:
         return result.to(layout)
-    _, (given,) = destinations(out, layout)
-    check_out(result.shape, result.dtype, given)
+    _, (target,) = destinations(out, layout)
+    check_out(result.shape, result.dtype, target)
     copyto(out, result)
     return out  # type: ignore[return-value]
 

@@ -138,8 +138,8 @@ def clip(
 ) -> Array:
     """`x` limited to the range from `min` to `max`. NaN in any of them gives NaN."""
     bounds = {np.maximum: min, np.minimum: max}
-    given = {ufunc: bound for ufunc, bound in bounds.items() if bound is not None}
-    return compute(rules.clip, (x, *given.values()), out, layout, ufuncs=tuple(given))
+    limits = {ufunc: bound for ufunc, bound in bounds.items() if bound is not None}
+    return compute(rules.clip, (x, *limits.values()), out, layout, ufuncs=tuple(limits))
 
 
 @replayed

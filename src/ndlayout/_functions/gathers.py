@@ -79,8 +79,8 @@ def nonzero(a: Any, *, out: Out = None, layout: LayoutLike | None = None) -> tup
     """For each axis, the indices of the elements that are not zero, in C order."""
     if out is not None:
         raise TypeError("nonzero: the values decide the size of the result, so it takes no out=")
-    found = masks.nonzero(a)
-    return found if layout is None else tuple(indices.to(layout) for indices in found)
+    per_axis = masks.nonzero(a)
+    return per_axis if layout is None else tuple(indices.to(layout) for indices in per_axis)
 
 
 def _gathered(

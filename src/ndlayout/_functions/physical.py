@@ -237,6 +237,6 @@ def _with_room(array: NDArray, layout: Layout) -> Array | None:
         owner = owner.obj if isinstance(owner, memoryview) else owner.base
     if not isinstance(owner, np.ndarray | Memory):
         return None
-    own, whole, (_, type) = borrow(array), borrow(owner), placed(layout, array.dtype)
-    start, flags = own.address - whole.address, READ_ONLY if own.readonly else 0
+    memory, whole, (_, type) = borrow(array), borrow(owner), placed(layout, array.dtype)
+    start, flags = memory.address - whole.address, READ_ONLY if memory.readonly else 0
     return view(whole, start, type, flags) if start + type.nbytes <= whole.nbytes else None

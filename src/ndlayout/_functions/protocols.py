@@ -160,12 +160,12 @@ def _nan_to_num(
         return NotImplemented
     limits = np.finfo(x.dtype)
     result: Any = x
-    for chosen, given, usual in (
+    for chosen, fill, usual in (
         (np.isnan(x), nan, 0),
         (x == np.inf, posinf, limits.max),
         (x == -np.inf, neginf, limits.min),
     ):
-        number = usual if given is None else given
+        number = usual if fill is None else fill
         result = elementwise.where(chosen, asarray(number, dtype=x.dtype), result)
     return result
 

@@ -155,10 +155,10 @@ def float_info(dtype: DType) -> Any:
     return None if _dtypes.is_integer(dtype) else ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
-def _operand(given: Any) -> Any:
+def _operand(value: Any) -> Any:
     """A scale or a zero point, unread if it can be."""
-    is_plain = isinstance(given, (*_SCALARS, Array)) or given.__class__ is np.ndarray
-    return given if is_plain else _numbers(given)
+    is_plain = isinstance(value, (*_SCALARS, Array)) or value.__class__ is np.ndarray
+    return value if is_plain else _numbers(value)
 
 
 def _scaled(
@@ -202,7 +202,7 @@ def _checked_on_gpu(
 ) -> Array:
     """The host does not wait for a check, so only one within the same Program can protect `out`."""
     known = tuple(
-        [answer(operator.pos, it) if it.__class__ in (int, float) else None for it in operands]
+        [answer(operator.pos, v) if v.__class__ in (int, float) else None for v in operands]
     )
     arrays = [
         operand if _is_unread(operand) else asarray(operand, device=x.device)
@@ -217,8 +217,8 @@ def _checked_on_gpu(
 def _with_checks(
     x: Any, *arrays: Any, parts: "_Parts", known: Any, dtypes: Any, options: Any
 ) -> Any:
-    given = iter(arrays)
-    scale, zero_point = (next(given) if number is None else number for number in known)
+    remaining = iter(arrays)
+    scale, zero_point = (next(remaining) if number is None else number for number in known)
     parameters = parts.spread(scale, zero_point, *dtypes)
     return compute(getattr(quantization, parts.operation), (x, *parameters), **dict(options))
 
@@ -298,14 +298,14 @@ def _default_precision(x: DType, scale: Any) -> DType | None:
     return x if is_narrow and getattr(scale, "dtype", None) == x else None
 
 
-def _numbers(given: Any) -> NDArray:
+def _numbers(value: Any) -> NDArray:
     """A scale or zero point as an ndarray; or if only the kernel reads it, as it is."""
-    if isinstance(given, Symbolic):
-        is_array = asarray(given, dtype=given.dtype) is given  # and not a Python number
-        if is_array and (exporting.get() or not given._is_known):
-            return given  # type: ignore[return-value]
-    plain = given is None or isinstance(given, (*_SCALARS, str, np.ndarray, Symbolic))
-    values = given if plain else asarray(given)
+    if isinstance(value, Symbolic):
+        is_array = asarray(value, dtype=value.dtype) is value  # and not a Python number
+        if is_array and (exporting.get() or not value._is_known):
+            return value  # type: ignore[return-value]
+    plain = value is None or isinstance(value, (*_SCALARS, str, np.ndarray, Symbolic))
+    values = value if plain else asarray(value)
     return values if isinstance(values, Array) and _is_unread(values) else np.asarray(values)  # type: ignore[return-value]
 
 
@@ -367,10 +367,10 @@ class _Parts(NamedTuple):
             zeros = compute(quantization.checked_zero_point, (zeros,), dtype=quantised)  # type: ignore[assignment]
         return [self._laid_out(rounded), self._laid_out(zeros)]
 
-    def _take(self, name: str, given: Any) -> NDArray:
-        values = _numbers(given)
+    def _take(self, name: str, value: Any) -> NDArray:
+        values = _numbers(value)
         if values.dtype.kind == "c" or not _dtypes.is_supported(values.dtype.newbyteorder("=")):
-            raise TypeError(f"{self.operation}: {name} must be real numbers, not {given!r}")
+            raise TypeError(f"{self.operation}: {name} must be real numbers, not {value!r}")
         if values.size != 1 and not self._is_expected(values.shape):
             expected = self.expected_shape()
             if self.blocks is not None and self.axis is None:
@@ -456,7 +456,7 @@ def over_blocks(values: Array, blocks: Shape, shape: Shape) -> Array:
 def _repeated(layout: Layout, axis: int, times: int, extent: int) -> Layout:
     """Each index of a strided axis stands `times` in a row."""
     axes = list(layout._form.axes)
-    (digit,), last = axes[axis].digits, sum(len(own.digits) for own in axes)
+    (digit,), last = axes[axis].digits, sum(len(a.digits) for a in axes)
     axes[axis] = Axis(extent, extent, (digit._replace(weight=times), Digit(1, 0, last)))
     return wrap(assemble(layout._form.base, axes))
 

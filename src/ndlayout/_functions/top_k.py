@@ -63,10 +63,10 @@ def top_k(x: Any, k: SupportsIndex, axis: SupportsIndex = -1) -> TopK:
 def _partitioned(array: Array, count: int, axis: int) -> TopK:
     explain.record("numpy", "partitioning, slab by slab")
     indices = np.empty((*array.shape[:axis], count, *array.shape[axis + 1 :]), np.int64)
-    lines, found = array.moveaxis(axis, -1), np.moveaxis(indices, axis, -1)
+    lines, index_lines = array.moveaxis(axis, -1), np.moveaxis(indices, axis, -1)
     least = [*[1] * (array.ndim - 1), lines.shape[-1]]
     for box in slabs([lines.layout], least) if array.size else ():
-        found[box[:-1]] = _largest_in_parts(lines[box], count)
+        index_lines[box[:-1]] = _largest_in_parts(lines[box], count)
     return TopK(take_along_axis(array, indices, axis), asarray(indices))
 
 

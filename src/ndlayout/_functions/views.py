@@ -72,6 +72,6 @@ def broadcast_shapes(*shapes: IntsLike) -> tuple[int, ...]:
 @replayed
 def broadcast_arrays(*arrays: Any) -> tuple[Array, ...]:
     """Views of one shape. Those that repeat elements are read-only."""
-    given = list(map(asarray, arrays))
-    shape = broadcast("broadcast_arrays", [array.shape for array in given])
-    return tuple(array if array.shape == shape else array.broadcast_to(shape) for array in given)
+    inputs = list(map(asarray, arrays))
+    shape = broadcast("broadcast_arrays", [array.shape for array in inputs])
+    return tuple(array if array.shape == shape else array.broadcast_to(shape) for array in inputs)

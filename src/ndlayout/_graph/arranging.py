@@ -113,7 +113,7 @@ def joined(parts: Sequence[_Typed], axis: int, dtype: DType | None) -> tuple[Sha
             )
     dtypes = {part.dtype for part in parts}
     wanted = np.result_type(*dtypes) if dtype is None else dtype
-    if not all(own == wanted or np.can_cast(own, wanted, "same_kind") for own in dtypes):
+    if not all(t == wanted or np.can_cast(t, wanted, "same_kind") for t in dtypes):
         raise TypeError(f"concat: not all of {sorted(map(str, dtypes))} cast safely to {wanted}")
     return _with(first, axis, sum([part.shape[axis] for part in parts])), wanted
 
@@ -135,10 +135,10 @@ def pad_with(x: Term, *fills: Term, widths: Widths) -> Value:
     if not value.shape:
         return value
     inner = [Interval(before, before + n) for n, (before, _) in zip(value.shape, widths)]
-    shape = tuple(own.stop + after for own, (_, after) in zip(inner, widths))
+    shape = tuple(side.stop + after for side, (_, after) in zip(inner, widths))
     pieces, sides = [Piece(value, tuple(inner))], itertools.cycle(fills)
-    for axis, own in enumerate(inner):
-        for side in Interval(0, own.start), Interval(own.stop, shape[axis]):
+    for axis, interval in enumerate(inner):
+        for side in Interval(0, interval.start), Interval(interval.stop, shape[axis]):
             box = (*whole(shape[:axis]), side, *inner[axis + 1 :])
             pieces.append(Piece(as_value(next(sides)).cast(value.dtype), box))
     return _assembled(pieces, value, shape)
@@ -198,7 +198,7 @@ def _repeated(value: Value, axis: int, times: int, inner: bool) -> Value:
         _with(value.shape, axis, extent * times),
     )
     try:
-        return view(value, lambda it: _regrouped(shape, it.expand_dims(new).broadcast_to(wide)))
+        return view(value, lambda old: _regrouped(shape, old.expand_dims(new).broadcast_to(wide)))
     except LayoutError:
         return _taken(value, {axis: (np.repeat if inner else np.tile)(np.arange(extent), times)})
 
@@ -222,20 +222,20 @@ def _padding_runs(extent: int, first: int, stop: int, mode: str) -> Iterator[_Ru
 
 
 def _from_runs(value: Value, runs: Sequence[Sequence[_Run]]) -> Value:
-    shape = tuple(sum(run.length for run in own) for own in runs)
+    shape = tuple(sum(run.length for run in axis_runs) for axis_runs in runs)
     if not math.prod(shape):
         return table(np.empty(shape, value.dtype))
     if math.prod(map(len, runs)) > _MOST_PIECES:
         indices = {
-            axis: np.concatenate([run.first + run.step * np.arange(run.length) for run in own])
-            for axis, own in enumerate(runs)
-            if len(own) > 1
+            axis: np.concatenate([run.first + run.step * np.arange(run.length) for run in along])
+            for axis, along in enumerate(runs)
+            if len(along) > 1
         }
         return _assembled([Piece(_taken(value, indices), whole(shape))], value, shape)
     places = []
-    for own in runs:
-        ends = itertools.accumulate((run.length for run in own), initial=0)
-        places.append(list(zip(itertools.starmap(Interval, itertools.pairwise(ends)), own)))
+    for axis_runs in runs:
+        ends = itertools.accumulate((run.length for run in axis_runs), initial=0)
+        places.append(list(zip(itertools.starmap(Interval, itertools.pairwise(ends)), axis_runs)))
     pieces = []
     for choice in itertools.product(*places):
         key = tuple(run.source for _, run in choice)

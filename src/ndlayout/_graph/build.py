@@ -99,12 +99,12 @@ class _Passes(Builder):
         self.refusals = {node.args[1].value.leaf: node.value for node in nodes}
 
     def home(self, leaf: Leaf) -> View:
-        if (found := self.homes.get(leaf)) is None:
+        if (home := self.homes.get(leaf)) is None:
             role, type, value, _ = leaf
             if role == "constant" and isinstance(value, bytes):
                 value = from_bytes(value, type)
-            found = self.homes[leaf] = self.slot(role, type, 0 if role == "temporary" else value)
-        return found
+            home = self.homes[leaf] = self.slot(role, type, 0 if role == "temporary" else value)
+        return home
 
     def write(self, whole: View, pieces: Sequence[Piece], level: int) -> None:
         for (expr, _, domain), box in pieces:
@@ -141,7 +141,7 @@ class _Passes(Builder):
         """Numbers the sources. A condition is checked by the pass that writes it."""
         roots, views = [expr for expr, _ in writes], [view for _, view in writes]
         checks = {self.homes[leaf].slot: refusal for leaf, refusal in self.refusals.items()}
-        refusals = tuple([(n, checks[it.slot]) for n, it in enumerate(views) if it.slot in checks])
+        refusals = tuple([(n, checks[v.slot]) for n, v in enumerate(views) if v.slot in checks])
         new: dict[Expr, Expr] = {}
         for node in walk(roots, into_conditions=False):
             if node.op == Op.LOAD:
@@ -195,15 +195,15 @@ def _in_pieces(value: Value) -> Sequence[Piece]:
     if node is None:
         return [Piece(value)]
     pieces = []
-    for own, box in node.value.leaf.value:
+    for item, box in node.value.leaf.value:
         # The piece takes the place of the load once all other sources are cut to its box.
         marker = Expr(Op.CONST, node.dtype, value="piece")
         marked = value._replace(expr=rewrite([value.expr], {node: marker}.get)[0])
         rest = view(marked, partial(within, box=box))
-        own = view(own, partial(Layout.broadcast_to, shape=rest.shape)) if own.shape else own
-        rest = rest._replace(expr=rewrite([rest.expr], {marker: own.expr}.get)[0])
-        for inner, its in _in_pieces(rest):
-            pieces.append(Piece(inner, box if its is None else tuple(map(_shifted, box, its))))
+        item = view(item, partial(Layout.broadcast_to, shape=rest.shape)) if item.shape else item
+        rest = rest._replace(expr=rewrite([rest.expr], {marker: item.expr}.get)[0])
+        for inner, sub in _in_pieces(rest):
+            pieces.append(Piece(inner, box if sub is None else tuple(map(_shifted, box, sub))))
     return pieces
 
 
@@ -234,11 +234,11 @@ def _levels(values: Sequence[Value]) -> dict[Leaf, int]:
         if stack[-1] in levels:
             stack.pop()
         elif waiting := [
-            leaf for own, _ in stack[-1].value for leaf in _temporaries(own) if leaf not in levels
+            leaf for v, _ in stack[-1].value for leaf in _temporaries(v) if leaf not in levels
         ]:
             stack += waiting[::-1]
         else:
-            levels[stack[-1]] = max((_level(own, levels) for own, _ in stack[-1].value), default=0)
+            levels[stack[-1]] = max((_level(v, levels) for v, _ in stack[-1].value), default=0)
     return levels
 
 

@@ -110,11 +110,11 @@ def destination(out: Any) -> Array:
 
 def result_dtype(operation: str, dtype: DTypeLike | None, out: Out, default: str) -> DType:
     """For a function whose values depend on the dtype, so that `out=` must not cast them."""
-    own = None if out is None else destination(out).dtype
+    out_dtype = None if out is None else destination(out).dtype
     if dtype is None:
-        return resolve(default) if own is None else own
-    if (wanted := resolve(dtype)) != (wanted if own is None else own):
-        raise TypeError(f"{operation}: dtype is {wanted}, but out is {own}; leave dtype out")
+        return resolve(default) if out_dtype is None else out_dtype
+    if (wanted := resolve(dtype)) != (wanted if out_dtype is None else out_dtype):
+        raise TypeError(f"{operation}: dtype is {wanted}, but out is {out_dtype}; leave dtype out")
     return wanted
 
 
@@ -124,7 +124,7 @@ def evaluate(terms: tuple[Term, ...], inputs: Sequence[Any], out: Any, layout: A
     results = run(cached_for_layouts(build, terms, targets), inputs, outs)
     if out is None:
         return results
-    return [new if own is None else own for new, own in zip(results, _as_tuple(out))]
+    return [new if old is None else old for new, old in zip(results, _as_tuple(out))]
 
 
 def check_nothing_is_stored(out: Any, layout: Any) -> None:

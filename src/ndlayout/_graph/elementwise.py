@@ -128,14 +128,14 @@ def is_inexact(dtype: DType) -> bool:
 
 
 def _loop(ufunc: np.ufunc, terms: Sequence[Term], dtype: DType | None) -> list[DType]:
-    given = [t.dtype if isinstance(t, Value) else BOOL if t.kind is bool else t.kind for t in terms]
+    kinds = [t.dtype if isinstance(t, Value) else BOOL if t.kind is bool else t.kind for t in terms]
     signature: dict[str, Any] = (
-        {} if dtype is None else {"signature": (*[None] * len(given), dtype)}
+        {} if dtype is None else {"signature": (*[None] * len(kinds), dtype)}
     )
     try:
-        return list(map(_dtypes.resolve, ufunc.resolve_dtypes((*given, None), **signature)))
+        return list(map(_dtypes.resolve, ufunc.resolve_dtypes((*kinds, None), **signature)))
     except TypeError as error:
-        names = " and ".join(getattr(kind, "__name__", str(kind)) for kind in given)
+        names = " and ".join(getattr(kind, "__name__", str(kind)) for kind in kinds)
         raise TypeError(f"{ufunc.__name__} of {names}: {error}") from None
 
 

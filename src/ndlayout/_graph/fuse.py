@@ -190,16 +190,16 @@ class Run:
         """What the function did to its copies is done to the caller's lists and dicts."""
         if all(_is_unchanged(*pair) for pair in self.containers):
             return
-        own = dict(zip(map(id, self.stand_ins), self.leaves))
-        own |= {id(copy): original for (copy, _), original in zip(self.containers, originals)}
+        by_id = dict(zip(map(id, self.stand_ins), self.leaves))
+        by_id |= {id(copy): original for (copy, _), original in zip(self.containers, originals)}
 
         def real(entry: Any) -> Any:
-            if id(entry) in own:
-                return own[id(entry)]
+            if id(entry) in by_id:
+                return by_id[id(entry)]
             if isinstance(entry, Tracer):
                 return entry._computed()
             leaves: list[Any] = []
-            nesting = flatten(entry, leaves, own)
+            nesting = flatten(entry, leaves, by_id)
             return _rebuild(nesting, map(real, leaves)) if nesting else entry
 
         for (copy, before), original in zip(self.containers, originals):
@@ -212,15 +212,15 @@ class Run:
 
 def containers(entries: Iterable[Any]) -> list[Any]:
     """Those of which a body gets a copy: lists, dicts, encoded weights and Frames."""
-    found = []
+    copied = []
     for entry in entries:
         if (kind := type(entry)) in (list, dict, OrderedDict):
-            found += [entry, *containers(entry if kind is list else entry.values())]
+            copied += [entry, *containers(entry if kind is list else entry.values())]
         elif kind is tuple or (isinstance(entry, tuple) and hasattr(kind, "_make")):
-            found += containers(entry)
+            copied += containers(entry)
         elif kind in composite_classes:
-            found.append(entry)
-    return found
+            copied.append(entry)
+    return copied
 
 
 def _contents(container: Any) -> list[Any]:
@@ -242,8 +242,8 @@ def _recorded_inputs(trace: Trace) -> list[Any]:
     return inputs or trace.inputs
 
 
-def _listed(given: Any) -> Any:
-    return tuple(given) if isinstance(given, list) else given
+def _listed(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
 
 
 def flatten(value: Any, leaves: list[Any], whole: Container[int] = ()) -> _Nesting:

@@ -84,14 +84,14 @@ def reading_of(words: tuple[Any, ...], ndim: int) -> Reading:
     """The words are those of `views.words_of`, with ARRAY for each array."""
     key = views.key_of(words)
     spare = ndim - sum(entry is not None and entry is not ... for entry in key)
-    axis, own, axes, places = 0, 0, {}, []
+    axis, view_axis, axes, places = 0, 0, {}, []
     for number, entry in enumerate(key):
         if entry == ARRAY or isinstance(entry, int):
             places.append((number, axis))
         if entry == ARRAY:
-            axes[axis] = own
+            axes[axis] = view_axis
         axis += spare if entry is ... else not isinstance(entry, int)
-        own += spare if entry is ... else entry is not None
+        view_axis += spare if entry is ... else entry is not None
     # As in NumPy, the new axes come first if a slice parts the arrays and integers.
     together = places[-1][0] - places[0][0] < len(places)
     basic = tuple(slice(None) if entry == ARRAY else entry for entry in key)
@@ -102,13 +102,13 @@ def index(x: Term, *arrays: Term, words: tuple[Any, ...]) -> Value:
     """`x[key]`."""
     whole = as_value(x)
     basic, axes, place = reading_of(words, len(whole.shape))
-    indices = {axis: _integers("indexing", own) for axis, own in zip(axes, arrays)}
+    indices = {axis: _integers("indexing", array) for axis, array in zip(axes, arrays)}
     return _select(view(whole, lambda layout: layout[basic]), indices, place, names=axes)
 
 
 def at(value: Value, positions: dict[int, Value], place: int) -> Value:
     """These axes give way to the positions' shape, which begins at `place`. All are in range."""
-    shapes = [own.shape for own in positions.values()]
+    shapes = [position.shape for position in positions.values()]
     if (chosen := broadcast_shapes(shapes)) is None:
         raise IndexError(
             "shape mismatch: indexing arrays could not be broadcast together with shapes "
@@ -118,7 +118,7 @@ def at(value: Value, positions: dict[int, Value], place: int) -> Value:
     shape = (*rest[:place], *chosen, *rest[place:])
     first = tuple(0 if axis in positions else slice(None) for axis in range(len(value.shape)))
     new, after = range(place, place + len(chosen)), (..., *[None] * (len(rest) - place))
-    spread = {axis: view(own, lambda it: it[after]) for axis, own in positions.items()}
+    spread = {axis: view(p, lambda layout: layout[after]) for axis, p in positions.items()}
     return _gathered(value, spread, shape, lambda layout: layout[first].expand_dims(new))
 
 
@@ -143,12 +143,12 @@ def _select(
 ) -> Value:
     """`names` has the number by which an error calls each axis."""
     names = names or {axis: axis for axis in indices}
-    positions = {a: _position(own, value.shape[a], names[a], mode) for a, own in indices.items()}
+    positions = {a: _position(i, value.shape[a], names[a], mode) for a, i in indices.items()}
     result = at(value, positions, place)
     # NumPy checks only the indices that are used.
-    used = all(math.prod(own.shape) for own in indices.values())
-    for axis, own in indices.items() if mode == "raise" and used else ():
-        result = _checked(result, own, value.shape[axis], names[axis])
+    used = all(math.prod(i.shape) for i in indices.values())
+    for axis, i in indices.items() if mode == "raise" and used else ():
+        result = _checked(result, i, value.shape[axis], names[axis])
     return result
 
 
@@ -224,8 +224,8 @@ def _gathered(
         reach = maximum(leaf.type.layout.span, *(a.start + abs(a.step) * a.extent for a in axes))
         terms = [
             term
-            for number, own in positions.items()
-            for term in _displacement(axes[number], own.cast(_INT32 if reach < 2**31 else _INT64))
+            for number, pos in positions.items()
+            for term in _displacement(axes[number], pos.cast(_INT32 if reach < 2**31 else _INT64))
         ]
         anchor = anchor_of(layout)
         if not terms:

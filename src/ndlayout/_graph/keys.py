@@ -49,15 +49,15 @@ def parse(key: Any, shape: Shape) -> Key | None:
 
 def unmasked(arrays: Sequence[Any], nonzero: Callable[[Any], Sequence[Any]]) -> list[Any]:
     """One array of integers for each ARRAY."""
-    return [own for one in arrays for own in (nonzero(one) if one.dtype == bool else [one])]
+    return [index for one in arrays for index in (nonzero(one) if one.dtype == bool else [one])]
 
 
-def as_indices(given: Any) -> Any:
+def as_indices(entry: Any) -> Any:
     """An array, or its stand-in. An empty list counts as integers."""
-    if isinstance(given, Methods | np.ndarray):
-        return given
-    array = take_in(given)[0]
-    empty = isinstance(given, list | tuple | range) and not array.size
+    if isinstance(entry, Methods | np.ndarray):
+        return entry
+    array = take_in(entry)[0]
+    empty = isinstance(entry, list | tuple | range) and not array.size
     return np.empty(array.shape, np.intp) if empty else array
 
 

@@ -52,7 +52,7 @@ def dot(
         value = reshape(value, (tokens,)) if name == EXPERTS else value
         operands.append(_contiguous(value if name == BIAS else value.cast(_I32)))
     node = Dot(period, columns, extras, along_rows, is_coarse)
-    args = (Expr(Op.LOAD, it.dtype, value=it.expr.value._replace(whole=True)) for it in operands)
+    args = (Expr(Op.LOAD, v.dtype, value=v.expr.value._replace(whole=True)) for v in operands)
     result = (*x.shape[:-1], columns if along_rows else rows)
     return stored(Value(Expr(Op.DOT, dtype, *args, value=node), result))
 
@@ -104,7 +104,7 @@ def _by_table(period: Period, fields: Sequence[Value]) -> tuple[Period, list[Val
                 values[number], tables[node] = _rows_together(field._replace(expr=expr)), number
 
     def in_column(value: Expr, column: int) -> Expr:
-        new = {it: Expr(Op.LOAD, it.dtype, value=(n, column)) for it, n in tables.items()}
+        new = {load: Expr(Op.LOAD, load.dtype, value=(n, column)) for load, n in tables.items()}
         return rewrite([value], new.get)[0]
 
     return Period(

@@ -101,9 +101,9 @@ class _Freezer:
         if self.has_symbols and _needs_plain_sizes(code):
             spoil()
         cells = dict(zip(code.co_freevars, function.__closure__ or ()))
-        own = {name: CellType() for name in cells}
+        new_cells = {name: CellType() for name in cells}
         space: dict[str, Any] = {"__builtins__": builtins}
-        copy = FunctionType(code, space, None, None, tuple(own.values()))
+        copy = FunctionType(code, space, None, None, tuple(new_cells.values()))
         self.copies[function] = copy
         defaults = observe(partial(getattr, function, "__defaults__"))
         copy.__defaults__ = self.freeze(defaults, f"the defaults of {code.co_name}")
@@ -115,7 +115,7 @@ class _Freezer:
         for (name, *attributes), is_global in paths:
             if not is_global:
                 read = partial(getattr, cells[name], "cell_contents")
-                own[name].cell_contents = self._named(read, name, attributes)
+                new_cells[name].cell_contents = self._named(read, name, attributes)
                 continue
             read = partial(function.__globals__.get, name, _ABSENT)
             if read() is _ABSENT and observe(read) is _ABSENT:
@@ -194,17 +194,17 @@ def _is_library(value: Any) -> bool:
 
 @lru_cache(maxsize=1)
 def _listed() -> dict[int, Any]:
-    found = [
+    allowed = [
         value for name, value in vars(np).items() if name in _ATTRIBUTES or type(value) is np.ufunc
     ]
-    found += [getattr(builtins, name) for name in _BUILTINS.split()]
-    found += [
-        it
-        for name, it in vars(math).items()
-        if callable(it) and name[0] != "_" and name != "sumprod"
+    allowed += [getattr(builtins, name) for name in _BUILTINS.split()]
+    allowed += [
+        value
+        for name, value in vars(math).items()
+        if callable(value) and name[0] != "_" and name != "sumprod"
     ]
-    found += [ValueError, TypeError, AssertionError, NotImplementedError]
-    return {id(value): value for value in found}
+    allowed += [ValueError, TypeError, AssertionError, NotImplementedError]
+    return {id(value): value for value in allowed}
 
 
 @lru_cache(maxsize=256)
@@ -228,7 +228,7 @@ def _paths(code: CodeType, free: frozenset[str] | None = None) -> tuple[tuple[_P
             raise Impure(f"line {line}, in {code.co_name}, may have an effect ({op.opname})")
         elif op.opname != "EXTENDED_ARG":
             path = None
-    found = [(tuple(path), is_global) for path, is_global in paths]
+    reads = [(tuple(path), is_global) for path, is_global in paths]
     for inner in (value for value in code.co_consts if isinstance(value, CodeType)):
-        found += _paths(inner, free)
-    return tuple(dict.fromkeys(found))
+        reads += _paths(inner, free)
+    return tuple(dict.fromkeys(reads))

@@ -39,14 +39,14 @@ def quantize(
     return call(np.minimum, value, constant(value, largest)).cast(dtype)
 
 
-def checked_scale(given: Value, dtype: DType, operation: str) -> Value:
+def checked_scale(value: Value, dtype: DType, operation: str) -> Value:
     """In the dtype to compute in. One can multiply by 0, but not divide."""
-    given = materialised(given)
-    narrow = given.cast(dtype)
+    value = materialised(value)
+    narrow = value.cast(dtype)
     scale = narrow.cast(narrow.dtype if narrow.dtype.itemsize > 2 else _FLOAT32)
     vanishes, rule = call(np.equal, scale, constant(scale, 0)), "finite and not zero"
     if operation == "dequantize":
-        vanishes = call(np.logical_and, vanishes, given)
+        vanishes = call(np.logical_and, vanishes, value)
         rule = "finite and not round to zero"
     wrong = call(np.logical_or, vanishes, call(np.logical_not, call(np.isfinite, scale)))
     message = (
@@ -56,8 +56,8 @@ def checked_scale(given: Value, dtype: DType, operation: str) -> Value:
     return unless(wrong, Refusal(ValueError, message), narrow)
 
 
-def checked_zero_point(given: Value, dtype: DType) -> Value:
-    zeros = materialised(given)
+def checked_zero_point(value: Value, dtype: DType) -> Value:
+    zeros = materialised(value)
     fits, kind = call(np.isfinite, zeros), "finite"
     if not is_floating(dtype):
         low, high = limits_of(dtype)
@@ -104,7 +104,7 @@ def choose_scale(
     scale = materialised(where(call(np.equal, scale, nothing), constant(value, 1), scale))
     if symmetric:
         zero = view(
-            table(np.array(middle, unpacked(dtype))), lambda it: it.broadcast_to(scale.shape)
+            table(np.array(middle, unpacked(dtype))), lambda old: old.broadcast_to(scale.shape)
         )
         zero = zero.cast(dtype)
     else:

@@ -29,7 +29,7 @@ def recipe(function: Callable[..., Any]) -> Rule:
     def rule(*terms: Term, recomputes: bool = False, **options: Any) -> Any:
         trace = _Recomputing() if recomputes else _Closed()
         result = function(*(Tracer(trace, as_value(term)) for term in terms), **options)
-        return tuple(own._term for own in result) if type(result) is tuple else result._term
+        return tuple(tracer._term for tracer in result) if type(result) is tuple else result._term
 
     return rule
 

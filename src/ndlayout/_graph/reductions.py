@@ -62,7 +62,7 @@ def variance(
         first = tuple(slice(1 if axis in reduced else None) for axis in range(len(value.shape)))
         deviation = call(np.subtract, wide, view(wide, lambda layout: layout[first]))
         # The plain sum is the mean's too. It is exact where the terms are close enough to cancel.
-        start = view(wide, lambda it: it[first] if keepdims else it[first].squeeze(reduced))
+        start = view(wide, lambda a: a[first] if keepdims else a[first].squeeze(reduced))
         starts = call(np.multiply, start, literal(count * 1.0))
         offset = call(np.subtract, wide_sum(wide, value.dtype, axes, keepdims), starts)
         excess = call(np.divide, call(np.square, offset), literal(count * 1.0))
@@ -101,8 +101,8 @@ def position(x: Term, ufunc: np.ufunc, axes: Axes, keepdims: bool) -> Value:
     if value.dtype.itemsize > 4 or _count(value, axes) > 2**31:
         index = index_of(value, axes, _INT64, backwards=False)
         best = _reduce(ufunc, value, axes, keepdims=True)
-        found = call(np.logical_or, call(np.equal, value, best), call(np.isnan, value))
-        return _reduce(np.minimum, where(found, index, constant(index, 2**63 - 1)), axes, keepdims)
+        hits = call(np.logical_or, call(np.equal, value, best), call(np.isnan, value))
+        return _reduce(np.minimum, where(hits, index, constant(index, 2**63 - 1)), axes, keepdims)
 
     # One pass does it if an integer has room for the value, and below that for the index.
     backwards = ufunc is np.maximum

@@ -167,13 +167,13 @@ class Trace:
         if isinstance(term, Number):
             return self.origins.get(term[1] or 0, _NONE)
         leaves = [node.value.leaf for node in loads([term.expr])]
-        given = [leaf.value for leaf in leaves if leaf.role in ("argument", "scalar")]
+        positions = [leaf.value for leaf in leaves if leaf.role in ("argument", "scalar")]
         arrays = (leaf.role == "temporary" or leaf.type.shape for leaf in leaves)
         if any(arrays) or any(
-            isinstance(self.inputs[n], Array) and n not in self.origins for n in given
+            isinstance(self.inputs[n], Array) and n not in self.origins for n in positions
         ):
             return _NONE
-        return _NONE.union(*[self.origins.get(position, _NONE) for position in given])
+        return _NONE.union(*[self.origins.get(position, _NONE) for position in positions])
 
     def replayable_inputs(self) -> list[Any] | None:
         """The inputs as a tape derives them from the arguments; None if it cannot."""
@@ -237,7 +237,7 @@ class Tracer(Symbolic):
     @property
     def device(self) -> str:
         """Where the function will run."""
-        arrays = (given for given in self._trace.inputs if isinstance(given, Array))
+        arrays = (value for value in self._trace.inputs if isinstance(value, Array))
         return devices.name_of(max((array._flags & DEVICE for array in arrays), default=0))
 
     def to_device(self, device: Any, /, *, stream: Any = None) -> Tracer:

@@ -177,16 +177,16 @@ def through(array: Value, layout: Layout) -> Value:
 
 
 def apply(op: str, dtype: DType, *values: Value, value: object = 0) -> Value:
-    if op not in (Op.WHERE, Op.VIEW) and any(is_packed(own.dtype) for own in values):
+    if op not in (Op.WHERE, Op.VIEW) and any(is_packed(v.dtype) for v in values):
         # As ml_dtypes does it: in a wider dtype, and then rounded or wrapped.
         return apply(op, unpacked(dtype), *[v.cast(unpacked(v.dtype)) for v in values]).cast(dtype)
-    shape = broadcast(op, [own.shape for own in values])
-    pending = [(own.domain, own.shape) for own in values if own.domain]
+    shape = broadcast(op, [v.shape for v in values])
+    pending = [(v.domain, v.shape) for v in values if v.domain]
     domain = pending[0][0] if pending else None
     if domain and all(pair == (domain, shape) for pair in pending):
-        args = [_within(domain, own) for own in values]
+        args = [_within(domain, v) for v in values]
         return Value(Expr(op, dtype, *args, value=value), shape, domain)
-    return Value(Expr(op, dtype, *[materialised(own).expr for own in values], value=value), shape)
+    return Value(Expr(op, dtype, *[materialised(v).expr for v in values], value=value), shape)
 
 
 def reduce(combiner: str, value: Value, axes: tuple[int, ...], keepdims: bool) -> Value:
@@ -216,12 +216,12 @@ def unless(fault: Value, refusal: Refusal, value: Value) -> Value:
     """`value`, but the call fails, and writes to no `out`, if any element of `fault` is not 0."""
     axes, bits = tuple(range(len(fault.shape))), np.dtype(f"u{fault.dtype.itemsize}")
     if fault.dtype == bool:
-        found = materialised(reduce("maximum", fault.cast(bits), axes, False))
+        flag = materialised(reduce("maximum", fault.cast(bits), axes, False))
     else:
         worst = reduce("maximum", apply(Op.VIEW, bits, fault), axes, False)
-        found = materialised(apply(Op.VIEW, fault.dtype, worst))
+        flag = materialised(apply(Op.VIEW, fault.dtype, worst))
     value = materialised(value)
-    return value._replace(expr=Expr(Op.UNLESS, value.dtype, value.expr, found.expr, value=refusal))
+    return value._replace(expr=Expr(Op.UNLESS, value.dtype, value.expr, flag.expr, value=refusal))
 
 
 def stored(value: Value) -> Value:
@@ -233,12 +233,12 @@ def stored(value: Value) -> Value:
 def assembled(pieces: Sequence[Piece], layout: Layout, priority: Priority) -> Value:
     """A temporary, unless `build` finds that its users can go piece by piece."""
     filled = (piece for piece in pieces if piece.box and all(side.length for side in piece.box))
-    own = tuple(Piece(materialised(value), box) for value, box in filled)
-    return loaded(Leaf("temporary", array_type(layout, pieces[0].value.dtype), own, priority))
+    parts = tuple(Piece(materialised(value), box) for value, box in filled)
+    return loaded(Leaf("temporary", array_type(layout, pieces[0].value.dtype), parts, priority))
 
 
 def within(layout: Layout, box: tuple[Interval, ...] | None) -> Layout:
-    return layout if box is None else layout[tuple(slice(own.start, own.stop) for own in box)]
+    return layout if box is None else layout[tuple(slice(side.start, side.stop) for side in box)]
 
 
 def materialised(value: Value) -> Value:
@@ -251,7 +251,7 @@ def materialised(value: Value) -> Value:
     layout = reduced_layout(leader(value, domain.shape), domain.axes)
     kept = Value(value.expr, layout.shape, domain._replace(keepdims=True))
     totals = loaded(Leaf("temporary", array_type(layout, value.dtype), (Piece(kept),)))
-    return totals if domain.keepdims else view(totals, lambda it: it.squeeze(domain.axes))
+    return totals if domain.keepdims else view(totals, lambda layout: layout.squeeze(domain.axes))
 
 
 def leader(value: Value, shape: Shape) -> Layout:
@@ -271,10 +271,10 @@ def _precedence(leaf: Leaf) -> tuple[Priority, int]:
 
 def _layout_to_follow(source: Source) -> Layout:
     """Not blocks that only a reshape has made."""
-    layout, own = source.layout, source.leaf.type.layout
-    if layout is own or layout._strides is not None:
+    layout, original = source.layout, source.leaf.type.layout
+    if layout is original or layout._strides is not None:
         return layout
-    weights = [digit.weight for axis in own._form.axes for digit in axis.digits]
+    weights = [digit.weight for axis in original._form.axes for digit in axis.digits]
     for axis in layout._form.axes:
         places = [digit.position for digit in axis.digits]
         if places != sorted(places) or any(d.weight not in weights for d in axis.digits):
@@ -295,4 +295,4 @@ def _within(domain: Domain, value: Value) -> Expr:
     if value.domain or domain.keepdims or not value.shape:
         return value.expr
     shape = domain.result_shape
-    return view(value, lambda it: it.broadcast_to(shape).expand_dims(domain.axes)).expr
+    return view(value, lambda layout: layout.broadcast_to(shape).expand_dims(domain.axes)).expr

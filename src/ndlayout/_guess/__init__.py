@@ -96,20 +96,20 @@ def guess_like(
     best = max(alike, key=lambda guess: guess.score, default=None)
     if best and best.score >= GOOD and is_trusted:
         dtypes = [dtype for dtype in dtypes if size_of(dtype) == size_of(best.dtype)]
-    found = _search(
+    guesses = _search(
         data, reference, dtypes, offset, (QUICK if hurried else BRIEF) if alike else THOROUGH
     )
-    is_first_sure = not is_trusted and found and found[0].score >= GOOD
-    if best is None or is_first_sure or (found and _is_better(found[0], best)):
-        return found
-    return Guesses((best,), found.tried)
+    is_first_sure = not is_trusted and guesses and guesses[0].score >= GOOD
+    if best is None or is_first_sure or (guesses and _is_better(guesses[0], best)):
+        return guesses
+    return Guesses((best,), guesses.tried)
 
 
-def _is_better(found: Guess, familiar: Guess) -> bool:
+def _is_better(guess: Guess, familiar: Guess) -> bool:
     """A faulty dump fits some other reading a little better by chance, or its other sign does."""
-    if found.dtype != familiar.dtype and found.score < _FAMILIAR:
+    if guess.dtype != familiar.dtype and guess.score < _FAMILIAR:
         return False
-    return found.score > familiar.score + (0.01 if found.score >= _FAMILIAR else 0.1)
+    return guess.score > familiar.score + (0.01 if guess.score >= _FAMILIAR else 0.1)
 
 
 def quick_search(array: Array, reference: Array) -> Guesses:
@@ -222,8 +222,8 @@ def _guess(reading: Reading, shape: Shape, start: int, nbytes: int, tied: bool) 
         vendors = naming.vendor_names(layout, items.itemsize)
     is_whole = not start and bytes_for(layout.span, dtype) == nbytes
     offset = None if is_whole else start + header
-    found = layout, dtype, max(1 - fit.error, 0), fit.scale, fit.zero_point, offset, vendors, tied
-    guess = Guess(*found, items.big_endian, *reindexing)
+    fields = layout, dtype, max(1 - fit.error, 0), fit.scale, fit.zero_point, offset, vendors, tied
+    guess = Guess(*fields, items.big_endian, *reindexing)
     if not fit.channels:
         return guess
     axis, gains, zeros = fit.channels

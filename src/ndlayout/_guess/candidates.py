@@ -254,7 +254,7 @@ def _two_gaps(frames: Frames, counts: NDArray, room: _Room) -> Frames:
     """One stride is aligned or one extent is padded, and the rest is left over further out."""
     units = [int(nbytes // room.itemsize) for nbytes in _ALIGNMENTS if nbytes > room.itemsize]
     multiples = np.array(_USUAL_BLOCKS)
-    found = []
+    variants = []
     for level in range(counts.shape[1]):
         dense = frames.strides[:, level, None]
         options = [-(-dense // units) * units]
@@ -268,8 +268,8 @@ def _two_gaps(frames: Frames, counts: NDArray, room: _Room) -> Frames:
         is_new = np.diff(wider, axis=1, prepend=dense) > 0
         rows, columns = np.nonzero(is_new & (wider <= _widest(counts, room)[:, level, None]))
         inner = _widened(frames, rows, np.full(len(rows), level), wider[rows, columns])
-        found += [_filling(inner, counts[rows], room, level + 1), inner]
-    return _joined(*found) if found else frames
+        variants += [_filling(inner, counts[rows], room, level + 1), inner]
+    return _joined(*variants) if variants else frames
 
 
 def _no_last_gap(frames: Frames, counts: NDArray, room: _Room) -> Frames:

@@ -90,9 +90,9 @@ def _lines(sample: Sample, items: NDArray, axis: int, extent: int) -> Iterator[C
     def slopes(run: NDArray, rise: NDArray) -> NDArray:
         """A constant channel suits any, and gets the usual one."""
         squares = mean(run * run)
-        found = mean(run * rise) / squares
-        rising = (found > 0) & (found < np.inf) & (squares > 1e-20 * mean(x * x))
-        return np.where(rising, found, np.median(found[rising]) if rising.any() else np.nan)
+        gains = mean(run * rise) / squares
+        rising = (gains > 0) & (gains < np.inf) & (squares > 1e-20 * mean(x * x))
+        return np.where(rising, gains, np.median(gains[rising]) if rising.any() else np.nan)
 
     with np.errstate(all="ignore"):
         for _ in range(2):  # the second time without outliers

@@ -83,8 +83,8 @@ class Fitter:
 
     def by_channel(self, items: NDArray, channels: Channels, spread: float) -> Fit:
         """Here chance gives `spread`: that channels differ says nothing of the other axes."""
-        stored, own = as_real(items), self.indices[channels.axis]
-        gain, zero = channels.gains[own], channels.zeros[own]
+        stored, channel = as_real(items), self.indices[channels.axis]
+        gain, zero = channels.gains[channel], channels.zeros[channel]
         with np.errstate(all="ignore"):
             predicted, step = self._predicted(gain, zero, stored, items.dtype)
             errors = np.maximum(abs(stored - predicted) - _ROUNDING * step, 0) / gain

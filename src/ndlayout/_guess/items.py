@@ -42,8 +42,8 @@ class Items(NamedTuple):
     def values(self, offsets: NDArray, dtype: DType) -> NDArray:
         if self.itemsize < 1:
             return self._nibbles(offsets).view(dtype)
-        found: NDArray = self.data[: self.span * dtype.itemsize].view(dtype)[offsets]
-        return _swapped(found.view(np.uint8), dtype).view(dtype) if self.big_endian else found
+        items: NDArray = self.data[: self.span * dtype.itemsize].view(dtype)[offsets]
+        return _swapped(items.view(np.uint8), dtype).view(dtype) if self.big_endian else items
 
     def _nibbles(self, offsets: NDArray) -> NDArray:
         shifts = (offsets.astype(np.uint8) & 1 ^ self.big_endian) << 2

@@ -28,11 +28,11 @@ def layout_of(finalist: Finalist, shape: Shape, itemsize: float, nbytes: int) ->
     name = formats.familiar_name(recipe) or spell(recipe)
     if name is None:  # more axes than letters
         raise ValueError(f"guess_layout: no format names a layout of shape {shape}; squeeze it")
-    found = resolve(name, shape, itemsize)
-    blocked = _padded_blocks(found, itemsize, int(nbytes // itemsize))
+    layout = resolve(name, shape, itemsize)
+    blocked = _padded_blocks(layout, itemsize, int(nbytes // itemsize))
     names = [*usual_formats(shape), *(f"nChw{block}c{pads}" for block, pads in blocked), name]
-    names.sort(key=lambda own: "stride=" in own)  # an alignment also suits other shapes
-    return next(filter(found.same_mapping, of_size(names, shape, itemsize, nbytes)), found)
+    names.sort(key=lambda text: "stride=" in text)  # an alignment also suits other shapes
+    return next(filter(layout.same_mapping, of_size(names, shape, itemsize, nbytes)), layout)
 
 
 def vendor_names(layout: Layout, itemsize: float) -> tuple[str, ...]:
@@ -42,11 +42,11 @@ def vendor_names(layout: Layout, itemsize: float) -> tuple[str, ...]:
     blocked = _padded_blocks(layout, itemsize, layout.span)
     rknn = (f"rknn:NC1HWC2,c2={block}{pads}" for block, pads in blocked)
     names = [*vendor_formats(), *rknn, *_xla(recipe)]
-    found: dict[str, str] = {}
+    spellings: dict[str, str] = {}
     for other in of_size(names, layout.shape, itemsize, layout.span * itemsize):
         if other._name and layout.same_mapping(other):
-            found.setdefault(other._name.partition(",")[0], other._name)
-    return tuple(found.values())
+            spellings.setdefault(other._name.partition(",")[0], other._name)
+    return tuple(spellings.values())
 
 
 def _recipe(finalist: Finalist, shape: Shape, itemsize: float, may_pad: bool) -> Recipe:

@@ -67,7 +67,7 @@ class Sample(NamedTuple):
         parts = [
             self.take(np.flatnonzero(places == c)).spread(count // len(chosen)) for c in chosen
         ]
-        return Sample(*(np.concatenate(own, axis=-1) for own in zip(*parts)))
+        return Sample(*(np.concatenate(field, axis=-1) for field in zip(*parts)))
 
     def roughness(self, reference: Array) -> float:
         """The mean difference between neighbours along the smoothest axis."""
@@ -88,7 +88,7 @@ def as_real(values: NDArray) -> NDArray:
 
 def offsets_in(layout: Layout, indices: NDArray) -> NDArray:
     form = layout._form
-    return np.asarray(form.base + sum(axis.offset(own) for axis, own in zip(form.axes, indices)))
+    return np.asarray(form.base + sum(axis.offset(i) for axis, i in zip(form.axes, indices)))
 
 
 def _values_at(reference: Array, indices: NDArray) -> NDArray:
@@ -97,11 +97,11 @@ def _values_at(reference: Array, indices: NDArray) -> NDArray:
 
 def _other_than(usual: float, reference: Array) -> NDArray:
     """The linear indices of some finite elements with another value, from all over the array."""
-    found = []
+    parts = []
     most = max(_POOL * slabs.SLAB // reference.size, 1)
     for box in slabs.slabs([reference.layout]):
         values = as_real(np.asarray(reference[box]))
         inside = np.argwhere(np.isfinite(values) & (values != usual))
         indices = inside[:: len(inside) // most + 1] + [part.start for part in box]
-        found.append(np.ravel_multi_index(tuple(indices.T), reference.shape))
-    return np.concatenate(found)
+        parts.append(np.ravel_multi_index(tuple(indices.T), reference.shape))
+    return np.concatenate(parts)

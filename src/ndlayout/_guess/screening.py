@@ -88,11 +88,11 @@ class Screen:
     ) -> list[Finalist]:
         """The likeliest layouts, in their given order. The scale may vary along `axis`."""
         if axis not in self._rounds:
-            self._rounds[axis] = [_Round.of(self._pool, axis, *own) for own in _ROUNDS]
+            self._rounds[axis] = [_Round.of(self._pool, axis, *sizes) for sizes in _ROUNDS]
         first, *others = self._rounds[axis]
 
-        def terms(own: _Round) -> NDArray:
-            return self._basis.terms(reindexing.stored_indices(own.indices, self._basis.shape))
+        def terms(round_: _Round) -> NDArray:
+            return self._basis.terms(reindexing.stored_indices(round_.indices, self._basis.shape))
 
         seen, numbers = self._first_round(first, terms(first), families, items)
         if not numbers.size:
@@ -120,8 +120,8 @@ class Screen:
                 return []
             alive, agreement = alive[best], agreement[best]
         return [
-            Finalist(seen[owners[n]], int(frames[n]), int(tiles[n]), coefficients[n], float(own))
-            for n, own in zip(alive, agreement)
+            Finalist(seen[owners[n]], int(frames[n]), int(tiles[n]), coefficients[n], float(score))
+            for n, score in zip(alive, agreement)
         ]
 
     def _first_round(

@@ -96,7 +96,7 @@ class Search:
     def try_layout(self, layout: Layout, items: Items, axes: Sequence[int]) -> Reading:
         """The best reading in this one, however poorly it fits. Scales may vary along `axes`."""
         self.tried += 1
-        reading = min(self._fitted(layout, items, Reindexing()), key=lambda own: own.fit.error)
+        reading = min(self._fitted(layout, items, Reindexing()), key=lambda r: r.fit.error)
         for axis in set(axes) & set(channel_axes(self._shape)):
             self._by_channel(reading, axis)
         best = self.believed()[:1]
@@ -169,12 +169,12 @@ class Search:
                 looks, kind = [], "whole" if axis is None else "by channel"
                 for reindexing in reindexings(self._shape, changes):
                     for items in everything if changes or axis is not None else self._foreign:
-                        own = families[items.itemsize]
-                        if 0 < (count := sum(family.layouts for family in own)) <= left[kind]:
+                        sized = families[items.itemsize]
+                        if 0 < (count := sum(family.layouts for family in sized)) <= left[kind]:
                             self.tried += count
                             left[kind] -= count + _FOR_ONE_LOOK
-                            found = self._screen.finalists(own, items, reindexing, axis)
-                            looks += [(finalist, items, reindexing) for finalist in found]
+                            finalists = self._screen.finalists(sized, items, reindexing, axis)
+                            looks += [(finalist, items, reindexing) for finalist in finalists]
                 looks.sort(key=lambda look: -look[0].agreement)
                 for look in looks[:_FITTED]:
                     readings = self._fitted(*look, again=axis is not None)

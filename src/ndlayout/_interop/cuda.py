@@ -72,33 +72,33 @@ def share(producer: Any) -> Array:
     """By its `__cuda_array_interface__`."""
     from .._cuda import driver
 
-    given = producer.__cuda_array_interface__
+    spec = producer.__cuda_array_interface__
     try:
-        shape, dtype = as_shape(given["shape"]), np.dtype(given["typestr"])
+        shape, dtype = as_shape(spec["shape"]), np.dtype(spec["typestr"])
         (first, readonly), strides, stream = (
-            given["data"],
-            given.get("strides"),
-            given.get("stream"),
+            spec["data"],
+            spec.get("strides"),
+            spec.get("stream"),
         )
         first, strides = operator.index(first), strides and tuple(map(operator.index, strides))
     except (KeyError, TypeError, ValueError) as error:
-        raise BufferError(f"__cuda_array_interface__ is malformed ({error!r}): {given}") from None
-    if given.get("mask") is not None:
+        raise BufferError(f"__cuda_array_interface__ is malformed ({error!r}): {spec}") from None
+    if spec.get("mask") is not None:
         raise BufferError("the CUDA array has a mask, which an Array cannot hold; pass its data")
     if stream == 0:
         raise BufferError(
             "__cuda_array_interface__ has stream 0, which is ambiguous; the default stream is 1"
         )
-    own = type_of(shape, strides, dtype) if strides and len(strides) == len(shape) else None
+    type = type_of(shape, strides, dtype) if strides and len(strides) == len(shape) else None
     if not strides and dtype.isnative:
-        own = array_type(Layout("C", shape), _dtypes.resolve(dtype))
-    if own is None:
+        type = array_type(Layout("C", shape), _dtypes.resolve(dtype))
+    if type is None:
         raise BufferError(
             f"no layout describes a CUDA array of {dtype} with shape {shape} and byte strides "
             f"{strides}; pass a contiguous copy"
         )
-    ordinal = driver.ordinal_of(first) if own.nbytes else 0
+    ordinal = driver.ordinal_of(first) if type.nbytes else 0
     if stream is not None:
         device = devices.gpu(devices.place_of_gpu(ordinal))
         device.order(stream, device.stream())
-    return borrowed(producer, first - own.first, own, readonly, ordinal)
+    return borrowed(producer, first - type.first, type, readonly, ordinal)

@@ -44,7 +44,7 @@ def hand_over(chunk_type: type, operands: Iterable[Any], call: Callable[[Any], A
 
 def _first(kind: Any, values: Iterable[Any]) -> Any:
     for value in values:
-        found = _first(kind, value) if isinstance(value, list | tuple) else value
-        if isinstance(found, kind):
-            return found
+        first = _first(kind, value) if isinstance(value, list | tuple) else value
+        if isinstance(first, kind):
+            return first
     return None

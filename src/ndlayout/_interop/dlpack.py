@@ -115,14 +115,14 @@ def consume(capsule: object, legacy_is_readonly: bool = True, is_plain: bool = F
 
 def _place(array: Array, device: tuple[int, ...], copy: bool | None) -> int:
     """Of the devices that a consumer may ask for, only the array's own and the CPU are served."""
-    own = device_of(array._flags)
-    if device != own and (device != CPU or (copy is not None and not copy)):
-        where = devices.name_of(array._flags) if own != CPU else "the CPU"
+    current = device_of(array._flags)
+    if device != current and (device != CPU or (copy is not None and not copy)):
+        where = devices.name_of(array._flags) if current != CPU else "the CPU"
         raise BufferError(
-            f"the array is on {where}, {own}, and cannot be exported to {device}; "
+            f"the array is on {where}, {current}, and cannot be exported to {device}; "
             "move it with .to_device() first"
         )
-    return array._flags & DEVICE if device == own else 0
+    return array._flags & DEVICE if device == current else 0
 
 
 def _description(type: ArrayType, versioned: bool) -> bytes:

@@ -84,7 +84,7 @@ class Axis(NamedTuple):
             return minimum(*ends), maximum(*ends)
         if self.step == 1 and not self.start and not self.padded % self.block:
             reaches = [digit.stride * (n - 1) for digit, n in zip(self.digits, self.counts())]
-            return sum([minimum(it, 0) for it in reaches]), sum([maximum(it, 0) for it in reaches])
+            return sum([minimum(r, 0) for r in reaches]), sum([maximum(r, 0) for r in reaches])
         if abs(self.step) == 1:  # a block may be far too long to list
             last = self.start + self.step * (self.padded - 1)
             return _bounds(*fixed((self.digits, min(self.start, last), max(self.start, last))))
@@ -120,10 +120,10 @@ def _bounds(digits: tuple[Digit, ...], low: int, high: int) -> tuple[int, int]:
         return 0, 0
     weight, stride, _ = digits[0]
     first, last = low // weight, high // weight
-    found = []
+    offsets = []
     # Only the first and last block can be partial, and the whole ones between lie on a line.
     for value in {first, min(first + 1, last), max(last - 1, first), last}:
         start = value * weight
         inner = _bounds(digits[1:], max(low - start, 0), min(high - start, weight - 1))
-        found += [value * stride + offset for offset in inner]
-    return min(found), max(found)
+        offsets += [value * stride + offset for offset in inner]
+    return min(offsets), max(offsets)

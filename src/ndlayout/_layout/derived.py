@@ -64,11 +64,11 @@ def reduced_layout(layout: Layout, axes: Sequence[int]) -> Layout:
 def padding_of(layout: Layout, axis: int) -> Layout | None:
     """The padding that an axis owns, as the elements of a view; None if it has none."""
     form = layout._form
-    own = form.axes[axis]
-    if own.padded == own.extent:
+    along = form.axes[axis]
+    if along.padded == along.extent:
         return None
-    axes = (*form.axes[:axis], own._replace(extent=own.padded), *form.axes[axis + 1 :])
-    return wrap(narrow(form._replace(axes=axes), axis, slice(own.extent, None)))
+    axes = (*form.axes[:axis], along._replace(extent=along.padded), *form.axes[axis + 1 :])
+    return wrap(narrow(form._replace(axes=axes), axis, slice(along.extent, None)))
 
 
 def paddings(layout: Layout) -> list[Layout]:

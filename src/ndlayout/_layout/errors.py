@@ -85,13 +85,13 @@ def check_order(order: str) -> None:
 
 def normalize_axes(axes: IntsLike, ndim: int) -> tuple[int, ...]:
     """Distinct axis numbers in [0, ndim), in the order given."""
-    given = fixed(as_ints(axes, "an axis"))
-    for axis in given:
+    numbers = fixed(as_ints(axes, "an axis"))
+    for axis in numbers:
         if not -ndim <= axis < ndim:
             raise AxisError(axis, ndim)
-    normal = tuple(axis % ndim for axis in given)
+    normal = tuple(axis % ndim for axis in numbers)
     if len(set(normal)) < len(normal):
-        raise ValueError(f"repeated axis in {given}; name each of the {ndim} axes at most once")
+        raise ValueError(f"repeated axis in {numbers}; name each of the {ndim} axes at most once")
     return normal
 
 
@@ -102,9 +102,9 @@ def normalize_position(position: int, extent: int, axis: int) -> int:
 
 
 def normalize_index(index: IntsLike, shape: Shape) -> tuple[int, ...]:
-    given = as_ints(index, "an index")
-    if len(given) != len(shape):
+    entries = as_ints(index, "an index")
+    if len(entries) != len(shape):
         raise IndexError(
-            f"index {given} has {len(given)} entries, but shape {shape} has {len(shape)} axes"
+            f"index {entries} has {len(entries)} entries, but shape {shape} has {len(shape)} axes"
         )
-    return tuple(map(normalize_position, given, shape, range(len(shape))))
+    return tuple(map(normalize_position, entries, shape, range(len(shape))))

@@ -61,12 +61,12 @@ class Form(NamedTuple):
     def is_dense(self) -> bool:
         """Whether its digits' order and its blocks say all: it has no gap, and no extra padding."""
         digits, run = [], 1
-        for extent, padded, own, start, step in self.axes:
-            count = -(-extent // own[0].weight)
-            if start or step != 1 or not 0 < padded == count * own[0].weight:
+        for extent, padded, levels, start, step in self.axes:
+            count = -(-extent // levels[0].weight)
+            if start or step != 1 or not 0 < padded == count * levels[0].weight:
                 return False
-            digits.append((own[0].position, own[0].stride, count))
-            for heavy, light in pairwise(own):
+            digits.append((levels[0].position, levels[0].stride, count))
+            for heavy, light in pairwise(levels):
                 digits.append((light.position, light.stride, heavy.weight // light.weight))
         for _, stride, count in sorted(digits, reverse=True):
             if stride != run:
@@ -83,12 +83,12 @@ class Form(NamedTuple):
 
     def places(self) -> list[Place]:
         """Every digit, in memory order."""
-        found = [
+        ranked = [
             (digit.position, Place(number, level, count, digit.stride))
             for number, axis in enumerate(self.axes)
             for level, (digit, count) in enumerate(zip(axis.digits, axis.counts()))
         ]
-        return [place for _, place in sorted(found)]
+        return [place for _, place in sorted(ranked)]
 
     def bounds(self) -> tuple[int, int]:
         """The lowest offset and the one past the highest, padding included."""
@@ -128,7 +128,7 @@ def assemble(base: int, axes: Iterable[Axis], spacing: Spacing | None = None) ->
         for rank, (_, number, level) in enumerate(order):
             weight, stride, _ = digits[number][level]
             digits[number][level] = Digit(weight, stride, rank)
-        axes = tuple([Axis(*a[:2], tuple(own), *a[3:]) for a, own in zip(axes, digits)])
+        axes = tuple([Axis(*a[:2], tuple(ranked), *a[3:]) for a, ranked in zip(axes, digits)])
     _, end = Form(base, axes, 0).bounds()
     return Form(base if end else 0, axes, end, spacing)
 

@@ -35,8 +35,8 @@ def parse_with_letters(text: str, shape: Shape, itemsize: float | None) -> tuple
         try:
             recipe, letters = _parse_unprefixed(head, len(shape), *options)
         except LayoutError:
-            if own := [v.name for v in VENDORS if v.name.startswith(f"{head.lower()}:")]:
-                raise LayoutError(f"{head!r} is a vendor; name one of {', '.join(own)}") from None
+            if known := [v.name for v in VENDORS if v.name.startswith(f"{head.lower()}:")]:
+                raise LayoutError(f"{head!r} is a vendor; name one of {', '.join(known)}") from None
             raise
     elif prefix.lower() == "xla":
         recipe = parse_xla(name.replace(" ", ""), itemsize)
@@ -113,11 +113,11 @@ def _expand(
         raise _rank_error(f"{len(named)}{f' to {len(LETTERS)}' * ('*' in vendor.axes)}", shape)
     if vendor.native:
         options = _with_native_dims(vendor.native, options, shape, itemsize)
-    given, options = _take_parameters(vendor, options)
-    unset = [parameter for parameter in vendor.parameters if parameter.name not in given]
-    given |= {parameter.name: _default(vendor, parameter, itemsize) for parameter in unset}
+    values, options = _take_parameters(vendor, options)
+    unset = [parameter for parameter in vendor.parameters if parameter.name not in values]
+    values |= {parameter.name: _default(vendor, parameter, itemsize) for parameter in unset}
 
-    memory = vendor.variant(shape, given) if vendor.variant else vendor.memory.format(**given)
+    memory = vendor.variant(shape, values) if vendor.variant else vendor.memory.format(**values)
     star = "".join(spare[:others])
     tag, *own_options = memory.replace("*", star).split(",")
     recipe, letters = (
@@ -132,11 +132,11 @@ def _expand(
 def _with_native_dims(
     native: NativeDims, options: list[str], shape: Shape, itemsize: float | None
 ) -> list[str]:
-    given = [option for option in options if option.lower().startswith("dims=")]
-    if not given:
+    dims = [option for option in options if option.lower().startswith("dims=")]
+    if not dims:
         return options
-    meaning = native(given[0].partition("=")[2], shape, itemsize)
-    if clashes := [option for option in options if option != given[0] and option not in meaning]:
+    meaning = native(dims[0].partition("=")[2], shape, itemsize)
+    if clashes := [option for option in options if option != dims[0] and option not in meaning]:
         raise LayoutError(
             f"dims= gives the whole layout ({','.join(meaning)}); leave out {','.join(clashes)!r}"
         )
@@ -160,7 +160,7 @@ def _default(vendor: Vendor, parameter: Parameter, itemsize: float | None) -> in
 
 def _take_parameters(vendor: Vendor, options: list[str]) -> tuple[dict[str, int], list[str]]:
     known = [parameter.name for parameter in vendor.parameters]
-    given: dict[str, int] = {}
+    values: dict[str, int] = {}
     rest = []
     for option in options:
         match = _PARAMETER.fullmatch(option.lower())
@@ -168,11 +168,11 @@ def _take_parameters(vendor: Vendor, options: list[str]) -> tuple[dict[str, int]
             rest.append(option)
             continue
         name = match[1] or match[3]
-        if name not in known or name in given:
+        if name not in known or name in values:
             takes = f"{' and '.join(known)}, once" if known else "no parameters"
             raise LayoutError(f"cannot use {option!r}: {vendor.name!r} takes {takes}")
-        given[name] = positive(match[2] or match[4], option)
-    return given, rest
+        values[name] = positive(match[2] or match[4], option)
+    return values, rest
 
 
 def _rank_error(expected: str, shape: Shape) -> RankError:

@@ -55,15 +55,15 @@ def outer_sum(base: int, terms: Sequence[Offsets]) -> Offsets:
 
 def unknowns(form: Form) -> list[Unknown]:
     """The digits that move, from the longest stride to the shortest."""
-    found: list[Unknown] = []
+    digits: list[Unknown] = []
     low = high = 0
     for place in sorted(form.places(), key=lambda place: abs(place.stride)):
         if place.extent > 1 and place.stride:
             weight = form.axes[place.axis].digits[place.level].weight
-            found.append(Unknown(place.axis, weight, place.stride, place.extent, low, high))
+            digits.append(Unknown(place.axis, weight, place.stride, place.extent, low, high))
             reach = place.stride * (place.extent - 1)
             low, high = low + min(reach, 0), high + max(reach, 0)
-    return found[::-1]
+    return digits[::-1]
 
 
 def index_at(form: Form, offset: int) -> tuple[int, ...] | None:
@@ -80,9 +80,9 @@ def index_at(form: Form, offset: int) -> tuple[int, ...] | None:
             yield from solve(digits[1:], rest - value * digit.stride, more)
 
     for numbers in solve(unknowns(form), offset - form.base, [0] * len(form.axes)):
-        found = [divmod(number - axis.start, axis.step) for axis, number in zip(form.axes, numbers)]
-        if all(0 <= i < axis.extent and not miss for axis, (i, miss) in zip(form.axes, found)):
-            return tuple(i for i, _ in found)
+        steps = [divmod(number - axis.start, axis.step) for axis, number in zip(form.axes, numbers)]
+        if all(0 <= i < axis.extent and not miss for axis, (i, miss) in zip(form.axes, steps)):
+            return tuple(i for i, _ in steps)
     return None
 
 

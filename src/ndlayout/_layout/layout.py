@@ -348,7 +348,7 @@ def wrap(form: Form, name: str | None = None) -> Layout:
     shape, padded, digits, _, _ = zip(*form.axes) if form.axes else [()] * 5
     layout._shape, layout._size = shape, (size := math.prod(shape))
     layout._padded = math.prod(padded) if size else 0
-    strides = tuple([digit.stride for own in digits for digit in own])
+    strides = tuple([digit.stride for levels in digits for digit in levels])
     layout._strides = strides if len(strides) == len(shape) else None
     layout._is_symbolic = is_symbolic(form)
     if layout._is_symbolic:

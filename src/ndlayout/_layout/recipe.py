@@ -77,9 +77,7 @@ def build(recipe: Recipe, shape: Shape, itemsize: float | None) -> Form:
             f"it takes {run * unit} {'bytes' if itemsize else 'elements'}; the limit is 2**63 - 1"
         )
 
-    ordered = [
-        (own[0][1],) if len(own) == 1 else tuple(dict(sorted(own)).values()) for own in digits
-    ]
+    ordered = [(d[0][1],) if len(d) == 1 else tuple(dict(sorted(d)).values()) for d in digits]
     spacing = Spacing(unit, recipe.gaps, recipe.tail) if sized else None
     return Form(0, tuple(map(Axis, shape, padded, ordered)), 0 if 0 in shape else run, spacing)
 

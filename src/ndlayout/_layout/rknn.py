@@ -11,13 +11,13 @@ from .recipe import needs_dtype
 def native_options(dims: str, shape: Shape, itemsize: float | None) -> list[str]:
     """Rockchip's converter takes the size of a plane from the dims, and keeps its rows dense."""
     numbers = re.fullmatch(r"\[([0-9, ]*)\]|\(([0-9, ]*)\)", dims)
-    found = re.findall("[0-9]+", numbers[0]) if numbers else []
-    if len(found) != 5:
+    entries = re.findall("[0-9]+", numbers[0]) if numbers else []
+    if len(entries) != 5:
         raise LayoutError(
             f"cannot read dims={dims}; give the five native dims N, C1, H, W and C2, "
             "as in 'dims=[1,6,80,80,16]'"
         )
-    n, c1, h, w, c2 = (positive(number, f"dims={dims}") for number in found)
+    n, c1, h, w, c2 = (positive(number, f"dims={dims}") for number in entries)
     batch, channels, height, width = shape
     if n != batch or c1 * c2 < channels or h * w < height * width:
         raise LayoutError(

@@ -19,12 +19,12 @@ def parse_tvm(text: str, options: list[str]) -> tuple[Recipe, str, list[str]]:
             "a lower-case letter, and brackets hold two pieces or more, as in 'tvm:OIHW[4i4o]'"
         )
     axes = re.sub("[^A-Z]", "", text)
-    given = [option for option in options if option.lower().startswith("src=")]
-    if given:
-        letters = given[0].partition("=")[2].lower()
-        if len(given) > 1 or sorted(letters) != sorted(set(axes.lower())):
+    sources = [option for option in options if option.lower().startswith("src=")]
+    if sources:
+        letters = sources[0].partition("=")[2].lower()
+        if len(sources) > 1 or sorted(letters) != sorted(set(axes.lower())):
             raise LayoutError(
-                f"cannot use {','.join(given)!r}: one src= names each of the axes "
+                f"cannot use {','.join(sources)!r}: one src= names each of the axes "
                 f"{', '.join(axes)} once, in the order of the shape"
             )
     else:
@@ -36,4 +36,4 @@ def parse_tvm(text: str, options: list[str]) -> tuple[Recipe, str, list[str]]:
         )
     # Brackets make one physical axis of their pieces, and move nothing.
     recipe, _ = parse_tag(text.replace("[", "").replace("]", ""), letters)
-    return recipe, letters, [option for option in options if option not in given]
+    return recipe, letters, [option for option in options if option not in sources]

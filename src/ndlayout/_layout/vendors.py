@@ -32,8 +32,8 @@ class Vendor(NamedTuple):
     native: NativeDims | None = None
 
 
-def _ncnn(shape: Shape, given: Mapping[str, int], batched: bool = False) -> str:
-    pack, dims = given["pack"], len(shape) - batched
+def _ncnn(shape: Shape, values: Mapping[str, int], batched: bool = False) -> str:
+    pack, dims = values["pack"], len(shape) - batched
     if dims > 4:
         raise RankError(
             f"a Mat has 1 to 4 axes, not {dims}"
@@ -48,10 +48,10 @@ def _ncnn(shape: Shape, given: Mapping[str, int], batched: bool = False) -> str:
     return ",".join(parts)
 
 
-def _dla_hwc4(shape: Shape, given: Mapping[str, int]) -> str:
+def _dla_hwc4(shape: Shape, values: Mapping[str, int]) -> str:
     if shape[-3] not in (1, 3, 4):
         raise LayoutError(f"it takes 1, 3 or 4 channels, not {shape[-3]}")
-    return f"*hwc{',pad=c:4' * (shape[-3] > 1)},align=h:{given['row']}"
+    return f"*hwc{',pad=c:4' * (shape[-3] > 1)},align=h:{values['row']}"
 
 
 _NCNN = "ncnn, src/mat.cpp"
@@ -84,7 +84,7 @@ VENDORS = (
         (_ELEMPACK,),
         "A batch of such Mats. A batch of one is not aligned to 4096.",
         ran="the strides and size of batched Mats, unpacked",
-        variant=lambda shape, given: _ncnn(shape, given, batched=True),
+        variant=lambda shape, values: _ncnn(shape, values, batched=True),
     ),
     Vendor("tensorrt:LINEAR", "*", "*", _TENSORRT),
     Vendor("tensorrt:CHW2", "*chw", "*Chw2c", _TENSORRT),

@@ -98,10 +98,10 @@ def words_of(entries: tuple[Any, ...]) -> list[Any] | None:
     """A key of Python's own integers, made hashable: a slice is `slice` and its three parts."""
     words: list[Any] = []
     for entry in entries:
-        own = (entry.start, entry.stop, entry.step) if type(entry) is slice else (entry,)
-        if not _PLAIN_WORDS.issuperset([part.__class__ for part in own]):
+        parts = (entry.start, entry.stop, entry.step) if type(entry) is slice else (entry,)
+        if not _PLAIN_WORDS.issuperset([part.__class__ for part in parts]):
             return None
-        words += (slice, *own) if len(own) > 1 else own
+        words += (slice, *parts) if len(parts) > 1 else parts
     return words
 
 
@@ -157,9 +157,9 @@ def with_axes(form: Form, axes: Sequence[Axis], moved: int) -> Form:
 
 def narrow(form: Form, axis: int, part: slice) -> Form:
     """A slice along one axis."""
-    moved, own = _sliced(form.axes[axis], part)
-    axes = (*form.axes[:axis], own, *form.axes[axis + 1 :])
-    if form.spacing or own.padded == form.axes[axis].padded:
+    moved, sliced = _sliced(form.axes[axis], part)
+    axes = (*form.axes[:axis], sliced, *form.axes[axis + 1 :])
+    if form.spacing or sliced.padded == form.axes[axis].padded:
         return with_axes(form, axes, moved)
     return assemble(form.base + moved, axes)
 
@@ -205,9 +205,9 @@ def squeeze(form: Form, axis: IntsLike | None) -> Form:
 
 
 def expand_dims(form: Form, axis: IntsLike) -> Form:
-    given = as_ints(axis, "an axis")
-    ndim = len(form.axes) + len(given)
-    added, old = normalize_axes(given, ndim), iter(range(len(form.axes)))
+    axes = as_ints(axis, "an axis")
+    ndim = len(form.axes) + len(axes)
+    added, old = normalize_axes(axes, ndim), iter(range(len(form.axes)))
     view = _View(form)
     for number in range(ndim):
         if number in added:
@@ -237,13 +237,13 @@ def broadcast_to(form: Form, shape: Shape) -> Form:
 
 def resolve_shape(shape: IntsLike, old: Shape) -> Shape:
     """The target of a reshape, with its -1 worked out."""
-    given, size = as_ints(shape, "a shape"), math.prod(old)
-    if given.count(-1) > 1 or minimum(0, *given) < -1:
-        raise LayoutError(f"shape {given} can have one unknown extent, -1, and no other negative")
-    known = math.prod(extent for extent in given if extent != -1)
-    if (not known or size % known) if -1 in given else known != size:
-        raise LayoutError(f"cannot reshape {old} into {given}: it has {size} elements")
-    return as_shape([size // known if extent == -1 else extent for extent in given])
+    target, size = as_ints(shape, "a shape"), math.prod(old)
+    if target.count(-1) > 1 or minimum(0, *target) < -1:
+        raise LayoutError(f"shape {target} can have one unknown extent, -1, and no other negative")
+    known = math.prod(extent for extent in target if extent != -1)
+    if (not known or size % known) if -1 in target else known != size:
+        raise LayoutError(f"cannot reshape {old} into {target}: it has {size} elements")
+    return as_shape([size // known if extent == -1 else extent for extent in target])
 
 
 def reshape(form: Form, shape: Shape, order: str, by_digits: bool = False) -> Form | None:
@@ -352,12 +352,12 @@ def chosen(part: slice, extent: int) -> tuple[int, int, int]:
         raise ValueError("slice step cannot be zero")
     low, high = (0, extent) if step > 0 else (-1, extent - 1)
 
-    def clipped(given: Any, default: int) -> int:
-        if given is None:
+    def clipped(bound: Any, default: int) -> int:
+        if bound is None:
             return default
-        if not hasattr(given, "__index__"):
-            raise TypeError(f"slice indices must be integers or None, not {given!r}")
-        position = as_index(given)
+        if not hasattr(bound, "__index__"):
+            raise TypeError(f"slice indices must be integers or None, not {bound!r}")
+        position = as_index(bound)
         if position < 0:
             return low if position + extent <= low else position + extent
         return high if position >= high else position

@@ -34,8 +34,8 @@ def _other_layouts(usual: list[str], layout: Layout, itemsize: int, nbytes: int)
     padded = list(padded_formats(layout, itemsize, nbytes))
     if vendor := vendor_of(layout._name or ""):
         # Its runtime reported the block, so other blocks of the same size would only mislead.
-        if vendor.native and (own := _fitting(padded, layout, itemsize, nbytes)):
-            return f"{own} (dims= takes the runtime's native dims)"
+        if vendor.native and (names := _fitting(padded, layout, itemsize, nbytes)):
+            return f"{names} (dims= takes the runtime's native dims)"
         usual = sorted(usual, key=lambda name: not name.startswith(vendor.name))
     pitched = pitched_formats(layout.shape, itemsize, nbytes)
     return _fitting([*usual, *pitched, *padded], layout, itemsize, nbytes)
@@ -44,13 +44,13 @@ def _other_layouts(usual: list[str], layout: Layout, itemsize: int, nbytes: int)
 def _fitting(names: list[str], like: Layout, itemsize: int, nbytes: int) -> str:
     if nbytes == like.size * itemsize:
         return "any layout without padding, such as 'C'"
-    found: list[Layout] = []
+    layouts: list[Layout] = []
     for layout in of_size(names, like.shape, itemsize, nbytes):
-        if not any(map(layout.same_mapping, found)):
-            found.append(layout)
-        if len(found) == _MOST:
+        if not any(map(layout.same_mapping, layouts)):
+            layouts.append(layout)
+        if len(layouts) == _MOST:
             break
-    return " or ".join(repr(familiar_name(layout)) for layout in found)
+    return " or ".join(repr(familiar_name(layout)) for layout in layouts)
 
 
 def _nbytes_as(layout: Layout, itemsize: int) -> int | None:

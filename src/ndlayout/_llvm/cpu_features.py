@@ -63,8 +63,8 @@ def host_target(cpu: str) -> Target:
         # Whatever else the named CPU has and this one lacks stays off.
         host, has = dict.fromkeys(host.keys() - has, False), needs
     features = ",".join(f"{'-+'[present]}{feature}" for feature, present in sorted(host.items()))
-    found = _with_features(kernel_triple(triple), cpu or llvm.get_host_cpu_name(), features, has)
-    return found._replace(memory=_memory_of(llvm.get_host_cpu_name())._replace(**cache_sizes()))
+    target = _with_features(kernel_triple(triple), cpu or llvm.get_host_cpu_name(), features, has)
+    return target._replace(memory=_memory_of(llvm.get_host_cpu_name())._replace(**cache_sizes()))
 
 
 def named_target(triple: str | None, cpu: str | None) -> Target:

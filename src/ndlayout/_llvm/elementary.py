@@ -59,10 +59,10 @@ def _scaled(b: Builder, x: Vector, count: Vector) -> Vector:
     """`x * 2^count`, for which AVX-512 has an instruction."""
     if x.lanes * x.bits > 512:
         halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
-        low, high = (_scaled(b, *(b.shuffle(v, None, own) for v in (x, count))) for own in halves)
+        low, high = (_scaled(b, *(b.shuffle(v, None, h) for v in (x, count))) for h in halves)
         return b.shuffle(low, high, range(x.lanes))
     name = f"llvm.x86.avx512.mask.scalef.p{'s' if x.bits == 32 else 'd'}.512"
-    args = [(x.type, own.name) for own in (x, count, x)]
+    args = [(x.type, v.name) for v in (x, count, x)]
     every_lane, usual_rounding = (f"i{x.lanes}", "-1"), ("i32", "4")
     return x._replace(name=b.pure(b.call_text(x.type, name, *args, every_lane, usual_rounding)))
 

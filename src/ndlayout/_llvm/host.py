@@ -27,10 +27,10 @@ def _target(cpu: str) -> Target:
         return Target._make([*fields, Costs(*costs), Memory(*memory)])
     from .cpu_features import host_target  # loads LLVM
 
-    found = host_target(cpu)
-    plain = *found[:-2], tuple(found.costs), tuple(found.memory)
+    host = host_target(cpu)
+    plain = *host[:-2], tuple(host.costs), tuple(host.memory)
     disk_cache.write(_key(cpu), marshal.dumps(plain), "cpu")
-    return found
+    return host
 
 
 def _stored(cpu: str) -> bytes | None:

@@ -318,7 +318,7 @@ class Builder:
         self.do(f"br label %{body}")
         self._enter(body)
         at, index = len(self.lines), f"%{body}.index"
-        values = [own._replace(name=f"%{body}.{n}") for n, own in enumerate(initial)]
+        values = [v._replace(name=f"%{body}.{n}") for n, v in enumerate(initial)]
         results = step(index, values)
         self.do(f"%{body}.next = add i64 {index}, 1")
         again = self.scalar("icmp slt", f"%{body}.next", count)

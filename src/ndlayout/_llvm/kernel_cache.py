@@ -30,8 +30,8 @@ def obtain(
 ) -> Any:
     """Without `compile`, it is None unless it is at hand. A kernel unloads itself when dropped."""
     with lock:
-        if found := loaded(spec, target, device):
-            return found
+        if cached := loaded(spec, target, device):
+            return cached
         key = f"{disk_cache.generator_version(target.is_gpu)} {target} {spec}"
         if not (stored := disk_cache.read(key)):
             if compile is None:

@@ -66,29 +66,29 @@ def narrowed(b: Builder, x: Vector, to: Format, target: Target) -> Vector:
     return b.convert("trunc", result, f"i{max(to.width, 8)}")
 
 
-def widened(b: Builder, x: Vector, own: Format, target: Target) -> Vector:
+def widened(b: Builder, x: Vector, fmt: Format, target: Target) -> Vector:
     """The float32 that these bits stand for."""
-    if own is _HALF:
+    if fmt is _HALF:
         return _from_half(b, x, target)
-    if own is _EXPONENT:
+    if fmt is _EXPONENT:
         bits = b.op("shl", b.convert("zext", x, "i32"), 23)
         ends = b.compare("ule", b.op("add", x, 1), 1)  # 2^-127 is subnormal, and 255 is NaN
         return b.convert("bitcast", b.select(ends, b.op("or", bits, 1 << 22), bits), "float")
     # By way of float16, whose fields have room for those of the others.
     wide = b.convert("zext", x, "i16")
-    size, shift = b.op("and", wide, own.sign - 1), _HALF.fraction_bits - own.fraction_bits
-    half, scale = b.op("shl", size, shift), 2.0 ** (_HALF.bias - own.bias)
-    if (own.overflow << shift) > _HALF.overflow:  # its last exponent would mean infinity there
+    size, shift = b.op("and", wide, fmt.sign - 1), _HALF.fraction_bits - fmt.fraction_bits
+    half, scale = b.op("shl", size, shift), 2.0 ** (_HALF.bias - fmt.bias)
+    if (fmt.overflow << shift) > _HALF.overflow:  # its last exponent would mean infinity there
         halved = b.op("sub", half, 1 << _HALF.fraction_bits)
         half, scale = (
             b.select(b.compare("ult", half, 0x800), b.op("lshr", half, 1), halved),
             2 * scale,
         )
-    if own.nan == own.sign:
-        half = b.select(b.compare("eq", wide, own.nan), _HALF.nan, half)
-    elif own.nan:
-        half = b.select(b.compare("sgt", size, min(own.overflow, own.nan - 1)), _HALF.nan, half)
-    sign = b.op("and", b.op("shl", wide, 16 - own.width), -0x8000)
+    if fmt.nan == fmt.sign:
+        half = b.select(b.compare("eq", wide, fmt.nan), _HALF.nan, half)
+    elif fmt.nan:
+        half = b.select(b.compare("sgt", size, min(fmt.overflow, fmt.nan - 1)), _HALF.nan, half)
+    sign = b.op("and", b.op("shl", wide, 16 - fmt.width), -0x8000)
     value = _from_half(b, b.op("or", half, sign), target)
     return b.op("fmul", value, scale) if scale != 1 else value
 

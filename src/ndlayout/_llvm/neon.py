@@ -26,8 +26,8 @@ def nearest(b: Builder, x: Vector) -> Vector:
     """fcvtns: float32 to int32, to even and with saturation."""
     model, parts = Vector("", "i32", 4), []
     for first in range(0, x.lanes, 4):
-        own = b.shuffle(x, None, [n if n < x.lanes else None for n in range(first, first + 4)])
-        parts.append(b.native("aarch64.neon.fcvtns.v4i32.v4f32", model, own))
+        quad = b.shuffle(x, None, [n if n < x.lanes else None for n in range(first, first + 4)])
+        parts.append(b.native("aarch64.neon.fcvtns.v4i32.v4f32", model, quad))
     return b.joined(parts, x.lanes)
 
 
@@ -36,8 +36,8 @@ def looked_up(b: Builder, index: Vector, table: bytes) -> Vector:
     wide = b.op("and", b.shuffle(index, None, [n % index.lanes for n in range(4)]), 15)
     places = b.reinterpret(b.op("add", b.op("mul", wide, 0x04040404), 0x03020100), "i8")
     parts = [constant("i8", table[n : n + 16]) for n in range(0, 64, 16)]
-    found = b.native("aarch64.neon.tbl4.v16i8", places, *parts, places)
-    return b.shuffle(b.reinterpret(found, "i32"), None, range(index.lanes))
+    entries = b.native("aarch64.neon.tbl4.v16i8", places, *parts, places)
+    return b.shuffle(b.reinterpret(entries, "i32"), None, range(index.lanes))
 
 
 def narrowed(b: Builder, x: Vector, to: DType) -> Vector:

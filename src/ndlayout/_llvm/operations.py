@@ -106,7 +106,7 @@ def _lookup(b: Builder, index: Vector, entries: NDArray, target: Target) -> Vect
     element, width = element_of(entries.dtype), target.vector_bytes // 4
     if index.lanes > width and not index.lanes % 2:
         halves = range(index.lanes // 2), range(index.lanes // 2, index.lanes)
-        low, high = (_lookup(b, b.shuffle(index, None, own), entries, target) for own in halves)
+        low, high = (_lookup(b, b.shuffle(index, None, h), entries, target) for h in halves)
         return b.shuffle(low, high, range(index.lanes))
     if len(entries) == 1:
         return constant(element, entries.tolist() * index.lanes)

@@ -73,7 +73,7 @@ def codes_of(period: Period, accesses: tuple[Access, ...]) -> Codes | None:
         return None
     bits, (*_, table, zero, unit) = tuple([code.bits for code in codes]), codes[0]
     steps = tuple([code.steps for code in codes if code.steps])
-    top = max(table or list(map(_top, steps)) or [it.mask for it in bits])
+    top = max(table or list(map(_top, steps)) or [b.mask for b in bits])
     scales = tuple([_times(line.scale, constant(unit, _F32)) for line in lines[::group]])
     offsets = tuple([line.offset for line in lines[::group] if line.offset])
     groups = (range(first, first + group) for first in range(0, len(lines), group))
@@ -114,8 +114,8 @@ def _code(level: Expr, provenance: Provenance) -> _Code | None:
     zero = 0
     if node.op == "subtract" and node.dtype == np.int32 and node.args[1].op == Op.CONST:
         node, zero = node.args[0], node.args[1].value
-    if found := _of_one_byte(node, provenance):
-        return _Code(*found, (), zero, 1)
+    if byte_code := _of_one_byte(node, provenance):
+        return _Code(*byte_code, (), zero, 1)
     bits = provenance.of(node)
     if bits.mask >> WORD - 1 and node.dtype.kind == "i" and (width := bits.signed_width) <= 8:
         bits, middle = bits.wrapped(width, False), 1 << width - 1
@@ -129,12 +129,8 @@ def _of_one_byte(node: Expr, provenance: Provenance) -> tuple[Bits, Expr] | None
     if node.dtype != BYTE.dtype or not provenance.is_computed(node):
         return None
     nodes = walk([node])
-    moved = [it for it in nodes if it.op == Op.LOAD]
-    if (
-        len(moved) != 1
-        or any(it.dtype.itemsize > 1 for it in nodes)
-        or moved[0].dtype != BYTE.dtype
-    ):
+    moved = [n for n in nodes if n.op == Op.LOAD]
+    if len(moved) != 1 or any(n.dtype.itemsize > 1 for n in nodes) or moved[0].dtype != BYTE.dtype:
         return None
     return provenance.of(moved[0]), rewrite([node], {moved[0]: BYTE}.get)[0]
 

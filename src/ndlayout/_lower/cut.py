@@ -40,7 +40,7 @@ def cut_apart(forms: Sequence[Form], axes: Sequence[int]) -> tuple[list[Nest], l
     parts, _ = _parts(forms, pads=False)
     unmoved = [form._replace(base=0) for form in forms]
     return (
-        _combine(forms, [own for number, own in enumerate(parts) if number not in axes]),
+        _combine(forms, [part for number, part in enumerate(parts) if number not in axes]),
         _combine(unmoved, [parts[number] for number in axes]),
     )
 

@@ -93,7 +93,7 @@ def access_of(layout: Layout, dtype: DType, field: Field) -> tuple[Access, Pitch
     elif items.blocked and items.digits[1].stride * bits != step:
         return None
     pitches = form.base * bits, stack.digits[0].stride * bits * (stack.extent > 1), pitch, onward
-    if min(phases) < 0 or step > 32 or field.items % run or any(it % 8 for it in pitches):
+    if min(phases) < 0 or step > 32 or field.items % run or any(p % 8 for p in pitches):
         return None
     run = fixed(run)
     touch = run * step in (8, 16, 32) and pitch == run * step and not items.extent % run
@@ -101,7 +101,7 @@ def access_of(layout: Layout, dtype: DType, field: Field) -> tuple[Access, Pitch
     access = Access(bits, step, run, phases, run * step // 8 if touch else 0, last)
     if touch and run == 1 and bits <= 8 and not field.items % 4:
         access = access._replace(is_by_bytes=True)
-    return access, Pitches(*[it // 8 for it in pitches])
+    return access, Pitches(*[p // 8 for p in pitches])
 
 
 def bias_dtype(node: Expr) -> DType | None:

@@ -50,9 +50,9 @@ def packed_sources(outputs: Sequence[Expr], first_source: int) -> Packings:
 
 def regular_terms(kept: Sequence[Nest], reduced: Sequence[Nest], packed: Packings) -> list[Nest]:
     """A reduction's boxes of terms, cut so that `in_bytes` need not part one result's terms."""
-    phases = {tuple(fixed(box.offsets[n] % own.items) for n, own in packed.items()) for box in kept}
+    phases = {tuple(fixed(box.offsets[n] % p.items) for n, p in packed.items()) for box in kept}
     alike = len(phases) == 1 and all(_keeps_phase(box, packed) for box in kept)
-    walks = alike or all(own.items == 2 for own in packed.values())
+    walks = alike or all(p.items == 2 for p in packed.values())
     there, back = (Nest(tuple(sign * offset for offset in kept[0].offsets)) for sign in (1, -1))
     return _limited(
         (part._replace(loops=(step, *part.loops)) if step else part).times(back)
@@ -67,16 +67,16 @@ def regular_terms(kept: Sequence[Nest], reduced: Sequence[Nest], packed: Packing
 def _writing(stage: Stage) -> Iterator[Stage]:
     """Whole groups get each source once for each phase. Lone fields read the destination."""
     (output,), (written, *sources) = stage.outputs, stage.operands
-    own, count = packing_of(output.dtype), len(sources)
+    packing, count = packing_of(output.dtype), len(sources)
     read, nests = range(1, 1 + count), dict[int | None, list[Nest]]()
     for part, step in _limited(
-        p for nest in stage.nests for p in _split(nest, {0: own}, fills=True)
+        p for nest in stage.nests for p in _split(nest, {0: packing}, fills=True)
     ):
-        phase = None if step else fixed(part.offsets[0] % own.items)
-        bytes_ = range(own.nbytes) if phase is None else own.bytes_of(phase)
-        columns = [_byte(part, 0, own, byte) for byte in bytes_]
+        phase = None if step else fixed(part.offsets[0] % packing.items)
+        bytes_ = range(packing.nbytes) if phase is None else packing.bytes_of(phase)
+        columns = [_byte(part, 0, packing, byte) for byte in bytes_]
         moves = step.strides if step else (0,) * (1 + count)
-        for times in range(own.items if step else 1):
+        for times in range(packing.items if step else 1):
             columns += [_column(part, n, times * moves[n]) for n in read]
         columns += columns[: len(bytes_)] * (phase is not None)
         nests.setdefault(phase, []).append(_from_columns(part, columns))
@@ -87,13 +87,13 @@ def _writing(stage: Stage) -> Iterator[Stage]:
 
     for phase, parts in nests.items():
         if phase is None:
-            fields = {own_phase: code(own_phase) for own_phase in range(own.items)}
-            outputs = tuple(_joined(fields, own, byte) for byte in range(own.nbytes))
-            title, operands = f"groups of {own.items} elements", sources * own.items
+            fields = {own_phase: code(own_phase) for own_phase in range(packing.items)}
+            outputs = tuple(_joined(fields, packing, byte) for byte in range(packing.nbytes))
+            title, operands = f"groups of {packing.items} elements", sources * packing.items
         else:
             outputs = tuple(
-                _joined({phase: code(0)}, own, byte, old=load(count + n, _UINT8))
-                for n, byte in enumerate(own.bytes_of(phase))
+                _joined({phase: code(0)}, packing, byte, old=load(count + n, _UINT8))
+                for n, byte in enumerate(packing.bytes_of(phase))
             )
             title, operands = "lone fields", sources + [written] * len(outputs)
         used = (*[written] * len(outputs), *operands)
@@ -105,22 +105,24 @@ def _reading(stage: Stage) -> Stage:
     first = len(stage.operands) - len(loads(stage.outputs))
     packed, operands = packed_sources(stage.outputs, first), list(stage.operands)
     fields = {}
-    for number, own in packed.items():
-        added = [load(len(operands) - first + n, _UINT8) for n in range(own.nbytes)]
-        operands += [*[stage.operands[number]] * (own.nbytes - 1), PHASES]
-        fields[number - first] = _field([load(number - first, _UINT8), *added[:-1]], added[-1], own)
+    for number, packing in packed.items():
+        added = [load(len(operands) - first + n, _UINT8) for n in range(packing.nbytes)]
+        operands += [*[stage.operands[number]] * (packing.nbytes - 1), PHASES]
+        fields[number - first] = _field(
+            [load(number - first, _UINT8), *added[:-1]], added[-1], packing
+        )
 
     def restated(part: Nest, step: Loop | None) -> Nest:
         part = part._replace(loops=(*part.loops, step)) if step else part
         columns = [_column(part, number) for number in range(len(stage.operands))]
-        for number, own in packed.items():
-            phase = fixed(part.offsets[number] % own.items)
-            walks = step and step.strides[number] % own.items
+        for number, packing in packed.items():
+            phase = fixed(part.offsets[number] % packing.items)
+            walks = step and step.strides[number] % packing.items
             # A last group may be cut short, so a byte that the field lacks is not read.
-            needed = range(own.nbytes) if walks else own.bytes_of(phase)
-            bytes_ = (min(max(byte, needed[0]), needed[-1]) for byte in range(own.nbytes))
-            columns[number], *others = (_byte(part, number, own, byte) for byte in bytes_)
-            moves = [(phase + loop.strides[number]) % own.items - phase for loop in part.loops]
+            needed = range(packing.nbytes) if walks else packing.bytes_of(phase)
+            bytes_ = (min(max(byte, needed[0]), needed[-1]) for byte in range(packing.nbytes))
+            columns[number], *others = (_byte(part, number, packing, byte) for byte in bytes_)
+            moves = [(phase + loop.strides[number]) % packing.items - phase for loop in part.loops]
             columns += [*others, (phase, moves, [table[0] * 0 for table in part.tables])]
         return _from_columns(part, columns)
 
@@ -134,9 +136,9 @@ def _reading(stage: Stage) -> Stage:
 
 
 def _limited(parts: Iterator[_T]) -> list[_T]:
-    if len(found := list(itertools.islice(parts, MOST_NESTS + 1))) > MOST_NESTS:
+    if len(listed := list(itertools.islice(parts, MOST_NESTS + 1))) > MOST_NESTS:
         raise NoKernel("too many of the packed array's strides end within a byte")
-    return found
+    return listed
 
 
 # Nests
@@ -150,7 +152,7 @@ def _split(
     With `fills`, that loop covers just one group. With `reduces`, the loops that stand still in
     operand 1 have been through `regular_terms`, and stay in one part.
     """
-    count = max((own.items for own in packed.values()), default=1)
+    count = max((p.items for p in packed.values()), default=1)
     moving = [loop for loop in nest.loops if not _keeps_phase(Nest((), (loop,)), packed)]
     terms = [loop for loop in moving if reduces and not loop.strides[1]]
     units = (loop for loop in moving if any(abs(loop.strides[n]) == 1 for n in packed))
@@ -163,7 +165,7 @@ def _split(
         heads = (n for n in range(count) if _is_walk(part.offsets, unit, n, packed, fills))
         if (head := next(heads, None)) is None or unit.extent < head + count:
             loop = part._replace(loops=(*part.loops, unit))
-            yield from ((own, None) for own in _by_phase(loop, packed, count))
+            yield from ((piece, None) for piece in _by_phase(loop, packed, count))
             continue
         groups, tail = divmod(unit.extent - head, count)
         yield part.times(_stepped(unit, head, count, groups)), unit._replace(extent=count)
@@ -173,14 +175,14 @@ def _split(
 
 def _is_walk(offsets: Sequence[int], loop: Loop, head: int, packed: Packings, fills: bool) -> bool:
     """Whether from `head` on, a few steps move each group and each phase evenly."""
-    if not fills and all(own.items == 2 for own in packed.values()):
+    if not fills and all(p.items == 2 for p in packed.values()):
         return True  # any two steps do
-    longest = max(own.items for own in packed.values())
-    for number, own in packed.items():
+    longest = max(p.items for p in packed.values())
+    for number, packing in packed.items():
         stride = loop.strides[number]
-        phase = (offsets[number] + head * stride) % own.items
-        through = own.items == longest and (stride, phase) in ((1, 0), (-1, own.items - 1))
-        if stride % own.items and not through:
+        phase = (offsets[number] + head * stride) % packing.items
+        through = packing.items == longest and (stride, phase) in ((1, 0), (-1, packing.items - 1))
+        if stride % packing.items and not through:
             return False
     return True
 
@@ -196,16 +198,16 @@ def _by_phase(nest: Nest, packed: Packings, count: int) -> Iterator[Nest]:
     for table in nest.tables:
         kinds = sum((table[n] % p.items * count**n for n, p in packed.items()), table[0] * 0)
         alike = (table[:, kinds == kind] for kind in np.unique(kinds))
-        choices.append([Nest(tuple(own[:, 0].tolist()), (), (own - own[:, :1],)) for own in alike])
+        choices.append([Nest(tuple(t[:, 0].tolist()), (), (t - t[:, :1],)) for t in alike])
     for choice in itertools.product(*choices):
         yield reduce(Nest.times, choice, Nest(nest.offsets))
 
 
 def _keeps_phase(nest: Nest, packed: Packings) -> bool:
     return not any(
-        any(loop.strides[n] % own.items for loop in nest.loops)
-        or any((table[n] % own.items).any() for table in nest.tables)
-        for n, own in packed.items()
+        any(loop.strides[n] % packing.items for loop in nest.loops)
+        or any((table[n] % packing.items).any() for table in nest.tables)
+        for n, packing in packed.items()
     )
 
 
@@ -219,32 +221,32 @@ def _column(nest: Nest, operand: int, moved: int = 0) -> _Column:
     return nest.offsets[operand] + moved, strides, [table[operand] for table in nest.tables]
 
 
-def _byte(nest: Nest, operand: int, own: Packing, byte: int) -> _Column:
+def _byte(nest: Nest, operand: int, packing: Packing, byte: int) -> _Column:
     """That byte of each of the operand's groups."""
     offset, strides, rows = _column(nest, operand)
-    group, phase = divmod(offset, own.items)
+    group, phase = divmod(offset, packing.items)
     return (
-        group * own.nbytes + byte,
-        [(phase + stride) // own.items * own.nbytes for stride in strides],
-        [row // own.items * own.nbytes for row in rows],
+        group * packing.nbytes + byte,
+        [(phase + stride) // packing.items * packing.nbytes for stride in strides],
+        [row // packing.items * packing.nbytes for row in rows],
     )
 
 
 def _from_columns(nest: Nest, columns: Sequence[_Column]) -> Nest:
     offsets, strides, rows = zip(*columns)
-    loops = (Loop(loop.extent, own) for loop, own in zip(nest.loops, zip(*strides)))
+    loops = (Loop(loop.extent, steps) for loop, steps in zip(nest.loops, zip(*strides)))
     return Nest(offsets, tuple(loops), tuple(map(np.stack, zip(*rows)))).normalized()
 
 
 # Expressions
 
 
-def _field(bytes_: Sequence[Expr], phase: Expr, own: Packing) -> Expr:
+def _field(bytes_: Sequence[Expr], phase: Expr, packing: Packing) -> Expr:
     """At the top of a byte, with anything below it."""
     result = None
-    for number in range(own.items):
-        end = (number + 1) * own.bits
-        parts = [_shifted(bytes_[n], 8 * (n + 1) - end) for n in own.bytes_of(number)]
+    for number in range(packing.items):
+        end = (number + 1) * packing.bits
+        parts = [_shifted(bytes_[n], 8 * (n + 1) - end) for n in packing.bytes_of(number)]
         top = reduce(_or, parts)
         is_this = Expr("equal", np.dtype(bool), phase, constant(number, _UINT8))
         result = Expr(Op.WHERE, _UINT8, is_this, top, result) if result else top
@@ -252,12 +254,14 @@ def _field(bytes_: Sequence[Expr], phase: Expr, own: Packing) -> Expr:
     return result
 
 
-def _joined(codes: Mapping[int, Expr], own: Packing, byte: int, old: Expr | None = None) -> Expr:
+def _joined(
+    codes: Mapping[int, Expr], packing: Packing, byte: int, old: Expr | None = None
+) -> Expr:
     """One byte of a group with these fields by phase. The others stay as they are in `old`."""
-    places = {n: n * own.bits - 8 * byte for n in codes if byte in own.bytes_of(n)}
+    places = {n: n * packing.bits - 8 * byte for n in codes if byte in packing.bytes_of(n)}
     parts = [_shifted(codes[phase], place) for phase, place in places.items()]
     if old:
-        masks = ((1 << own.bits) - 1 << place + 8 >> 8 for place in places.values())
+        masks = ((1 << packing.bits) - 1 << place + 8 >> 8 for place in places.values())
         parts.append(_with("bitwise_and", old, ~sum(masks) & 255))
     return reduce(_or, parts)
 

@@ -28,7 +28,7 @@ def link(
 ) -> bytes:
     """Whoever keeps the words has to keep the kernels too."""
     positions = {LOCAL: LOCAL} | {home: number for number, home in enumerate(homes)}
-    code = _core.packed_words(*[(device, _words(it, positions, linked)) for it in launches])
+    code = _core.packed_words(*[(device, _words(launch, positions, linked)) for launch in launches])
     _caches.charge(2 * len(peek(code)))  # the calls have its tables of offsets too
     return code
 

@@ -51,9 +51,9 @@ def _set_aside(builder: Builder, view: View, gathers: bool) -> View:
     """Copies the elements densely, or else the bytes as they lie, whichever are fewer."""
     type = view.type
     dense = not gathers and type.size <= type.layout.span
-    own = array_type(dense_layout(type.layout), type.dtype) if dense else flat_type(type.nbytes)
-    copy = builder.slot("temporary", own)
-    builder.copy(copy, view if dense else view._replace(type=own), _SET_ASIDE)
+    stored = array_type(dense_layout(type.layout), type.dtype) if dense else flat_type(type.nbytes)
+    copy = builder.slot("temporary", stored)
+    builder.copy(copy, view if dense else view._replace(type=stored), _SET_ASIDE)
     return copy if dense else copy._replace(type=type)
 
 

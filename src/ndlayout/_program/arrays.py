@@ -236,17 +236,17 @@ def _items(array: Array, places: Offsets, dtype: DType) -> NDArray:
 
 def put(array: Array, offsets: Offsets, values: Any) -> None:
     """Sets the elements at these offsets. The values broadcast to them."""
-    raw, own = storage(array), packing_of(array.dtype)
+    raw, packing = storage(array), packing_of(array.dtype)
     if not is_packed(array.dtype):
         raw.view(array.dtype)[offsets] = values
         return
-    codes, mask = np.empty(offsets.shape, array.dtype), (1 << own.bits) - 1
+    codes, mask = np.empty(offsets.shape, array.dtype), (1 << packing.bits) - 1
     codes[...] = values
-    for phase in range(own.items):  # one at a time, so that no byte is named twice
-        chosen, first = offsets % own.items == phase, phase * own.bits
-        groups = offsets[chosen] // own.items * own.nbytes
+    for phase in range(packing.items):  # one at a time, so that no byte is named twice
+        chosen, first = offsets % packing.items == phase, phase * packing.bits
+        groups = offsets[chosen] // packing.items * packing.nbytes
         fields = (codes[chosen].view(BYTE).astype(np.uint32) & mask) << first
-        for byte in own.bytes_of(phase):
+        for byte in packing.bytes_of(phase):
             kept = raw[groups + byte] & ~(mask << first >> 8 * byte) % 256
             raw[groups + byte] = kept | fields >> 8 * byte & 255
 

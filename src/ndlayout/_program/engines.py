@@ -86,7 +86,10 @@ class Engines:
         try:
             executable, back_end = self._compiled(staying)
             calls = (
-                c for it in executable.launches() for each in it.dispatches for c in each.calls
+                c
+                for launch in executable.launches()
+                for each in launch.dispatches
+                for c in each.calls
             )
             if self.has_planned or all(call.kernel.is_at_hand() for call in calls):
                 self.current = self._loaded(executable, back_end)
@@ -105,8 +108,8 @@ class Engines:
         return guarded(self._with_kernels, on_numpy)
 
     def _with_kernels(self, on_numpy: dict[int, str]) -> tuple[Executable, BackEnd]:
-        program, (_, device, distances, given, threads) = self.program, self.situation
-        alignments = dict(given)
+        program, (_, device, distances, aligned, threads) = self.program, self.situation
+        alignments = dict(aligned)
         if device:
             try:
                 return compiled_for_gpu(program, devices.gpu(device), alignments, distances)
@@ -121,7 +124,7 @@ class Engines:
             if rows.may_pay(program):
                 cut = rows.in_rows(program, distances, cpu.target.memory)
                 small = {id(program.passes[number]): why for number, why in on_numpy.items()}
-                kept = {n: small[id(it)] for n, it in enumerate(cut.passes) if id(it) in small}
+                kept = {n: small[id(p)] for n, p in enumerate(cut.passes) if id(p) in small}
                 try:
                     return compile_program(cut, cpu, alignments, kept), cpu
                 except NoKernel:

@@ -181,7 +181,7 @@ class Builder:
                 return reused.get(key) or reused.setdefault(key, self.slot(*slot))
             return self.slot(*slot)
 
-        homes = [home_of(*own) for own in enumerate(program.slots)]
+        homes = [home_of(*pair) for pair in enumerate(program.slots)]
 
         def moved(view: View) -> View:
             home = homes[view.slot]
@@ -189,7 +189,7 @@ class Builder:
                 return home
             return View(home.slot, home.start + view.start, view.type)
 
-        self.passes += [own._replace(views=tuple(map(moved, own.views))) for own in program.passes]
+        self.passes += [p._replace(views=tuple(map(moved, p.views))) for p in program.passes]
 
     def finish(self, *results: View) -> Program:
         return Program(self.slots, self.passes, [result.slot for result in results])

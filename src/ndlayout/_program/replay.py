@@ -118,10 +118,10 @@ def without_replay() -> None:
 
 def _pickled(function: Any) -> Any:
     """By name, as a function is, if it can be found by that."""
-    found: Any = sys.modules.get(function.__module__)
+    target: Any = sys.modules.get(function.__module__)
     for name in getattr(function, "__qualname__", "").split("."):
-        found = getattr(found, name, None)
-    if found is function and function.__module__ != "__main__":
+        target = getattr(target, name, None)
+    if target is function and function.__module__ != "__main__":
         return function.__qualname__
     if remake := getattr(function, "_remake", None):
         return remake

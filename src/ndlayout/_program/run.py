@@ -65,19 +65,19 @@ def _on_gpu(
 
 def _device(program: Program, inputs: Sequence[Any], outs: Sequence[Any]) -> int:
     """Where it runs. A 0-d argument on the host counts as a number, and goes anywhere."""
-    found = set[int]()
+    places = set[int]()
     for role, type, value in program.slots:
         if role == "out":
-            found.add(outs[value]._flags & DEVICE)
+            places.add(outs[value]._flags & DEVICE)
         elif role == "argument" and (type.shape or inputs[value]._flags & DEVICE):
-            found.add(inputs[value]._flags & DEVICE)
+            places.add(inputs[value]._flags & DEVICE)
         elif role == "result" and value & DEVICE:
-            found.add(value & DEVICE)
-    if len(found) > 1:
-        *_, last = names = [devices.name_of(device) for device in sorted(found)]
+            places.add(value & DEVICE)
+    if len(places) > 1:
+        *_, last = names = [devices.name_of(device) for device in sorted(places)]
         raise ValueError(
             f"the arrays are on {' and '.join(names)}, and nothing is copied between devices "
             f"unasked; move one with .to_device({last!r}) or nl.asarray(values, device={last!r})"
         )
-    unread = (given._flags & DEVICE for given in inputs if isinstance(given, Array))
-    return found.pop() if found else max(unread, default=0)
+    unread = (x._flags & DEVICE for x in inputs if isinstance(x, Array))
+    return places.pop() if places else max(unread, default=0)

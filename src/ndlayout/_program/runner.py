@@ -63,7 +63,7 @@ class Runner:
             self.slots[PHASE_TABLE] = Slot("constant", _phases()._type, _phases())
         # Their code is unloaded when nothing holds them.
         dispatches = (each for launch in executable.launches() for each in launch.dispatches)
-        self.kernels = () if device else tuple([c.kernel for it in dispatches for c in it.calls])
+        self.kernels = () if device else tuple([c.kernel for d in dispatches for c in d.calls])
 
     def run(self, inputs: Sequence[Any], outs: Sequence[Any]) -> list[Array]:
         """Everything that can fail but a check comes before the first write."""

@@ -80,7 +80,7 @@ def channels(
 def _over(colour: Value, alpha: Value, backdrop: Backdrop, white: int, real: DType) -> Value:
     """Bytes are rounded as by Pillow's `alpha_composite`, unless they are truncated."""
     if alpha.dtype == BYTE and backdrop.truncates:
-        colour, alpha = (_with(np.multiply, own.cast(_FLOAT32), 1 / 255) for own in (colour, alpha))
+        colour, alpha = (_with(np.multiply, v.cast(_FLOAT32), 1 / 255) for v in (colour, alpha))
         rest = _with(
             np.multiply, call(np.subtract, constant(alpha, 1), alpha), _BACKGROUNDS[backdrop.colour]
         )

@@ -107,7 +107,7 @@ def _around(place: Any, extent: Any, resized: Any, reach: int, kernel: Any) -> t
     taps = [np.floor(centre) + n for n in range(1 - reach, 1 + reach)]
     weights = [kernel(abs(tap - centre)) for tap in taps]
     total = sum(weights[1:], weights[0])
-    return *(_within(tap, 0, extent - 1) for tap in taps), *(own / total for own in weights)
+    return *(_within(tap, 0, extent - 1) for tap in taps), *(w / total for w in weights)
 
 
 def _stretched(
@@ -170,7 +170,7 @@ def rounded(channels: Sequence[Value], area: bool) -> list[Value]:
 
 def premultiplied(channels: Sequence[Value]) -> list[Value]:
     """So that the colour of transparent pixels does not show. An unchanged size is a plain copy."""
-    return list(recipe(_premultiplied)(*map(named, FACTS), *(own.cast(_INT32) for own in channels)))
+    return list(recipe(_premultiplied)(*map(named, FACTS), *(c.cast(_INT32) for c in channels)))
 
 
 def unpremultiplied(channels: Sequence[Value]) -> list[Value]:
@@ -182,16 +182,16 @@ def _rounded(
 ) -> tuple[Any, ...]:
     if area:  # OpenCV halves in integers, which rounds a tie up
         halves = ((extent == 2 * resized) & (height == 2 * rows)).astype(channels[0].dtype)
-        channels = tuple(own + halves * 0.125 for own in channels)
-    return tuple(_within(np.rint(own), 0, 255) for own in channels)
+        channels = tuple(c + halves * 0.125 for c in channels)
+    return tuple(_within(np.rint(c), 0, 255) for c in channels)
 
 
 def _premultiplied(
     extent: Any, resized: Any, height: Any, rows: Any, *channels: Any
 ) -> tuple[Any, ...]:
     factor = np.where((extent == resized) & (height == rows), 255, channels[-1])
-    products = (own * factor + 128 for own in channels[:-1])
-    return *((own >> 8) + own >> 8 for own in products), channels[-1]
+    products = (c * factor + 128 for c in channels[:-1])
+    return *((p >> 8) + p >> 8 for p in products), channels[-1]
 
 
 def _unpremultiplied(
@@ -199,4 +199,4 @@ def _unpremultiplied(
 ) -> tuple[Any, ...]:
     alpha = channels[-1]
     divisor = np.where(((extent == resized) & (height == rows)) | (alpha == 0), 255, alpha)
-    return *(np.minimum(np.floor(own * 255 / divisor), 255) for own in channels[:-1]), alpha
+    return *(np.minimum(np.floor(c * 255 / divisor), 255) for c in channels[:-1]), alpha

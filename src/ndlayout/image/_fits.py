@@ -54,8 +54,8 @@ class Geometry(NamedTuple):
         flips = self.turns > 1, (self.turns in (1, 2)) != self.mirror
         resized = self.resized_of(spans[0][1], spans[1][1])
         y, x = (
-            Side(*span, flipped, own, self._offset(room - own))
-            for span, flipped, own, room in zip(spans, flips, resized, self.size or resized)
+            Side(*span, flipped, extent, self._offset(room - extent))
+            for span, flipped, extent, room in zip(spans, flips, resized, self.size or resized)
         )
         return y, x
 
@@ -214,7 +214,7 @@ def inverse(matrix: Sequence[Any]) -> tuple[list[Any], Any]:
     with np.errstate(all="ignore"):
         determinant = a * d - b * c
         is_sound = abs(determinant) > 2.0**-48 * (abs(a * d) + abs(b * c))
-        a, b, c, d = (own / determinant for own in (d, -b, -c, a))
+        a, b, c, d = (n / determinant for n in (d, -b, -c, a))
         x, y = -a * x - b * y, -c * x - d * y
         return [a, b, x, c, d, y], ~(is_sound & np.isfinite(x) & np.isfinite(y))
 
@@ -231,8 +231,8 @@ def checked_inverse(matrices: NDArray) -> list[Any]:
     return entries
 
 
-def _numbers(name: str, given: Any) -> NDArray:
+def _numbers(name: str, value: Any) -> NDArray:
     try:
-        return np.asarray(given, np.float64)
+        return np.asarray(value, np.float64)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array of numbers: {error}") from None

@@ -202,7 +202,7 @@ def check_are_frames(shapes: Sequence[Any], pixel: str) -> None:
     groups = colours_of(pixel).format.groups
     if len(shapes) == len(groups) > 1 and min(map(len, shapes)) > 1 and shapes[0] != shapes[1]:
         rows, items = groups[1].extents(shapes[0][:2])
-        if all(own[0] == rows and np.prod(own[1:]) == items for own in shapes[1:]):
+        if all(shape[0] == rows and np.prod(shape[1:]) == items for shape in shapes[1:]):
             raise ValueError(
                 f"arrays of the shapes {shapes} look like the planes of one frame, but would be "
                 f"taken for a batch; pass nl.image.Frame({pixel!r}, planes)"

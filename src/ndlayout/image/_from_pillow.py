@@ -31,10 +31,10 @@ def _framed(image: Any, stored: str, pixel: str) -> Any:
 
 
 def _array_of(
-    given: Any, settings: Settings, keywords: Mapping[str, Any], is_listed: bool
+    picture: Any, settings: Settings, keywords: Mapping[str, Any], is_listed: bool
 ) -> tuple[Any, str]:
     """With its format. A large picture may come resized, if resizing it again changes nothing."""
-    opened = given if type(given) is Opened else Opened(given, keywords.get("exif"))
+    opened = picture if type(picture) is Opened else Opened(picture, keywords.get("exif"))
     (geometry, filtering, _), image = settings, opened.decoded()
     opened.close()
     mode, _ = pillow.mode_of(image, keywords.get("pixel", "rgb"))

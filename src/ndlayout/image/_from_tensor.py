@@ -54,12 +54,12 @@ def from_tensor(
         levels = levels.scaled(Depth(8, 255), array.dtype)
         if array.dtype.kind == "c":
             raise TypeError(f"a tensor of {array.dtype} has no pixels; pass its .real")
-        if out is not None and ((own := destination(out)).shape, own.dtype) != (
+        if out is not None and ((dst := destination(out)).shape, dst.dtype) != (
             shape,
             BYTE,
         ):
             raise ValueError(
-                f"the result is uint8 of shape {shape}, but out is {own.dtype} of shape {own.shape}"
+                f"the result is uint8 of shape {shape}, but out is {dst.dtype} of shape {dst.shape}"
             )
     except (ValueError, TypeError) as error:
         raise type(error)(f"from_tensor: {error}") from None

@@ -194,12 +194,12 @@ def placement(
     frame = frame_size_of(frame_size, pixel, exif)
     geometry = geometry_of(size, fit, shortest_edge, resized, crop_rounding, rotate, mirror)
     if affine is not None:
-        checked_inverse(given := matrices_of(affine, geometry, roi))
-        found = [_warped(own, geometry.size or frame, frame) for own in given.reshape(-1, 2, 3)]
+        checked_inverse(regions := matrices_of(affine, geometry, roi))
+        placements = [_warped(m, geometry.size or frame, frame) for m in regions.reshape(-1, 2, 3)]
     else:
-        check_boxes(given := boxes_of((0, 0, *frame[::-1]) if roi is None else roi), frame)
-        found = [_placed(box, geometry, frame) for box in given.reshape(-1, 4).tolist()]
-    return Placements(found) if given.ndim > 1 else found[0]
+        check_boxes(regions := boxes_of((0, 0, *frame[::-1]) if roi is None else roi), frame)
+        placements = [_placed(box, geometry, frame) for box in regions.reshape(-1, 4).tolist()]
+    return Placements(placements) if regions.ndim > 1 else placements[0]
 
 
 def frame_size_of(frame: Any, pixel: str | None, exif: bool | None) -> Size:

@@ -116,8 +116,8 @@ class Output(NamedTuple):
     def parameters(self) -> list[Value]:
         """Those of `quantize`, checked."""
         assert self.quantize
-        shape, given = (1, ORDERS[self.order], 1, 1), map(np.array, self.quantize)
-        arrays = spread("quantize", shape, 1, None, *given, self.dtype, self.real)
+        shape, values = (1, ORDERS[self.order], 1, 1), map(np.array, self.quantize)
+        arrays = spread("quantize", shape, 1, None, *values, self.dtype, self.real)
         return [table(np.asarray(array)) for array in arrays]
 
 
@@ -141,18 +141,18 @@ def check_output(output: Output) -> None:
         output.parameters()
 
 
-def numbers(name: str, given: Any) -> Numbers:
+def numbers(name: str, value: Any) -> Numbers:
     try:
-        given = guarded_copy(given) if given.__class__ is np.ndarray else fixed(given)
-        if type(given) in (int, float):
-            return (given,)
-        entries = given if type(given) in (tuple, list) else np.ravel(given)
+        value = guarded_copy(value) if value.__class__ is np.ndarray else fixed(value)
+        if type(value) in (int, float):
+            return (value,)
+        entries = value if type(value) in (tuple, list) else np.ravel(value)
         if any(isinstance(entry, np.complexfloating) for entry in entries):
             raise TypeError  # as float() does for Python's, where for these it only warns
         return tuple(map(float, entries))
     except (TypeError, ValueError):
         raise TypeError(
-            f"{name} must be a real number, or one for each channel, not {given!r}"
+            f"{name} must be a real number, or one for each channel, not {value!r}"
         ) from None
 
 
@@ -166,10 +166,10 @@ def check_numbers(name: str, values: Numbers, channels: int) -> None:
         raise ValueError(f"{name} is {_shown(values)}, but it must be finite")
 
 
-def channels_of(name: str, given: str) -> int:
-    if given not in ORDERS:
-        raise ValueError(f"{name} must be one of {', '.join(ORDERS)}, not {given!r}")
-    return ORDERS[given]
+def channels_of(name: str, order: str) -> int:
+    if order not in ORDERS:
+        raise ValueError(f"{name} must be one of {', '.join(ORDERS)}, not {order!r}")
+    return ORDERS[order]
 
 
 def working_dtype(dtype: DType) -> DType:

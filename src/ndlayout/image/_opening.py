@@ -35,15 +35,15 @@ class Opened:
     """
 
     def __init__(
-        self, given: Any, exif: bool | None, keeps_alpha: bool = True, name: str = ""
+        self, source: Any, exif: bool | None, keeps_alpha: bool = True, name: str = ""
     ) -> None:
         if exif not in (None, True, False):
             raise ValueError(f"exif must be True, False or None, not {exif!r}")
-        self.is_file, self.keeps_alpha = is_file(given), keeps_alpha
+        self.is_file, self.keeps_alpha = is_file(source), keeps_alpha
         self.turns = self.is_file if exif is None else exif
-        self.name, self.image, self._decoded = name or "the picture", given, None
+        self.name, self.image, self._decoded = name or "the picture", source, None
         if self.is_file:
-            self._open(given)
+            self._open(source)
         if self.is_file or getattr(self.image, "tile", None):  # it is yet to be decoded
             self._check_limit(self.image.size)
         with self._errors():

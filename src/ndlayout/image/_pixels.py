@@ -76,8 +76,8 @@ def _grids(group: Group, held: Held) -> Iterator[tuple[str, Grid]]:
         parts = [("u", places[::-1], step, shifts)]
     for name, fields, step, shifts in parts:
         low = min(fields)
-        own = tuple([field - low for field in fields])
+        offsets = tuple([field - low for field in fields])
         yield (
             name[0],
-            Grid(held.memory, held.first + low, image_step, pitch, step, own, shifts, held.end),
+            Grid(held.memory, held.first + low, image_step, pitch, step, offsets, shifts, held.end),
         )

@@ -35,9 +35,9 @@ def of_planes(colours: Colours, views: tuple[View, ...], size: Size | None) -> P
             f"{pixel} has the planes ({', '.join(group.items for group in groups)}), but "
             f"{len(views)} were given; for one allocation, use Frame.from_buffer"
         )
-    for number, (group, own) in enumerate(zip(groups, views)):
-        check_dtype(pixel, own[1])
-        held, items = _held(number, own), len(group.items)
+    for number, (group, view) in enumerate(zip(groups, views)):
+        check_dtype(pixel, view[1])
+        held, items = _held(number, view), len(group.items)
         shape, last = held.shape, held.shape[2] if len(held.shape) == 3 else 1
         flat = last < items and not size and not colours.format.is_yuv
         if len(shape) not in (2, 3) or not last or items % last or flat or 0 in shape:

@@ -78,13 +78,13 @@ class Converted(NamedTuple):
             Interval(max(s.offset, 0), min(s.offset + s.extent, n))
             for s, n in zip(self.sides, size)
         ]
-        pixels = view(_pixels(memories, self.planes, output), lambda own: self._shown(own, boxes))
+        pixels = view(_pixels(memories, self.planes, output), lambda full: self._shown(full, boxes))
         shape = self.count, ORDERS[output.order], *size
         if tuple(box.length for box in boxes) != size:
             fill, real = per_channel(output.fill, output.real), output.real
-            pieces = [(pixels.cast(real), boxes), *((fill, own) for own in _borders(boxes, size))]
-            own = [Piece(value, (*whole(shape[:2]), *box)) for value, box in pieces]
-            pixels = assembled(own, Layout("C", shape), Priority.NONE)
+            pieces = [(pixels.cast(real), boxes), *((fill, box) for box in _borders(boxes, size))]
+            placed = [Piece(value, (*whole(shape[:2]), *box)) for value, box in pieces]
+            pixels = assembled(placed, Layout("C", shape), Priority.NONE)
         return output.of(pixels, self.planes.depth)._replace(shape=shape)
 
     def _shown(self, layout: Layout, boxes: Sequence[Interval]) -> Layout:
@@ -123,35 +123,33 @@ def program_of(
     out: ArrayType | None,
 ) -> Program:
     """Its arguments are each part's memories, and then all the records."""
-    shape = sum(own.count for own in parts), ORDERS[output.order], *size
+    shape = sum(p.count for p in parts), ORDERS[output.order], *size
     builder, own_layout = Builder(), layout_of(shape, output.dtype, layout, out and out.layout)
     tensor = builder.slot("out" if out else "result", array_type(own_layout, output.dtype))
-    types = [
-        [ANY_MEMORY] * own.memories if isinstance(own, Sampled) else own.types for own in parts
-    ]
+    types = [[ANY_MEMORY] * p.memories if isinstance(p, Sampled) else p.types for p in parts]
     whole_type = records_type(parts)
     records = (
         builder.slot("argument", whole_type, sum(map(len, types))) if whole_type.size else tensor
     )
     # Small images take turns in one temporary. Large ones become rows, with one for each thread.
-    small = all(own.count == 1 for own in parts) and tensor.type.nbytes < LEAST_BYTES * len(parts)
+    small = all(p.count == 1 for p in parts) and tensor.type.nbytes < LEAST_BYTES * len(parts)
     temporaries: dict[object, View] | None = {} if small and not is_packed(output.dtype) else None
     first = position = 0
-    for own, its_types in zip(parts, types):
+    for images, its_types in zip(parts, types):
         inputs = [builder.slot("argument", type, position + n) for n, type in enumerate(its_types)]
-        if isinstance(own, Sampled):
-            type = records_type([own])
+        if isinstance(images, Sampled):
+            type = records_type([images])
             inputs.append(records._replace(type=type))
             records = records._replace(start=records.start + type.nbytes)
-        if own.count:
+        if images.count:
             region = (
                 tensor
-                if own.count == shape[0]
-                else part(tensor, own_layout[first : first + own.count])
+                if images.count == shape[0]
+                else part(tensor, own_layout[first : first + images.count])
             )
-            program = cached(_program, own, output, region.type)
+            program = cached(_program, images, output, region.type)
             builder.inline(program, inputs, region, temporaries)
-        first, position = first + own.count, position + len(its_types)
+        first, position = first + images.count, position + len(its_types)
     if len(parts) > 1:
         builder.zero_padding(tensor, 0)
     return builder.finish(tensor)
@@ -189,7 +187,7 @@ def _program(images: Sampled | Converted, output: Output, region: ArrayType) -> 
     size = region.shape[2], region.shape[3]
     if isinstance(images, Converted):
         return build(
-            [images.value([argument(*own) for own in enumerate(images.types)], output, size)],
+            [images.value([argument(*pair) for pair in enumerate(images.types)], output, size)],
             region,
         )
     memories = [argument(n, ANY_MEMORY) for n in range(images.memories)]

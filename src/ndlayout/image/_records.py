@@ -58,8 +58,8 @@ def sampled(
         if max(grid.fields) < _MOST_ITEMS * size:
             grids.append(grid)
         else:
-            grids += [grid._replace(first=grid.first + own, fields=(0,)) for own in grid.fields]
-    own = tuple(
+            grids += [grid._replace(first=grid.first + field, fields=(0,)) for field in grid.fields]
+    sampler_planes = tuple(
         Plane(
             g.memory,
             fixed(g.fields),
@@ -72,7 +72,7 @@ def sampled(
     narrow = minimum(*[_row(grid, planes)[1] for grid in grids]) < WIDEST_WORD
     longest = longest_for(maximum(*planes.size))
     return _sampler(
-        own, planes.dtype, planes.colours, filtering, turned, warps, narrow, longest
+        sampler_planes, planes.dtype, planes.colours, filtering, turned, warps, narrow, longest
     ), planes
 
 
@@ -104,7 +104,7 @@ def _sampler(
         if warps
         else filters.filter_of(resample, antialias, backend)
     )
-    components = [filters.named(n, dtype) for n in range(sum(len(own.fields) for own in planes))]
+    components = [filters.named(n, dtype) for n in range(sum(len(p.fields) for p in planes))]
     decode = channels(components, colours, order, background, real)
     copies = ORDERS[order] // len(decode)
     if warps:  # each channel has its own fill
@@ -120,9 +120,9 @@ def _sampler(
     return Sampler(
         planes,
         dtype,
-        tuple(own.cast(BYTE if is_fixed_point else real).expr for own in decode),
+        tuple(c.cast(BYTE if is_fixed_point else real).expr for c in decode),
         filter,
-        tuple(own.expr for own in finish * copies),
+        tuple(c.expr for c in finish * copies),
         turned,
         narrow and not has_windows,
         longest * has_windows,
@@ -175,7 +175,7 @@ def check_length(longest: int) -> None:
 
 
 def traced_records(
-    given: Value,
+    regions: Value,
     late: Late,
     planes: Planes,
     count: int,
@@ -186,7 +186,7 @@ def traced_records(
     """For boxes or matrices that are not known yet."""
     options = {"planes": planes, "count": count, "geometry": geometry, "warps": warps, "fill": fill}
     table, *faults = recipe(_traced)(
-        given, *late.size, *late.pitches, has_size=bool(late.size), **options
+        regions, *late.size, *late.pitches, has_size=bool(late.size), **options
     )
     table = stored(table)
     for fault, refusal in zip(faults, [SINGULAR] if warps else [OUTLYING, EMPTY]):
@@ -195,7 +195,7 @@ def traced_records(
 
 
 def _traced(
-    given: Any,
+    regions: Any,
     *late: Any,
     planes: Planes,
     count: int,
@@ -205,16 +205,16 @@ def _traced(
     has_size: bool,
 ) -> tuple[Any, ...]:
     """The records keep within the frame whatever is given, for its check may come later."""
-    entries = [given[..., n, None] for n in range(given.shape[-1])]
+    entries = [regions[..., n, None] for n in range(regions.shape[-1])]
     if has_size:
         planes, late = planes._replace(size=(late[0], late[1])), late[2:]
     (height, width), matrix = planes.size, None
     if warps:
         matrix, *faults = inverse(entries)
-        box, matrix = (0, 0, width, height), [own.view(np.int64) for own in matrix]
+        box, matrix = (0, 0, width, height), [entry.view(np.int64) for entry in matrix]
     else:
         faults = list(box_faults(entries, planes.size))
-        x1, y1 = (np.fmin(np.fmax(own, 0), n - 1) for own, n in zip(entries, (width, height)))
+        x1, y1 = (np.fmin(np.fmax(v, 0), n - 1) for v, n in zip(entries, (width, height)))
         x2, y2 = (
             np.fmin(np.fmax(*pair), n)
             for *pair, n in zip(entries[2:], (x1 + 1, y1 + 1), (width, height))

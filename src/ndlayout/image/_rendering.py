@@ -115,17 +115,17 @@ def _render(
 def _resolved(grid: Grid, filtering: Filtering, sources: dict[int, Source]) -> Grid:
     """With a Source. `sources` has those made so far, by the identity of what they were made of."""
     picture = grid.picture
-    if not picture or isinstance(given := picture.source, Source):
+    if not picture or isinstance(origin := picture.source, Source):
         return grid
-    if id(given) not in sources:
-        if isinstance(given, Picture):
-            sources[id(given)] = _stored(given, filtering)
-        elif picture.extent == given.size and shrinks_in_strips(given.decoded(), picture.resized):
-            source = _interleaved(in_strips(given.decoded(), picture.resized, filtering), "rgb")
+    if id(origin) not in sources:
+        if isinstance(origin, Picture):
+            sources[id(origin)] = _stored(origin, filtering)
+        elif picture.extent == origin.size and shrinks_in_strips(origin.decoded(), picture.resized):
+            source = _interleaved(in_strips(origin.decoded(), picture.resized, filtering), "rgb")
             return grid._replace(picture=picture._replace(source=source, extent=picture.resized))
         else:
-            sources[id(given)] = _interleaved(*pillow.pil_memory(given.decoded()))
-    return grid._replace(picture=picture._replace(source=sources[id(given)]))
+            sources[id(origin)] = _interleaved(*pillow.pil_memory(origin.decoded()))
+    return grid._replace(picture=picture._replace(source=sources[id(origin)]))
 
 
 def _runs(

@@ -104,20 +104,20 @@ def _program(type: ArrayType, method: _Method, target: Any) -> Program:
         check_out(shape, type.dtype, target)
         result = builder.slot("out", target)
     else:
-        own = (
+        layout = (
             dense_layout(type.layout, shape)
             if target is None
             else resolve(target, shape, size_of(type.dtype))
         )
-        result = builder.slot("result", array_type(own, type.dtype))
+        result = builder.slot("result", array_type(layout, type.dtype))
     middle = minimum(*[a * b for a, b in zip(type.shape[-2:], method.size[::-1])])
     keys, reused = (
         list(_chunks(type, middle * working_dtype(type.dtype).itemsize)),
         dict[object, View](),
     )
     for key in keys:
-        given, made = (part(own, own.type.layout[key]) if key else own for own in (source, result))
-        builder.inline(cached(_of_chunk, given.type, method, made.type), [given], made, reused)
+        chunk, made = (part(v, v.type.layout[key]) if key else v for v in (source, result))
+        builder.inline(cached(_of_chunk, chunk.type, method, made.type), [chunk], made, reused)
     for axis in range(max(map(len, keys), default=0)):
         builder.zero_padding(result, axis)
     return builder.finish(result)

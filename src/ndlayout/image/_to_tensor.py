@@ -154,14 +154,14 @@ def to_tensor(
         taken = [
             take_frame(one, pixel) for one in (image if type(image) in (list, tuple) else [image])
         ]
-        arrays = [array for own, _ in taken for array in own]
+        arrays = [array for memories, _ in taken for array in memories]
         if Tracer in map(type, (*arrays, roi, affine)):
             check_nothing_is_stored(out, layout)
             return _traced(taken, settings, _regions(roi, affine, geometry))
         frames = tuple(
             [
-                _Frame(planes, tuple([a._type for a in own]), bool(own[0]._flags & DEVICE))
-                for own, planes in taken
+                _Frame(planes, tuple([a._type for a in arrays]), bool(arrays[0]._flags & DEVICE))
+                for arrays, planes in taken
             ]
         )
         outs = [] if out is None else [destination(out)]
@@ -199,10 +199,10 @@ def _of_pictures(image: Any, unknown: dict[str, Any], **keywords: Any) -> Array:
     return to_tensor(frames, **keywords)
 
 
-def check_settings(given: Mapping[str, Any]) -> Settings:
+def check_settings(options: Mapping[str, Any]) -> Settings:
     """From some of the keywords of `to_tensor`."""
-    _check_keywords(given)
-    keywords = DEFAULTS | dict(given)
+    _check_keywords(options)
+    keywords = DEFAULTS | dict(options)
     geometry = geometry_of(*[keywords[name] for name in _GEOMETRY])
     dtype = _dtype_of(keywords["dtype"], keywords["out"], keywords["quantize"])
     return settings_of(geometry, *(keywords[name] for name in _OTHERS), dtype)  # type: ignore[call-arg]
@@ -255,13 +255,13 @@ def _prepared(
     settings: Settings,
     layout: LayoutLike | None,
     out: ArrayType | None,
-    given: NDArray | None,
+    regions: NDArray | None,
 ) -> tuple[Program, bytes, ArrayType]:
-    """With the records, and their type. `given` has the boxes or the matrices."""
-    shares = _shared_out([frame.planes for frame in frames], given)
+    """With the records, and their type. `regions` has the boxes or the matrices."""
+    shares = _shared_out([frame.planes for frame in frames], regions)
     if (size := settings.geometry.size) and size[0] * size[1] > _SMALL_IMAGE and not out:
         _check_room(
-            sum(_count(f.planes, own) for f, own in zip(frames, shares)), size, settings.output
+            sum(_count(f.planes, share) for f, share in zip(frames, shares)), size, settings.output
         )
     parts, tables, sizes = _parts(frames, settings, shares)
     size = _one_size(sizes, settings)
@@ -269,19 +269,19 @@ def _prepared(
     return program, packed_words(*tables), records_type(parts)
 
 
-def _shared_out(frames: Sequence[Planes], given: Any) -> list[Any]:
+def _shared_out(frames: Sequence[Planes], regions: Any) -> list[Any]:
     """Each entry's boxes or matrices. One serves all frames, and one frame takes any number."""
     if not frames:
         raise ValueError("the list has no frames")
     counts = [planes.count for planes in frames]
-    if given is None or given.ndim == 1 or counts == [1]:
-        return [given] * len(frames)
-    if len(given) != sum(counts):
+    if regions is None or regions.ndim == 1 or counts == [1]:
+        return [regions] * len(frames)
+    if len(regions) != sum(counts):
         raise ValueError(
-            f"there are {sum(counts)} frames, but {len(given)} boxes or matrices; give one for "
+            f"there are {sum(counts)} frames, but {len(regions)} boxes or matrices; give one for "
             "all, or one for each"
         )
-    return [given[end - count : end] for count, end in zip(counts, np.cumsum(counts).tolist())]
+    return [regions[end - count : end] for count, end in zip(counts, np.cumsum(counts).tolist())]
 
 
 def _parts(
@@ -304,23 +304,23 @@ def _parts(
 
 
 def _images(
-    frame: _Frame, settings: Settings, given: NDArray | None, last: Sampled | None = None
+    frame: _Frame, settings: Settings, regions: NDArray | None, last: Sampled | None = None
 ) -> tuple[Sampled | Converted, bytes, list[Size]]:
     """With their records, and without a `size` the sizes that they have. They may join `last`."""
     planes, geometry = frame.planes, settings.geometry
     check_order(planes.colours, settings.output.order)
     box: Any = 0, 0, *planes.size[::-1]
-    count, matrix = _count(planes, given), None
-    if given is not None and given.shape[-1] == 6:
-        matrix = checked_inverse(given)
-    elif given is not None:
-        check_boxes(given, planes.size)
-        box = given.tolist() if given.ndim == 1 else given.T
+    count, matrix = _count(planes, regions), None
+    if regions is not None and regions.shape[-1] == 6:
+        matrix = checked_inverse(regions)
+    elif regions is not None:
+        check_boxes(regions, planes.size)
+        box = regions.tolist() if regions.ndim == 1 else regions.T
     # Views are quicker, but each box and border takes a new plan.
-    if given is None or (frame.on_gpu and given.shape == (4,)):
+    if regions is None or (frame.on_gpu and regions.shape == (4,)):
         y, x = sides = [Side(*map(math.floor, side)) for side in geometry.sides(box)]  # type: ignore[arg-type]
         size = geometry.size or (y.resized, x.resized)
-        if all(own.extent == own.resized for own in sides) and (
+        if all(side.extent == side.resized for side in sides) and (
             frame.on_gpu or size == (y.extent, x.extent)
         ):
             return Converted(planes, frame.types, (y, x), geometry.is_turned), b"", [size]
@@ -341,8 +341,8 @@ def _images(
     return part, words, sizes
 
 
-def _count(planes: Planes, given: Any) -> int:
-    return planes.count if given is None or given.ndim == 1 else len(given)
+def _count(planes: Planes, regions: Any) -> int:
+    return planes.count if regions is None or regions.ndim == 1 else len(regions)
 
 
 def _one_size(sizes: Sequence[Size], settings: Settings) -> Size:
@@ -351,15 +351,17 @@ def _one_size(sizes: Sequence[Size], settings: Settings) -> Size:
     return settings.geometry.size or sizes[0]
 
 
-def _traced(taken: Sequence[tuple[Sequence[Any], Planes]], settings: Settings, given: Any) -> Array:
+def _traced(
+    taken: Sequence[tuple[Sequence[Any], Planes]], settings: Settings, regions: Any
+) -> Array:
     """Within `fuse` or `export`."""
     tensors = []
-    for (arrays, planes), own in zip(taken, _shared_out([planes for _, planes in taken], given)):
-        if isinstance(own, Symbolic):
-            tensors.append(compute(at_run_time, (own, *arrays), planes=planes, settings=settings))
+    for (arrays, planes), part in zip(taken, _shared_out([planes for _, planes in taken], regions)):
+        if isinstance(part, Symbolic):
+            tensors.append(compute(at_run_time, (part, *arrays), planes=planes, settings=settings))
         else:
             images, words, sizes = _images(
-                _Frame(planes, (ANY_MEMORY,) * len(arrays), False), settings, own
+                _Frame(planes, (ANY_MEMORY,) * len(arrays), False), settings, part
             )
             options: Any = {"images": images, "words": words}
             tensors.append(
@@ -384,26 +386,26 @@ def _value(
     return writable(images.value(memories, table, output, size), None)
 
 
-def at_run_time(given: Value, *memories: Value, planes: Planes, settings: Settings) -> Value:
-    return writable(sampled_at_run_time(given, memories, Late(), planes, settings), None)
+def at_run_time(regions: Value, *memories: Value, planes: Planes, settings: Settings) -> Value:
+    return writable(sampled_at_run_time(regions, memories, Late(), planes, settings), None)
 
 
 def sampled_at_run_time(
-    given: Value,
+    regions: Value,
     memories: Sequence[Value],
     late: Late,
     planes: Planes,
     settings: Settings,
 ) -> Value:
     """For boxes or matrices that are not known yet."""
-    geometry, warps = settings.geometry, given.shape[-1] == 6
+    geometry, warps = settings.geometry, regions.shape[-1] == 6
     check_order(planes.colours, settings.output.order)
     if not geometry.size:
         raise ValueError("a box or matrix that is given at run time needs a size=")
-    count = given.shape[0] if given.shape[1:] else planes.count
+    count = regions.shape[0] if regions.shape[1:] else planes.count
     sampler, planes = sampled(planes, settings.filtering, geometry.is_turned, warps)
     sampler = sampler._replace(longest=min(sampler.longest, max(planes.size)))
-    words = traced_records(given, late, planes, count, geometry, warps, settings.output.fill)
+    words = traced_records(regions, late, planes, count, geometry, warps, settings.output.fill)
     return Sampled(sampler, planes.depth, len(memories), count).value(
         memories, words, settings.output, geometry.size
     )

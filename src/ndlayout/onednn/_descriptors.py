@@ -145,14 +145,14 @@ def _tags(ndim: int) -> dict[tuple[Piece, ...], int]:
     """The numbers of the tags differ between versions, so the library is asked what each means."""
     # With these extents every outer digit has several values, whatever the blocks.
     extent = min(1024, math.floor(2 ** (56 / ndim)))
-    found: dict[tuple[Piece, ...], int] = {}
+    tags: dict[tuple[Piece, ...], int] = {}
     for tag in range(_ANY_TAG + 1, _MORE_THAN_ALL_TAGS):
         try:
             descriptor = _describe("tag", (extent,) * ndim, _dtypes.resolve("int8"), tag)
         except OneDNNError:  # it is for another rank
             continue
-        found.setdefault(dense_recipe(from_memory_desc(descriptor)[0]._form).pieces, tag)
-    return found
+        tags.setdefault(dense_recipe(from_memory_desc(descriptor)[0]._form).pieces, tag)
+    return tags
 
 
 def _query(handle: Any, what: int, kind: Any = c_int) -> int:

@@ -90,8 +90,8 @@ class Linear(Primitive):
         )
 
 
-def _pair(name: str, given: IntsLike, least: int) -> tuple[int, ...]:
-    values = as_ints(given, name)
+def _pair(name: str, value: IntsLike, least: int) -> tuple[int, ...]:
+    values = as_ints(value, name)
     if len(values) not in (1, 2) or not least <= min(values) <= max(values) < 2**31:
-        raise ValueError(f"Conv2d: {name} is one or two integers of at least {least}, not {given}")
+        raise ValueError(f"Conv2d: {name} is one or two integers of at least {least}, not {value}")
     return values * (2 // len(values))

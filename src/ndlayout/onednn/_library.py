@@ -80,14 +80,14 @@ def _load() -> ctypes.CDLL:
     failures = []
     for path in _candidates():
         try:
-            found = ctypes.CDLL(path)
+            dll = ctypes.CDLL(path)
             for name, result in _RESULTS.items():
-                getattr(found, name).restype = result
+                getattr(dll, name).restype = result
         except (OSError, AttributeError) as error:
             failures.append(str(error))
             continue
-        if (major := found.dnnl_version().contents[0]) == 3:
-            return found
+        if (major := dll.dnnl_version().contents[0]) == 3:
+            return dll
         failures.append(f"{path} is version {major}")
     reasons = "; ".join(failures)
     if "CXXABI" in reasons or "GLIBCXX" in reasons:

@@ -134,13 +134,13 @@ def _by_expert(
     for expert in experts.unique().tolist():
         if not 0 <= expert < count:
             raise IndexError(f"expert {expert} is out of range for {count} experts")
-        its = torch.where(experts == expert)
+        routed = torch.where(experts == expert)
         if is_stack:
             dense = rows(weights[0], experts.new_tensor([expert]), x.dtype, x.device)[0]
-            y[its] = _dense_product(x[its], dense, None, backward).to(y.dtype)
+            y[routed] = _dense_product(x[routed], dense, None, backward).to(y.dtype)
         else:
-            part = product(x[its], [weights[expert]], None, None, size, backward, activations)
-            y[its] = part.to(y.dtype)
+            part = product(x[routed], [weights[expert]], None, None, size, backward, activations)
+            y[routed] = part.to(y.dtype)
     return y
 
 

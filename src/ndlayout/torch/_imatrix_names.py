@@ -35,7 +35,7 @@ def renamed(sums: _Sums, config: Any) -> _Sums:
     numbers = {_letters(name): number for number, name in gguf.MODEL_ARCH_NAMES.items()}
     if (number := numbers.get(_letters(kind))) is None:
         return sums
-    blocks = 1 + max((int(found[1]) for found in map(_BLOCK.search, sums) if found), default=0)
+    blocks = 1 + max((int(match[1]) for match in map(_BLOCK.search, sums) if match), default=0)
     table = gguf.get_tensor_name_map(number, blocks)
     names = {name: _names(name, table) for name in sums}
     takers = Counter(new for news in names.values() for new in news)

@@ -85,8 +85,8 @@ class Layer(torch.nn.Module):
         missing[:] = [key for key in missing if key != f"{prefix}frozen"]
         missing += [key for key in keys if key not in state]
         try:
-            if given := {name: state[key] for key, name in keys.items() if key in state}:
-                self._packed.load(given)
+            if tensors := {name: state[key] for key, name in keys.items() if key in state}:
+                self._packed.load(tensors)
             elif f"{prefix}weight" in state:  # which strict=False would pass over
                 raise ValueError("the weight is dense, and the layer's packed; load it, then pack")
         except (TypeError, ValueError) as error:

@@ -54,8 +54,8 @@ def _gguf_table(model: Any, processor: Any) -> dict[str, str]:
                 config=model.config, state_dict=module.state_dict, named_children=tuple
             )
             prefix = f"{name}." if name else ""
-            found = gguf_tables.get_gguf_hf_weights_map(childless, processor, qual_name=prefix)
-            table = found | table
+            entries = gguf_tables.get_gguf_hf_weights_map(childless, processor, qual_name=prefix)
+            table = entries | table
     return table
 
 

@@ -87,8 +87,8 @@ class Packed:
             if new.shape != (old := self.adjustments[name]).shape:
                 raise ValueError(f"{name} has shape {tuple(new.shape)}, not {tuple(old.shape)}")
         names, encoded = self.encoded.tensors.keys(), self.encoded
-        if given := {name: state[name] for name in names if name in state}:
-            whole = given if len(given) == len(names) else self._tensors() | given
+        if tensors := {name: state[name] for name in names if name in state}:
+            whole = tensors if len(tensors) == len(names) else self._tensors() | tensors
             encoded = _copy_of(scheme, whole, shape, self.device)
         if encoded.device == "cpu" or not overwrite(self.encoded, encoded):
             self._hold(encoded, {name: tensor.clone() for name, tensor in adjustments.items()})

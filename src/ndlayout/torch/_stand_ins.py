@@ -63,10 +63,10 @@ class Values(_Untrainable, torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
         kwargs, parameters = kwargs or {}, operator._schema.arguments
-        given = dict(zip((parameter.name for parameter in parameters), args)) | kwargs
+        arguments = dict(zip((parameter.name for parameter in parameters), args)) | kwargs
         for parameter in parameters:
             is_written = parameter.alias_info and parameter.alias_info.is_write
-            if is_written and cls in map(type, tree_leaves(given.get(parameter.name))):
+            if is_written and cls in map(type, tree_leaves(arguments.get(parameter.name))):
                 refuse_write(operator)
 
         def run() -> Any:

@@ -163,8 +163,8 @@ class Affine(Unsigned):
         middle = 1 << self.bits - 1
         zeros = (middle, middle) if self.sym else (self.lowest_zero, self.top)
         scales, zeros = blocks(Grid(0, self.top)).best_zeros(Grid(*zeros))
-        found = {"scales": stored(_cast_scales(scales, fields["scales"].dtype))}
-        return found | ({"zeros": zeros - self.zero_offset} if "zeros" in fields else {})
+        best = {"scales": stored(_cast_scales(scales, fields["scales"].dtype))}
+        return best | ({"zeros": zeros - self.zero_offset} if "zeros" in fields else {})
 
     def widen(self, tensors: Tensors, shape: Shape, slabs: Slabs) -> None:
         """A symmetric weight stays so, whatever its scheme's name says."""

@@ -170,10 +170,10 @@ class Encoded:
         if has_kernel:
             fields = as_packed(self._fields)
             fields = {RECORDS: fields[RECORDS]} if RECORDS in fields else fields
-        given = fields | {BIAS: bias, EXPERTS: experts}
-        given = {name: asarray(value) for name, value in given.items() if value is not None}
-        args = asarray(x), *given.values()
-        options: Any = {"codec": self._codec, "names": tuple(given), "shape": self._shape}
+        operands = fields | {BIAS: bias, EXPERTS: experts}
+        operands = {name: asarray(value) for name, value in operands.items() if value is not None}
+        args = asarray(x), *operands.values()
+        options: Any = {"codec": self._codec, "names": tuple(operands), "shape": self._shape}
         options |= {"along_rows": along_rows, "is_coarse": is_coarse}
         options |= {"dtype": dtype if dtype is not None and dtype.name in FLOATS else None}
         return compute(
@@ -332,16 +332,16 @@ def wrap(scheme: str, tensors: Mapping[str, Any], shape: IntsLike) -> Encoded:
     (name, codec), shape = parse(scheme), as_shape(shape)
     if not isinstance(tensors, Mapping):
         raise TypeError(f"wrap: tensors must be a dict by name, not {type(tensors).__name__}")
-    given = {key: asarray(tensor) for key, tensor in tensors.items()}
-    if len(places := sorted({tensor.device for tensor in given.values()})) > 1:
+    parts = {key: asarray(tensor) for key, tensor in tensors.items()}
+    if len(places := sorted({tensor.device for tensor in parts.values()})) > 1:
         raise ValueError(
             f"wrap: the tensors are on {' and '.join(places)}; bring them to one with .to_device()"
         )
-    arrays = {key: np.asarray(tensor.to_device("cpu")) for key, tensor in given.items()}
+    arrays = {key: np.asarray(tensor.to_device("cpu")) for key, tensor in parts.items()}
     roles = by_role(name, shape, arrays)
     fields = codec.fields(roles, shape) | codec.records(roles, shape)
     weight = _made(name, shape, arrays, fields, sum(array.nbytes for array in arrays.values()))
-    return weight if places == ["cpu"] else _rebound(weight, given)
+    return weight if places == ["cpu"] else _rebound(weight, parts)
 
 
 def _rebound(weight: Encoded, tensors: Mapping[str, Array]) -> Encoded:

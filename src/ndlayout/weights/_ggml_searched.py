@@ -122,4 +122,4 @@ BLOCKS = {
     "Q6_K": Block(256, "qs:u1*128 qh:u1*64 scales:i1*16 d:f2", _decode_q6_k, _encode_q6_k),
     "IQ4_XS": Block(256, "d:f2 sh:u2 sl:u1*4 qs:u1*128", _decode_iq4_xs, _encode_iq4_xs),
 }
-BLOCKS = {type: it._replace(weighted=cast(Any, it.encode)) for type, it in BLOCKS.items()}
+BLOCKS = {type: b._replace(weighted=cast(Any, b.encode)) for type, b in BLOCKS.items()}

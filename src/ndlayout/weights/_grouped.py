@@ -107,8 +107,8 @@ class Grouped(Codec):
                 if spare[1][1]
                 else (x, importance)
             )
-            found = self.searched(partial(Blocks, values, size, importance=weights), fields)
-            scales = self.closest(x, fields, scales, found, importance=importance)
+            searched = self.searched(partial(Blocks, values, size, importance=weights), fields)
+            scales = self.closest(x, fields, scales, searched, importance=importance)
         return scales | self.packed(self.codes_for(x, fields | scales), fields), finite
 
     def closest(self, x: Any, fields: Fields, *choices: Fields, importance: Any = 1) -> Fields:

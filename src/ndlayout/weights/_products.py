@@ -183,7 +183,7 @@ def _field(span: Fraction | None, length: int) -> Field:
 @lru_cache(maxsize=128)
 def _period(codec: Codec, length: int, fields: tuple[tuple[str, DType, Field], ...]) -> Period:
     names, dtypes, kinds = zip(*fields)
-    types = (array_type(Layout("C", (1, it.items)), dtype) for it, dtype in zip(kinds, dtypes))
+    types = (array_type(Layout("C", (1, kind.items)), dtype) for kind, dtype in zip(kinds, dtypes))
     arguments = [argument(number, type) for number, type in enumerate(types)]
     values = unrolled(_of_period(*arguments, codec=codec, names=names, columns=length))
     return Period(tuple(values.ravel()), kinds)

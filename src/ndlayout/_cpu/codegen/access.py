@@ -159,10 +159,10 @@ class Access:
             start, lowest = (b.pure(f"ptrtoint ptr {pointer} to i64") for pointer in pointers)
             first = b.scalar("ashr", b.scalar("sub", start, lowest), self.itemsize.bit_length() - 1)
             for distance, ids in self._vectors():
-                for n, own in enumerate(self._split(ids), distance):
+                for n, field_ids in enumerate(self._split(ids), distance):
                     lanes = constant(element, range(n, distance + len(ids), self.fields))
-                    vector = b.op("add", b.splat(first, element, len(own)), lanes)
-                    held.append((vector, _in_row(own, row)))
+                    vector = b.op("add", b.splat(first, element, len(field_ids)), lanes)
+                    held.append((vector, _in_row(field_ids, row)))
         return Registers(b, held)
 
     def exists(self, row: int) -> str:

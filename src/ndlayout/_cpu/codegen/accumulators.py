@@ -70,7 +70,7 @@ class Accumulators:
         sizes = {len(group) for group in self.groups.values()}
         if all(map(is_narrow_sum, self.nodes)) and not any(masks) and sizes <= {2, 4, 8, 16}:
             terms = self.body.evaluate([n.args[0].args[0] for n in self.nodes], self.order, {})
-            return {node: self._in_float32(node, it) for node, it in zip(self.nodes, terms)}
+            return {node: self._in_float32(node, parts) for node, parts in zip(self.nodes, terms)}
         terms = self.body.evaluate([node.args[0] for node in self.nodes], self.order, {})
         for node, vectors in zip(self.nodes, terms):
             vectors = [
@@ -92,7 +92,7 @@ class Accumulators:
         overflows = [b.reduced("or", b.compare("uge", size, math.inf)) for size in sizes]
         with b.when(reduce(lambda x, y: b.pure(f"or i1 {x}, {y}"), overflows), rare=True):
             for share, group in zip(shares, groups):
-                b.put(share, self._tree(node, [b.convert("fpext", it, "double") for it in group]))
+                b.put(share, self._tree(node, [b.convert("fpext", v, "double") for v in group]))
         return list(map(b.get, shares))
 
     def _folded(self, node: Expr, totals: Sequence[Vector]) -> Registers:
@@ -115,10 +115,10 @@ class Accumulators:
             left = tuple(sorted(lane for lanes in shares.values() for lane in lanes))
             held = []
             for ids in packed([left], width):
-                own, others = registers.take(ids), tuple(map(partners.get, ids))
+                mine, others = registers.take(ids), tuple(map(partners.get, ids))
                 paired = constant("i1", [other is not None for other in others])
                 held.append(
-                    (b.select(paired, self._combine(node, own, registers.take(others)), own), ids)
+                    (b.select(paired, self._combine(node, mine, registers.take(others)), mine), ids)
                 )
         return Registers(b, [(vector, tuple(owners[lane] for lane in ids)) for vector, ids in held])
 

@@ -101,7 +101,7 @@ class TileBody:
             registers = access.load()
         else:
             where = self.tile, self.spec, self.addresses, self.target
-            indexed = Indexed(load, *where, lambda root, own: self.evaluate([root], own, {})[0])
+            indexed = Indexed(load, *where, lambda root, order: self.evaluate([root], order, {})[0])
             if not indexed.in_rows:
                 return load, indexed.lanes(order)
             access, registers = indexed.access, indexed.rows()
@@ -155,9 +155,9 @@ class TileBody:
                 for ids in order
             ]
             elements = tuple(sorted({element for ids in wanted for element in ids}))
-            own = packed([elements], self.target.vector_bytes // group[0].dtype.itemsize)
-            for node, vectors in zip(group, self.evaluate([n.args[0] for n in group], own, {})):
-                registers = Registers(self.b, list(zip(vectors, own)))
+            unique = packed([elements], self.target.vector_bytes // group[0].dtype.itemsize)
+            for node, vectors in zip(group, self.evaluate([n.args[0] for n in group], unique, {})):
+                registers = Registers(self.b, list(zip(vectors, unique)))
                 results[node] = [registers.take(ids) for ids in wanted]
         return results
 

@@ -47,12 +47,12 @@ class Indexed:
     def rows(self) -> Registers:
         """If each row of the tile has one displacement."""
         b, tile, access = self.b, self.tile, self.access
-        own = {
+        elements = {
             row: sum(tile.step(number, tile.index(row, number)) for number in self.moving)
             for row in access.row_ids
         }
         lanes = access.target.vector_bytes // self.displacement.dtype.itemsize
-        order = packed([tuple(sorted(set(own.values())))], lanes)
+        order = packed([tuple(sorted(set(elements.values())))], lanes)
         nbytes = {}
         for vector, ids in zip(self.evaluate(self.displacement, order), order):
             wide = b.convert("sext", vector, "i64")
@@ -62,7 +62,7 @@ class Indexed:
         return access.load(
             {
                 row: b.pure(f"select i1 {access.exists(row)}, i64 {nbytes[element]}, i64 0")
-                for row, element in own.items()
+                for row, element in elements.items()
             }
         )
 

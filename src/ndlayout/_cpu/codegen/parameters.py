@@ -62,7 +62,7 @@ def encode(plan: Schedule) -> tuple[bytes, int]:
     sizes = plan.spec.itemsizes
     # A loop of one step does no harm, so a symbol is not asked whether it is one.
     extents = [loop.extent for loop in plan.outer]
-    order = [n for n, it in enumerate(extents) if is_symbolic(it) or it > 1]
+    order = [n for n, extent in enumerate(extents) if is_symbolic(extent) or extent > 1]
     order.sort(key=plan.ranks.__getitem__)
     words = [len(order) + 1, plan.blocks // plan.tasks, 0]
     words += [offset * size for offset, size in zip(plan.nest.offsets, sizes)]

@@ -62,9 +62,9 @@ class Registers:
             if element is not None
         }
         vectors = [[None if e is None else places[e] for e in ids] for ids in wanted]
-        sources = max(len({p // pitch for p in own if p is not None}) for own in vectors)
+        sources = max(len({p // pitch for p in v if p is not None}) for v in vectors)
         in_order = all(p is not None and p + 1 == q for v in vectors for p, q in pairwise(v))
-        odd = any(len(own) % 4 for own in (*vectors, *(ids for _, ids in self.held)))
+        odd = any(len(v) % 4 for v in (*vectors, *(ids for _, ids in self.held)))
         if sources > 4 or in_order or odd:
             return None
 
@@ -73,11 +73,11 @@ class Registers:
             first, count = number * pitch // 4, vector.lanes // 4
             held.append((b.reinterpret(vector, "i32"), tuple(range(first, first + count))))
         words, results = Registers(b, held), []
-        for own in vectors:
+        for positions in vectors:
             chosen: list[int | None] = []
-            lanes = [4 * len(own)] * (4 * len(own))  # zeros
-            for start in range(0, len(own), 4):
-                group = own[start : start + 4]
+            lanes = [4 * len(positions)] * (4 * len(positions))  # zeros
+            for start in range(0, len(positions), 4):
+                group = positions[start : start + 4]
                 needed = sorted({place // 4 for place in group if place is not None})
                 chosen += [*needed, *[None] * (4 - len(needed))]
                 for lane, place in enumerate(group, start):
@@ -126,7 +126,7 @@ class Registers:
             and chosen == [*range(half), *range(width, width + half)]
         ):
             # For Arm, LLVM would copy one register and then insert into it.
-            low, high = (self.b.reinterpret(own, "double") for own in (first, *second))
+            low, high = (self.b.reinterpret(half, "double") for half in (first, *second))
             return self.b.reinterpret(self.b.shuffle(low, high, [0, 2]), first.element)
         return self.b.shuffle(first, second[0] if second else None, chosen)
 

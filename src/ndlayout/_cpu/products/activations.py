@@ -15,37 +15,37 @@ _WHOLE = 1.5 * 2**23  # adding it rounds to a whole number, which is then in the
 
 def sorting() -> Builder:
     """A counting sort."""
-    given = Operands(b := Builder(), 0)
-    experts, tokens = given.address(1, given[Word.EXPERTS_FIRST]), given[Word.TOKENS]
-    end = b.scalar("add", given[Word.MATRICES], 1)
+    args = Operands(b := Builder(), 0)
+    experts, tokens = args.address(1, args[Word.EXPERTS_FIRST]), args[Word.TOKENS]
+    end = b.scalar("add", args[Word.MATRICES], 1)
 
     def counted(token: str, by: int) -> str:
-        place = given.start(given.number(b.advance(experts, b.scalar("mul", token, 4))))
-        given.set_number(place, count := b.scalar("add", given.number(place), by))
+        place = args.start(args.number(b.advance(experts, b.scalar("mul", token, 4))))
+        args.set_number(place, count := b.scalar("add", args.number(place), by))
         return count
 
     with b.loop(0, end) as matrix:
-        given.set_number(given.start(matrix), "0")
+        args.set_number(args.start(matrix), "0")
     with b.loop(0, tokens) as token:
         counted(token, 1)
     with b.loop(1, end) as matrix:
-        places = given.start(b.scalar("sub", matrix, 1)), given.start(matrix)
-        given.set_number(places[1], b.scalar("add", *map(given.number, places)))
+        places = args.start(b.scalar("sub", matrix, 1)), args.start(matrix)
+        args.set_number(places[1], b.scalar("add", *map(args.number, places)))
     with b.loop(0, tokens) as turn:
         token = b.scalar("sub", b.scalar("sub", tokens, 1), turn)
-        given.set_number(given.listed(counted(token, -1)), token)
+        args.set_number(args.listed(counted(token, -1)), token)
     return b
 
 
 def records(spec: ActivationSpec, target: Target) -> Builder:
     """A task is a token. Zeros fill up its last blocks."""
-    given = Operands(b := Builder(), 0)
+    args = Operands(b := Builder(), 0)
     length, size, element = len(spec.order), spec.dtype.itemsize, element_of(spec.dtype)
-    spare, nbytes = b.stack_slot(length * size), b.scalar("mul", given[Word.INNER], size)
+    spare, nbytes = b.stack_slot(length * size), b.scalar("mul", args[Word.INNER], size)
     with b.loop("%first", "%end") as position:
-        token = given.number(given.listed(position)) if spec.is_sorted else position
-        row = b.scalar("add", given[Word.X_FIRST], b.scalar("mul", token, given[Word.X_PITCH]))
-        row = given.address(1, row)
+        token = args.number(args.listed(position)) if spec.is_sorted else position
+        row = b.scalar("add", args[Word.X_FIRST], b.scalar("mul", token, args[Word.X_PITCH]))
+        row = args.address(1, row)
         with b.loop(0, nbytes, length * size) as at:
             source, left = b.advance(row, at), b.scalar("sub", nbytes, at)
             with b.when(is_short := b.scalar("icmp slt", left, length * size), rare=True):
@@ -56,7 +56,7 @@ def records(spec: ActivationSpec, target: Target) -> Builder:
             for first in range(0, length, BLOCK):
                 x = b.load(b.advance(source, first * size), element, BLOCK)
                 x = cast(b, x, spec.dtype, np.dtype(np.float32), target)
-                to = given.record(
+                to = args.record(
                     b.scalar("add", block, first // BLOCK), position, spec.record.nbytes
                 )
                 if spec.record.digits:

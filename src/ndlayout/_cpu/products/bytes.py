@@ -51,10 +51,10 @@ class Dots:
         the other, and spills what they share.
         """
         b, size = self.b, self.target.vector_bytes
-        parts = [_registers(b, it.narrow or self.result(it), size) for it in totals]
+        parts = [_registers(b, total.narrow or self.result(total), size) for total in totals]
         flat = [register for registers in parts for register in registers]
         kind, letter = (
-            f"{{{', '.join([it.type for it in flat])}}}",
+            f"{{{', '.join([v.type for v in flat])}}}",
             "v" if self.target.is_x86 else "w",
         )
         rules = ",".join([f"={letter}"] * len(flat) + list(map(str, range(len(flat)))))
@@ -63,7 +63,7 @@ class Dots:
         results = []
         for total, registers in zip(totals, parts):
             lanes = len(registers) * registers[0].lanes
-            whole = b.joined([it._replace(name=next(names)) for it in registers], lanes)
+            whole = b.joined([v._replace(name=next(names)) for v in registers], lanes)
             results.append(total._replace(narrow=whole) if total.narrow else Sum(whole))
         return results
 
@@ -89,8 +89,8 @@ class Dots:
 
 def looked_up(b: Builder, indices: Vector, table: Sequence[int], target: Target) -> Vector:
     entries = constant("i8", [*table] * (indices.lanes // 4))
-    found = _native(b, "table", "i8", target, entries, b.reinterpret(indices, "i8"))
-    return b.reinterpret(found, "i32")
+    values = _native(b, "table", "i8", target, entries, b.reinterpret(indices, "i8"))
+    return b.reinterpret(values, "i32")
 
 
 def bit_for_each_byte(b: Builder, words: Vector, sources: Mapping[int, int]) -> Vector:

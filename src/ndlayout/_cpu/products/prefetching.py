@@ -41,9 +41,9 @@ def next_strip(walk: Walk, unit: str, first: str, end: str) -> Region:
     is_whole = b.scalar("icmp eq", walk.given[Word.UNIT_BLOCK], 1)
     together = b.choose(is_whole, str(vectors), "1")
     rows = b.scalar("udiv", vectors * walk.lanes, together)
-    found = region(walk, row, rows, *[b.scalar("mul", n, together) for n in (first, periods)])
-    return found._replace(
-        pitch=b.scalar("mul", b.scalar("smax", walk.spread, together), found.pitch)
+    strip = region(walk, row, rows, *[b.scalar("mul", n, together) for n in (first, periods)])
+    return strip._replace(
+        pitch=b.scalar("mul", b.scalar("smax", walk.spread, together), strip.pitch)
     )
 
 

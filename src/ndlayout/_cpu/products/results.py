@@ -13,12 +13,12 @@ _F32 = np.dtype(np.float32)
 
 
 def write(walk: Walk) -> None:
-    b, given, spec = walk.b, walk.given, walk.spec
+    b, args, spec = walk.b, walk.given, walk.spec
     with b.loop(0, walk.tokens) as token:
         position = b.scalar("add", walk.token, token)
-        row = given.number(given.listed(position)) if EXPERTS in spec.extras else position
-        row = b.scalar("mul", b.scalar("mul", row, given[Word.OUTPUTS]), spec.dtype.itemsize)
-        row = given.address(0, b.scalar("add", given[Word.OUT_FIRST], row))
+        row = args.number(args.listed(position)) if EXPERTS in spec.extras else position
+        row = b.scalar("mul", b.scalar("mul", row, args[Word.OUTPUTS]), spec.dtype.itemsize)
+        row = args.address(0, b.scalar("add", args[Word.OUT_FIRST], row))
         with (
             b.loop(walk.first_unit, walk.end_unit) as unit,
             b.loop(0, walk.strips * spec.vectors) as n,
@@ -36,20 +36,20 @@ def write(walk: Walk) -> None:
 
 def _write_vector(walk: Walk, row: str, first: str, value: Vector) -> None:
     """Lane by lane if those are spread, or go past the last column."""
-    b, given, dtype = walk.b, walk.given, walk.spec.dtype
+    b, args, dtype = walk.b, walk.given, walk.spec.dtype
     spare = b.stack_slot(walk.vector_bytes)
-    count = b.scalar("smin", b.scalar("sub", given[Word.OUTPUTS], first), walk.lanes)
+    count = b.scalar("smin", b.scalar("sub", args[Word.OUTPUTS], first), walk.lanes)
     is_whole = b.every(
         [b.scalar("icmp eq", count, walk.lanes), b.scalar("icmp eq", walk.spread, 1)]
     )
-    if (own := walk.spec.bias) is not None:
-        matrix = b.scalar("mul", walk.matrix, given[Word.BIAS_PITCH])
-        start = b.scalar("add", matrix, b.scalar("mul", first, own.itemsize))
+    if (bias_dtype := walk.spec.bias) is not None:
+        matrix = b.scalar("mul", walk.matrix, args[Word.BIAS_PITCH])
+        start = b.scalar("add", matrix, b.scalar("mul", first, bias_dtype.itemsize))
         source = b.advance(walk.extra(BIAS, Word.BIAS_FIRST), start)
         with b.unless(is_whole):
-            copy(b, element_of(own), count, (spare, 1), (source, walk.spread))
-        bias = b.load(b.choose(is_whole, source, spare, "ptr"), element_of(own), walk.lanes)
-        value = b.op("fadd", value, cast(b, bias, own, _F32, walk.target))
+            copy(b, element_of(bias_dtype), count, (spare, 1), (source, walk.spread))
+        bias = b.load(b.choose(is_whole, source, spare, "ptr"), element_of(bias_dtype), walk.lanes)
+        value = b.op("fadd", value, cast(b, bias, bias_dtype, _F32, walk.target))
     value = as_stored(b, cast(b, value, _F32, dtype, walk.target), dtype)
     to = b.advance(row, b.scalar("mul", first, dtype.itemsize))
     b.store(b.choose(is_whole, to, spare, "ptr"), value)

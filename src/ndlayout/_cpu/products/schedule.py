@@ -78,11 +78,11 @@ def schedule(node: Expr, layouts: Sequence[Layout], target: Target, threads: int
     (x, *operands), period = [1 + arg.value for arg in node.args], dot.period
     extras = dict(zip(dot.extras, operands[len(period.fields) :]))
     (tokens, inner), (matrices, rows, _) = layouts[x].shape, layouts[operands[0]].shape
-    found = [
+    readings = [
         access_of(layouts[number], arg.dtype, field)
         for number, arg, field in zip(operands, node.args[1:], period.fields)
     ]
-    accesses, pitches = zip(*filter(None, found))
+    accesses, pitches = zip(*filter(None, readings))
     if not (tail := dot.columns % len(period.values)):
         accesses = tuple([access._replace(last=0) for access in accesses])
     each = -(-tokens // matrices)
@@ -124,7 +124,7 @@ def schedule(node: Expr, layouts: Sequence[Layout], target: Target, threads: int
         parts.insert(0, Part("experts", (SCRATCH, extras[EXPERTS]), SortingSpec(), 1, 0))
     blocks = -(-inner // len(order)) * len(order) // BLOCK
     listed = [words.get(word, 0) for word in list(Word)[:-1]]
-    return Product(parts, listed + [n for it in pitches for n in it], first_record + blocks * pitch)
+    return Product(parts, listed + [n for p in pitches for n in p], first_record + blocks * pitch)
 
 
 def _record(
@@ -149,7 +149,7 @@ def _with_strip(spec: ProductSpec, tokens: int, rows: int, target: Target) -> Pr
         )
     if not spec.is_by_columns:  # then a scale for each row is read as the codes are
         fields = zip(spec.accesses, spec.period.fields)
-        apart = [it._replace(width=0) if field.every == NEVER else it for it, field in fields]
+        apart = [a._replace(width=0) if field.every == NEVER else a for a, field in fields]
         spec = spec._replace(accesses=tuple(apart))
     if tokens > 1:
         return spec._replace(lanes=lanes, vectors=vectors)

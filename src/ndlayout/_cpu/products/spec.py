@@ -106,7 +106,7 @@ class ProductSpec(NamedTuple):
     def may_spread(self) -> bool:
         """Whether a vector's rows need not be neighbours."""
         return not self.along_rows and all(
-            not it.width and len(it.phases) == 1 for it in self.accesses
+            not access.width and len(access.phases) == 1 for access in self.accesses
         )
 
     @property

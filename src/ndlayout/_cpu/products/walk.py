@@ -36,18 +36,18 @@ class Walk:
     @contextmanager
     def blocks(self) -> Iterator[None]:
         """Of tokens and units, for the kernel's tasks."""
-        b, given = self.b, self.given
-        units, block, most = given[Word.UNITS], given[Word.TOKEN_BLOCK], given[Word.UNIT_BLOCK]
+        b, args = self.b, self.given
+        units, block, most = args[Word.UNITS], args[Word.TOKEN_BLOCK], args[Word.UNIT_BLOCK]
         last = b.scalar("udiv", b.scalar("sub", "%end", 1), units)
         with b.loop(b.scalar("udiv", "%first", units), b.scalar("add", last, 1)) as share:
             before = b.scalar("mul", share, units)
             low = b.scalar("smax", b.scalar("sub", "%first", before), 0)
             high = b.scalar("smin", b.scalar("sub", "%end", before), units)
-            with b.loop(0, given[Word.MATRICES]) as self.matrix:
-                start, stop = "0", given[Word.TOKENS]
+            with b.loop(0, args[Word.MATRICES]) as self.matrix:
+                start, stop = "0", args[Word.TOKENS]
                 if EXPERTS in self.spec.extras:
-                    start = given.number(given.start(self.matrix))
-                    stop = given.number(given.start(b.scalar("add", self.matrix, 1)))
+                    start = args.number(args.start(self.matrix))
+                    stop = args.number(args.start(b.scalar("add", self.matrix, 1)))
                 with b.loop(start, stop, block) as self.token, b.when(self._is_in(share)):
                     self.tokens = b.scalar("smin", b.scalar("sub", stop, self.token), block)
                     with (
@@ -60,9 +60,9 @@ class Walk:
 
     def _is_in(self, share: str) -> str:
         """Shares are equal parts of all tokens. A block belongs to that of its first."""
-        b, given = self.b, self.given
-        scaled = b.scalar("mul", self.token, given[Word.SHARES])
-        return b.scalar("icmp eq", b.scalar("udiv", scaled, given[Word.TOKENS]), share)
+        b, args = self.b, self.given
+        scaled = b.scalar("mul", self.token, args[Word.SHARES])
+        return b.scalar("icmp eq", b.scalar("udiv", scaled, args[Word.TOKENS]), share)
 
     @contextmanager
     def _runs(self, low: str, high: str) -> Iterator[str]:

@@ -60,10 +60,10 @@ class Frame:
         return self.b.shuffle(one, None, [0] * lanes)
 
     def evaluate(
-        self, roots: Sequence[Expr], given: Mapping[Any, Vector], axis: int | str = X
+        self, roots: Sequence[Expr], named: Mapping[Any, Vector], axis: int | str = X
     ) -> list[Vector]:
-        lanes = next(iter(given.values())).lanes if given else 1
-        inputs, values = {**self._facts(axis, lanes), **given}, dict[Expr, Vector]()
+        lanes = next(iter(named.values())).lanes if named else 1
+        inputs, values = {**self._facts(axis, lanes), **named}, dict[Expr, Vector]()
         for node in walk(roots):
             args = [values[arg] for arg in node.args]
             is_input = node.op == Op.LOAD
@@ -83,7 +83,7 @@ class Frame:
         """In the frame, of a float64 index in the region."""
         b, index = self.b, self.b.convert("fptosi", index, "i32")
         sign, first = self.direction(axis)
-        first_lanes, signs = (b.splat(own, "i32", index.lanes) for own in (first, sign))
+        first_lanes, signs = (b.splat(n, "i32", index.lanes) for n in (first, sign))
         return b.op("add", first_lanes, b.op("mul", index, signs))
 
     def direction(self, axis: int | str) -> tuple[str, str]:
@@ -138,8 +138,8 @@ class Frame:
                 )
                 held.append((vector, tuple(range(offset, offset + piece, size))))
             for field in plane.fields:
-                own = Registers(b, held).take(tuple(range(field, nbytes, step)))
-                components.append(b.shuffle(own, None, [n >> across for n in range(count)]))
+                samples = Registers(b, held).take(tuple(range(field, nbytes, step)))
+                components.append(b.shuffle(samples, None, [n >> across for n in range(count)]))
         return self.decoded(components)
 
     def prefetch(self, pointer: str) -> None:
@@ -178,7 +178,7 @@ class Frame:
 
     def reads(self, pairs: bool) -> list[Read]:
         """A load costs the same whatever it holds, so each takes as much as it can."""
-        found, size, narrow = [], self.size, self.sampler.narrow
+        reads, size, narrow = [], self.size, self.sampler.narrow
         for number, plane in enumerate(self.sampler.planes):
             together = not narrow and max(plane.fields) + size <= WIDEST_WORD
             for fields in [plane.fields] if together else [(field,) for field in plane.fields]:
@@ -186,8 +186,8 @@ class Frame:
                 both = pairs and together and plane.step and span + plane.step <= WIDEST_WORD
                 span += plane.step if both and plane.step else 0
                 nbytes = size if narrow else 4 if span <= 4 else WIDEST_WORD
-                found.append(Read(number, fields, nbytes, 2 if both else 1))
-        return found
+                reads.append(Read(number, fields, nbytes, 2 if both else 1))
+        return reads
 
     def across(self, read: Read, xs: Sequence[Vector]) -> tuple[Vector, list[Vector]]:
         """Where in a row the word of these taps starts, and the bit at which each one lies."""
@@ -198,18 +198,18 @@ class Frame:
         )
         places = []
         for x in xs:
-            own = b.convert("zext", b.op("lshr", x, plane.shifts[X]), "i64")
-            own = (
-                b.op("mul", own, plane.step)
+            offset = b.convert("zext", b.op("lshr", x, plane.shifts[X]), "i64")
+            offset = (
+                b.op("mul", offset, plane.step)
                 if plane.step
-                else b.op("add", b.op("mul", own, step), bias)
+                else b.op("add", b.op("mul", offset, step), bias)
             )
-            places.append(b.op("add", own, min(read.fields)))
+            places.append(b.op("add", offset, min(read.fields)))
         start = b.op("sub", room, read.nbytes)
         for place in places:
             start = b.intrinsic("smin", start, place)
         bits = (b.op("shl", b.op("sub", place, start), 3) for place in places)
-        return start, [b.convert("trunc", own, f"i{8 * read.nbytes}") for own in bits]
+        return start, [b.convert("trunc", bit, f"i{8 * read.nbytes}") for bit in bits]
 
     def down(self, read: Read, y: Vector) -> Vector:
         b, plane = self.b, self.sampler.planes[read.plane]
@@ -229,7 +229,5 @@ class Frame:
                 pixel = b.shuffle(b.reinterpret(pixel, "i32"), None, range(0, 2 * lanes, 2))
             fields = (b.op("lshr", pixel, 8 * (field - low)) for field in read.fields)
             narrow = (b.convert("trunc", field, f"i{8 * self.size}") for field in fields)
-            taps.append(
-                [b.convert("bitcast", own, element_of(self.sampler.dtype)) for own in narrow]
-            )
+            taps.append([b.convert("bitcast", v, element_of(self.sampler.dtype)) for v in narrow])
         return taps

@@ -35,7 +35,7 @@ class Resizing:
         with b.loop(writer.top, writer.bottom) as row:
             place = frame.real(b.scalar("sub", row, frame.axis(Y, word.OFFSET)), 1)
             coordinates, weights = self._taps(Y, place)
-            lines = [b.lane(b.convert("sext", own, "i64")) for own in coordinates]
+            lines = [b.lane(b.convert("sext", y, "i64")) for y in coordinates]
             for tap, line in enumerate(lines):
                 b.write(b.advance(needed, 8 * tap), line)
             with b.when(writer.is_shown(row)), b.loop(0, 8 * taps, 8) as tap_at:
@@ -44,7 +44,7 @@ class Resizing:
                 with b.when(b.scalar("icmp ne", b.read(tag), line)):
                     b.write(tag, line)
                     self._filter(line, is_exact)
-            shares = [b.shuffle(own, None, [0] * self.count) for own in weights]
+            shares = [b.shuffle(weight, None, [0] * self.count) for weight in weights]
             pixels = partial(self._between, list(map(self._homes, lines)), shares)
             writer.write(row, b.scalar("add", row, 1), pixels)
 
@@ -53,8 +53,8 @@ class Resizing:
         values = frame.evaluate(
             [*self.points.indices, *self.points.weights], {"place": place}, axis
         )
-        weights = [b.convert("fptrunc", own, self.writer.real) for own in values[self.taps :]]
-        return [frame.coordinate(axis, own) for own in values[: self.taps]], weights
+        weights = [b.convert("fptrunc", v, self.writer.real) for v in values[self.taps :]]
+        return [frame.coordinate(axis, index) for index in values[: self.taps]], weights
 
     def _homes(self, line: str) -> list[str]:
         """In the ring, for each channel."""
@@ -70,8 +70,8 @@ class Resizing:
     ) -> list[Vector]:
         b, at = self.b, self.b.scalar("mul", x, self.size)
         lines = [
-            [b.load(b.advance(home, at), self.writer.real, self.count) for home in own]
-            for own in homes
+            [b.load(b.advance(home, at), self.writer.real, self.count) for home in line]
+            for line in homes
         ]
         return _mixed(self.writer, lines, shares)
 
@@ -95,7 +95,7 @@ class Resizing:
                     values[read, first] = frame.down(read, coordinates[first])
                 else:
                     values[read, first], bits = frame.across(read, coordinates[first:][: read.taps])
-                    values |= {(read, first, n): own for n, own in enumerate(bits)}
+                    values |= {(read, first, n): bit for n, bit in enumerate(bits)}
             for key, value in values.items():
                 self.entries[key] = self.block_bytes, value
                 self.block_bytes += value.lanes * value.bits // 8
@@ -149,7 +149,7 @@ class Resizing:
     def _pixels(self, starts: Sequence[str], line: str, x: str, taps: int) -> _Taps:
         b, frame = self.b, self.frame
         components: _Taps = [[] for _ in range(taps)]
-        for read, first in (own for own in self.words if own[1] < taps):
+        for read, first in (key for key in self.words if key[1] < taps):
             base, offsets = (
                 starts[read.plane],
                 b.advance(self._block(x), self.entries[read, first][0]),
@@ -162,8 +162,8 @@ class Resizing:
                 )
             else:
                 bits = [self._entry(x, (read, first, n)) for n in range(read.taps)]
-            for own, more in zip(components[first:], frame.gathered(read, base, offsets, bits)):
-                own += more
+            for tap, more in zip(components[first:], frame.gathered(read, base, offsets, bits)):
+                tap += more
         return list(map(frame.decoded, components))
 
 
@@ -184,8 +184,8 @@ def warp(writer: Writer, frame: Frame, filter: Warp) -> None:
         wanted = [b.op("add", b.convert("fptosi", whole, "i32"), n) for n in range(filter.taps)]
         last = b.splat(b.scalar("sub", extent, 1), "i32", count)
         inside = [
-            b.intrinsic("smin", b.intrinsic("smax", own, b.splat("0", "i32", count)), last)
-            for own in wanted
+            b.intrinsic("smin", b.intrinsic("smax", index, b.splat("0", "i32", count)), last)
+            for index in wanted
         ]
         share = b.convert("fptrunc", b.op("fsub", at, whole), writer.real)
         return (
@@ -207,16 +207,16 @@ def warp(writer: Writer, frame: Frame, filter: Warp) -> None:
             components: _Taps = [[] for _ in xs]
             for read in reads:
                 for first in range(0, len(xs), read.taps):
-                    for own, more in zip(
+                    for tap, more in zip(
                         components[first:], gathered(read, xs[first:][: read.taps], y)
                     ):
-                        own += more
+                        tap += more
             filled = [
                 [
                     b.select(b.op("and", row_inside, inside), *pair)
-                    for pair in zip(frame.decoded(own), writer.fill)
+                    for pair in zip(frame.decoded(tap), writer.fill)
                 ]
-                for own, inside in zip(components, columns_inside)
+                for tap, inside in zip(components, columns_inside)
             ]
             lines.append(_mixed(writer, filled, across))
         return _mixed(writer, lines, down)

@@ -60,9 +60,7 @@ class Filtering:
         values = [b.load(home, self.tile.pixel, self.writer.count) for home in homes]
         if not self.fixed:
             return values
-        return [
-            b.convert("sitofp", b.convert("zext", own, "i32"), self.writer.real) for own in values
-        ]
+        return [b.convert("sitofp", b.convert("zext", v, "i32"), self.writer.real) for v in values]
 
     def _band(self, y_first: str, ys: Sequence[str], xs: Sequence[str]) -> None:
         """The first axis goes in as many pieces as the middle buffer needs."""
@@ -140,9 +138,9 @@ class Filtering:
         """Into the tile."""
         b, lanes = self.b, self.lanes
         with b.loop(0, block.places) as n:
-            own = b.advance(block.pointer, b.scalar("mul", n, 4))
+            entry = b.advance(block.pointer, b.scalar("mul", n, 4))
             start, length = (
-                greatest(b, b.load(b.advance(own, offset), "i32", 1))
+                greatest(b, b.load(b.advance(entry, offset), "i32", 1))
                 for offset in (0, lanes.nbytes)
             )
             pixels = b.advance(origin, b.scalar("mul", start, self.pitch))
@@ -163,7 +161,7 @@ class Filtering:
         )
 
         def add(n: str, totals: Sequence[Vector]) -> list[Vector]:
-            at, own = (
+            at, taps = (
                 b.advance(pixels, b.scalar("mul", n, self.pitch)),
                 b.advance(weights, b.scalar("mul", n, digits * lanes.nbytes)),
             )
@@ -173,7 +171,7 @@ class Filtering:
             ]
             factors = [
                 b.shuffle(
-                    b.load(b.advance(own, d * lanes.nbytes), self.word, 1), None, [0] * lanes.count
+                    b.load(b.advance(taps, d * lanes.nbytes), self.word, 1), None, [0] * lanes.count
                 )
                 for d in range(digits)
             ]
@@ -201,7 +199,7 @@ class Filtering:
             return b.op("fadd", total, self.frame.weighted(pixels, weights))
         if self.lanes.group == 1:
             return b.op("add", total, b.op("mul", pixels, weights))
-        args = [b.reinterpret(own, self.tables.pixel) for own in (pixels, weights)]
+        args = [b.reinterpret(v, self.tables.pixel) for v in (pixels, weights)]
         if self.lanes.group == 4:
             return b.native(f"x86.avx512.vpdpbusd.{bits}", total, total, *args)
         name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]

@@ -118,7 +118,7 @@ class Strips:
             end = b.advance(self.frame.memories[plane.memory], self.frame.plane(number, word.END))
             for starts in lines:
                 room = b.scalar(
-                    "sub", *(b.pure(f"ptrtoint ptr {it} to i64") for it in (end, starts[number]))
+                    "sub", *(b.pure(f"ptrtoint ptr {p} to i64") for p in (end, starts[number]))
                 )
                 pixels = b.scalar("sdiv", b.scalar("sub", room, _PIECE), plane.step or 1)
                 is_inside = b.pure(

@@ -158,7 +158,7 @@ class Tables:
                 b.store(b.advance("%weights", b.scalar("mul", n, 8 * count)), weight)
                 return [
                     b.op("fadd", totals[0], weight),
-                    *(_larger(b, it, weight) for it in totals[1:]),
+                    *(_larger(b, total, weight) for total in totals[1:]),
                 ]
 
             zeros = [like(place, 0)] * (2 if self.short else 1)
@@ -207,7 +207,7 @@ class Tables:
             range(0, self.lanes.run, self.lanes.group),
         )
         return [
-            registers.take(tuple(own[lane + digit] for lane in lanes for own in ids))
+            registers.take(tuple(tap[lane + digit] for lane in lanes for tap in ids))
             for digit in range(self.digits)
         ]
 

@@ -30,7 +30,7 @@ class Writer:
         self.patch = spec.sampler.tiling.patch if spec.sampler.tiling else 0
         self.count = min(self.lanes.count, 1 << (self.patch or self.lanes.count).bit_length() - 1)
         sources = [source for source in loads([spec.output]) if source.value != "pixel"]
-        self.sources = [{it.value: self._splat(it, n) for it in sources} for n in self.channels]
+        self.sources = [{s.value: self._splat(s, n) for s in sources} for n in self.channels]
         self.first_memory = Word.SOURCES + 2 * len(sources)
 
     @contextmanager
@@ -247,7 +247,7 @@ class Writer:
 
     def _outputs(self, channels: Sequence[Vector]) -> list[Vector]:
         output = self.spec.output
-        inputs = ({"pixel": channel, **own} for channel, own in zip(channels, self.sources))
+        inputs = ({"pixel": channel, **sources} for channel, sources in zip(channels, self.sources))
         values = [self.frame.evaluate([output], named)[0] for named in inputs]
         return self._arranged([as_stored(self.b, value, output.dtype) for value in values])
 

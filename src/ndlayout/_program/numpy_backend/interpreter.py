@@ -116,7 +116,7 @@ class Interpreter:
                 for node, share in self._reduce(call, sources(terms), shape).items():
                     combine = getattr(np, str(node.combiner))
                     totals[node] = call(combine, totals[node], share) if node in totals else share
-            destinations = [_part(own, own[2].shape, box) for own in operands[:count]]
+            destinations = [_part(out, out[2].shape, box) for out in operands[:count]]
             self._finish(call, destinations, sources(box), totals)
         self._zero_padding(call, operands)
 
@@ -177,9 +177,9 @@ class Interpreter:
     def _zero_padding(self, call: _Call, operands: Sequence[Operand]) -> None:
         for (array, start, type), padded in zip(operands, self.padded):
             for layout in paddings(type.layout) if padded else ():
-                skip, own = placed(layout, type.dtype)
-                for box in slabs([own.layout]) if own.size > SLAB else [()]:
-                    _write(call, _part((array, start + skip, own), own.shape, box), 0)
+                skip, padding = placed(layout, type.dtype)
+                for box in slabs([padding.layout]) if padding.size > SLAB else [()]:
+                    _write(call, _part((array, start + skip, padding), padding.shape, box), 0)
 
 
 def _steps(types: Sequence[ArrayType]) -> list[int] | None:
@@ -230,8 +230,8 @@ def _inner_axis(type: ArrayType) -> int | None:
 
 def _part(operand: Operand, shape: Shape, box: Box) -> Operand:
     array, start, type = operand
-    skip, own = placed(type.layout.broadcast_to(shape)[box], type.dtype)
-    return array, start + skip, own
+    skip, part = placed(type.layout.broadcast_to(shape)[box], type.dtype)
+    return array, start + skip, part
 
 
 def _read(call: _Call, operand: Operand) -> Any:

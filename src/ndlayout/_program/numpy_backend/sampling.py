@@ -26,10 +26,10 @@ def sample(sampler: Sampler, evaluate: Evaluate, *args: NDArray) -> NDArray:
     records, images, channels, rows, columns = args[:MEMORIES]
     records = records.reshape(-1, sampler.record_words)
     # A slab's coordinates come broadcast.
-    cs, ys, xs = (np.unique(own).astype(np.int64) for own in (channels, rows, columns))
+    cs, ys, xs = (np.unique(a).astype(np.int64) for a in (channels, rows, columns))
     if sampler.tiling:
         return _tiles(sampler, evaluate, records, images, ys, xs, args[MEMORIES:])[:, :, cs]
-    frames = [_Image(sampler, evaluate, own, args[MEMORIES:]) for own in records[np.unique(images)]]
+    frames = [_Image(sampler, evaluate, r, args[MEMORIES:]) for r in records[np.unique(images)]]
     return np.stack([frame.pixels(ys, xs)[cs] for frame in frames])
 
 
@@ -56,7 +56,7 @@ def _tiles(
         grid = down // square, across // square, square, square
         y, x, in_y, in_x = np.unravel_index(tiles[is_own] - first, grid)
         (rows, row), (columns, column) = (
-            np.unique(own, return_inverse=True) for own in (y * square + in_y, x * square + in_x)
+            np.unique(at, return_inverse=True) for at in (y * square + in_y, x * square + in_x)
         )
         pixels = _Image(sampler, evaluate, record, memories).pixels(
             np.ravel(rows[:, None] * height + ys), np.ravel(columns[:, None] * width + xs)
@@ -84,17 +84,17 @@ class _Image:
         if isinstance(self.sampler.filter, Warp):
             return self.warped(self.sampler.filter, ys, xs)
         result = np.array(np.broadcast_to(self.fill, (len(self.fill), len(ys), len(xs))))
-        places = [own - axis[word.OFFSET] for own, axis in zip((ys, xs), self.axes)]
-        shown = [(own >= 0) & (own < axis[word.RESIZED]) for own, axis in zip(places, self.axes)]
+        places = [at - axis[word.OFFSET] for at, axis in zip((ys, xs), self.axes)]
+        shown = [(at >= 0) & (at < axis[word.RESIZED]) for at, axis in zip(places, self.axes)]
         if all(map(np.any, shown)):
-            result[:, *np.ix_(*shown)] = self.resized([own[it] for own, it in zip(places, shown)])
+            result[:, *np.ix_(*shown)] = self.resized([at[mask] for at, mask in zip(places, shown)])
         return result
 
     def resized(self, places: Sequence[NDArray]) -> NDArray:
-        own = self.sampler.filter
-        assert not isinstance(own, Warp)
+        kind = self.sampler.filter
+        assert not isinstance(kind, Warp)
         values = (
-            self._points(own, places) if isinstance(own, Points) else self._windows(own, places)
+            self._points(kind, places) if isinstance(kind, Points) else self._windows(kind, places)
         )
         return self._channels(self.sampler.finish, list(values.astype(self.sampler.real)))
 
@@ -106,7 +106,7 @@ class _Image:
         )
 
         def tap(*at: NDArray) -> NDArray:
-            inside = [np.clip(own, 0, n - 1).astype(np.int64) for own, n in zip(at, extents)]
+            inside = [np.clip(i, 0, n - 1).astype(np.int64) for i, n in zip(at, extents)]
             return np.where(
                 (inside[0] == at[0]) & (inside[1] == at[1]), self._at(*inside), self.fill
             )
@@ -115,14 +115,14 @@ class _Image:
             return tap(np.rint(y), np.rint(x))
         top, left = np.floor(y), np.floor(x)
         lines = [
-            self._mixed([tap(own, left), tap(own, left + 1)], [x - left]) for own in (top, top + 1)
+            self._mixed([tap(row, left), tap(row, left + 1)], [x - left]) for row in (top, top + 1)
         ]
         return self._mixed(lines, [y - top])
 
     def _points(self, points: Points, places: Sequence[NDArray]) -> NDArray:
         (ys, down), (xs, across) = (
-            [self._along(axis, roots, place=own) for roots in points]
-            for axis, own in enumerate((places[_Y][:, None], places[_X]))
+            [self._along(axis, roots, place=place) for roots in points]
+            for axis, place in enumerate((places[_Y][:, None], places[_X]))
         )
         return self._mixed([self._mixed([self._at(y, x) for x in xs], across) for y in ys], down)
 
@@ -155,16 +155,16 @@ class _Image:
                 np.moveaxis(values, axis + 1, -1),
                 np.zeros(1, np.int32 if fixed else values.dtype),
             )
-            for own, weight in zip(index, weights.astype(total.dtype)):
-                terms = self._weighted(lines[..., np.minimum(own, stop - 1) - start.min()], weight)
-                total = total + np.where(own < stop, terms, 0)
+            for tap, weight in zip(index, weights.astype(total.dtype)):
+                terms = self._weighted(lines[..., np.minimum(tap, stop - 1) - start.min()], weight)
+                total = total + np.where(tap < stop, terms, 0)
             if fixed:
                 total = np.clip(total + (1 << bits - 1) >> bits, 0, 255)
             values = np.moveaxis(total, -1, axis + 1)
         return values
 
     def _bounds(self, windows: Windows, axis: int, places: NDArray) -> list[NDArray]:
-        return [own.astype(np.int64) for own in self._along(axis, windows[:2], place=places)]
+        return [bound.astype(np.int64) for bound in self._along(axis, windows[:2], place=places)]
 
     def _weights(self, windows: Windows, axis: int, places: NDArray) -> tuple[NDArray, NDArray]:
         """With their pixels. Both have the shape (taps, places)."""
@@ -183,14 +183,14 @@ class _Image:
     def _at(self, *indices: NDArray) -> NDArray:
         """The channels of these pixels of the region."""
         coordinates = [
-            axis[word.ORIGIN] + (axis[word.EXTENT] - 1 - own if axis[word.FLIPPED] else own)
-            for axis, own in zip(self.axes, (own.astype(np.int64) for own in indices))
+            axis[word.ORIGIN] + (axis[word.EXTENT] - 1 - i if axis[word.FLIPPED] else i)
+            for axis, i in zip(self.axes, (i.astype(np.int64) for i in indices))
         ]
         y, x = coordinates[::-1] if self.sampler.turned else coordinates
         components, dtype = [], self.sampler.dtype
-        for plane, own in zip(self.sampler.planes, self.planes):
-            at = own[word.START] + own[word.BIAS] + (y >> plane.shifts[_Y]) * own[word.PITCH]
-            at = at + (x >> plane.shifts[_X]) * own[word.STEP]
+        for plane, words in zip(self.sampler.planes, self.planes):
+            at = words[word.START] + words[word.BIAS] + (y >> plane.shifts[_Y]) * words[word.PITCH]
+            at = at + (x >> plane.shifts[_X]) * words[word.STEP]
             memory = self.memories[plane.memory].view(dtype)
             components += [memory[(at + field) // dtype.itemsize] for field in plane.fields]
         return self._channels(self.sampler.decode, components)
@@ -198,8 +198,8 @@ class _Image:
     def _channels(self, roots: Sequence[Expr], values: Sequence[NDArray]) -> NDArray:
         return np.stack(self.evaluate(roots, {**dict(enumerate(values)), **self._facts(_X)}))
 
-    def _along(self, axis: int, roots: Sequence[Expr], **given: NDArray) -> list[Any]:
-        reals = {name: own.astype(np.float64) for name, own in given.items()}
+    def _along(self, axis: int, roots: Sequence[Expr], **named: NDArray) -> list[Any]:
+        reals = {name: value.astype(np.float64) for name, value in named.items()}
         return self.evaluate(roots, self._facts(axis) | reals)
 
     def _facts(self, axis: int) -> dict[str, Any]:

@@ -32,14 +32,14 @@ def in_rows(
 
     builder, rest = Builder(program.slots), list(program.passes)
     while rest:
-        own, least, best = memory, sizing.LEAST_BYTES, None
+        budget, least, best = memory, sizing.LEAST_BYTES, None
         if in_parts and samples(rest[0].outputs):
-            own, least = (
+            budget, least = (
                 memory._replace(second_cache=minimum(memory.second_cache, largest_bytes(rest[0]))),
                 0,
             )
         groups = (
-            Group(program.slots, homes, uncut, rest, loops) for loops in ways_to_cut(rest, own)
+            Group(program.slots, homes, uncut, rest, loops) for loops in ways_to_cut(rest, budget)
         )
         for group in groups if is_seed(rest[0], program.slots, least) else ():
             best = group if not best or saved_bytes(group) > saved_bytes(best) else best

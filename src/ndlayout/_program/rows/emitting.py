@@ -46,15 +46,15 @@ def emit(builder: Builder, group: Group, memory: Memory) -> None:
         cuts = _computed_once(builder, cuts, windows)
     outside = {view.slot for step in (*builder.passes, *group.after) for view in step.views}
     local = {
-        slot: own
-        for slot, own in windows.items()
-        if own and builder.slots[slot].role == "temporary" and slot not in outside
+        slot: window
+        for slot, window in windows.items()
+        if window and builder.slots[slot].role == "temporary" and slot not in outside
     }
     ends = dict.fromkeys(local, 0)
 
     # What is left over along a loop is a run of shorter slabs, with rows of its own.
     ragged = [
-        any(own.loops[n].extent % own.loops[n].length for own in cuts)
+        any(cut.loops[n].extent % cut.loops[n].length for cut in cuts)
         for n in range(len(group.counts))
     ]
     for lasts in itertools.product(*([False, True][: 1 + is_ragged] for is_ragged in ragged)):
@@ -63,10 +63,10 @@ def emit(builder: Builder, group: Group, memory: Memory) -> None:
         for step, loops in cuts:
             moving, views = moving_views(step), []
             for view in step.views:
-                own = _slab(view, loops, lasts, local.get(view.slot)) if view in moving else view
+                slab = _slab(view, loops, lasts, local.get(view.slot)) if view in moving else view
                 if view.slot in local:
-                    ends[view.slot] = maximum(ends[view.slot], own.start + own.type.nbytes)
-                views.append(own)
+                    ends[view.slot] = maximum(ends[view.slot], slab.start + slab.type.nbytes)
+                views.append(slab)
             builder.passes.append(step._replace(views=tuple(views), rows=rows))
     for slot, end in ends.items():
         builder.slots[slot] = Slot("local", flat_type(end))
@@ -82,9 +82,9 @@ def _slab(
     """The first slab, or along some loops the last. A local one lies where the first does."""
     form, size, steps = view.type.layout._form._replace(spacing=None), size_of(view.type.dtype), []
     for loop, last in zip(loops, lasts):
-        own = axis_of(view, loop.axis)
-        steps.append(math.floor(advance(own, loop.length) * size) if own else 0)
-        if own:
+        axis = axis_of(view, loop.axis)
+        steps.append(math.floor(advance(axis, loop.length) * size) if axis else 0)
+        if axis:
             first = (loop.count - 1) * loop.length * last
             length = minimum(loop.length, loop.extent - first)
             first *= not local

@@ -81,10 +81,10 @@ class Group:
             loops = []
             for window, count in zip(self.windows.get(self.homes[view.slot]) or (), self.counts):
                 for axis in kept_axes(step):
-                    own = axis_of(view, axis)
-                    pitch = own and advance(own, own.period) * view.type.dtype.itemsize
-                    if own and pitch and pitch > 0 and not window.step % pitch:
-                        loop = Loop(axis, window.step // pitch * own.period, shape[axis])
+                    along = axis_of(view, axis)
+                    pitch = along and advance(along, along.period) * view.type.dtype.itemsize
+                    if along and pitch and pitch > 0 and not window.step % pitch:
+                        loop = Loop(axis, window.step // pitch * along.period, shape[axis])
                         if loop.count == count:
                             loops.append(loop)
                             break
@@ -104,7 +104,7 @@ class Group:
         shared = touched & windows.keys() & self.uses.keys()
         uses = [(view, cut) for view in step.views if homes[view.slot] in shared]
         uses += [use for home in shared - self.shared for use in self.uses[home]]
-        if not all(_stays_within(view, own, windows[homes[view.slot]]) for view, own in uses):
+        if not all(_stays_within(view, user, windows[homes[view.slot]]) for view, user in uses):
             return False
         for view in step.views:
             self.uses.setdefault(homes[view.slot], []).append((view, cut))
@@ -116,23 +116,23 @@ class Group:
 def _is_cut_evenly(view: View, loops: Sequence[Loop]) -> bool:
     """Whether all slabs have one layout, and no two share a byte."""
     form = view.type.layout._form
-    moves = [(own, loop.length) for loop in loops if (own := axis_of(view, loop.axis))]
+    moves = [(axis, loop.length) for loop in loops if (axis := axis_of(view, loop.axis))]
     if is_packed(view.type.dtype) and moves:
         strides = [place.stride for place in form.places() if place.extent > 1]
-        steps = [advance(own, length) for own, length in moves]
+        steps = [advance(axis, length) for axis, length in moves]
         starts = view.type.layout.offset([0] * len(form.axes)), *strides, *steps
         within = [n for n in starts if n % packing_of(view.type.dtype).items]
         if within != [1] or 1 in steps or 1 not in strides:
             return False
-    return not any(length % own.period for own, length in moves)
+    return not any(length % axis.period for axis, length in moves)
 
 
 def windows_of(view: View, loops: Sequence[Loop]) -> tuple[Window, ...] | None:
     windows, size = [], view.type.dtype.itemsize
     for axis, length, _ in loops:
-        own = view.type.layout._form.axes[axis]
-        whole = -(-own.padded // own.period) * own.period
-        windows.append(Window(advance(own, length) * size, advance(own, whole) * size))
+        along = view.type.layout._form.axes[axis]
+        whole = -(-along.padded // along.period) * along.period
+        windows.append(Window(advance(along, length) * size, advance(along, whole) * size))
     return (
         tuple(windows)
         if all(window.step > 0 for window in windows) and not is_packed(view.type.dtype)
@@ -145,7 +145,7 @@ def _stays_within(view: View, cut: Cut, windows: Sequence[Window] | None) -> boo
         return False
     form, size = view.type.layout._form, view.type.dtype.itemsize
     for (axis, length, _), (step, period) in zip(cut.loops, windows):
-        if not (own := axis_of(view, axis)) or advance(own, length) * size != step or period % size:
+        if not (a := axis_of(view, axis)) or advance(a, length) * size != step or period % size:
             return False
         for region, room in (
             (narrow(form, axis % len(form.axes), slice(length)), step),

@@ -45,7 +45,7 @@ def _merged(program: Program, step: Pass, later: list[Pass]) -> list[Pass] | Non
             return None
         if number in refusals and len(arrays) == 1:
             merged = _checking(later, output, sources, arrays[0], refusals[number])
-        elif number not in refusals and all(it.type.layout == slot.type.layout for it in arrays):
+        elif number not in refusals and all(a.type.layout == slot.type.layout for a in arrays):
             merged = _computing(later, output, sources, destination.slot)
         if merged is None:
             return None
@@ -97,8 +97,8 @@ def _checking(
                 and _is_dense(view.type.layout)
                 and views[0].type.size
             ):
-                found = _seen_as(fault, sources, view._replace(start=0), views, count)
-                checked = Expr(Op.UNLESS, node.dtype, node, found, value=(refusal, worst.dtype))
+                flag = _seen_as(fault, sources, view._replace(start=0), views, count)
+                checked = Expr(Op.UNLESS, node.dtype, node, flag, value=(refusal, worst.dtype))
                 outputs = rewrite(step.outputs, {node: checked}.get)
                 return [*passes[:number], _with(step, outputs, views), *passes[number + 1 :]]
     return None

@@ -61,11 +61,11 @@ def ways_to_cut(passes: Sequence[Pass], memory: Memory) -> Iterator[tuple[Loop, 
     for spared in [None] if sampled else [None, *kept]:
         loops, nbytes = list[Loop](), whole * 1.0
         for axis in (axis for axis in kept if axis != spared):
-            extent, own = shape[axis], form.axes[axis]
-            unit = math.lcm(*(it.period for it in every if it.period > 1 and it.extent == extent))
+            extent, along = shape[axis], form.axes[axis]
+            unit = math.lcm(*(a.period for a in every if a.period > 1 and a.extent == extent))
             if sampled and axis == -2:
                 unit = math.lcm(unit, SAMPLED_ROWS)
-            pitch = abs(advance(own, unit)) * size_of(largest.type.dtype) / unit
+            pitch = abs(advance(along, unit)) * size_of(largest.type.dtype) / unit
             wanted = extent * memory.second_cache / 8 / nbytes
             wanted = maximum(wanted, LEAST_RUN / maximum(pitch, 1.0))
             if (length := _length(extent, wanted, unit, pitch)) < extent:

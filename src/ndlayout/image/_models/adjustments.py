@@ -65,7 +65,7 @@ def efficientnet(config: Config) -> None:
         raise Refused("rescale_offset", True, _DISAGREE)
     if config.include_top:  # it divides by the std again
         mean, std = (config.image_mean, config.image_std) if config.do_normalize else (0, 1)
-        stds = [own if isinstance(own, list) else [own] * 3 for own in (std, config.image_std)]
+        stds = [s if isinstance(s, list) else [s] * 3 for s in (std, config.image_std)]
         config.update(
             do_normalize=True, image_mean=mean, image_std=list(map(math.prod, zip(*stds)))
         )

@@ -74,11 +74,11 @@ class Stack:
     mask: str = ""
 
     def __call__(self, config: Config, samples: Samples) -> Inputs:
-        given = _flat(samples)
-        scaled = [resized(config, picture, self.rule) for picture in given]
+        originals = _flat(samples)
+        scaled = [resized(config, picture, self.rule) for picture in originals]
         shown = [cropped(config, picture) for picture in scaled]
         inputs: Inputs = {"pixel_values": (tiles := _stacked(config, shown))}
-        for key, pictures in (self.given, given), (self.resized, scaled):
+        for key, pictures in (self.given, originals), (self.resized, scaled):
             inputs |= {key: [picture.size for picture in pictures]} if key else {}
         if self.mask and config.do_pad:
             corners = [picture.size for picture in shown]

@@ -24,12 +24,12 @@ class Configs(NamedTuple):
     model: Mapping[str, Any]
 
 
-def configs_at(given: str | os.PathLike[str] | Mapping[str, Any]) -> Configs:
+def configs_at(model: str | os.PathLike[str] | Mapping[str, Any]) -> Configs:
     """A file that is named counts for the pictures, whatever lies beside it."""
-    given = given.to_dict() if hasattr(given, "to_dict") else given  # a processor of transformers
-    if isinstance(given, Mapping):
-        return _configs("the config", given, {})
-    path = Path(given)
+    model = model.to_dict() if hasattr(model, "to_dict") else model  # a processor of transformers
+    if isinstance(model, Mapping):
+        return _configs("the config", model, {})
+    path = Path(model)
     folder = path if path.is_dir() else path.parent
     if path.is_dir():
         holder = folder / _PROCESSOR

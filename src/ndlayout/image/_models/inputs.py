@@ -73,27 +73,27 @@ def videos_of(videos: Any, reading: Reading) -> list[list[Picture]]:
         raise TypeError(f"a video is a list of frames, or an array of 4 axes; {_DECODE}")
     videos = videos if _is_list(videos) or _rank(videos) else list(videos)
     are_many = _is_list(videos) and all(_is_list(one) or _rank(one) == 4 for one in videos)
-    found = [
+    clips = [
         _pictures(one, reading) for one in (videos if are_many or _rank(videos) == 5 else [videos])
     ]
-    if not found or not all(found):
+    if not clips or not all(clips):
         raise ValueError("a video has no frames: the list is empty")
-    for frames in found:
+    for frames in clips:
         if len(sizes := {frame.size for frame in frames}) > 1:
             raise ValueError(f"the frames of a video have the sizes {sorted(sizes)}; they need one")
         if any(map(_is_animated, frames)):
             raise TypeError(f"a frame is an animation of its own; {_DECODE}")
         if len(set(map(_has_floats, frames))) > 1:
             raise TypeError("some frames of a video are floats and some are not; convert them")
-    return found
+    return clips
 
 
-def _is_list(given: Any) -> bool:
-    return isinstance(given, list | tuple)
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple)
 
 
-def _rank(given: Any) -> int:
-    return len(getattr(given, "shape", ()))
+def _rank(value: Any) -> int:
+    return len(getattr(value, "shape", ()))
 
 
 def _is_animated(picture: Picture) -> bool:
@@ -105,23 +105,23 @@ def _has_floats(picture: Picture) -> bool:
     return isinstance(picture.source, Source) and is_floating(picture.source.planes.dtype)
 
 
-def _pictures(given: Any, reading: Reading, name: str = "") -> list[Picture]:
-    if _is_list(given):
-        return [p for n, one in enumerate(given) for p in _pictures(one, reading, f"picture {n}")]
-    if opens(given):
-        opened = Opened(given, reading.exif, reading.keeps_alpha, name)
+def _pictures(source: Any, reading: Reading, name: str = "") -> list[Picture]:
+    if _is_list(source):
+        return [p for n, one in enumerate(source) for p in _pictures(one, reading, f"picture {n}")]
+    if opens(source):
+        opened = Opened(source, reading.exif, reading.keeps_alpha, name)
         if pillow.mode_of(image := opened.image, reading.pixel or "rgb")[0][0] in "IF":
             raise ValueError(
                 f"a picture has the mode {image.mode!r}, whose white is not known, and "
                 "transformers would clip it at 255; scale it to 8 bits"
             )
         return [Picture.of(opened, opened.size)]
-    if type(given) is Frame or is_video_frame(given):
-        memories, planes = take_frame(given, "rgb")
-    elif _rank(given) in (2, 3, 4):
-        memories, planes = take_frame(*_channels_last(given, reading))
+    if type(source) is Frame or is_video_frame(source):
+        memories, planes = take_frame(source, "rgb")
+    elif _rank(source) in (2, 3, 4):
+        memories, planes = take_frame(*_channels_last(source, reading))
     else:
-        kind = f"an array of the shape {given.shape}" if _rank(given) else type(given).__name__
+        kind = f"an array of the shape {source.shape}" if _rank(source) else type(source).__name__
         raise TypeError(
             "a picture is a PIL image, a file's path or bytes, a Frame, or an array of 2 to 4 "
             f"axes, not {kind}"

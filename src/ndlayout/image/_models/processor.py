@@ -25,19 +25,19 @@ class Processor:
         self,
         name: str,
         is_video: bool,
-        given: Mapping[str, Any],
+        settings: Mapping[str, Any],
         prompt: Mapping[str, Any],
         model: str,
         overrides: Mapping[str, Any],
     ) -> None:
-        self.state = name, is_video, dict(given), dict(prompt), model, dict(overrides)
+        self.state = name, is_video, dict(settings), dict(prompt), model, dict(overrides)
         self.name, self.family = name, (VIDEO_FAMILIES if is_video else FAMILIES)[name]
-        self.given, defaults = plain_data(_over(given, overrides)), self.family.defaults
-        lengths = {key: given[key] for key in given.keys() & {"image_seq_length"}}
+        self.given, defaults = plain_data(_over(settings, overrides)), self.family.defaults
+        lengths = {key: settings[key] for key in settings.keys() & {"image_seq_length"}}
         self.prompt = Config(plain_data(lengths | dict(prompt)), stem=model)
         if overrides.get("do_sample_frames"):
             raise Refused("do_sample_frames", True, "every frame is used, so choose them first")
-        said = plain_data(_over({**given, **passed(name, is_video, self.prompt)}, overrides))
+        said = plain_data(_over({**settings, **passed(name, is_video, self.prompt)}, overrides))
         self.config = Config(defaults)
         for key in said.keys() & defaults.keys():
             # Null turns a switch off, and leaves another setting its default.

@@ -50,18 +50,18 @@ def _subclass(name: str, is_pillow: bool) -> Any:
     def preprocess(self: Any, images: Any, *labels: Any, **keywords: Any) -> Any:
         if any(label is not None for label in (*labels, *map(keywords.get, _LABELS))):
             raise TypeError("this stand-in takes no annotations or maps; use transformers' own")
-        given = vars(self) | keywords
-        if str(given.get("device") or "cpu") != "cpu":
+        settings = vars(self) | keywords
+        if str(settings.get("device") or "cpu") != "cpu":
             raise TypeError(
-                f"this stand-in works on the CPU, not {given['device']}; move its result"
+                f"this stand-in works on the CPU, not {settings['device']}; move its result"
             )
         keys = FAMILIES[name].defaults
-        config = {key: _value(key, given[key]) for key in keys if key in given}
+        config = {key: _value(key, settings[key]) for key in keys if key in settings}
         processor, reading = _prepared(name, backend, _Frozen(config), _Frozen(self._ndlayout))
-        reading = reading._replace(channels=_text(given.get("input_data_format")))
+        reading = reading._replace(channels=_text(settings.get("input_data_format")))
         samples = inputs.samples_of(self.fetch_images(images), reading)
         arrays = inputs.arrays_of(processor.family.arrangement(processor.config, samples), reading)
-        kind = _text(given.get("return_tensors")) or ("np" if is_pillow else "pt")
+        kind = _text(settings.get("return_tensors")) or ("np" if is_pillow else "pt")
         return transformers.BatchFeature(inputs.converted(arrays, kind))
 
     def fetch_images(self: Any, images: Any) -> Any:
