@@ -75,7 +75,8 @@ def table(rows, names):
     if "oneDNN" in names:
         peers.append(f"oneDNN {dnnl.version()}")
     text = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    return f"{text}\n\nHardware: {_hardware()}. Peers: {', '.join(peers)}."
+    versions = f" Peers: {', '.join(peers)}." if peers else ""
+    return f"{text}\n\nHardware: {_hardware()}.{versions}"
 
 
 def _hardware():

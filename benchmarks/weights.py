@@ -31,7 +31,8 @@ class Case(NamedTuple):
 
     @property
     def name(self):
-        return f"{'encode' if self.encodes else 'decode'} {self.scheme}{', with importance' if self.weighs else ''}"
+        ending = ", with importance" if self.weighs else ""
+        return f"{'encode' if self.encodes else 'decode'} {self.scheme}{ending}"
 
 
 def _ggml(type, x, w, out):

@@ -44,7 +44,7 @@ def _case(title, set_up, tokens, scheme=SCHEME):
 
 
 CASES = [
-    *(_case("forward", forward, tokens) for tokens in (1, 4, 16, 256, 4096)),
+    *(_case("forward", forward, tokens) for tokens in (1, 4, 8, 256, 4096)),
     *(_case("forward", forward, 1, scheme) for scheme in OTHERS),
     _case("forward and backward", _forward_and_backward, 4096),
 ]

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import ndlayout as nl
-from ndlayout.weights._decoding import Decoder
 from ndlayout._layout import slabs
+from ndlayout.weights._decoding import Decoder
 from tests.support import generate, oracle
 
 NAN, INF = float("nan"), float("inf")

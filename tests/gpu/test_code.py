@@ -340,6 +340,16 @@ def test_ptxas_assembles_it_without_spills(simulator, monkeypatch, tmp_path, kin
         assert not re.search(r"\bfma\.|\b(div|rem)\.[su]", ptx)
 
 
+@pytest.mark.parametrize("scheme", ["gguf:Q4_K", "gptq"])
+def test_a_product_stays_in_registers(simulator, monkeypatch, tmp_path, scheme):
+    """The assembler may spill a word or two, to fit one more block."""
+    simulator.aligned = True
+    specs = _specs(lambda: _weight(scheme).linear(_ones((4, 1024), "f2")), monkeypatch)
+    for architecture in known_to_ptxas(50, 90):
+        report = assembled(_ptx(specs, architecture), architecture, tmp_path)
+        assert max(map(int, re.findall(r"(\d+) bytes spill", report))) <= 8, report
+
+
 def test_every_architecture_that_can_be_named_is_known_to_llvm(simulator, monkeypatch, capfd):
     specs = _specs(KINDS["odd bytes"], monkeypatch)
     for architecture in ARCHITECTURES:

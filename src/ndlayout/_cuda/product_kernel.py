@@ -23,29 +23,28 @@ class ProductKernel(Kernel[ProductSpec]):
         strip = self.widened(b.pure(f"udiv i32 {self.register('ctaid')}, {tiles}"))
         # Tiles count fastest, so that all but one find their rows in the cache.
         tile = b.scalar("sub", block, b.scalar("mul", strip, self.parameter("tiles")))
-        self.first_row = b.scalar("mul", strip, spec.across * spec.depth)
+        self.first_row = b.scalar("mul", strip, spec.strip)
         self.first_token = b.scalar("mul", tile, spec.tile)
         self.matrix = self._entry(EXPERTS, tile) if EXPERTS in spec.extras else "0"
 
-        place, share = (b.scalar(op, thread, spec.across) for op in ("urem", "udiv"))
-        own = b.scalar("add", self.first_row, place)
-        self.rows = [self._within("rows", own, n * spec.across) for n in range(spec.depth)]
+        lane, share = (b.scalar(op, thread, spec.strip) for op in ("urem", "udiv"))
+        self.row = self._within("rows", self.first_row, lane)
         self.tokens = [self._within("tokens", self.first_token, n) for n in range(spec.tile)]
-        self.sums = [b.variable(constant("float", [0])) for _ in range(spec.tile * spec.depth)]
+        self.sums = [b.variable(constant("float", [0])) for _ in self.tokens]
         with b.loop(share, periods := self.parameter("periods"), spec.shares) as period:
             self._multiply(period, len(spec.period.values))
         if spec.tail:
             with b.when(b.scalar("icmp eq", share, b.scalar("urem", periods, spec.shares))):
                 self._multiply(periods, spec.tail)
 
-        for number, total in enumerate(self.sums):
-            slot = b.scalar("add", place, number * spec.across)
+        for token, total in enumerate(self.sums):
+            slot = b.scalar("add", lane, token * spec.strip)
             b.do(f"store {b.get(total)}, {self._shared(share, slot)}")
         self.barrier()
-        with b.loop(thread, len(self.sums) * spec.across, spec.threads) as slot:
+        with b.loop(thread, spec.tile * spec.strip, spec.threads) as slot:
             self._write(slot)
 
-    def _within(self, count: str, first: str, more: int) -> str:
+    def _within(self, count: str, first: str, more: str | int) -> str:
         """Past the end, the last one is repeated."""
         b = self.b
         return b.scalar(
@@ -61,18 +60,14 @@ class ProductKernel(Kernel[ProductSpec]):
     def _multiply(self, period: str, columns: int) -> None:
         b, spec = self.b, self.spec
         group_of = partial(self._entry, GROUPS)
-        unpackers = [
-            Unpacker(self, _FIRST_FIELD, self.matrix, row, period, columns, group_of)
-            for row in self.rows
-        ]
+        unpacker = Unpacker(self, _FIRST_FIELD, self.matrix, self.row, period, columns, group_of)
         first, sums = b.scalar("mul", period, len(spec.period.values)), list(map(b.get, self.sums))
         for column, node in enumerate(spec.period.values[:columns]):
-            weights = [unpacker.value(node) for unpacker in unpackers]
+            weight = unpacker.value(node)
             xs = [self._activation(token, first, column) for token in self.tokens]
-            pairs = [(x, weight) for x in xs for weight in weights]
-            sums = [b.intrinsic("fma", *pair, total) for pair, total in zip(pairs, sums)]
-        for place, total in zip(self.sums, sums):
-            b.put(place, total)
+            sums = [b.intrinsic("fma", x, weight, total) for x, total in zip(xs, sums)]
+        for variable, total in zip(self.sums, sums):
+            b.put(variable, total)
 
     def _activation(self, token: str, first: str, column: int) -> Vector:
         b, width = self.b, self.spec.accesses[_TOKENS].width
@@ -87,7 +82,7 @@ class ProductKernel(Kernel[ProductSpec]):
     def _shared(self, share: str | int, slot: str) -> str:
         """The pitch keeps a warp's stores in different banks."""
         b, spec, variable = self.b, self.spec, f"@{self.name}_sums"
-        pitch = (spec.tile * spec.depth | 1) * spec.across
+        pitch = (spec.tile | 1) * spec.strip
         self.shared_bytes[variable] = 4 * pitch * spec.shares
         index = b.scalar("add", b.scalar("mul", share, pitch), slot)
         return (
@@ -96,7 +91,7 @@ class ProductKernel(Kernel[ProductSpec]):
 
     def _write(self, slot: str) -> None:
         b, spec, dtype = self.b, self.spec, self.spec.dtypes[0]
-        row, token = (b.scalar(op, slot, spec.across * spec.depth) for op in ("urem", "udiv"))
+        row, token = (b.scalar(op, slot, spec.strip) for op in ("urem", "udiv"))
         row, token = b.scalar("add", self.first_row, row), b.scalar("add", self.first_token, token)
         rows, tokens = self.parameter("rows"), self.parameter("tokens")
         with b.when(

@@ -1,7 +1,7 @@
 """Plans a pass with a "dot" node as one kernel, which suits a few tokens.
 
-A block of threads has a strip of rows and a tile of tokens. A thread has some of those rows, and
-every so many of their periods: a *share*. So all threads run the same code, with constant shifts.
+A block of threads has a strip of rows and a tile of tokens. A thread has one of those rows, and
+every so many of its periods: a *share*. So all threads run the same code, with constant shifts.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,7 @@ from .schedule import ceiling_power
 from .spec import WARP, Access, ProductSpec, parameters
 
 _THREADS = 256
+_LEAST_ROWS = 8  # of a strip. They share their loads of tokens.
 _MOST_TOKENS = 4  # in a tile
 
 
@@ -25,8 +26,9 @@ def product_call(node: Expr, layouts: Sequence[Layout], alignments: Sequence[int
     dot: Dot = node.value
     period, tokens, rows = dot.period, layouts[1].shape[0], layouts[2].shape[1]
     dtypes, count = [node.dtype, *[arg.dtype for arg in node.args]], len(period.fields)
-    found = [access_of(*field) for field in zip(layouts[2:], dtypes[2:], period.fields)]
-    fields, pitches = zip(*filter(None, found))
+    readings = [access_of(*field) for field in zip(layouts[2:], dtypes[2:], period.fields)]
+    assert all(readings) and not dot.along_rows
+    fields, pitches = zip(*filter(None, readings))
     periods, tail = divmod(dot.columns, len(period.values))
     fields = tuple([f._replace(last=f.last if tail else 0, is_by_bytes=False) for f in fields])
 
@@ -49,28 +51,22 @@ def product_call(node: Expr, layouts: Sequence[Layout], alignments: Sequence[int
         sizes |= {("stride", operand, n): stride // size for n, stride in enumerate(strides)}
 
     tile = 1 if EXPERTS in dot.extras else ceiling_power(tokens, _MOST_TOKENS)
+    # Where neighbouring rows share a line, a whole warp goes across them.
     is_by_columns = any(field.width for field in fields)
-    across, shares, depth = _shape(is_by_columns, rows, periods + (tail > 0), tile)
+    threads, least = (2 * _THREADS, WARP) if is_by_columns else (_THREADS, _LEAST_ROWS)
+    shares = ceiling_power(-(-dot.columns // len(period.values)), threads // least)
+    strip = max(_THREADS // shares, least)
     spec = ProductSpec(
-        period, fields, tail, tuple(dtypes), dot.extras, tuple(accesses),
-        across, shares, depth, tile,
-    )  # fmt: skip
+        period, fields, tail, tuple(dtypes), dot.extras, tuple(accesses), strip, shares, tile
+    )
     tiles = -(-tokens // tile)
-    if (blocks := tiles * -(-rows // (across * depth))) >= 1 << 31:
+    if (blocks := tiles * -(-rows // strip)) >= 1 << 31:
         raise NoKernel(f"{tokens} tokens of {rows} results are more than one launch can cover")
     sizes |= {("rows",): rows, ("tokens",): tokens, ("tiles",): tiles, ("periods",): periods}
     words = [sizes[key] for key in parameters(spec) if key in sizes]
 
     def describe() -> list[str]:
-        return [
-            f"{across * depth} rows by {tile} tokens; blocks: {blocks} of {spec.threads} threads"
-        ]
+        return [f"{strip} rows by {tile} tokens; blocks: {blocks} of {spec.threads} threads"]
 
     starts = tuple([start for start, *_ in places])
     return Call(Code(spec, b""), blocks, starts, packed_words(*words), len(words), 1, describe)
-
-
-def _shape(is_by_columns: bool, rows: int, periods: int, tile: int) -> tuple[int, int, int]:
-    """The threads across the rows, the shares, and a thread's rows."""
-    shares = ceiling_power(periods, _THREADS // (WARP if is_by_columns else 8))
-    return _THREADS // shares, shares, 1

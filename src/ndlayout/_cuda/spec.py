@@ -128,15 +128,14 @@ class ProductSpec(NamedTuple):
     dtypes: tuple[DType, ...]  # of each operand
     extras: tuple[str, ...]
     accesses: tuple[Access, ...]
-    across: int  # the threads of a share, which have neighbouring rows
+    strip: int  # a block's rows
     shares: int
-    depth: int  # a thread's rows
     tile: int  # a block's tokens
     checks: Checks = Checks()
 
     @property
     def threads(self) -> int:
-        return self.across * self.shares
+        return self.strip * self.shares
 
     @property
     def is_small(self) -> bool:

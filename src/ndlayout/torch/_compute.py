@@ -16,7 +16,7 @@ from .._layout import Layout
 from .._program.arrays import array_type
 from ..weights import Encoded
 
-_FEW_TOKENS = 16  # for each matrix; with more, a GPU is quicker to decode it for its tensor cores
+_FEW_TOKENS = 8  # for each matrix; with more, a GPU is quicker to decode it for its tensor cores
 
 
 def _openmp() -> int:
