@@ -47,7 +47,7 @@ def test_a_handler_that_raises_stops_the_work(jit, every_tick, work, threads):
     out = np.zeros(shape, "f4" if work is product else "f8")
 
     def handler():
-        if out.flat[0] and signal.setitimer(signal.ITIMER_VIRTUAL, 0):
+        if out.flat[0] and any(signal.setitimer(signal.ITIMER_VIRTUAL, 0)):
             raise KeyboardInterrupt
 
     every_tick(handler)
@@ -57,18 +57,18 @@ def test_a_handler_that_raises_stops_the_work(jit, every_tick, work, threads):
 
 
 def test_a_handler_may_compute_meanwhile(jit, every_tick):
-    (function, x, shape), seen, other = sines(), [], nl.ones(1 << 20)
+    (function, x, shape), seen, other = sines(), {}, nl.ones(1 << 20)
     out = np.zeros(shape)
     other.sum()
 
     def handler():
-        seen.extend([(np.count_nonzero(out), other.sum().item())] if out.any() else [])
-        if len(seen) == 2 and signal.setitimer(signal.ITIMER_VIRTUAL, 0):
+        if done := np.count_nonzero(out):
+            seen[done] = other.sum().item()
+        if len(seen) == 2 and any(signal.setitimer(signal.ITIMER_VIRTUAL, 0)):
             raise KeyboardInterrupt
 
     every_tick(handler)
     with pytest.raises(KeyboardInterrupt):
         function(x, out=out)
-    (first, total), (second, _) = seen
-    assert total == 1 << 20 and first < second
-    np.testing.assert_allclose(out[:second], len(x) * np.sin(1))
+    assert set(seen.values()) == {1 << 20}
+    np.testing.assert_allclose(out[: max(seen)], len(x) * np.sin(1))
