@@ -99,15 +99,12 @@ class Decoder(NamedTuple):
         return self._replace(fields=fields, shape=shape)
 
 
-def is_array(key: Any) -> bool:
-    return isinstance(key, Array | np.ndarray) or foreign.is_tensor(key.__class__)
-
-
 def _as_ids(key: Any) -> Any:
     """If it is an array of integers."""
     if isinstance(key, Symbolic):
         return key
-    if not (is_array(key) or foreign.is_on_gpu(key)):
+    is_array = isinstance(key, Array | np.ndarray) or foreign.is_tensor(key.__class__)
+    if not (is_array or foreign.is_on_gpu(key)):
         return None
     if (ids := asarray(key)).dtype == bool and ids.device != "cpu":
         raise devices.no_kernel("indexing with a mask has no GPU kernel", ids._flags)

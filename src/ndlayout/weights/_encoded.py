@@ -23,7 +23,7 @@ from .._lower.dot import BIAS, EXPERTS, LEAST_ROWS
 from .._program import devices
 from .._program.replay import composite, replayed, static
 from ._codec import FLOATS, RECORDS, Codec, Fields, LossError, Source, blank
-from ._decoding import Decoder, is_array
+from ._decoding import Decoder
 from ._devices import as_packed, as_words, moved_fields
 from ._filling import checked_importance, fill, refill, slabs_of
 from ._products import product
@@ -182,7 +182,7 @@ class Encoded:
 
     def __getitem__(self, key: Any) -> Array:
         """Decodes only the chosen rows, to float32."""
-        return (_replayed_item if is_array(key) else _item)(self, key)
+        return (_item if isinstance(key, _BY_VALUE) else _replayed_item)(self, key)
 
     def to_device(self, device: Any, /) -> "Encoded":
         """The weight itself if it is there, and otherwise a copy, which stays packed."""
@@ -274,6 +274,7 @@ def _item(weight: Encoded, key: Any) -> Array:
 
 
 _replayed_item = replayed(_item)
+_BY_VALUE = int, np.integer, slice, list, tuple  # each value would be recorded anew
 
 
 @static
