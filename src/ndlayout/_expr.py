@@ -144,9 +144,9 @@ def assignments(roots: Sequence[Expr]) -> list[str]:
     names: dict[Expr, str] = {}
     lines = []
     for node in walk(roots):
-        parts = [names[arg] for arg in node.args] + [str(node.value)] * bool(
-            node.value or not node.args
-        )
+        parts = [names[arg] for arg in node.args]
+        if node.value or not node.args:
+            parts.append(str(node.value))
         text = f"{node.op}({', '.join(parts)})"
         names[node] = f"v{len(names)}"
         lines.append(f"{names[node]}: {name_of(node.dtype)} = {text}")

@@ -52,17 +52,18 @@ def to_mat(
             f"to_mat: ncnn has no {wanted}; pass dtype='float32', or another of 1, 2 or 4 bytes"
         )
     batched = _is_batched(array, batch)
-    if not array.size or not 1 <= array.ndim - batched <= 4:
+    packed_axis = 1 if batched else 0
+    if not array.size or not 1 <= array.ndim - packed_axis <= 4:
         raise LayoutError(
             f"to_mat: a Mat has 1 to 4 axes besides its batch, none of them empty, so shape "
             f"{array.shape} with batch={batched} does not fit"
         )
-    pack = _own_pack(array.layout, batched) if elempack is None else operator.index(elempack)
+    pack = _elempack_of(array.layout, packed_axis) if elempack is None else operator.index(elempack)
     if pack not in _ELEMPACKS:
         raise LayoutError(f"to_mat: elempack must be one of {_ELEMPACKS}, not {pack}")
-    if (extent := array.shape[batched]) % pack:
+    if (extent := array.shape[packed_axis]) % pack:
         raise LayoutError(
-            f"to_mat: elempack={pack} does not divide the {extent} of axis {int(batched)}, and a "
+            f"to_mat: elempack={pack} does not divide the {extent} of axis {packed_axis}, and a "
             f"Mat cannot say that some lanes are padding; use one of "
             f"{tuple(fitting for fitting in _ELEMPACKS if not extent % fitting)}"
         )
@@ -94,7 +95,9 @@ def _first_strides(layout: Layout) -> list[int]:
     return [abs(digit.stride) for digit in layout._form.axes[0].digits]
 
 
-def _own_pack(layout: Layout, batched: bool) -> int:
+def _elempack_of(layout: Layout, packed_axis: int) -> int:
     axis, level, block, _ = layout._form.places()[-1]
-    usable = axis == batched and level and block in _ELEMPACKS and not layout.shape[axis] % block
+    usable = (
+        axis == packed_axis and level and block in _ELEMPACKS and not layout.shape[axis] % block
+    )
     return block if usable else 1

@@ -75,7 +75,7 @@ def to_shape_info(
                 ".to('C'), or describe its .physical array"
             )
     order = _order_of(layout)
-    flags = _TYPES[name] | _VIEW * view | _EMPTY * (layout.size == 0)
+    flags = _TYPES[name] | (_VIEW if view else 0) | (0 if layout.size else _EMPTY)
     ews = max(layout.element_stride(order) or 0, 0)
     body = [*layout.shape, *strides] if layout.ndim else [0, 1]
     return np.array([layout.ndim, *body, flags, ews, ord(order.lower())], np.int64)
@@ -121,7 +121,11 @@ def describe(words: npt.ArrayLike) -> str:
     parts = ["no dtype" if dtype is None else str(dtype)]
     parts += [f"rank {layout.ndim}, shape {layout.shape}, strides {layout.strides}"]
     parts += [f"order {order!r}", f"element-wise stride {ews}" if ews else "no element-wise stride"]
-    return ", ".join(parts + ["view"] * bool(flags & _VIEW) + ["empty"] * (layout.size == 0))
+    if flags & _VIEW:
+        parts.append("view")
+    if not layout.size:
+        parts.append("empty")
+    return ", ".join(parts)
 
 
 def _order_of(layout: Layout) -> Order:
@@ -132,7 +136,7 @@ def _order_of(layout: Layout) -> Order:
     return layout.order or ("F" if reversed_axes or evenly else "C")
 
 
-def _parse(shape_info: npt.ArrayLike, said: _dtypes.DType | None = None) -> _ShapeInfo:
+def _parse(shape_info: npt.ArrayLike, wanted: _dtypes.DType | None = None) -> _ShapeInfo:
     words = as_ints(shape_info, "shapeInfo")  # type: ignore[arg-type]
     rank = words[0] if words else None
     if rank is None or not 0 <= rank <= MAX_RANK:
@@ -147,9 +151,9 @@ def _parse(shape_info: npt.ArrayLike, said: _dtypes.DType | None = None) -> _Sha
     if order not in (ord("c"), ord("f")):
         raise LayoutError(f"the order word is {order}; it must be 99 ('c') or 102 ('f')")
     recorded = _dtype_of(flags)
-    dtype = recorded if said is None else said
+    dtype = recorded if wanted is None else wanted
     if recorded is not None and recorded != dtype:
-        raise LayoutError(f"the flags say {recorded}, but dtype= says {said}; leave dtype= out")
+        raise LayoutError(f"the flags say {recorded}, but dtype= says {wanted}; leave dtype= out")
     if dtype is not None and dtype.name not in _TYPES:
         raise TypeError(f"from_shape_info: {_no_such_dtype(dtype.name)}")
 

@@ -77,7 +77,10 @@ class Schedule(NamedTuple):
             for n, strides in enumerate(by_operand)
         )
         access = "element by element" if scalar else "vector loads and stores"
-        access += ", streaming" * self.spec.streams + ", buffered and streamed" * self.spec.buffered
+        if self.spec.streams:
+            access += ", streaming"
+        if self.spec.buffered:
+            access += ", buffered and streamed"
         return [
             f"loops {' '.join(loops) or 'none'}",
             f"  tile {tile}, {access}; blocks: {self.blocks} of {block}",
@@ -162,7 +165,9 @@ def _lengths(
     free = [
         n for n, (chain, dim) in enumerate(zip(chains, dims)) if dim.loops and not chain.padding
     ]
-    crossed = len(chains) - 1 - blocking.follows_source if chains and chains[-1].runs_in else None
+    crossed = None
+    if chains and chains[-1].runs_in:
+        crossed = len(chains) - (2 if blocking.follows_source else 1)
     for number in sorted(free, key=lambda number: number != crossed):
         chain = chains[number]
         step = abs(chain.loops[0].strides[chain.runs_in]) * spec.itemsizes[chain.runs_in]

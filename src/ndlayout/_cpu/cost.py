@@ -40,10 +40,10 @@ def tiling_cost(spec: KernelSpec, nest: Nest, target: Target, tiling: Tiling) ->
                     reach *= loop.extent
             elif stride:
                 lanes, masked = max(lanes, abs(stride) * dim.size), masked or dim.short
-                starts = gcd(starts, stride * dim.size * dim.loops)
+                starts = gcd(starts, stride * dim.size if dim.loops else 0)
         straddling = maximum(min(lanes * size, width) - gcd(starts * size, memory.line), 0)
         each = (costs.store if stores else costs.load) * (1 + 0.75 * straddling / memory.line)
-        cost += rows * -(-lanes * size // width) * (each + costs.mask * masked)
+        cost += rows * -(-lanes * size // width) * (each + (costs.mask if masked else 0))
         direct = not stores or not (spec.streams or spec.buffered)
         if direct and operand in spec.prefetched:
             cost += rows * -(-lanes * size // memory.line) * costs.load

@@ -88,11 +88,14 @@ class ObjectFile:
 
     def _entry(self, name: str, in_parts: bool, has_workspace: bool) -> tuple[str, Builder]:
         """A part is a range of the batch, in units of one item over `parts`."""
-        b, numbers = Builder(), ["%batch"] * self.is_open + ["%part", "%parts"] * in_parts
+        b, numbers = Builder(), ["%batch"] if self.is_open else []
+        if in_parts:
+            name, numbers = f"{name}_part", [*numbers, "%part", "%parts"]
+        scratch = [WORKSPACE_POINTER] if has_workspace else []
         declared = [
             f"{'i64' if info.is_number else 'ptr'} {p}" for p, info in self.parameters.items()
         ]
-        declared += [f"i64 {n}" for n in numbers] + [f"ptr {WORKSPACE_POINTER}"] * has_workspace
+        declared += [f"i64 {n}" for n in numbers] + [f"ptr {p}" for p in scratch]
         batch, part, parts = (
             n if n in numbers else usual
             for n, usual in (("%batch", "1"), ("%part", "0"), ("%parts", "1"))
@@ -103,8 +106,7 @@ class ObjectFile:
         with b.when(b.scalar("icmp eq", batch, 0)):
             b.leave(0)
         needed = [p for p, info in self.parameters.items() if not (info.is_number or info.default)]
-        needed += [WORKSPACE_POINTER] * has_workspace
-        with b.unless(b.every([b.pure(f"icmp ne ptr {p}, null") for p in needed])):
+        with b.unless(b.every([b.pure(f"icmp ne ptr {p}, null") for p in needed + scratch])):
             b.leave(BAD_ARGUMENT)
         workspace = "null"
         if has_workspace:
@@ -124,7 +126,7 @@ class ObjectFile:
             status = b.fresh(f"call i32 @ndlayout.item({', '.join(arguments)})")
             with b.when(b.pure(f"icmp ne i32 {status}, 0")):
                 b.leave(status)
-        return f"i32 @{name}{'_part' * in_parts}({', '.join(declared)})", b
+        return f"i32 @{name}({', '.join(declared)})", b
 
     def _of_item(self, b: Builder, pointer: str, item: str) -> str:
         info = self.parameters[pointer]

@@ -179,7 +179,9 @@ def _reducing(spec: KernelSpec, nest: Nest, target: Target) -> Schedule:
 
 def _totals_in_block(plan: Schedule, likely: bool) -> int:
     """How many a reduction keeps at once: at most, or given that reduced rows share theirs."""
-    return plan.spec.accumulates * math.prod(
+    if not plan.spec.accumulates:
+        return 0
+    return math.prod(
         (1 if likely and dim.strides[0] is None else dim.size)
         if dim.reduced
         else -(-sweep.length // dim.size) * dim.size

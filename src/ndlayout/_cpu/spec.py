@@ -61,4 +61,4 @@ class KernelSpec(NamedTuple):
 
     @property
     def first_source(self) -> int:
-        return self.reduces + len(self.outputs)
+        return len(self.outputs) + (1 if self.reduces else 0)

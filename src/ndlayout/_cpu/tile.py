@@ -293,7 +293,7 @@ class _Tiler:
 
     def _sizes(self, chain: Chain, most: int) -> list[int]:
         """From rows of two vectors, or of a line if it streams, down."""
-        row = max(2 * self.target.vector_bytes, CACHE_LINE * self.streams)
+        row = max(2 * self.target.vector_bytes, CACHE_LINE if self.streams else 0)
         largest = self._narrowed(chain, min(self._filling(chain.runs_in, row), most))
         return [largest >> n for n in range(largest.bit_length())]
 
@@ -372,7 +372,7 @@ class _Tiler:
 
     def _most_bytes(self) -> int:
         """Of the widest operand. To stream whole lines of a narrow one, it may spill a little."""
-        return (1 + self.streams) * TILE_REGISTERS * self.target.vector_bytes
+        return (2 if self.streams else 1) * TILE_REGISTERS * self.target.vector_bytes
 
     def _follows(self, outer: Loop, inner: Loop, operand: int) -> bool:
         window = self.windows[operand] + abs(inner.strides[operand]) * (inner.extent - 1)
@@ -400,7 +400,8 @@ class _Tiler:
 
     def _reach(self, chain: Chain, operand: int) -> int:
         """How many of a chain's indices exist in an operand: sources have no padding."""
-        return chain.size - (self._padding(chain) or 0) * (operand >= self.stored)
+        is_source = operand >= self.stored
+        return chain.size - (self._padding(chain) or 0) if is_source else chain.size
 
     def _padding(self, chain: Chain) -> int | None:
         is_known = not chain.padding or (chain.whole and chain.size <= SHORT)
@@ -425,7 +426,7 @@ class _Tiler:
     def _fits(self, elements: int) -> bool:
         sizes = [self.itemsizes[operand] for operand in self.operands]
         # Streamed rows are whole lines, even where that takes several vectors.
-        room = TILE_REGISTERS * max(self.target.vector_bytes, CACHE_LINE * self.streams)
+        room = TILE_REGISTERS * max(self.target.vector_bytes, CACHE_LINE if self.streams else 0)
         return elements * min(sizes) <= room and elements * max(sizes) <= self._most_bytes()
 
 

@@ -30,11 +30,11 @@ STEPS = 1, 2, 3, 4, 6, 8, 12, 16, 24, 32
 
 
 def schedules(problem: Problem, nest: Nest) -> Iterator[Schedule]:
-    yield _Rows(problem, nest, ENOUGH_BLOCKS).schedule()
+    yield _Planner(problem, nest, ENOUGH_BLOCKS).schedule()
 
 
 def blocks_of(problem: Problem, nest: Nest) -> int:
-    return _Rows(problem, nest, 0).blocks
+    return _Planner(problem, nest, 0).blocks
 
 
 def _power(number: int) -> int:
@@ -42,7 +42,7 @@ def _power(number: int) -> int:
     return ceiling_power(number, 2 * MOST_REREADING)
 
 
-class _Rows:
+class _Planner:
     """With fewer than `least_blocks`, narrow blocks are preferred to long runs."""
 
     def __init__(self, problem: Problem, nest: Nest, least_blocks: int) -> None:
@@ -87,7 +87,7 @@ class _Rows:
         self.large = [n for n, size in zip(terms, sizes) if size == maximum(*sizes)]
         self.widest = max((self.itemsizes[operand] for operand in self.large), default=1)
         most = min(VECTOR_BYTES // self.widest, 16 if self.is_reduced[0] else 8)
-        strides = self.loops.loops[0].strides[: len(self.outputs) * self.is_nested]
+        strides = self.loops.loops[0].strides[: len(self.outputs)] if self.is_nested else ()
         self.stored = max((n for n, stride in zip(self.itemsizes, strides) if stride), default=0)
         most = 1 if self.is_brief else min(most, SECTOR // max(self.stored, 1))
         self.lanes = max((self._width(operand, most) for operand in self.large), default=1)
@@ -169,7 +169,7 @@ class _Rows:
             wide = ceiling_power(terms, THREADS // self.beside)
             self.term_threads = max(wide, WARP if self.is_reduced[0] and terms > 4 else 1)
         elif not self.is_nested:
-            busy = max(_power(-(-ENOUGH_THREADS // self.rows)), WARP * self.is_reduced[0])
+            busy = max(_power(-(-ENOUGH_THREADS // self.rows)), WARP if self.is_reduced[0] else 0)
             self.term_threads = min(for_one_round, busy, THREADS // self.beside)
         elif for_one_round * self.beside <= MOST_THREADS:
             self.term_threads = for_one_round

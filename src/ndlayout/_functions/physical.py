@@ -170,7 +170,9 @@ def _wrong_length(layout: Layout, dtype: DType, nbytes: int, offset: int | None)
     ]
     needed = bytes_for(layout.span, dtype)
     text = f"{describe(layout)} with shape {layout.shape} needs {needed} bytes of {dtype}"
-    text += f" ({', '.join(pads)})" * bool(pads) + f", but the buffer has {nbytes}"
+    if pads:
+        text += f" ({', '.join(pads)})"
+    text += f", but the buffer has {nbytes}"
     if offset:
         return LayoutError(f"{text}, of which offset= skips {offset}")
     if is_packed(dtype):

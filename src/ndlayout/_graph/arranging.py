@@ -192,7 +192,7 @@ def _regrouped(shape: Shape, layout: Layout) -> Layout:
 
 def _repeated(value: Value, axis: int, times: int, inner: bool) -> Value:
     """An axis gains a digit that stands still: its lightest with `inner`, or else its heaviest."""
-    extent, new = value.shape[axis], axis + inner
+    extent, new = value.shape[axis], axis + 1 if inner else axis
     wide, shape = (
         (*value.shape[:new], times, *value.shape[new:]),
         _with(value.shape, axis, extent * times),
@@ -205,7 +205,7 @@ def _repeated(value: Value, axis: int, times: int, inner: bool) -> Value:
 
 def _padding_runs(extent: int, first: int, stop: int, mode: str) -> Iterator[_Run]:
     """For the indices from `first` to `stop` of an axis that goes on for ever in both ways."""
-    half = extent - (mode == "reflect")
+    half = extent - 1 if mode == "reflect" else extent
     while first < stop:
         if 0 <= first < extent:
             run = _Run(extent - first, first, 1)

@@ -75,9 +75,9 @@ def _offset_body(form: Form) -> list[str]:
             number = f"({_literal(axis.start)} + {_literal(axis.step)} * i{n})"
         terms = [
             number
-            + f" / {_literal(digit.weight)}" * (digit.weight > 1)
-            + f" % {_literal(count)}" * (level > 0)
-            + f" * {_literal(digit.stride)}" * (digit.stride != 1)
+            + _scaled("/", digit.weight)
+            + (f" % {_literal(count)}" if level else "")
+            + _scaled("*", digit.stride)
             for level, (digit, count) in enumerate(zip(axis.digits, axis.counts()))
         ]
         lines.append(f"offset += {' + '.join(terms)};")
@@ -119,13 +119,13 @@ def _accept(form: Form, digits: list[Unknown]) -> list[str]:
     for n, axis in enumerate(form.axes):
         terms = [
             (f"d{k}" if digit.stride > 0 else f"({_literal(digit.extent - 1)} - d{k})")
-            + f" * {_literal(digit.weight)}" * (digit.weight > 1)
+            + _scaled("*", digit.weight)
             for k, digit in enumerate(digits)
             if digit.axis == n
         ]
-        start = f" - {_literal(axis.start)}" * (axis.start != 0)
+        start = f" - {_literal(axis.start)}" if axis.start else ""
         lines.append(f"int64_t n{n} = {' + '.join(terms) or 0}{start};")
-        index = f"n{n}" + f" / {_literal(axis.step)}" * (axis.step != 1)
+        index = f"n{n}" + _scaled("/", axis.step)
         conditions += _membership(axis, f"n{n}", index)
         stores.append(f"*i{n} = {index};")
     return [*lines, f"if ({' && '.join(conditions)}) {{", *_indented([*stores, "return 1;"]), "}"]
@@ -133,11 +133,18 @@ def _accept(form: Form, digits: list[Unknown]) -> list[str]:
 
 def _membership(axis: Axis, number: str, index: str) -> list[str]:
     """The tests that a digit's own range does not already make."""
-    tests = [f"{number} % {_literal(axis.step)} == 0"] * (abs(axis.step) > 1)
-    tests += [f"{index} >= 0"] * (axis.start != 0)
-    return tests + [f"{index} < {_literal(axis.extent)}"] * (
-        axis.blocked or axis.padded > axis.extent
-    )
+    tests = []
+    if abs(axis.step) > 1:
+        tests.append(f"{number} % {_literal(axis.step)} == 0")
+    if axis.start:
+        tests.append(f"{index} >= 0")
+    if axis.blocked or axis.padded > axis.extent:
+        tests.append(f"{index} < {_literal(axis.extent)}")
+    return tests
+
+
+def _scaled(operator: str, factor: int) -> str:
+    return "" if factor == 1 else f" {operator} {_literal(factor)}"
 
 
 def _literal(value: int) -> str:

@@ -108,7 +108,12 @@ class Form(NamedTuple):
             self.span,
             tuple((axis.extent, axis.padded, axis.start, axis.step) for axis in self.axes),
             tuple(
-                (place.axis, place.level, place.extent, place.stride * (used and place.extent > 1))
+                (
+                    place.axis,
+                    place.level,
+                    place.extent,
+                    place.stride if used and place.extent > 1 else 0,
+                )
                 for place in self.places()
             ),
         )

@@ -87,7 +87,7 @@ def _parse_unprefixed(head: str, ndim: int, *options: str) -> tuple[Recipe, str]
         return parse_plain(head, list(options), ndim)
     except LayoutError:
         meanings = [
-            f"{vendor.name!r} (memory {vendor.memory!r}){'. ' * bool(vendor.note)}{vendor.note}"
+            f"{vendor.name!r} (memory {vendor.memory!r}){vendor.note and '. '}{vendor.note}"
             for name, vendor in _BY_NAME.items()
             if name.partition(":")[2] == head.lower() != "" and not _is_tag(head)
         ]
@@ -109,8 +109,9 @@ def _expand(
     named = vendor.axes.replace("*", "")
     spare = [letter for letter in LETTERS if letter not in named]
     others = len(shape) - len(named)
-    if not 0 <= others <= len(spare) * ("*" in vendor.axes):
-        raise _rank_error(f"{len(named)}{f' to {len(LETTERS)}' * ('*' in vendor.axes)}", shape)
+    is_open = "*" in vendor.axes
+    if not 0 <= others <= (len(spare) if is_open else 0):
+        raise _rank_error(f"{len(named)} to {len(LETTERS)}" if is_open else str(len(named)), shape)
     if vendor.native:
         options = _with_native_dims(vendor.native, options, shape, itemsize)
     values, options = _take_parameters(vendor, options)

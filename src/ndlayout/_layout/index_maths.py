@@ -71,7 +71,8 @@ def index_at(form: Form, offset: int) -> tuple[int, ...] | None:
 
     def solve(digits: list[Unknown], rest: int, numbers: list[int]) -> Iterator[list[int]]:
         if not digits:
-            yield from [numbers] * (rest == 0)
+            if rest == 0:
+                yield numbers
             return
         digit = digits[0]
         for value in digit.candidates(rest):

@@ -33,7 +33,7 @@ class Vendor(NamedTuple):
 
 
 def _ncnn(shape: Shape, values: Mapping[str, int], batched: bool = False) -> str:
-    pack, dims = values["pack"], len(shape) - batched
+    pack, dims = values["pack"], len(shape[1:] if batched else shape)
     if dims > 4:
         raise RankError(
             f"a Mat has 1 to 4 axes, not {dims}"
@@ -41,7 +41,7 @@ def _ncnn(shape: Shape, values: Mapping[str, int], batched: bool = False) -> str
         )
     if pack & (pack - 1):
         raise LayoutError(f"an elempack is a power of two such as 4, 8 or 16, not {pack}")
-    parts = ["n" * batched + (f"C*{pack}c" if pack > 1 else "c*")]
+    parts = [("n" if batched else "") + (f"C*{pack}c" if pack > 1 else "c*")]
     parts.append("align=c:16" if dims > 2 else "tail=16")
     if batched and shape[0] > 1:
         parts.append("align=n:4096")
@@ -51,7 +51,7 @@ def _ncnn(shape: Shape, values: Mapping[str, int], batched: bool = False) -> str
 def _dla_hwc4(shape: Shape, values: Mapping[str, int]) -> str:
     if shape[-3] not in (1, 3, 4):
         raise LayoutError(f"it takes 1, 3 or 4 channels, not {shape[-3]}")
-    return f"*hwc{',pad=c:4' * (shape[-3] > 1)},align=h:{values['row']}"
+    return f"*hwc{',pad=c:4' if shape[-3] > 1 else ''},align=h:{values['row']}"
 
 
 _NCNN = "ncnn, src/mat.cpp"

@@ -292,7 +292,10 @@ def _equal_products(old: Shape, old_start: int, new: Shape, new_start: int) -> t
     """The ends of the shortest runs of axes that hold the same number of elements."""
     old_end, new_end = old_start + 1, new_start + 1
     while difference := math.prod(old[old_start:old_end]) - math.prod(new[new_start:new_end]):
-        old_end, new_end = old_end + (difference < 0), new_end + (difference > 0)
+        if difference < 0:
+            old_end += 1
+        else:
+            new_end += 1
     return old_end, new_end
 
 

@@ -77,7 +77,7 @@ def _round_low_half(b: Builder, bits: Vector) -> Vector:
 
 def _to_53_bits(b: Builder, x: Vector, signed: bool) -> Vector:
     """Folds the low bits of a large integer into one, so that a double holds it exactly."""
-    large = b.compare("ugt", b.op("add", x, 2**52 * signed), 2**53)
+    large = b.compare("ugt", b.op("add", x, 2**52 if signed else 0), 2**53)
     sticky = b.op("add", b.op("and", x, 0x7FF), 0x7FF)
     return b.select(large, b.op("and", b.op("or", x, sticky), ~0x7FF), x)
 

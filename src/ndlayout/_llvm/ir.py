@@ -285,7 +285,8 @@ class Builder:
                     for place in (result, *places)
                 )
                 values = [(element, self.fresh(f"load {element}, ptr {at}")) for at in froms]
-                call = self.call_text(element, function + "f" * (element == "float"), *values)
+                symbol = f"{function}f" if element == "float" else function
+                call = self.call_text(element, symbol, *values)
                 self.do(f"store {element} {self.fresh(call)}, ptr {to}")
             self.put(result, self.select(hard, self.get(result), usual))
         return self.get(result)
@@ -353,7 +354,7 @@ class Builder:
             yield
             return
         body, after = self._name("then"), self._name("after")
-        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' * rare
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rare else ""
         self.do(f"br i1 {condition}, label %{body}, label %{after}{weights}")
         with self._scope(body):
             yield

@@ -87,12 +87,13 @@ def access_of(layout: Layout, dtype: DType, field: Field) -> tuple[Access, Pitch
         return None
     phases = fixed(tuple([rows.offset(row) * bits for row in range(bundle)]))
     step = 1 << (max(phases) + bits - 1).bit_length()
-    run, onward = items.block, items.digits[0].stride * bits * (items.extent > 1)
+    run, onward = items.block, items.digits[0].stride * bits if items.extent > 1 else 0
     if not items.blocked and onward == step and field.every != BY_TABLE:
         run, onward = field.items, field.items * step
     elif items.blocked and items.digits[1].stride * bits != step:
         return None
-    pitches = form.base * bits, stack.digits[0].stride * bits * (stack.extent > 1), pitch, onward
+    between_matrices = stack.digits[0].stride * bits if stack.extent > 1 else 0
+    pitches = form.base * bits, between_matrices, pitch, onward
     if min(phases) < 0 or step > 32 or field.items % run or any(p % 8 for p in pitches):
         return None
     run = fixed(run)

@@ -78,7 +78,8 @@ def _writing(stage: Stage) -> Iterator[Stage]:
         moves = step.strides if step else (0,) * (1 + count)
         for times in range(packing.items if step else 1):
             columns += [_column(part, n, times * moves[n]) for n in read]
-        columns += columns[: len(bytes_)] * (phase is not None)
+        if phase is not None:
+            columns += columns[: len(bytes_)]
         nests.setdefault(phase, []).append(_from_columns(part, columns))
 
     def code(copy: int) -> Expr:
@@ -213,7 +214,7 @@ def _keeps_phase(nest: Nest, packed: Packings) -> bool:
 
 def _stepped(loop: Loop, first: int, step: int, count: int) -> Nest:
     steps = Loop(count, tuple(step * stride for stride in loop.strides))
-    return Nest(tuple(first * stride for stride in loop.strides), (steps,) * (count > 1))
+    return Nest(tuple(first * stride for stride in loop.strides), (steps,) if count > 1 else ())
 
 
 def _column(nest: Nest, operand: int, moved: int = 0) -> _Column:

@@ -21,7 +21,8 @@ class Loop(NamedTuple):
         return self.strides[operand] == inner.strides[operand] * inner.extent
 
     def __str__(self) -> str:
-        return f"{self.valid}{f'+{self.padding}' * bool(self.padding)}:{self.strides}"
+        padding = f"+{self.padding}" if self.padding else ""
+        return f"{self.valid}{padding}:{self.strides}"
 
 
 class Nest(NamedTuple):

@@ -216,7 +216,9 @@ def _numbered(box: Nest, counting: list[Loop], first: int, pitch: int, destinati
     """Gives each share its own place in the destinations, starting with place number `first`."""
 
     def moved(values: tuple[int, ...], by: int) -> tuple[int, ...]:
-        return tuple(value + by * (1 <= n <= destinations) for n, value in enumerate(values))
+        return tuple(
+            value + by if 1 <= n <= destinations else value for n, value in enumerate(values)
+        )
 
     offsets, loops = moved(box.offsets, first * pitch), list(box.loops)
     for loop in reversed(counting):

@@ -15,7 +15,8 @@ class Step(NamedTuple):
     details: Sequence[str] = ()
 
     def __str__(self) -> str:
-        return "\n  ".join([f"{self.engine}: " * bool(self.engine) + self.title, *self.details])
+        title = f"{self.engine}: {self.title}" if self.engine else self.title
+        return "\n  ".join([title, *self.details])
 
 
 steps: ContextVar[list[Step] | None] = ContextVar("steps", default=None)

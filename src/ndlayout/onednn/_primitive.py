@@ -83,7 +83,7 @@ class Primitive:
             raise OneDNNError(f"{name} of {dtype} {weights.shape} on this CPU: {error}") from None
 
         query = library().dnnl_primitive_desc_query_md
-        roles = [_SRC, _WEIGHTS, _DST, _SCRATCHPAD, *[_BIAS] * (bias is not None)]
+        roles = [_SRC, _WEIGHTS, _DST, _SCRATCHPAD] + ([] if bias is None else [_BIAS])
         described = {role: c_void_p(query(plan, _DESCRIPTOR_OF_ARGUMENT, role)) for role in roles}
         self.src_layout, self.weights_layout, self.dst_layout = (
             from_memory_desc(described[role])[0] for role in (_SRC, _WEIGHTS, _DST)

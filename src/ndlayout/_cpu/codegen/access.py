@@ -114,7 +114,7 @@ class Access:
             tuple(row + e for e in ids if e is not None) for row in self.row_ids for ids in fields
         ]
 
-    def own(self, element: int) -> int | None:
+    def representative(self, element: int) -> int | None:
         """The element that stands for `element` here: broadcasts share one, padding has none."""
         for number, stride in enumerate(self.strides):
             index = self.tile.index(element, number)

@@ -105,7 +105,7 @@ class TileBody:
             if not indexed.in_rows:
                 return load, indexed.lanes(order)
             access, registers = indexed.access, indexed.rows()
-        node, wanted = load, [tuple(map(access.own, ids)) for ids in order]
+        node, wanted = load, [tuple(map(access.representative, ids)) for ids in order]
         goal = _distinct(wanted)
         users = [user for user in nodes if load in user.args]
         cast = (

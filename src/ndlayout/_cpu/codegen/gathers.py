@@ -70,7 +70,7 @@ class Indexed:
         b, access, vectors = self.b, self.access, []
         anchors = access.offsets(element_of(self.displacement.dtype))
         for moved, ids in zip(self.evaluate(self.displacement, order), order):
-            index = b.op("add", anchors.take(tuple(map(access.own, ids))), moved)
+            index = b.op("add", anchors.take(tuple(map(access.representative, ids))), moved)
             vectors.append(_load_lanes(b, access.at, index, access.element))
         return vectors
 

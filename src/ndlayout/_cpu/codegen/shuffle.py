@@ -83,7 +83,7 @@ class Registers:
                 for lane, place in enumerate(group, start):
                     if place is not None:
                         word = start + needed.index(place // 4)
-                        lanes[4 * lane + 3 * signed] = 4 * word + place % 4
+                        lanes[4 * lane + (3 if signed else 0)] = 4 * word + place % 4
             moved = b.reinterpret(b.fenced(words.take(tuple(chosen))), "i8")
             result = b.reinterpret(b.shuffle(moved, like(moved, 0), lanes), "i32")
             results.append(b.op("ashr", result, 24) if signed else result)

@@ -24,8 +24,8 @@ def body(spec: AnySpec, target: Target) -> Builder:
         return activations.records(spec, target)
     walk = Walk(b := Builder(), spec, target)
     way = _direct if spec.is_direct else _along_rows if spec.along_rows else _through_panel
-    steps = b.scalar("add", walk.given[Word.PERIODS], int(spec.tail > 0))
-    steps, chunk = walk.given[Word.ROWS] if spec.along_rows else steps, walk.given[Word.CHUNK]
+    steps = b.scalar("add", walk.operands[Word.PERIODS], int(spec.tail > 0))
+    steps, chunk = walk.operands[Word.ROWS] if spec.along_rows else steps, walk.operands[Word.CHUNK]
     with walk.blocks():
         strips = b.scalar("mul", b.scalar("sub", walk.end_unit, walk.first_unit), walk.strips)
         with b.loop(0, b.scalar("mul", b.scalar("mul", strips, walk.tokens), spec.vectors)) as n:
@@ -86,7 +86,7 @@ def _through_panel(walk: Walk, unit: str, first: str, end: str) -> None:
 def _along_rows(walk: Walk, unit: str, first: str, end: str) -> None:
     """Each strip has a panel, with room before it for the rows that a last vector repeats."""
     b, lanes, vectors = walk.b, walk.lanes, walk.spec.vectors
-    pitch = b.scalar("mul", b.scalar("add", walk.given[Word.CHUNK], lanes), walk.strip_bytes)
+    pitch = b.scalar("mul", b.scalar("add", walk.operands[Word.CHUNK], lanes), walk.strip_bytes)
 
     def place(vector: int, row: str) -> str:
         strip = b.advance("%workspace", b.scalar("mul", pitch, vector // vectors))
@@ -96,7 +96,7 @@ def _along_rows(walk: Walk, unit: str, first: str, end: str) -> None:
 
     def fill(period: str, columns: int) -> None:
         with b.loop(first, end, lanes) as wanted:
-            row = b.scalar("smin", wanted, b.scalar("sub", walk.given[Word.ROWS], lanes))
+            row = b.scalar("smin", wanted, b.scalar("sub", walk.operands[Word.ROWS], lanes))
             unpacker = Unpacker(walk, walk.rows(row), period, columns)
             for vector in range(walk.length // lanes):
                 square = [unpacker.slot(0, vector * lanes + n) for n in range(lanes)]
@@ -109,14 +109,14 @@ def _along_rows(walk: Walk, unit: str, first: str, end: str) -> None:
             b.store(place(vector, row), walk.zero)
     with b.loop(0, walk.strips) as strip:
         panel = b.advance(place(0, first), b.scalar("mul", pitch, strip))
-        rows = b.scalar("udiv", walk.given[Word.CHUNK], walk.strips)  # this strip's share
+        rows = b.scalar("udiv", walk.operands[Word.CHUNK], walk.strips)  # this strip's share
         row = b.scalar("add", first, b.scalar("mul", strip, rows))
         following = region(walk, row, rows, b.scalar("add", unit, 1), "1")
         _multiply(walk, panel, walk.totals(unit, strip), first, end, following)
 
 
 def _periods(walk: Walk, first: str, end: str, emit: Callable[[str, int], None]) -> None:
-    b, whole = walk.b, walk.given[Word.PERIODS]
+    b, whole = walk.b, walk.operands[Word.PERIODS]
     with b.loop(first, b.scalar("smin", end, whole)) as period:
         emit(period, walk.length)
     if walk.spec.tail:
@@ -134,7 +134,7 @@ def _multiply(
 ) -> None:
     """A panel with those indices of the inner axis, by all tokens of the block."""
     b, spec, record, multiplier = walk.b, walk.spec, walk.spec.record, Multiplier(walk)
-    stop = b.scalar("add", b.scalar("smin", stop, walk.given[Word.INNER]), BLOCK - 1)
+    stop = b.scalar("add", b.scalar("smin", stop, walk.operands[Word.INNER]), BLOCK - 1)
     first, sizes = b.scalar("udiv", start, BLOCK), tile_sizes(spec, walk.target)
     count = b.scalar("sub", b.scalar("udiv", stop, BLOCK), first)
     tiles = b.scalar("udiv", b.scalar("add", walk.tokens, sizes[0] - 1), sizes[0])
@@ -148,7 +148,7 @@ def _multiply(
 
         slot = b.scalar("add", b.scalar("mul", block, record.slots), column)
         weights = b.opaque(b.advance(panel, b.scalar("mul", slot, walk.strip_bytes)))
-        moved = b.scalar("mul", block, walk.given[Word.RECORD_PITCH])
+        moved = b.scalar("mul", block, walk.operands[Word.RECORD_PITCH])
         x = b.opaque(b.advance(records, b.scalar("add", moved, b.scalar("mul", column, 4))))
         xs = [b.advance(x, n * record.nbytes) for n in range(size)]
         return [partial(weight, vector) for vector in range(spec.vectors)], xs

@@ -38,7 +38,7 @@ def next_strip(walk: Walk, unit: str, first: str, end: str) -> Region:
     row, periods = walk.first_row(b.scalar("add", unit, 1), 0), b.scalar("sub", end, first)
     if walk.spec.is_by_columns:
         return region(walk, row, str(vectors * walk.lanes), first, periods)
-    is_whole = b.scalar("icmp eq", walk.given[Word.UNIT_BLOCK], 1)
+    is_whole = b.scalar("icmp eq", walk.operands[Word.UNIT_BLOCK], 1)
     together = b.choose(is_whole, str(vectors), "1")
     rows = b.scalar("udiv", vectors * walk.lanes, together)
     strip = region(walk, row, rows, *[b.scalar("mul", n, together) for n in (first, periods)])

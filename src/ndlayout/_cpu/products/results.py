@@ -13,7 +13,7 @@ _F32 = np.dtype(np.float32)
 
 
 def write(walk: Walk) -> None:
-    b, args, spec = walk.b, walk.given, walk.spec
+    b, args, spec = walk.b, walk.operands, walk.spec
     with b.loop(0, walk.tokens) as token:
         position = b.scalar("add", walk.token, token)
         row = args.number(args.listed(position)) if EXPERTS in spec.extras else position
@@ -36,7 +36,7 @@ def write(walk: Walk) -> None:
 
 def _write_vector(walk: Walk, row: str, first: str, value: Vector) -> None:
     """Lane by lane if those are spread, or go past the last column."""
-    b, args, dtype = walk.b, walk.given, walk.spec.dtype
+    b, args, dtype = walk.b, walk.operands, walk.spec.dtype
     spare = b.stack_slot(walk.vector_bytes)
     count = b.scalar("smin", b.scalar("sub", args[Word.OUTPUTS], first), walk.lanes)
     is_whole = b.every(

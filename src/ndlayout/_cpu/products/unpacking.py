@@ -174,7 +174,7 @@ class Unpacker(PeriodEmitter):
 
     def group_of(self, column: str) -> str:
         groups = self.walk.extra(GROUPS, Word.GROUPS_FIRST)
-        return self.walk.given.number(self.b.advance(groups, self.b.scalar("mul", column, 4)))
+        return self.walk.operands.number(self.b.advance(groups, self.b.scalar("mul", column, 4)))
 
     def _run(self, field: int, run: int) -> str:
         nbytes = self.b.scalar("mul", self.run_number(field, run), self.walk.pitch(field, "run"))

@@ -27,7 +27,7 @@ class Walk:
     _run: str  # the first of the units that are spread together
 
     def __init__(self, b: Builder, spec: ProductSpec, target: Target) -> None:
-        self.b, self.spec, self.target, self.given = b, spec, target, Operands(b, 1)
+        self.b, self.spec, self.target, self.operands = b, spec, target, Operands(b, 1)
         self.lanes, self.length = spec.lanes, len(spec.period.values)
         self.zero = constant("float", [0] * self.lanes)
         self.vector_bytes, self.strip_bytes = 4 * self.lanes, 4 * self.lanes * spec.vectors
@@ -36,7 +36,7 @@ class Walk:
     @contextmanager
     def blocks(self) -> Iterator[None]:
         """Of tokens and units, for the kernel's tasks."""
-        b, args = self.b, self.given
+        b, args = self.b, self.operands
         units, block, most = args[Word.UNITS], args[Word.TOKEN_BLOCK], args[Word.UNIT_BLOCK]
         last = b.scalar("udiv", b.scalar("sub", "%end", 1), units)
         with b.loop(b.scalar("udiv", "%first", units), b.scalar("add", last, 1)) as share:
@@ -60,7 +60,7 @@ class Walk:
 
     def _is_in(self, share: str) -> str:
         """Shares are equal parts of all tokens. A block belongs to that of its first."""
-        b, args = self.b, self.given
+        b, args = self.b, self.operands
         scaled = b.scalar("mul", self.token, args[Word.SHARES])
         return b.scalar("icmp eq", b.scalar("udiv", scaled, args[Word.TOKENS]), share)
 
@@ -73,7 +73,7 @@ class Walk:
         if not self.spec.may_spread:
             yield high
             return
-        count, most = b.scalar("sub", high, low), self.given[Word.SPREAD]
+        count, most = b.scalar("sub", high, low), self.operands[Word.SPREAD]
         odd = b.scalar("or", b.scalar("sub", b.scalar("smin", count, most), 1), 1)
         self._spreads = b.scalar("icmp ne", most, 0)
         step = b.choose(self._spreads, odd, count)
@@ -87,7 +87,7 @@ class Walk:
         b, vectors = self.b, self.spec.vectors
 
         def moved_back(first: str, count: str | int) -> str:
-            end = b.scalar("smin", b.scalar("add", first, count), self.given[Word.ROWS])
+            end = b.scalar("smin", b.scalar("add", first, count), self.operands[Word.ROWS])
             return b.scalar("sub", end, count)
 
         number = b.scalar("add", b.scalar("mul", unit, vectors), vector)
@@ -103,7 +103,9 @@ class Walk:
         )
 
     def pitch(self, field: int, name: str) -> str:
-        return self.given[Word.FIELDS + len(Pitches._fields) * field + Pitches._fields.index(name)]
+        return self.operands[
+            Word.FIELDS + len(Pitches._fields) * field + Pitches._fields.index(name)
+        ]
 
     def rows(self, row: str) -> list[str]:
         """Where each field has that row."""
@@ -111,17 +113,17 @@ class Walk:
         for field, access in enumerate(self.spec.accesses):
             steps = {"matrix": self.matrix, "bundle": b.scalar("udiv", row, len(access.phases))}
             moves = [b.scalar("mul", n, self.pitch(field, name)) for name, n in steps.items()]
-            first = self.given.address(_FIRST_FIELD + field, self.pitch(field, "first"))
+            first = self.operands.address(_FIRST_FIELD + field, self.pitch(field, "first"))
             pointers.append(reduce(b.advance, moves, first))
         return pointers
 
     def extra(self, name: str, first: Word) -> str:
         operand = _FIRST_FIELD + len(self.spec.accesses) + self.spec.extras.index(name)
-        return self.given.address(operand, self.given[first])
+        return self.operands.address(operand, self.operands[first])
 
     def record(self, block: str, token: str) -> str:
         position = self.b.scalar("add", self.token, token)
-        return self.given.record(block, position, self.spec.record.nbytes)
+        return self.operands.record(block, position, self.spec.record.nbytes)
 
     def totals(self, unit: str, strip: str = "0", token: str = "0") -> str:
         b = self.b
@@ -129,7 +131,7 @@ class Walk:
         tokens = b.scalar(
             "add", b.scalar("mul", b.scalar("add", strips, strip), self.tokens), token
         )
-        first = b.advance("%workspace", self.given[Word.TOTALS])
+        first = b.advance("%workspace", self.operands[Word.TOTALS])
         return b.advance(first, b.scalar("mul", tokens, self.strip_bytes))
 
     def variable(self, totals: str, vector: str | int) -> Vector:

@@ -26,7 +26,7 @@ class Read(NamedTuple):
     taps: int
 
 
-class Frame:
+class FrameReader:
     def __init__(
         self, b: Builder, sampler: Sampler, target: Target, record: str, memories: Sequence[str]
     ) -> None:

@@ -7,7 +7,7 @@ from ..._dtypes import is_floating
 from ..._llvm.ir import Vector
 from ..._lower import sampler as word
 from ..._lower.sampler import Points, Warp
-from .frame import Frame, Read, X, Y
+from .frame import FrameReader, Read, X, Y
 from .schedule import Word
 from .writer import Writer
 
@@ -17,7 +17,7 @@ _Taps = list[list[Vector]]  # the channels of each
 class Resizing:
     """Each line of the frame that is needed is filtered once, and kept in a ring."""
 
-    def __init__(self, writer: Writer, frame: Frame, points: Points) -> None:
+    def __init__(self, writer: Writer, frame: FrameReader, points: Points) -> None:
         self.b, self.writer, self.frame, self.points = writer.b, writer, frame, points
         self.taps, self.turned = len(points.indices), writer.sampler.turned
         self.count, self.size = writer.lanes.count, writer.lanes.word_bytes
@@ -167,7 +167,7 @@ class Resizing:
         return list(map(frame.decoded, components))
 
 
-def warp(writer: Writer, frame: Frame, filter: Warp) -> None:
+def warp(writer: Writer, frame: FrameReader, filter: Warp) -> None:
     b, count, reads = writer.b, writer.lanes.count, frame.reads(pairs=filter.taps > 1)
     matrix = [frame.number(word.MATRIX + n, "double", count) for n in range(6)]
     starts = frame.lines("0")

@@ -11,7 +11,7 @@ from functools import partial
 
 from ..._llvm.ir import Vector, like
 from ..._lower.sampler import Windows
-from .frame import Frame, X, Y
+from .frame import FrameReader, X, Y
 from .schedule import Word
 from .strips import Strips
 from .tables import Block, Table, Tables, greatest
@@ -20,7 +20,7 @@ from .writer import Writer
 
 
 class Filtering:
-    def __init__(self, writer: Writer, frame: Frame, windows: Windows) -> None:
+    def __init__(self, writer: Writer, frame: FrameReader, windows: Windows) -> None:
         self.b, self.writer, self.frame, self.windows = writer.b, writer, frame, windows
         self.lanes, self.fixed = writer.lanes, writer.sampler.is_fixed_point
         self.channels = len(writer.sampler.decode)

@@ -14,7 +14,7 @@ from ..._llvm.ir import Builder, Vector, constant, like
 from ..._lower import sampler as word
 from ..._lower.sampler import FRACTION_BITS, SHORT_WEIGHT, Windows
 from ..codegen.shuffle import Registers
-from .frame import Frame, X, Y
+from .frame import FrameReader, X, Y
 from .schedule import Word
 from .writer import Writer
 
@@ -122,7 +122,7 @@ class Tables:
 
     def _filling(self) -> Builder:
         b, lanes, count = Builder(), self.lanes, self.lanes.count
-        frame = Frame(b, self.writer.sampler, self.writer.target, "%record", [])
+        frame = FrameReader(b, self.writer.sampler, self.writer.target, "%record", [])
         axis, first, end, bits = (b.read(_at(b, "%facts", fact)) for fact in range(_Fact.LOW))
         sign, origin = (b.splat(scalar, "i32", count) for scalar in frame.direction(axis))
         offset, last = (
@@ -189,7 +189,7 @@ class Tables:
             return [b.convert("fptrunc", weights[0], self.word)]
         bits = 32 // self.lanes.group
         # With half added to each, digits are plain fields. Flipping their top bits takes it off.
-        halves = sum(1 << bits * n - 1 for n in range(1, self.digits + 1)) * (bits < 32)
+        halves = sum(1 << bits * n - 1 for n in range(1, self.digits + 1)) if bits < 32 else 0
         wholes = []
         for weight in weights:
             rounded = b.op(

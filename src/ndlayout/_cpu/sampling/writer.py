@@ -12,7 +12,7 @@ from ..._llvm.target import CACHE_LINE, Target
 from ..._lower import sampler as word
 from ..._lower.sampler import Tiling
 from ..codegen.shuffle import Registers
-from .frame import Frame, X, Y
+from .frame import FrameReader, X, Y
 from .schedule import TASK_ROWS, Lanes, SamplingSpec, Word
 
 # The filtered channels of a row from a column on, or junk where a border is.
@@ -34,7 +34,7 @@ class Writer:
         self.first_memory = Word.SOURCES + 2 * len(sources)
 
     @contextmanager
-    def images(self) -> Iterator[Frame]:
+    def images(self) -> Iterator[FrameReader]:
         b, words, sampler = self.b, self.words, self.sampler
         tensor = b.advance(self._operand("0"), words[Word.FIRST])
         with (self._grids if sampler.tiling else self._images)(tensor) as self.record:
@@ -43,7 +43,7 @@ class Writer:
                 self._operand(b.word("%parameters", b.scalar("add", first, number)))
                 for number in range(1 + max(plane.memory for plane in sampler.planes))
             ]
-            self.frame = Frame(b, sampler, self.target, self.record, memories)
+            self.frame = FrameReader(b, sampler, self.target, self.record, memories)
             self.frame.preload()
             columns = b.scalar("add", self.width, 2 * self.lanes.count)
             nbytes = b.scalar("mul", columns, self.lanes.pixel_bytes)

@@ -41,8 +41,8 @@ def _summary(form: Form) -> str:
         return "No elements, and no memory."
     padding = form.padded_size - form.size
     return (
-        f"{form.size:,} element{'s' * (form.size > 1)}"
-        + f" and {padding:,} of padding" * bool(padding)
+        f"{form.size:,} element{'s' if form.size > 1 else ''}"
+        + (f" and {padding:,} of padding" if padding else "")
         + f", in a span of {form.span:,}"
     )
 
@@ -80,8 +80,9 @@ class _Planes:
         for first in range(0, len(planes), each):
             line: Boxes = []
             for number, (plane, broken) in enumerate(planes[first : first + each]):
-                dots = [Box(plane_width + 1, self._middle, _BREAK, Role.BREAK_ACROSS)] * broken
-                line += moved(plane + dots, number * (plane_width + gap), 0)
+                if broken:
+                    plane = [*plane, Box(plane_width + 1, self._middle, _BREAK, Role.BREAK_ACROSS)]
+                line += moved(plane, number * (plane_width + gap), 0)
             lines.append(beside([self._ruler, line], 1))
         return _panel("Logical array", "each cell gives its offset", stacked(*lines))
 

@@ -43,7 +43,7 @@ def _box(box: Box) -> str:
     if isinstance(box.role, Kind):
         return _cell(box, x, y, width)
     if box.role in _WORDS:
-        return _text(box.text, x, y + 3 * (box.role is Role.HEADING), _WORDS[box.role])
+        return _text(box.text, x, y + 3 if box.role is Role.HEADING else y, _WORDS[box.role])
     if box.role is Role.RULER:
         return _text(box.text, middle, y, f'text-anchor="middle" font-size="10" fill="{_MUTED}"')
     # Dots are drawn, since not every font has them.

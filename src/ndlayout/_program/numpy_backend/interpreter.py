@@ -74,7 +74,8 @@ class Interpreter:
         """Roughly how much longer a call takes than a kernel would."""
         size, nbytes = math.prod(self.shape), sum([type.nbytes for type in self.types])
         # NumPy converts the narrow floats in software, one at a time.
-        casts = 3 * size * any(t.dtype.itemsize < 4 and t.dtype.kind in "fV" for t in self.types)
+        is_narrow = any(t.dtype.itemsize < 4 and t.dtype.kind in "fV" for t in self.types)
+        casts = 3 * size if is_narrow else 0
         if self.steps:
             return 10 + casts + size * sum([type.dtype.itemsize for type in self.types]) / 50
         if self.direct and len({_inner_axis(type) for type in self.types} - {None}) <= 1:

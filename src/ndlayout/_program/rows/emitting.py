@@ -57,8 +57,9 @@ def emit(builder: Builder, group: Group, memory: Memory) -> None:
         any(cut.loops[n].extent % cut.loops[n].length for cut in cuts)
         for n in range(len(group.counts))
     ]
-    for lasts in itertools.product(*([False, True][: 1 + is_ragged] for is_ragged in ragged)):
-        counts = [1 if last else n - cut for n, cut, last in zip(group.counts, ragged, lasts)]
+    whole = [count - 1 if rest else count for count, rest in zip(group.counts, ragged)]
+    for lasts in itertools.product(*([False, True] if rest else [False] for rest in ragged)):
+        counts = [1 if last else count for count, last in zip(whole, lasts)]
         rows = Rows(len(builder.passes), tuple(counts))
         for step, loops in cuts:
             moving, views = moving_views(step), []
@@ -85,7 +86,7 @@ def _slab(
         axis = axis_of(view, loop.axis)
         steps.append(math.floor(advance(axis, loop.length) * size) if axis else 0)
         if axis:
-            first = (loop.count - 1) * loop.length * last
+            first = (loop.count - 1) * loop.length if last else 0
             length = minimum(loop.length, loop.extent - first)
             first *= not local
             form = narrow(form, loop.axis % len(form.axes), slice(first, first + length))
