@@ -89,7 +89,8 @@ class DumpReader:
             row.error = explained(problem)
             if isinstance(problem, LayoutError) and source.format is raw and not self._guessing:
                 row.notes.append("--guess may find its layout and dtype")
-        self._failures += bool(row.failure)
+        if row.failure:
+            self._failures += 1
 
     def _compare(
         self, row: Row, source: Input, a: Tensor, b: Tensor, entry: Entry, declared: Scale | None

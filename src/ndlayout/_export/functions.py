@@ -151,13 +151,13 @@ def _names(nesting: Any, path: str = "") -> Iterator[str]:
         yield path
         return
     kind, keys, entries = nesting
-    keys = (
-        (keys or getattr(kind, "_fields", ()))
-        if isinstance(kind, type)
-        else getattr(kind, "names", ())
-    )
+    if isinstance(kind, type):
+        keys = keys or getattr(kind, "_fields", ())
+    else:
+        keys = getattr(kind, "names", ())
     for number, entry in enumerate(entries):
-        key = str(keys[number]) if keys else str(number) * bool(path)
+        position = str(number) if path else ""
+        key = str(keys[number]) if keys else position
         yield from _names(entry, f"{path}_{key}" if path else key)
 
 

@@ -60,12 +60,7 @@ def header(
     name: str, interface: Interface, workspace_bytes: int, is_shared: bool, target: Target
 ) -> str:
     results, notes = len(interface.program.results), list(_notes(interface.parameters))
-    declared = [
-        f"{'const ' * (n >= results)}{_c_type(p.type.dtype)} *{p.name}"
-        if p.type
-        else f"int64_t {p.name}"
-        for n, p in enumerate(interface.parameters)
-    ]
+    declared = [_declaration(p, n >= results) for n, p in enumerate(interface.parameters)]
     numbers = [] if interface.extents else [*interface.constants, *_sizes(interface.parameters)]
     if interface.is_open:
         declared.append("int64_t batch")
@@ -104,7 +99,7 @@ def header(
         "",
         "/* Does one of `parts` shares of that, counted from 0. Call it for each, on any thread,",
         f"   with the same arguments{' but its own workspace' if has_workspace else ''}.",
-        *[f"   {sharing}"] * bool(sharing),
+        *([f"   {sharing}"] if sharing else []),
         "*/",
         f"int {name}_part({', '.join([*declared, 'int64_t part', 'int64_t parts', *last])});",
         "",
@@ -200,6 +195,14 @@ def _file(
     return "\n".join(lines) + "\n"
 
 
+def _declaration(parameter: Parameter, is_input: bool) -> str:
+    if not parameter.type:
+        return f"int64_t {parameter.name}"
+    qualifier = "const " if is_input else ""
+    return f"{qualifier}{_c_type(parameter.type.dtype)} *{parameter.name}"
+
+
 def _c_type(dtype: DType) -> str:
     """Narrow floats are their bits, and complex numbers are pairs."""
-    return _C_TYPES.get(name_of(dtype)) or f"{'u' * (dtype.kind != 'i')}int{8 * dtype.itemsize}_t"
+    integer = "int" if dtype.kind == "i" else "uint"
+    return _C_TYPES.get(name_of(dtype)) or f"{integer}{8 * dtype.itemsize}_t"

@@ -119,12 +119,13 @@ def interface_of(
         raise ValueError(f"export: the batch cannot be left open, for {chosen!r} has it in blocks")
     values, types = [writable(pixels, chosen)], [tensor := array_type(chosen, pixels.dtype)]
     note = f"{describe_type(tensor)}; its channels are {settings.output.order}"
-    results = [Parameter("out", tensor, note, "out0", tensor.nbytes * is_open)]
+    results = [Parameter("out", tensor, note, "out0", tensor.nbytes if is_open else 0)]
     if is_placed:
         values.append(recipe(_placement)(where, geometry=settings.geometry))
         types.append(_MATRIX)
         note = "2 rows of 3, which take the frame's (x, y, 1) to the tensor's (x, y)"
-        results.append(Parameter("placement", _MATRIX, note, "out1", _MATRIX.nbytes * is_open))
+        item_bytes = _MATRIX.nbytes if is_open else 0
+        results.append(Parameter("placement", _MATRIX, note, "out1", item_bytes))
     program = build(values, tuple(types))
     homes = list(homes_of(program, (), range(len(parameters) + 1)))
     constants = [("FRAME_HEIGHT", size[0]), ("FRAME_WIDTH", size[1])]
@@ -152,7 +153,8 @@ def _place(
         usual[2:], meant = _TO_THE_EDGE, "the whole frame"
     note += f"; NULL for {meant}"
     type = array_type(Layout("C", usual.shape), usual.dtype)
-    return Parameter(name, type, note, "", type.nbytes * is_open, usual.tobytes()), box.tolist()
+    item_bytes = type.nbytes if is_open else 0
+    return Parameter(name, type, note, "", item_bytes, usual.tobytes()), box.tolist()
 
 
 def _to_the_edge(region: Any, height: Any, width: Any) -> Any:

@@ -94,13 +94,14 @@ def _lines(sample: Sample, items: NDArray, axis: int, extent: int) -> Iterator[C
         rising = (gains > 0) & (gains < np.inf) & (squares > 1e-20 * mean(x * x))
         return np.where(rising, gains, np.median(gains[rising]) if rising.any() else np.nan)
 
+    rounding = 1 if is_integer else 0
     with np.errstate(all="ignore"):
         for _ in range(2):  # the second time without outliers
             x_mean, y_mean = mean(x), mean(y)
             gain = slopes(x - x_mean[channels], y - y_mean[channels])
             zero = y_mean - gain * x_mean
             distance = abs(y - gain[channels] * x - zero[channels])
-            weights = weights * (distance <= 6 * mean(distance)[channels] + is_integer)
+            weights = weights * (distance <= 6 * mean(distance)[channels] + rounding)
         round_zeros = [np.full(extent, np.median(zero).round()), zero.round()]
         pinned = [
             (slopes(x, y - whole[channels]), whole + 0.0)

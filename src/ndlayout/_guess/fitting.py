@@ -154,10 +154,10 @@ def _lines(x: NDArray, y: NDArray, dtype: DType) -> list[tuple[float, float]]:
     if not run.any():
         return []
     gain = np.median(rise[run > 0] / run[run > 0])
-    zero = np.median(y - gain * x)
+    zero, rounding = np.median(y - gain * x), 1 if is_integer else 0
     for _ in range(2):
         distance = abs(y - gain * x - zero)
-        near = distance <= 6 * np.median(distance) + is_integer
+        near = distance <= 6 * np.median(distance) + rounding
         if is_integer:
             # Near a limit only the noise that points inward was kept, which would flatten the line.
             middle, reach = (y.max() + y.min()) / 2, np.ptp(y) / 2 - 3 * np.median(distance)

@@ -46,7 +46,8 @@ class Items(NamedTuple):
         return _swapped(items.view(np.uint8), dtype).view(dtype) if self.big_endian else items
 
     def _nibbles(self, offsets: NDArray) -> NDArray:
-        shifts = (offsets.astype(np.uint8) & 1 ^ self.big_endian) << 2
+        first_half = 1 if self.big_endian else 0
+        shifts = ((offsets.astype(np.uint8) & 1) ^ first_half) << 2
         nibbles: NDArray = self.data[offsets >> 1] >> shifts & 15
         return nibbles
 

@@ -25,7 +25,7 @@ class Reindexing(NamedTuple):
 
     @property
     def changes(self) -> int:
-        return len(self.flipped) + bool(self.reordered)
+        return len(self.flipped) + (1 if self.reordered else 0)
 
     def stored_indices(self, indices: NDArray, shape: Shape) -> NDArray:
         stored = indices.copy()
@@ -62,7 +62,8 @@ class Reindexing(NamedTuple):
 
 def colour_axes(shape: Shape) -> list[int]:
     """Those of three or four channels, before or after the rows and columns of a picture."""
-    sides = {int(len(shape) > 3): shape[-2:], len(shape) - 1: shape[-3:-1]}
+    first, last = 1 if len(shape) > 3 else 0, len(shape) - 1
+    sides = {first: shape[-2:], last: shape[-3:-1]}
     return [
         axis
         for axis, extents in sides.items()

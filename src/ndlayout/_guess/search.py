@@ -52,12 +52,9 @@ class Reading(NamedTuple):
     @property
     def disguise(self) -> tuple[int, bool, bool, int, Reindexing]:
         """Readings in the same one compete by their errors. It starts with its complexity."""
-        packed, swapped, channels = (
-            self.items.itemsize < 1,
-            self.items.big_endian,
-            self.fit.channels,
-        )
-        complexity = packed + swapped + self.reindexing.changes + bool(channels)
+        packed, swapped = self.items.itemsize < 1, self.items.big_endian
+        channels = self.fit.channels
+        complexity = self.reindexing.changes + sum([packed, swapped, channels is not None])
         return complexity, packed, swapped, channels.axis if channels else -1, self.reindexing
 
 

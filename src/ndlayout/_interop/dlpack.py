@@ -74,7 +74,8 @@ def export(
     if place:
         derive(cuda.hand_over, array, stream)
     if versioned:
-        return conclude(to_capsule, array, description, _COPIED if copy else _READ_ONLY * readonly)
+        access = _READ_ONLY if readonly else 0
+        return conclude(to_capsule, array, description, _COPIED if copy else access)
     if readonly:
         raise BufferError(
             "the array is read-only, which a legacy DLPack capsule cannot say; "

@@ -72,7 +72,7 @@ def new(shape: Shape, dtype: DType, elempack: int, batched: bool) -> tuple[Any, 
     """A Mat that owns its storage, with zeros in its gaps, and an Array of `shape` on it."""
     import ncnn
 
-    count, (packed, *rest) = shape[0] if batched else 1, shape[batched:]
+    count, packed, *rest = shape if batched else (1, *shape)
     if max(shape) > _LARGEST_EXTENT:
         raise LayoutError(f"shape {shape} is too large: a Mat's extents are 32-bit")
     mat = ncnn.Mat()
@@ -121,15 +121,16 @@ def _type(
     if not 1 <= dims <= 4:
         raise LayoutError(f"a Mat has 1 to 4 dims, but this one says {dims}")
     packed, *rest = [(w,), (h, w), (c, h, w), (c, d, h, w)][dims - 1]
-    shape = (count,) * (count > 1) + (packed * pack, *rest)
-    letters, axis = "abcde"[: len(shape)], int(count > 1)
-    tag = letters + f"{pack}{letters[axis]}" * (pack > 1)
-    steps = f",stride={letters[axis]}:{channel_bytes}" * (dims > 2)
-    actual = Layout(tag + steps + f",stride=a:{batch_bytes}" * (count > 1), shape, dtype)
+    batch, packed_letter = ((count,), "b") if count > 1 else ((), "a")
+    shape = (*batch, packed * pack, *rest)
+    tag = "abcde"[: len(shape)] + (f"{pack}{packed_letter}" if pack > 1 else "")
+    channel_stride = f",stride={packed_letter}:{channel_bytes}" if dims > 2 else ""
+    batch_stride = f",stride=a:{batch_bytes}" if batch else ""
+    actual = Layout(tag + channel_stride + batch_stride, shape, dtype)
 
     if not pack & (pack - 1):
-        name = "ncnn:batch" + f",pack={pack}" * (pack > 1) if count > 1 else f"ncnn:pack{pack}"
-        usual = Layout(name.removesuffix(":pack1"), shape, dtype)
+        plain, packing = ("ncnn:batch", ",pack=") if batch else ("ncnn", ":pack")
+        usual = Layout(plain if pack == 1 else f"{plain}{packing}{pack}", shape, dtype)
         # A Mat over an ndarray claims the gap after its last element, but does not have it.
         if usual.same_mapping(actual) and (owns or usual.span <= actual.span):
             return arrays.array_type(usual, dtype)

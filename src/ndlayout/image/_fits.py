@@ -62,10 +62,11 @@ class Geometry(NamedTuple):
     def matrix(self, box: Box) -> list[Any]:
         """The 2 rows of 3 that take the frame's (x, y, 1) to the tensor's (x, y)."""
         rows = []
-        for axis, side in enumerate(self.sides(box)):
+        for side, follows_x in zip(self.sides(box), (self.is_turned, not self.is_turned)):
             factor = side.resized / side.extent * (-1 if side.flipped else 1)
-            shift = side.offset - factor * (side.origin + int(side.flipped) * side.extent)
-            rows.append([factor, 0, shift] if axis != self.is_turned else [0, factor, shift])
+            start = side.origin + side.extent if side.flipped else side.origin
+            shift = side.offset - factor * start
+            rows.append([factor, 0, shift] if follows_x else [0, factor, shift])
         return [*rows[1], *rows[0]]
 
     def resized_of(self, height: Any, width: Any) -> tuple[Any, ...]:
@@ -182,7 +183,8 @@ def check_boxes(boxes: NDArray, size: Size) -> None:
     for number, box in enumerate(boxes.reshape(-1, 4).tolist()):
         x1, y1, x2, y2 = box
         if not (0 <= x1 < x2 <= size[1] and 0 <= y1 < y2 <= size[0]):
-            name = f"roi{f'[{number}]' * (boxes.ndim > 1)} = ({', '.join(f'{n:g}' for n in box)})"
+            index = f"[{number}]" if boxes.ndim > 1 else ""
+            name = f"roi{index} = ({', '.join(f'{n:g}' for n in box)})"
             if box_faults(box, size)[0]:
                 raise ValueError(
                     f"{name} leaves the frame, which is {size[1]} wide and {size[0]} high; a box "
@@ -223,10 +225,10 @@ def checked_inverse(matrices: NDArray) -> list[Any]:
     entries, singular = inverse(list(matrices.T))
     if singular.any():
         number = int(singular.argmax())
+        index = f"[{number}]" if matrices.ndim > 1 else ""
         raise ValueError(
-            f"affine{f'[{number}]' * (matrices.ndim > 1)} = "
-            f"{matrices.reshape(-1, 2, 3)[number].tolist()} is singular or not finite, so the "
-            "tensor's pixels have no place in the frame"
+            f"affine{index} = {matrices.reshape(-1, 2, 3)[number].tolist()} is singular or not "
+            "finite, so the tensor's pixels have no place in the frame"
         )
     return entries
 

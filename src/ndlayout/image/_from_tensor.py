@@ -100,7 +100,8 @@ def _frame_shape(shape: tuple[int, ...], pixel: str, order: str, levels: Levels)
     if pixel == "gray" != order:
         raise ValueError(f"pixel='gray' needs a tensor with order='gray', not {order!r}")
     levels.check(channels)
-    return *shape[:-3], *shape[-2:], *[per_pixel] * (pixel != "gray")
+    channel_axis = () if pixel == "gray" else (per_pixel,)
+    return *shape[:-3], *shape[-2:], *channel_axis
 
 
 @memoised(256)

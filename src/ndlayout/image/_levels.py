@@ -14,6 +14,7 @@ from .._graph.quantization import quantize, rounded
 from .._graph.values import Value, table
 from .._program.replay import guarded_copy
 from .._symbols import fixed
+from .._text import counted
 from ._colours import Backdrop, per_channel
 from ._formats import BYTE, ORDERS, Depth
 
@@ -159,8 +160,8 @@ def numbers(name: str, value: Any) -> Numbers:
 def check_numbers(name: str, values: Numbers, channels: int) -> None:
     if len(values) not in (1, channels):
         raise ValueError(
-            f"{name} has {len(values)} values, {values}, but the tensor has {channels} "
-            f"channel{'s' * (channels > 1)}; give one value, or one for each channel"
+            f"{name} has {len(values)} values, {values}, but the tensor has "
+            f"{counted(channels, 'channel')}; give one value, or one for each channel"
         )
     if not all(map(math.isfinite, values)):
         raise ValueError(f"{name} is {_shown(values)}, but it must be finite")

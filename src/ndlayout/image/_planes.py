@@ -72,9 +72,10 @@ def in_buffer(
     unknown += ["rows="] if rows is None and len(groups) > 1 else []
     least = groups[0].extents(size)[1] * itemsize
     if pitch is not None and (pitch < least or pitch % itemsize):
+        multiple = f" and a multiple of {itemsize}" if itemsize > 1 else ""
         raise ValueError(
             f"a row of {size[1]} {pixel} pixels takes {least} bytes, so pitch must be at least that"
-            f"{f' and a multiple of {itemsize}' * (itemsize > 1)}, not {pitch}"
+            f"{multiple}, not {pitch}"
         )
     if (rows := size[0] if rows is None else rows) < size[0]:
         raise ValueError(f"rows must be at least the height, {size[0]}, not {rows}")

@@ -99,11 +99,8 @@ def _sampler(
         backend = "torchvision-float"
     if warps and (antialias or resample not in ("bilinear", "nearest")):
         raise ValueError("affine= needs antialias=False, and resample='bilinear' or 'nearest'")
-    filter = (
-        Warp(1 + (resample == "bilinear"))
-        if warps
-        else filters.filter_of(resample, antialias, backend)
-    )
+    warp_taps = 2 if resample == "bilinear" else 1
+    filter = Warp(warp_taps) if warps else filters.filter_of(resample, antialias, backend)
     components = [filters.named(n, dtype) for n in range(sum(len(p.fields) for p in planes))]
     decode = channels(components, colours, order, background, real)
     copies = ORDERS[order] // len(decode)
@@ -125,7 +122,7 @@ def _sampler(
         tuple(c.expr for c in finish * copies),
         turned,
         narrow and not has_windows,
-        longest * has_windows,
+        longest if has_windows else 0,
     )
 
 
@@ -225,7 +222,8 @@ def _traced(
             g._replace(pitch=late[2 * g.memory], end=late[2 * g.memory + 1]) for g in planes.grids
         )
         planes = planes._replace(grids=tuple(grids))
-    (y, x), image = geometry.sides(box), np.arange(count)[:, None] * (planes.count > 1)
+    image = np.arange(count)[:, None] if planes.count > 1 else np.zeros((count, 1), int)
+    y, x = geometry.sides(box)
     words = [*y, *x, *words_after_sides(planes, matrix, fill, 0, image)]
     return side_by_side(words, count, np.dtype(np.int64)), *faults
 
