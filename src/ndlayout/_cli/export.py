@@ -70,7 +70,7 @@ def _extents(_context: Any, _option: Any, texts: tuple[str, ...]) -> list[dict[i
 )
 @click.argument("path", metavar="OUT", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--shape", callback=shape_option, metavar="1,3,8,8", help="The logical shape.")
-@click.option("--from", "held", metavar="FORMAT", help="The source's format; by default C.")
+@click.option("--from", "from_format", metavar="FORMAT", help="The source's format; by default C.")
 @click.option("--from-dtype", callback=dtype_option, metavar="DTYPE", help="By default float32.")
 @click.option("--function", metavar="FILE.py:NAME", help="Export this function. The file is run.")
 @click.option(
@@ -138,7 +138,7 @@ def _extents(_context: Any, _option: Any, texts: tuple[str, ...]) -> list[dict[i
 def export(
     path: Path,
     shape: tuple[int, ...] | None,
-    held: str | None,
+    from_format: str | None,
     from_dtype: DType | None,
     function: str | None,
     inputs: tuple[tuple[str, str, str], ...],
@@ -166,7 +166,7 @@ def export(
         raise click.UsageError("preprocessing needs the size of its frames; add --frame H,W")
     exported: Callable[..., Any] | None
     if frame is not None:
-        if shape is not None or inputs or held or function:
+        if shape is not None or inputs or from_format or function:
             raise click.UsageError(
                 "--frame describes the source; drop --shape, --from, --input and --function"
             )
@@ -175,7 +175,7 @@ def export(
         examples: list[Any] = [_frame(frame, pixel, from_dtype, matrix, span)]
         exported = _preprocessor(settings, scale, options["dtype"])
     else:
-        examples = _arrays(shape, held, from_dtype, function, inputs)
+        examples = _arrays(shape, from_format, from_dtype, function, inputs)
         exported = None if function is None else _function(function)
         exported = _scaled(exported, scale, options.pop("dtype")) if scale else exported
     files = _export.export(path, *examples, function=exported, **options)
@@ -184,12 +184,12 @@ def export(
 
 def _arrays(
     shape: tuple[int, ...] | None,
-    held: str | None,
+    from_format: str | None,
     from_dtype: DType | None,
     function: str | None,
     inputs: tuple[tuple[str, str, str], ...],
 ) -> list[Any]:
-    if (shape is None) != bool(inputs) or (inputs and (held or from_dtype is not None)):
+    if (shape is None) != bool(inputs) or (inputs and (from_format or from_dtype is not None)):
         raise click.UsageError(
             "describe the source with --shape or --frame, or else each one with --input"
         )
@@ -205,7 +205,7 @@ def _arrays(
     ]
     if shape is not None:
         examples = [
-            empty(shape, dtype="float32" if from_dtype is None else from_dtype, layout=held)
+            empty(shape, dtype="float32" if from_dtype is None else from_dtype, layout=from_format)
         ]
     return examples
 

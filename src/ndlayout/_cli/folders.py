@@ -45,7 +45,7 @@ class Entry(NamedTuple):
         )
         return Listed(self.name, self.aliases, self.path, self.dtype if is_by_dtype else "")
 
-    def held(self, stack: ExitStack) -> Tensor | None:
+    def opened(self, stack: ExitStack) -> Tensor | None:
         """None if it is all of a file, which may then need a description."""
         if self.tensor or self.key is None:
             return self.tensor
@@ -106,7 +106,7 @@ def _in_file(path: Path, relative: str, stack: ExitStack, weights: bool | str) -
         except BAD_INPUT as error:
             return [Entry(name, path, error=error)]
         tensors = contents.tensors
-        if is_held := len(tensors) > _FEW or any(tensor.encoded for tensor in tensors.values()):
+        if stays_open := len(tensors) > _FEW or any(tensor.encoded for tensor in tensors.values()):
             stack.enter_context(file_stack.pop_all())
         elif len(tensors) == 1:
             inner = next(iter(tensors)) if contents.named else contents.metadata.get(onnx.NAME)
@@ -116,7 +116,7 @@ def _in_file(path: Path, relative: str, stack: ExitStack, weights: bool | str) -
         Entry(
             f"{folder}/{key}" if folder else key,
             path,
-            tensor if is_held else None,
+            tensor if stays_open else None,
             (key, *unwrapped(key, path)),
             key,
             dtype=tensor.dtype.name,

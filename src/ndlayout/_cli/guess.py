@@ -52,8 +52,8 @@ def guess(
         raise click.UsageError("guess takes two files; for folders, use `ndlayout compare --guess`")
     source = Input(dump, None, None, from_dtype, offset, only, ())
     with opened_pair(source, reference, unexplained=True) as pair:
-        held, golden = pair.single()
-        buffer, dtype = searched(source, held)
+        tensor, golden = pair.single()
+        buffer, dtype = searched(source, tensor)
         if golden.opaque:
             raise golden.opaque.unreadable()
         guesses = guess_layout(buffer, decoded(golden.values()), dtype=dtype, offset=offset or 0)
@@ -61,7 +61,7 @@ def guess(
     command = None
     if guesses:
         words = ["ndlayout", "compare", *map(as_argument, (dump, reference))]
-        words += _description(source, held, guesses[0])
+        words += _description(source, tensor, guesses[0])
         words += Adjustments.of(guesses[0], golden.dtype).words()
         command = command_line([*words, *(f"--only={name}" for name in only)])
     if as_json:
@@ -73,18 +73,18 @@ def guess(
     click.get_current_context().exit(0 if guesses else 1)
 
 
-def _description(source: Input, held: Tensor, best: Guess) -> list[str]:
+def _description(source: Input, tensor: Tensor, best: Guess) -> list[str]:
     """The options that make `compare` read the dump so."""
-    layout, dump = best.layout, held.layout
+    layout, dump = best.layout, tensor.layout
     words = ["--from", best.format, "--shape", ",".join(map(str, layout.shape))]
     dtype = ["--from-dtype", best.dtype.name]
     if source.format is raw:
         return words + dtype + ([] if best.offset is None else ["--offset", str(best.offset)])
-    dtype = [] if best.dtype == held.dtype and source.from_dtype is None else dtype
+    dtype = [] if best.dtype == tensor.dtype and source.from_dtype is None else dtype
     if not dtype and dump.shape == layout.shape and dump.order != "F" and dump.same_mapping(layout):
         return []
     fits = squeezed(dump.shape) in ((layout.span,), squeezed(layout.physical_shape))
-    is_plain = dump.order is not None and size_of(held.dtype) == size_of(best.dtype)
+    is_plain = dump.order is not None and size_of(tensor.dtype) == size_of(best.dtype)
     if best.offset is None and (source.format is text or (is_plain and fits)):
         return words + dtype
     # --from would refuse a tensor that has another shape or layout of its own.

@@ -54,7 +54,7 @@ convention_option = click.option(
 
 class Input(NamedTuple):
     path: Path
-    held: str | None
+    held: str | None  # --from. The options' names are hashed into journals, so they must stay
     shape: tuple[int, ...] | None
     from_dtype: DType | None
     offset: int | None
@@ -136,4 +136,4 @@ scale_options = options(
 
 def take_scale(arguments: dict[str, Any]) -> Scale | None:
     """Removes the values of `scale_options` from a command's arguments."""
-    return Scale.given(*map(arguments.pop, Scale._fields))
+    return Scale.checked(*map(arguments.pop, Scale._fields))

@@ -141,21 +141,23 @@ def _tensor_of(entry: Entry, source: Input, stack: ExitStack) -> Tensor:
     if entry.error:
         raise entry.error
 
-    def alone(said: Description) -> Tensor:
-        (tensor,) = stack.enter_context(_files.opened(entry.path, False, *said)).tensors.values()
-        return tensor
+    def alone(description: Description) -> Tensor:
+        (only,) = stack.enter_context(
+            _files.opened(entry.path, False, *description)
+        ).tensors.values()
+        return only
 
     if source.format is raw and source.from_dtype is None and source.shape is None:
         dump = alone(Description(dtype=np.dtype(np.uint8)))
         return dataclasses.replace(dump, opaque=Declared(entry.name, _RAW, dump.layout.shape, ""))
-    held = entry.held(stack)
-    if not held and source.format in (raw, text):
+    tensor = entry.opened(stack)
+    if not tensor and source.format in (raw, text):
         return alone(source.description)
-    held = held or alone(Description())
+    tensor = tensor or alone(Description())
     with suppress(RankError):
-        contents = Contents({UNNAMED: held}, named=False)
+        contents = Contents({UNNAMED: tensor}, named=False)
         return described(contents, source.description, [UNNAMED]).tensors[UNNAMED]
-    return held
+    return tensor
 
 
 def _values(tensor: Tensor, advance: Progress) -> dict[str, Any]:

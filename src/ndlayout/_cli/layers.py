@@ -41,14 +41,14 @@ class DumpReader:
         self, comparer: Comparer, source: Input, adjustments: Adjustments, guessing: bool
     ) -> None:
         self._comparer, self._source = comparer, source
-        self._given, self._guessing = adjustments, guessing
+        self._adjustments, self._guessing = adjustments, guessing
         self._earlier: list[Guess] = []
         self._disagreements: dict[str, list[str]] = {}
         self._failures = 0  # most after the first few only follow from those
 
     def compare(self, a: Sequence[Entry], b: Sequence[Entry]) -> Comparisons:
         rows = self._comparer.rows
-        if self._given.scale and len(rows) > 1:
+        if self._adjustments.scale and len(rows) > 1:
             raise ValueError(
                 f"a scale belongs to one tensor, but {len(rows)} are chosen; use --only NAME, or "
                 "give each its own with --scales"
@@ -98,16 +98,16 @@ class DumpReader:
         if a.opaque or b.opaque:
             self._comparer.compare(row, a.values(), b.values())
             return
-        adjustments, y = self._given, b.values()
-        known = adjustments.scale if isinstance(adjustments.scale, Scale) else declared
+        adjustments, y = self._adjustments, b.values()
+        scale = adjustments.scale if isinstance(adjustments.scale, Scale) else declared
         kind = _files.format_of(entry.path)
         if not b.weight and (source.format is text or holds_codes(a.dtype) or self._guessing):
-            y = as_codes(kind, y, known)
+            y = as_codes(kind, y, scale)
         if not (self._guessing and _is_unexplained(source, a, b)):
             x = a.values()
-            if not source.from_dtype and (known or (kind is text and holds_codes(y.dtype))):
-                x = as_codes(source.format, x, known)
-        elif guessed := self._guessed(row, source, a, y := decoded(y), known):
+            if not source.from_dtype and (scale or (kind is text and holds_codes(y.dtype))):
+                x = as_codes(source.format, x, scale)
+        elif guessed := self._guessed(row, source, a, y := decoded(y), scale):
             row.read_as, x = guessed
             adjustments = _applicable(row, row.read_as, y, adjustments, declared)
             if declared and holds_codes(x.dtype) and not holds_codes(y.dtype):
@@ -131,9 +131,9 @@ class DumpReader:
         # A layer of another rank is likely plain, and may be too small for a search to be sure.
         unlike = [g for g in earlier[:1] if len(g.layout.shape) != reference.ndim]
         plain = [replace(g, layout=Layout("C", g.layout.shape)) for g in unlike]
-        known, hurried = [*earlier, *plain], self._failures >= SEARCHES
+        familiar, hurried = [*earlier, *plain], self._failures >= SEARCHES
         suits = partial(admits, scale=declared)
-        guesses = guess_like(known, dump, reference, dtype, source.offset or 0, hurried, suits)
+        guesses = guess_like(familiar, dump, reference, dtype, source.offset or 0, hurried, suits)
         dtype = dtype or reference.dtype
         if not guesses and dump.storage.nbytes == bytes_for(reference.size, dtype):
             row.notes.append("nothing fits, so it is read as the reference is")

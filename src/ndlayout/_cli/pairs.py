@@ -91,7 +91,9 @@ def opened_entries(
         if a.ready and a.tensor and b.tensor:
             yield a.tensor, b.tensor
             return
-        opener = _Opener(stack, source, b.path, False, unexplained, (a.held(stack), b.held(stack)))
+        opener = _Opener(
+            stack, source, b.path, False, unexplained, (a.opened(stack), b.opened(stack))
+        )
         yield opener.pair().single()
 
 
@@ -105,65 +107,67 @@ class _Opener(NamedTuple):
 
     def pair(self) -> Pair:
         source, kind = self.source, _files.format_of(self.reference)
-        held_a, held_b = self.entries or (None, None)
+        open_a, open_b = self.entries or (None, None)
         if self.unexplained and kind is raw:
             raise ValueError(
                 f"REFERENCE must record its shape and dtype, but {str(self.reference)!r} is a raw "
                 "dump; put the dump first, or make a .npy file with `ndlayout convert`"
             )
         b = None
-        if held_b or kind not in (raw, text):
-            b = self._open(self.reference, Description(), held_b)
+        if open_b or kind not in (raw, text):
+            b = self._open(self.reference, Description(), open_b)
         elif kind is text and source.format in (raw, text):
             b = self._open(self.reference, Description(shape=source.shape))
-        a = self._open(source.path, self._description(b), held_a, b)
+        a = self._open(source.path, self._description(b), open_a, b)
         if b is None:
             model = _single(self._chosen(a, None), "the first file")
             like = Description(model.storable().layout, None, model.dtype)
-            said = like if kind is raw else Description(shape=model.layout.shape)
-            b = self._open(self.reference, said)
+            description = like if kind is raw else Description(shape=model.layout.shape)
+            b = self._open(self.reference, description)
         return Pair(self._chosen(a, b), self._chosen(b, a), a.named and b.named)
 
     def _description(self, b: Contents | None) -> Description:
         """Of IN."""
         source, kind = self.source, self.source.format
-        held, shape, dtype, offset = source.description
+        from_format, shape, dtype, offset = source.description
         if self.unexplained:
             return Description(dtype={raw: np.dtype(np.uint8), text: dtype}.get(kind))
-        if b and (kind in (raw, text) or (held and (self.entries or not b.named))):
+        if b and (kind in (raw, text) or (from_format and (self.entries or not b.named))):
             model = _single(self._chosen(b, None), "REFERENCE")
             shape = model.layout.shape if shape is None else shape
             if kind is raw and dtype is None and _files.format_of(self.reference) is not text:
                 dtype = model.dtype
-        if self.entries and held and shape is not None:
+        if self.entries and from_format and shape is not None:
             try:
-                Layout(held, shape, dtype or np.uint8)
+                Layout(from_format, shape, dtype or np.uint8)
             except RankError:
-                held, shape = None, shape if kind in (raw, text) else None
-        return Description(held, shape, dtype, offset)
+                from_format, shape = None, shape if kind in (raw, text) else None
+        return Description(from_format, shape, dtype, offset)
 
     def _open(
         self,
         path: Path,
-        said: Description,
+        description: Description,
         tensor: Tensor | None = None,
         other: Contents | None = None,
     ) -> Contents:
         if tensor:
-            return described(Contents({UNNAMED: tensor}, named=False), said, [UNNAMED])
+            return described(Contents({UNNAMED: tensor}, named=False), description, [UNNAMED])
         options: Any = {"weights": self.weights}
-        if any(value is not None for value in said):
+        if any(value is not None for value in description):
             options["choose"] = lambda contents: self._names(contents.tensors, other)
-        return self.stack.enter_context(_files.opened(path, True, *said, **options))
+        return self.stack.enter_context(_files.opened(path, True, *description, **options))
 
     def _names(self, names: Collection[str], other: Contents | None) -> list[str]:
         """A pattern is a typo only if it matches in neither file."""
         if list(names) == [UNNAMED] or not (self.source.only or self.source.skip):
             return list(names)
-        known = list(other.tensors) if other and other.named else []
+        other_names = list(other.tensors) if other and other.named else []
         paths = self.source.path, self.reference
-        partners = paired(*({n: unwrapped(n, *paths) for n in side} for side in (names, known)))
-        chosen = set(self.source.chosen(list(dict.fromkeys([*names, *known])), partners))
+        partners = paired(
+            *({n: unwrapped(n, *paths) for n in side} for side in (names, other_names))
+        )
+        chosen = set(self.source.chosen(list(dict.fromkeys([*names, *other_names])), partners))
         return [name for name in names if name in chosen]
 
     def _chosen(self, contents: Contents, other: Contents | None) -> dict[str, Tensor]:

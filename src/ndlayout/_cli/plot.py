@@ -87,8 +87,8 @@ def _canvas(width: int, height: int, heading: str, title: str = "") -> ElementTr
 def _drawn(rows: Sequence[Row], conclusion: str) -> ElementTree.Element:
     names = [_shortened(printable(row.name)) for row in rows]
     errors = [_log_error(row) for row in rows]
-    known = [min(max(e, _DECADES[0]), _DECADES[1]) for e in errors if e is not None] or [0]
-    low, high = math.floor(min(known) - 0.25), math.floor(max(known)) + 1
+    decades = [min(max(e, _DECADES[0]), _DECADES[1]) for e in errors if e is not None] or [0]
+    low, high = math.floor(min(decades) - 0.25), math.floor(max(decades)) + 1
     left, top = 2 * _MARGIN + _LETTER * max(map(len, names), default=0), _MARGIN + 4 * _LINE
     width = max(left + _BARS + _VALUES, 2 * _MARGIN + _LETTER * len(conclusion))
     bottom = top + _LINE * len(rows)

@@ -89,7 +89,7 @@ def compare(
             f"compare: cannot compare a {type(a).__name__} with a {type(b).__name__}; "
             "pass two arrays, or two dicts of them"
         )
-    one_scale = Scale.given(scale, zero_point, axis, block_size)
+    one_scale = Scale.checked(scale, zero_point, axis, block_size)
     criteria = Criteria(rtol, atol, min_cosine, min_sqnr, allow_noise, ignore_unpaired)
     if not isinstance(a, Mapping):
         if criteria != Criteria(rtol, atol) or scales is not None or channel_axis is not None:

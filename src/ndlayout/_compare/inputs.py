@@ -158,8 +158,8 @@ class ComparedArray(NamedTuple):
 
     def saturated(self, box: Box, items: NDArray, distances: Distances) -> int:
         """How many items are at their dtype's limit, with the other side over a step beyond it."""
-        (values, wanted, error, _), dtype = distances, self.dtype
-        if "c" in (dtype.kind, wanted.dtype.kind) or dtype.kind == "b":
+        (values, expected, error, _), dtype = distances, self.dtype
+        if "c" in (dtype.kind, expected.dtype.kind) or dtype.kind == "b":
             return 0
         if info := float_info(dtype):
             low, high = float(info.min), float(info.max)
@@ -173,9 +173,9 @@ class ComparedArray(NamedTuple):
         top, bottom = items >= high, items <= low
         if not (top.any() or bottom.any()):
             return 0
-        wants_more = wanted > values
+        wants_more = expected > values
         if info:  # an overflow has passed both the limit and what was wanted
-            wants_more ^= np.isinf(items) & np.isfinite(wanted)
+            wants_more ^= np.isinf(items) & np.isfinite(expected)
         if self.scaling and (scales := self.scaling.parameters[0]).size > 1:
             wants_more ^= _values_in(broadcast_to(scales, self.array.shape), box).ravel() < 0
         elif self.scaling and scales.item() < 0:

@@ -21,11 +21,15 @@ def paired(a: Mapping[str, Sequence[str]], b: Mapping[str, Sequence[str]]) -> di
             taken = set(partners.values())
             left = {n: a[n] if with_aliases else () for n in a if n not in partners}
             right = {n: b[n] if with_aliases else () for n in b if n not in taken}
-            theirs = _by_spelling(right, spell)
+            right_names = _by_spelling(right, spell)
             for spelling, name in _by_spelling(left, spell).items():
-                if spelling in theirs and name not in partners and theirs[spelling] not in taken:
-                    partners[name] = theirs[spelling]
-                    taken.add(theirs[spelling])
+                if (
+                    spelling in right_names
+                    and name not in partners
+                    and right_names[spelling] not in taken
+                ):
+                    partners[name] = right_names[spelling]
+                    taken.add(right_names[spelling])
     return partners
 
 

@@ -138,5 +138,8 @@ def _outlier(tally: ChannelTally, step: float, same_weights: bool) -> tuple[int,
     if not is_odd.any():
         return None
     channel = int(np.argmax(power * is_odd))
-    mine, theirs = math.sqrt(power[channel]), math.sqrt(others[channel])
-    return channel, f"channel {channel} has an RMS error of {mine:.3g}, and the others {theirs:.3g}"
+    rms, others_rms = math.sqrt(power[channel]), math.sqrt(others[channel])
+    return (
+        channel,
+        f"channel {channel} has an RMS error of {rms:.3g}, and the others {others_rms:.3g}",
+    )

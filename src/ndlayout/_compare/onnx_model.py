@@ -69,9 +69,9 @@ class _Reader:
                 places[output] = inputs[0] if is_alias else len(layers)
                 layers += [] if is_alias else [Layer(None, inputs)]
         for node in reversed(self._graph.node):  # a table of embeddings has its rows' scale
-            kept = self._scales.get(node.output[0]) if node.op_type == "Gather" else None
-            if kept and kept.axis is None:
-                self._scales.setdefault(node.input[0], kept)
+            shared = self._scales.get(node.output[0]) if node.op_type == "Gather" else None
+            if shared and shared.axis is None:
+                self._scales.setdefault(node.input[0], shared)
         scales = {name: self._scales[name] for name in places if name in self._scales}
         for name, scale in reversed(scales.items()):
             layer = layers[places[name]]
@@ -87,8 +87,8 @@ class _Reader:
             self._constants[node.output[0]] = options["value"]
         elif op == "Identity" and inputs[0] in self._constants:
             self._constants[node.output[0]] = self._constants[inputs[0]]
-        if op in _KEEP_CODES and (kept := self._scales.get(inputs[0])) and kept.axis is None:
-            self._scales |= dict.fromkeys(node.output, kept)
+        if op in _KEEP_CODES and (shared := self._scales.get(inputs[0])) and shared.axis is None:
+            self._scales |= dict.fromkeys(node.output, shared)
         for name, position in _quantised_tensors(node):
             scale, zero_point = (*inputs[position : position + 2], "", "")[:2]
             if scale in self._constants and (not zero_point or zero_point in self._constants):

@@ -31,11 +31,15 @@ def pairings(a: Sequence[Listed], b: Sequence[Listed], model: Model) -> list[Pai
     partners = paired(*({x.name: x.aliases for x in side} for side in (a, b)))
     if model.is_graph:
         taken = set(partners.values())
-        left = _by_layer({n: known for n, known in in_a.items() if n not in partners}, model)
-        right = _by_layer({n: known for n, known in in_b.items() if n not in taken}, model)
+        left = _by_layer(
+            {n: model_name for n, model_name in in_a.items() if n not in partners}, model
+        )
+        right = _by_layer(
+            {n: model_name for n, model_name in in_b.items() if n not in taken}, model
+        )
         partners |= {name: right[place] for place, name in left.items() if place in right}
     others = {y.name: y for y in b}
-    pairs, is_known = _in_own_order(
+    pairs, is_known = _in_execution_order(
         [(x, others[partners[x.name]]) for x in a if x.name in partners], b
     )
     result = [Pairing(x.name, y.name, in_a[x.name] or in_b[y.name], is_known) for x, y in pairs]
@@ -52,11 +56,15 @@ def _in_model(tensor: Listed, speller: Speller) -> str | None:
 
 def _by_layer(in_model: dict[str, str | None], model: Model) -> dict[int, str]:
     """Of several names for one layer, the one that has its codes."""
-    names = [(known in model.scales, name, known) for name, known in in_model.items() if known]
-    return {model.places[known]: name for _, name, known in sorted(names)}
+    names = [
+        (model_name in model.scales, name, model_name)
+        for name, model_name in in_model.items()
+        if model_name
+    ]
+    return {model.places[model_name]: name for _, name, model_name in sorted(names)}
 
 
-def _in_own_order(
+def _in_execution_order(
     pairs: list[tuple[Listed, Listed]], b: Sequence[Listed]
 ) -> tuple[list[tuple[Listed, Listed]], bool]:
     """A file's, unless its writer only sorted the names; or else that of the names' numbers."""

@@ -99,7 +99,7 @@ def conclusion(report: "Comparisons") -> str:
         )
     unread = sum(bool(row.error) for row in rows)
     counts = {"Unreadable": unread, "Without a partner": len(report.only_in_a + report.only_in_b)}
-    rest = "".join(f" {what}: {count:,}." for what, count in counts.items() if count)
+    rest = "".join(f" {label}: {count:,}." for label, count in counts.items() if count)
     return f"{'No compared tensor fails' if len(rows) > unread else 'Nothing was compared'}.{rest}"
 
 

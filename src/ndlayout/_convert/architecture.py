@@ -22,7 +22,7 @@ TENSORS_ALONE = "write the tensors alone, to a file, with extract=True"
 UNSURE = "only the model says whether it is a linear layer; choose it with --only"
 
 
-def asked(config: Settings, tensors: Mapping[str, Tensor]) -> Architecture | None:
+def probed(config: Settings, tensors: Mapping[str, Tensor]) -> Architecture | None:
     """None without transformers, or for a model that it does not have."""
     names = config.get("architectures")
     if not (
@@ -98,11 +98,11 @@ def _kind(
         return "head"
     if is_conv1d(name, model_types(config)):
         return "conv1d"
-    has_its_bias = (
+    has_linear_bias = (
         len(shape) == 2 and shape[0] != shape[1] and bias and bias.layout.shape == shape[:1]
     )
     return (
         "linear"
-        if is_named or is_flat or _PROJECTION.search(name) or (has_its_bias and not config)
+        if is_named or is_flat or _PROJECTION.search(name) or (has_linear_bias and not config)
         else "other"
     )

@@ -45,14 +45,14 @@ def for_ggml(
     types = mixtures.types_of(mixture, contents, has_importance) if in_model else {}
     for name in names:
         tensor = contents.tensors[name]
-        wanted, note = types.get(name, (f"gguf:{mixture.type}", ""))
+        scheme, note = types.get(name, (f"gguf:{mixture.type}", ""))
         reason = _not_a_weight(tensor) or llama_cpp.needs_as_it_is(
             name, tensor, in_model and not tensor.encoded
         )
         if in_model and not tensor.encoded and llama_cpp.is_sensitive(name, contents):
             reason = "llama-quantize leaves it as it is"
-        reason = reason or _misfit(wanted, tensor.layout.shape)
-        choices[name] = Choice(None, reason) if reason else Choice(wanted, note)
+        reason = reason or _misfit(scheme, tensor.layout.shape)
+        choices[name] = Choice(None, reason) if reason else Choice(scheme, note)
     return choices
 
 
@@ -122,9 +122,9 @@ def _for_layer(scheme: str, tensor: Tensor, role: Role, by_name: bool, is_model:
     transposed = tensor.is_transposed if tensor.encoded else role.kind == "conv1d"
     *stack, rows, columns = tensor.layout.shape
     shape = (*stack, columns, rows) if transposed else (*stack, rows, columns)
-    wanted, writer = _in_full(scheme, tensor), conventions.writer_of(scheme)
-    if tensor.weight and is_already(tensor.weight, wanted):
-        return Choice(wanted, "", transposed)
+    full_scheme, writer = _in_full(scheme, tensor), conventions.writer_of(scheme)
+    if tensor.weight and is_already(tensor.weight, full_scheme):
+        return Choice(full_scheme, "", transposed)
     is_chosen = by_name or tensor.encoded
     if stack and (is_model or not is_chosen):
         reason = "not a matrix"
@@ -132,16 +132,16 @@ def _for_layer(scheme: str, tensor: Tensor, role: Role, by_name: bool, is_model:
         reason = role.stays or "the output layer"
     else:
         is_loaded = is_model or not is_chosen
-        objection = writer.objection(role, shape, wanted) if writer and is_loaded else ""
+        objection = writer.objection(role, shape, full_scheme) if writer and is_loaded else ""
         if not writer and role.kind in ("other", "embedding") and not is_chosen:
             objection = "no linear layer's weight"
-        reason = role.stays or _misfit(wanted, shape) or objection
+        reason = role.stays or _misfit(full_scheme, shape) or objection
     if reason and tensor.encoded and (stack or role.kind == "expert"):
         raise ValueError(
-            f"these experts cannot become {wanted} ({reason}); choose another scheme, or "
+            f"these experts cannot become {full_scheme} ({reason}); choose another scheme, or "
             "decode them"
         )
-    return Choice(None, reason) if reason else Choice(wanted, "", transposed)
+    return Choice(None, reason) if reason else Choice(full_scheme, "", transposed)
 
 
 def _not_a_weight(tensor: Tensor) -> str:

@@ -74,14 +74,14 @@ class Importance:
         last = self._squares(next(filter(_LAST_NORM.fullmatch, names), ""), columns)
         block = f"blk.{max([block_of(name) or 0 for name in self.entries], default=0)}"
         earlier = self._squares(f"{block}.ffn_norm.weight", columns)
-        seen = next(
+        collected = next(
             (self.entries[n] for n in self.entries if n.startswith(f"{block}.ffn_up")), None
         )
-        if last is None or earlier is None or seen is None or seen.size % columns:
+        if last is None or earlier is None or collected is None or collected.size % columns:
             return last
-        if not 0 < seen.sum() < np.inf or seen.min() < 0:  # its own weight will be named
+        if not 0 < collected.sum() < np.inf or collected.min() < 0:  # its own weight will be named
             return last
-        inputs = seen.reshape(-1, columns).mean(0) / (earlier + earlier.mean() / 100)
+        inputs = collected.reshape(-1, columns).mean(0) / (earlier + earlier.mean() / 100)
         return np.asarray(last * (0.9 * inputs / inputs.mean() + 0.1))
 
     def _squares(self, name: str, columns: int) -> NDArray | None:

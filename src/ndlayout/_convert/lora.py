@@ -55,7 +55,7 @@ class Update(NamedTuple):
 
 class Merged(NamedTuple):
     tensors: dict[str, Tensor]
-    kept: float | None  # the share of the change that quantised weights hold
+    kept_share: float | None  # the share of the change that quantised weights hold
 
 
 def files_of(folder: Path) -> list[Path]:
@@ -197,7 +197,7 @@ def merged(
     adapter: Adapter, tensors: Mapping[str, Tensor], encoder: Encoder | None, steps: Steps
 ) -> Merged:
     """With an `encoder`, quantised weights keep their schemes and scales."""
-    results, held, wanted = {}, 0.0, 0.0
+    results, achieved, intended = {}, 0.0, 0.0
     with steps("Merging", sum(tensors[name].layout.size for name in adapter.targets)) as advance:
         for name, update in adapter.targets.items():
             tensor = tensors[name]
@@ -213,9 +213,9 @@ def merged(
                     assert weight
                     results[name] = Tensor.of_weight(weight, transposed)
                     part, whole = _agreement(tensor, result, results[name])
-                    held, wanted = held + part, wanted + whole
+                    achieved, intended = achieved + part, intended + whole
             advance(tensor.layout.size)
-    return Merged(results, held / wanted if wanted else None)
+    return Merged(results, achieved / intended if intended else None)
 
 
 def _updated(tensor: Tensor, update: Update) -> Tensor:
@@ -255,9 +255,9 @@ def _agreement(before: Tensor, exact: Tensor, rounded: Tensor) -> tuple[float, f
         0.0,
     )
     for box, slab in exact.source.slabs(slab_shape(exact.source.endpoint), SlabBuffer()):
-        wanted = slab - (old := read_before(box))
-        part += float(((read_rounded(box) - old) * wanted).sum())
-        whole += float((wanted * wanted).sum())
+        change = slab - (old := read_before(box))
+        part += float(((read_rounded(box) - old) * change).sum())
+        whole += float((change * change).sum())
     return part, whole
 
 

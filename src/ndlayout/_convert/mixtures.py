@@ -79,16 +79,16 @@ def types_of(
     mixture: Mixture, contents: Contents, has_importance: bool
 ) -> dict[str, tuple[str, str]]:
     """For each tensor, if it is to be encoded: its scheme, and a note if that is not the usual."""
-    model, types, seen = _Model.of(contents.metadata), {}, Counter[Part]()
+    model, types, counts = _Model.of(contents.metadata), {}, Counter[Part]()
     weights = sorted([name for name in contents.tensors if name.endswith("weight")], key=_order)
     parts = {name: part_of(name, contents.tensors) for name in weights}
     values = sum(part in (Part.VALUES, Part.JOINED) for part in parts.values())
     for name, part in parts.items():
         columns, note = (contents.tensors[name].layout.shape or (1,))[-1], ""
         part = Part.VALUES if part is Part.JOINED else part
-        number = (block_of(name) or 0) if part is Part.DOWN and model.experts > 1 else seen[part]
+        number = (block_of(name) or 0) if part is Part.DOWN and model.experts > 1 else counts[part]
         place = number, values if part is Part.VALUES else model.blocks
-        seen[part] += 1
+        counts[part] += 1
         if part is Part.HEAD or (part is Part.EMBEDDING and is_tied(contents.tensors)):
             is_wide = mixture.type == "Q8_0" or mixture.name == "MXFP4_MOE" or model.is_falcon
             type, note = "Q8_0" if is_wide else "Q6_K", "the output layer needs more bits"

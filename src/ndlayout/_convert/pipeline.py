@@ -285,10 +285,10 @@ class _Conversion:
                 f"Left out other copies of the weights: {', '.join(left[:3])}{more}."
             )
 
-    def _check_nothing_dropped(self, contents: Contents, kept: int) -> None:
+    def _check_nothing_dropped(self, contents: Contents, remaining: int) -> None:
         dropped = ""
-        if kept < len(contents.tensors):
-            dropped = counted(len(contents.tensors) - kept, "tensor")
+        if remaining < len(contents.tensors):
+            dropped = counted(len(contents.tensors) - remaining, "tensor")
         elif self.options.description.offset is not None:
             (tensor,) = contents.tensors.values()
             if (rest := self.source.stat().st_size - tensor.nbytes) > 0:

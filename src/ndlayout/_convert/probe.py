@@ -202,8 +202,8 @@ class _Probe:
         yield model, module
 
     def _activation_scales(self, parameters: dict[str, tuple[str, bool]]) -> dict[str, int]:
-        known = importlib.import_module("transformers.integrations.awq").AWQ_SCALES_MAPPINGS
-        if not (places := known.get(self.model.config.model_type)):
+        by_model_type = importlib.import_module("transformers.integrations.awq").AWQ_SCALES_MAPPINGS
+        if not (places := by_model_type.get(self.model.config.model_type)):
             return {}
         before, scales = f".{places['layer_before_act']}.weight", {}
         for name, (parameter, _) in parameters.items():

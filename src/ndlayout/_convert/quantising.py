@@ -51,13 +51,13 @@ class Quantiser:
         return {n: t for n, t in self.contents.tensors.items() if n not in self.contents.extras}
 
     @cached_property
-    def _asked(self) -> Architecture | None:
-        return architecture.asked(self.config, self._weights)
+    def _probed(self) -> Architecture | None:
+        return architecture.probed(self.config, self._weights)
 
     @cached_property
     def architecture(self) -> Architecture:
-        if self._asked:
-            return self._asked
+        if self._probed:
+            return self._probed
         if self.options.encode and not self.by_name:
             architecture.check_is_certain(self.config)
         named = set(self.names if self.by_name else ())
@@ -104,21 +104,21 @@ class Quantiser:
 
     def _merge(self, encoder: Encoder, steps: Steps) -> None:
         assert self.options.merge_lora
-        adapter = lora.Adapter(self.options.merge_lora, self.tensors, self.config, self._asked)
+        adapter = lora.Adapter(self.options.merge_lora, self.tensors, self.config, self._probed)
         if left := adapter.targets.keys() - set(self.names):
             raise ValueError(
                 f"the adapter changes {quoted(min(left))}, which is not chosen; choose it too"
             )
         keeps_schemes = not (self.options.encode or self.options.decode)
         merged = lora.merged(adapter, self.tensors, encoder if keeps_schemes else None, steps)
-        if merged.kept is not None:
-            if merged.kept < lora.LEAST_KEPT and not self.options.lossy:
+        if merged.kept_share is not None:
+            if merged.kept_share < lora.LEAST_KEPT and not self.options.lossy:
                 raise ValueError(
                     f"the adapter changes the weights by less than their steps, so rounding would "
-                    f"keep only {merged.kept:.0%} of it; add decode=True for a float model, or "
-                    "accept that with lossy=True"
+                    f"keep only {merged.kept_share:.0%} of it; add decode=True for a float model, "
+                    "or accept that with lossy=True"
                 )
-            self.remarks.append(f"Rounding kept {merged.kept:.0%} of the adapter's change.")
+            self.remarks.append(f"Rounding kept {merged.kept_share:.0%} of the adapter's change.")
         self.tensors |= merged.tensors
         self.notes |= dict.fromkeys(merged.tensors, "merged")
 

@@ -50,7 +50,7 @@ def allocated(
     """For the `choices` that have a scheme. `dtypes` gives that of a float tensor, or of scales."""
     alignment = gguf.alignment_of(contents.metadata) if limit.is_gguf else 1
 
-    def taken(name: str, parts: Iterable[int]) -> int:
+    def file_bytes(name: str, parts: Iterable[int]) -> int:
         entry = 0 if limit.is_gguf else _ENTRY_BYTES + 2 * len(name)
         return sum(nbytes + -nbytes % alignment + entry for nbytes in parts)
 
@@ -60,15 +60,17 @@ def allocated(
         if name not in choices or not (scheme := choices[name].scheme):
             is_kept = tensor.opaque or (tensor.encoded and name not in choices)
             tensor = tensor if is_kept else replace(tensor, encoded=False, dtype=dtypes(name))
-            plain[name] = taken(name, [part.nbytes for part in tensor.parts().values() or [tensor]])
+            plain[name] = file_bytes(
+                name, [part.nbytes for part in tensor.parts().values() or [tensor]]
+            )
             continue
         with naming_tensor(name):
             values = as_stored(tensor, choices[name].transposed)
             shape = values.layout.shape
             schemes = _schemes(scheme, shape[-1], part_of(name, contents.tensors))
-            sizes[name] = {s: taken(name, _parts(s, shape, dtypes(name))) for s in schemes}
+            sizes[name] = {s: file_bytes(name, _parts(s, shape, dtypes(name))) for s in schemes}
             if tensor.weight and tensor.weight.scheme.startswith("gguf:"):
-                most = taken(name, [tensor.nbytes])
+                most = file_bytes(name, [tensor.nbytes])
                 schemes = tuple([s for s in schemes if limit.lossy and sizes[name][s] < most])
                 sizes[name] = {s: sizes[name][s] for s in schemes} | {tensor.weight.scheme: most}
             if schemes:
@@ -102,8 +104,8 @@ def allocated(
     items = []
     for names, nbytes in groups.items():
         tried = np.sum([lost.get(name, ()) for name in names], 0)
-        with_own = np.pad(tried, (0, len(nbytes) - len(tried)))
-        items.append(budget.Item(names, [*sizes[names[0]]], nbytes, with_own))
+        with_current = np.pad(tried, (0, len(nbytes) - len(tried)))
+        items.append(budget.Item(names, [*sizes[names[0]]], nbytes, with_current))
     return budget.allocated(items, fixed, limit.nbytes)
 
 

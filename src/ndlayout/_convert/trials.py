@@ -79,13 +79,15 @@ def _sample(candidate: Candidate) -> tuple[float, NDArray]:
         tensor.layout.size // columns,
     )
     assert importance is not None
-    wanted = min(max(_LEAST_ROWS * columns, tensor.layout.size // _SHARE), _MOST_PIECES * _PIECE)
-    count = min(max(math.ceil(wanted / _PIECE) * _PIECE // columns, 1), height)
+    sample_size = min(
+        max(_LEAST_ROWS * columns, tensor.layout.size // _SHARE), _MOST_PIECES * _PIECE
+    )
+    count = min(max(math.ceil(sample_size / _PIECE) * _PIECE // columns, 1), height)
     chosen = np.sort(np.random.default_rng(0).choice(height, count, replace=False))
     rows = [
-        np.asarray(slab)[here - first].astype(np.float32)
+        np.asarray(slab)[in_slab - first].astype(np.float32)
         for first, slab in slabs_of_tensor(tensor, Codec())
-        if len(here := chosen[(chosen >= first) & (chosen < first + len(slab))])
+        if len(in_slab := chosen[(chosen >= first) & (chosen < first + len(slab))])
     ]
     # Encoding the weight itself names a value that is not finite, or that no scale can hold.
     x = np.nan_to_num(np.concatenate(rows), posinf=0, neginf=0)

@@ -171,9 +171,12 @@ def _with_open_extents(
             len(p.type.shape) for p in usual.parameters if p.type
         ]:
             raise ValueError("export: the number of results or of their axes depends on an extent")
-        told = [size for type in types for size in (type.nbytes, *type.shape)]
+        reported_sizes = [size for type in types for size in (type.nbytes, *type.shape)]
         return _body(
-            module, usual._replace(homes=interface.homes), _without_details(interface.program), told
+            module,
+            usual._replace(homes=interface.homes),
+            _without_details(interface.program),
+            reported_sizes,
         )
 
     classes: list[Any] = extents.classes(interface_at, planned)
@@ -181,10 +184,12 @@ def _with_open_extents(
     return code, header(name, usual, 0, all(body.is_shared for body, _, _ in classes), target)
 
 
-def _body(module: Module, interface: Interface, program: Program, told: Sequence[int] = ()) -> Body:
-    back_end, results = Cpu(module.target, is_open=bool(told)), program.results
+def _body(
+    module: Module, interface: Interface, program: Program, reported_sizes: Sequence[int] = ()
+) -> Body:
+    back_end, results = Cpu(module.target, is_open=bool(reported_sizes)), program.results
     anywhere = aligned = compile_program(program, back_end, dict.fromkeys(results))
-    if not told:
+    if not reported_sizes:
         aligned = compile_program(program, back_end, {})
     homes: dict[int, Home] = {WORKSPACE: Temporary(anywhere.workspace_bytes)}
     for number, (slot, home) in enumerate(itertools.zip_longest(program.slots, interface.homes)):
@@ -195,13 +200,18 @@ def _body(module: Module, interface: Interface, program: Program, told: Sequence
                 else Temporary(slot.type.nbytes)
             )
         homes[number] = home
-    known = [refusal for _, refusal in interface.all_errors()]
+    refusals = [refusal for _, refusal in interface.all_errors()]
     codes = [
-        BAD_ARGUMENT + 1 + known.index(refusal)
+        BAD_ARGUMENT + 1 + refusals.index(refusal)
         for refusal, _ in anywhere.refusals(anywhere.launches())
     ]
     return Body(
-        module, len(results), homes, list(zip(anywhere.launches(), aligned.launches())), codes, told
+        module,
+        len(results),
+        homes,
+        list(zip(anywhere.launches(), aligned.launches())),
+        codes,
+        reported_sizes,
     )
 
 

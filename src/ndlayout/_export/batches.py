@@ -64,9 +64,9 @@ def resized(examples: Sequence[Any], positions: Sequence[int], count: int | None
 def item_bytes(type: ArrayType, count: int) -> int:
     if type.shape[:1] != (count,):
         raise refusal("a result does not have the batch for its first axis")
-    first, one = type.layout._form.axes[0], array_type(type.layout[:1], type.dtype)
+    first, item = type.layout._form.axes[0], array_type(type.layout[:1], type.dtype)
     step = _advance(first, type)
-    if first.blocked or step < one.nbytes or step % 1:
+    if first.blocked or step < item.nbytes or step % 1:
         raise refusal(f"the items of {type.dtype} {describe(type.layout)} are mixed or share bytes")
     return int(step)
 

@@ -27,18 +27,18 @@ def _settled(program: Program, inputs: Sequence[Any], parameters: Sequence[int])
     slots = program.slots
     varying = {n for n, s in enumerate(slots) if s.role == "argument" and s.value in parameters}
     varying.update(program.results)
-    constant, kept = [], []
+    constant, remaining = [], []
     for step in program.passes:
         if varying.isdisjoint(view.slot for view in step.views):
             constant.append(step)
             if len(step.refusals) < len(step.outputs):
-                kept.append(step._replace(refusals=()))
+                remaining.append(step._replace(refusals=()))
         else:
             varying.update(view.slot for view in step.views[: len(step.outputs)])
-            kept.append(step)
+            remaining.append(step)
     if any(step.refusals for step in constant):
         used = {view.slot for step in constant for view in step.views}
         unused = Slot("temporary", flat_type(1))
         needed = [slot if n in used else unused for n, slot in enumerate(slots)]
         run_once(Program(needed, constant, ()), inputs)
-    return Program(slots, kept, program.results)
+    return Program(slots, remaining, program.results)

@@ -30,7 +30,7 @@ from .weights import with_tensors
 class _Traced(NamedTuple):
     program: Program
     trace: Trace
-    given: list[int]  # the positions of the inputs that are the examples' arrays
+    example_inputs: list[int]  # the positions of the inputs that are the examples' arrays
     names: list[str]  # of the results, where they have any
 
     @property
@@ -42,7 +42,7 @@ class _Traced(NamedTuple):
         return self.trace.open_types.get(id(array), array._type)
 
     def built_in(self) -> list[bytes]:
-        constants = (x for n, x in enumerate(self.trace.inputs) if n not in self.given)
+        constants = (x for n, x in enumerate(self.trace.inputs) if n not in self.example_inputs)
         return [_bytes_of(x) if isinstance(x, Array) else repr(x).encode() for x in constants]
 
 
@@ -62,7 +62,9 @@ def interface_of(
         chosen = batches.chosen(examples, batch)
         many = _traced(function, resized := batches.resized(examples, chosen, None), layout, dtype)
         count, arrays = len(resized[chosen[0]]), [resized[n] for n in chosen]
-        positions = [n for n in many.given if any(many.trace.inputs[n] is x for x in arrays)]
+        positions = [
+            n for n in many.example_inputs if any(many.trace.inputs[n] is x for x in arrays)
+        ]
         steps = {n: batches.item_bytes(many.trace.inputs[n]._type, count) for n in positions}
         batches.check_items_are_apart(many.program, steps, count)
         result_steps = [batches.item_bytes(type, count) for type in many.results]

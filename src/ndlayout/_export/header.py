@@ -27,13 +27,13 @@ _OUTPUTS = "   Outputs overlap nothing. Their padding is zeroed; gaps between st
 
 def with_c_names(interface: Interface, function: str) -> Interface:
     """A result's name is the user's text. If C cannot take it, it gets an ending, or its label."""
-    parameters, seen = list(interface.parameters), set[str]()
+    parameters, used_names = list(interface.parameters), set[str]()
     for number, result in enumerate(parameters[: len(interface.program.results)]):
         name = re.sub(r"\W+", "_", result.name, flags=re.ASCII).strip("_").lower()
         if re.fullmatch(_TAKEN, name) or name in RESERVED or not is_identifier(name):
             name = f"out_{name}_" if name else result.label
-        name = result.label if name in seen or name == function else name
-        seen.add(name)
+        name = result.label if name in used_names or name == function else name
+        used_names.add(name)
         parameters[number] = result._replace(name=name)
     return interface._replace(parameters=parameters)
 

@@ -15,7 +15,7 @@ from ..image import Preprocessor
 from ..image._fits import Geometry, boxes_of, check_boxes, checked_inverse, matrices_of
 from ..image._formats import Group, Size
 from ..image._frames import take_frame
-from ..image._pixels import Held, grids_of
+from ..image._pixels import Strided, grids_of
 from ..image._programs import layout_of, writable
 from ..image._records import EMPTY, OUTLYING, SINGULAR, USUAL_SIDE, Late, side_by_side
 from ..image._to_tensor import check_settings, sampled_at_run_time
@@ -67,26 +67,26 @@ def interface_of(
             raise ValueError("export: frames of any size need a Preprocessor with a size")
         size = (max(*size, USUAL_SIDE),) * 2
     place, box = _place(options, size, settings.geometry, is_open, any_size)
-    own_size = settings.geometry.size or tuple(
+    tensor_size = settings.geometry.size or tuple(
         int(side.resized) for side in settings.geometry.sides(box)
     )
-    settings = settings._replace(geometry=settings.geometry._replace(size=own_size))  # type: ignore[arg-type]
+    settings = settings._replace(geometry=settings.geometry._replace(size=tensor_size))  # type: ignore[arg-type]
 
     pixel, matrix, span = planes.colours
     kind = f", of {pixel}"
     if planes.colours.format.is_yuv:
         kind += f" in {matrix} with {span} range"
-    parameters, held = [], []
+    parameters, buffers = [], []
     for number, group in enumerate(groups):
         (rows, items), name = group.extents(size), group.items if groups[1:] else "pixels"
         rows_of = "rows" if any_size else f"{rows} rows of {items * itemsize} bytes"
-        held.append(Held(number, (1, rows, items, 1), (0, 0, itemsize, 0), 0, 0))
+        buffers.append(Strided(number, (1, rows, items, 1), (0, 0, itemsize, 0), 0, 0))
         parameters += [
             Parameter(name, flat_type(1, planes.dtype), rows_of + kind),
             Parameter(f"{name}_pitch", None, "the bytes from one row to the next"),
             Parameter(f"{name}_bytes", None, f"the bytes that may be read from {name} on"),
         ]
-    grids = grids_of(pixel, held)
+    grids = grids_of(pixel, buffers)
     if any(
         a.fields != b.fields or (a.step != b.step and planes.size[1] > 2)
         for a, b in zip(grids, planes.grids)
@@ -131,7 +131,7 @@ def interface_of(
     constants = [("FRAME_HEIGHT", size[0]), ("FRAME_WIDTH", size[1])]
     if any_size:
         constants = [("LONGEST_SIDE", size[0]), ("LEAST_WIDTH", _LEAST_WIDTH)]
-    constants += [("HEIGHT", own_size[0]), ("WIDTH", own_size[1])]
+    constants += [("HEIGHT", tensor_size[0]), ("WIDTH", tensor_size[1])]
     return Interface(program, [*results, *parameters, place], homes, is_open, _ERRORS, constants)
 
 
@@ -148,10 +148,10 @@ def _place(
         name, note, usual = "region", "x1, y1, x2, y2", box.astype(np.int32)
     if usual.ndim > 1:
         raise ValueError(f"export: pass one {name} and batch=True; the others come at run time")
-    meant = ", ".join(f"{n:g}" for n in usual.tolist())
+    default_text = ", ".join(f"{n:g}" for n in usual.tolist())
     if any_size and name == "region" and options.get("roi") is None:
-        usual[2:], meant = _TO_THE_EDGE, "the whole frame"
-    note += f"; NULL for {meant}"
+        usual[2:], default_text = _TO_THE_EDGE, "the whole frame"
+    note += f"; NULL for {default_text}"
     type = array_type(Layout("C", usual.shape), usual.dtype)
     item_bytes = type.nbytes if is_open else 0
     return Parameter(name, type, note, "", item_bytes, usual.tobytes()), box.tolist()

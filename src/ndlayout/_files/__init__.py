@@ -112,8 +112,8 @@ def load(
     that is, name it, as in `weights="gptq_v2"`. The dict of a .safetensors or .gguf file also has
     `.metadata`, which `save` writes again.
     """
-    said = layout, shape, dtype, offset
-    with _gc_paused() as expect, opened(path, mmap, *said, weights=weights) as contents:
+    description = layout, shape, dtype, offset
+    with _gc_paused() as expect, opened(path, mmap, *description, weights=weights) as contents:
         expect(len(contents.tensors))
         arrays = {}
         for name, tensor in contents.tensors.items():
@@ -194,8 +194,10 @@ def opened(
     weights: bool | str = False,
 ) -> Iterator[Contents]:
     """A file's tensors, checked but not yet read. `choose` picks those that are being described."""
-    said = Description(layout, shape, None if dtype is None else _dtypes.resolve(dtype), offset)
-    path, kind = Path(path), format_of(path, said)
+    description = Description(
+        layout, shape, None if dtype is None else _dtypes.resolve(dtype), offset
+    )
+    path, kind = Path(path), format_of(path, description)
     if kind is raw and dtype is None and not _known_format(path, _FORMATS | _READ_ONLY):
         unknown = _unknown_extension(path, _FORMATS | _READ_ONLY)
         raise ValueError(f"{unknown}, or describe a raw dump with dtype=")
@@ -208,7 +210,9 @@ def opened(
         with naming_file(path):
             if offset is not None and kind is not raw:
                 raise ValueError("an offset is only for raw dumps (.bin or .raw); leave it out")
-            contents = kind.read(open_file(path), open_file if kind in (sharded, gguf) else said)
+            contents = kind.read(
+                open_file(path), open_file if kind in (sharded, gguf) else description
+            )
         if weights and contents.named and kind is not gguf:
             try:
                 with naming_file(path):
@@ -220,7 +224,7 @@ def opened(
                 raise
         if kind not in (raw, text):
             with naming_file(path):
-                contents = described(contents, said, choose(contents))
+                contents = described(contents, description, choose(contents))
         yield contents
 
 
@@ -269,14 +273,14 @@ def _gc_paused() -> Iterator[Callable[[int], None]]:
         yield lambda count: pause.close() if count < _MANY_TENSORS else None
 
 
-def format_of(path: PathLike, said: Description = _UNDESCRIBED) -> ModuleType:
+def format_of(path: PathLike, description: Description = _UNDESCRIBED) -> ModuleType:
     """Of an input. Runtimes give their dumps any name, so a description can overrule it."""
-    if pytorch.BIN_NAME.fullmatch(Path(path).name) and all(value is None for value in said):
+    if pytorch.BIN_NAME.fullmatch(Path(path).name) and all(value is None for value in description):
         return pytorch
     kind = _known_format(path, _FORMATS | _READ_ONLY) or raw
-    if said.dtype is not None and kind in (gguf, onnx, pytorch, pictures):
+    if description.dtype is not None and kind in (gguf, onnx, pytorch, pictures):
         return raw
-    return raw if said.offset is not None and kind in _READ_ONLY.values() else kind
+    return raw if description.offset is not None and kind in _READ_ONLY.values() else kind
 
 
 def may_hold_many(path: Path) -> bool:
@@ -314,5 +318,5 @@ def _known_format(path: PathLike, formats: Mapping[str, ModuleType]) -> ModuleTy
     return next((kind for extension, kind in formats.items() if name.endswith(extension)), None)
 
 
-def _unknown_extension(path: PathLike, known: Collection[str], use: str = "") -> str:
-    return f"{os.fspath(path)!r} has no known extension{use}; use one of {', '.join(known)}"
+def _unknown_extension(path: PathLike, extensions: Collection[str], use: str = "") -> str:
+    return f"{os.fspath(path)!r} has no known extension{use}; use one of {', '.join(extensions)}"

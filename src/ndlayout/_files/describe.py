@@ -26,15 +26,15 @@ class Description(NamedTuple):
     offset: int | None = None
 
 
-def described(contents: Contents, said: Description, names: Collection[str]) -> Contents:
-    """`said` is about the tensors in `names`. Among many, a layout is for those of its rank."""
+def described(contents: Contents, description: Description, names: Collection[str]) -> Contents:
+    """`description` is of those in `names`. Among many, a layout is for those of its rank."""
     tensors = dict(contents.tensors)
     many = len(names) != 1
-    if many and said.dtype is not None and _only_names_items(contents, said.dtype):
-        said = said._replace(dtype=None)
-    if all(value is None for value in said):
+    if many and description.dtype is not None and _only_names_items(contents, description.dtype):
+        description = description._replace(dtype=None)
+    if all(value is None for value in description):
         return contents
-    if many and (said.shape is not None or said.dtype is not None):
+    if many and (description.shape is not None or description.dtype is not None):
         raise ValueError(
             f"a shape or dtype describes one tensor, but it has {len(names)}; leave them out"
         )
@@ -49,18 +49,20 @@ def described(contents: Contents, said: Description, names: Collection[str]) -> 
                 continue
             raise opaque.unreadable()
         try:
-            tensors[name], fitted = as_physical(tensors[name], said), True
+            tensors[name], fitted = as_physical(tensors[name], description), True
         except RankError:
             if not many:
                 raise
     if not fitted:
-        raise LayoutError(f"none of its {len(names)} tensors has the rank of {said.layout!r}")
+        raise LayoutError(
+            f"none of its {len(names)} tensors has the rank of {description.layout!r}"
+        )
     return replace(contents, tensors=tensors)
 
 
-def as_physical(tensor: Tensor, said: Description) -> Tensor:
+def as_physical(tensor: Tensor, description: Description) -> Tensor:
     """The tensor whose physical array or storage is `tensor`."""
-    layout, shape, dtype, _ = said
+    layout, shape, dtype, _ = description
     dtype = tensor.dtype if dtype is None else dtype
     if tensor.layout not in (Layout(order, tensor.layout.shape) for order in "CF"):
         shape = tensor.layout.shape if shape is None else shape
@@ -70,15 +72,17 @@ def as_physical(tensor: Tensor, said: Description) -> Tensor:
     if layout is None and shape is None and dtype == tensor.dtype:
         return tensor
 
-    tensor = _with_unit_axes(tensor, said)
+    tensor = _with_unit_axes(tensor, description)
     source = tensor.source
     if isinstance(source, InFile) and is_packed(tensor.dtype):
-        return _of_packed(tensor, source, said._replace(dtype=dtype))
+        return _of_packed(tensor, source, description._replace(dtype=dtype))
     if is_packed(tensor.dtype):  # `from_physical` takes such items only as bytes
-        return Tensor.of(_wrapped(tensor.fetch().to("C").storage, said._replace(dtype=dtype)))
+        return Tensor.of(
+            _wrapped(tensor.fetch().to("C").storage, description._replace(dtype=dtype))
+        )
     if isinstance(source, InFile):
         blank = _blank(tensor)
-        wrapped = _wrapped(blank, said)
+        wrapped = _wrapped(blank, description)
         target, in_order = wrapped.layout, tensor.layout.is_contiguous("C")
         skipped = wrapped.storage.ctypes.data - blank.ctypes.data if target.size else 0
         start = source.start + skipped
@@ -86,40 +90,47 @@ def as_physical(tensor: Tensor, said: Description) -> Tensor:
         same_words = same_items and (dtype.kind == "c") == (tensor.dtype.kind == "c")
         if target.format and (same_words or (in_order and not source.swapped)):
             strides = tensor.layout.strides or ()
-            held = target if in_order else with_strides(target, strides, dtype.itemsize)
-            source = replace(source, start=start, layout=held, dtype=dtype, bytewise=False)
+            in_file = target if in_order else with_strides(target, strides, dtype.itemsize)
+            source = replace(source, start=start, layout=in_file, dtype=dtype, bytewise=False)
             return Tensor(source, target, dtype)
     # No layout over the file's own bytes says this, so they are put in order first.
-    return Tensor.of(_wrapped(np.asarray(tensor.fetch().to("C")), said))
+    return Tensor.of(_wrapped(np.asarray(tensor.fetch().to("C")), description))
 
 
-def _with_unit_axes(tensor: Tensor, said: Description) -> Tensor:
+def _with_unit_axes(tensor: Tensor, description: Description) -> Tensor:
     """A picture, for one, lacks the batch axis of the physical array that it is said to be."""
-    held = tensor.layout
-    if said.layout is None or said.shape is None or held.ndim < 2 or not held.is_contiguous("C"):
+    stored = tensor.layout
+    if (
+        description.layout is None
+        or description.shape is None
+        or stored.ndim < 2
+        or not stored.is_contiguous("C")
+    ):
         return tensor
-    wanted = Layout(said.layout, said.shape, said.dtype or tensor.dtype).physical_shape
-    if held.shape == wanted or squeezed(held.shape) != squeezed(wanted):
+    physical_shape = Layout(
+        description.layout, description.shape, description.dtype or tensor.dtype
+    ).physical_shape
+    if stored.shape == physical_shape or squeezed(stored.shape) != squeezed(physical_shape):
         return tensor
-    layout = Layout("C", wanted)
+    layout = Layout("C", physical_shape)
     if isinstance(tensor.source, InFile):
         return replace(tensor, source=replace(tensor.source, layout=layout), layout=layout)
-    return Tensor.of(tensor.fetch().reshape(wanted))
+    return Tensor.of(tensor.fetch().reshape(physical_shape))
 
 
 def squeezed(shape: Shape) -> Shape:
     return tuple(extent for extent in shape if extent != 1)
 
 
-def _of_packed(tensor: Tensor, source: InFile, said: Description) -> Tensor:
+def _of_packed(tensor: Tensor, source: InFile, description: Description) -> Tensor:
     """`from_physical` takes packed items only as bytes, but these have a shape of their own."""
-    layout, shape, dtype, _ = said
+    layout, shape, dtype, _ = description
     if dtype is None or size_of(dtype) != size_of(tensor.dtype):
         raise TypeError(f"it holds {tensor.dtype}, which cannot be read as {dtype}; drop dtype=")
     if shape is None:
         stand_in = replace(tensor, dtype=np.dtype(np.uint8))
-        known = isinstance(layout, Layout) and layout
-        shape = (known or _wrapped(_blank(stand_in), Description(layout))).shape
+        full_layout = isinstance(layout, Layout) and layout
+        shape = (full_layout or _wrapped(_blank(stand_in), Description(layout))).shape
     target = Layout("C" if layout is None else layout, shape, dtype)
     result = Tensor(
         replace(source, layout=target, dtype=dtype), target, dtype, bytewise=source.bytewise
@@ -131,14 +142,16 @@ def _of_packed(tensor: Tensor, source: InFile, said: Description) -> Tensor:
         )
     if tensor.layout.is_contiguous("C"):
         return result
-    held = with_strides(target, tensor.layout.strides or (), 1)
-    return replace(result, source=replace(source, layout=held, dtype=dtype))
+    in_file = with_strides(target, tensor.layout.strides or (), 1)
+    return replace(result, source=replace(source, layout=in_file, dtype=dtype))
 
 
-def _wrapped(stored: NDArray, said: Description) -> Array:
-    layout = "C" if said.layout is None else said.layout
+def _wrapped(stored: NDArray, description: Description) -> Array:
+    layout = "C" if description.layout is None else description.layout
     try:
-        return from_physical(stored, layout, said.shape, said.dtype, offset=said.offset)
+        return from_physical(
+            stored, layout, description.shape, description.dtype, offset=description.offset
+        )
     except LayoutError as error:
         raise type(error)(str(error).removeprefix("from_physical: ")) from None
 

@@ -45,7 +45,7 @@ def imported(module: str, package: str, path: Path) -> Any:
 
 
 @contextmanager
-def read_by_library(what: str) -> Iterator[None]:
+def read_by_library(format_name: str) -> Iterator[None]:
     """Another library may raise anything for a damaged file."""
     try:
         yield
@@ -53,7 +53,7 @@ def read_by_library(what: str) -> Iterator[None]:
         if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.filename):
             raise
         reason = str(error).partition("\n")[0][:400] or type(error).__name__
-        raise ValueError(f"it cannot be read as {what}: {reason}") from None
+        raise ValueError(f"it cannot be read as {format_name}: {reason}") from None
 
 
 def about_tensor(name: str, error: Exception) -> Exception:

@@ -144,15 +144,15 @@ class _Header:
         self.reader, self.read, self.end = reader, reader.file.read, 0
         reader.file.seek(0)
 
-    def expect(self, nbytes: int, what: str) -> None:
-        require(self.reader, self.end + nbytes, what)
+    def expect(self, nbytes: int, subject: str) -> None:
+        require(self.reader, self.end + nbytes, subject)
         if self.end + nbytes > LARGEST_HEADER:
             raise ValueError(
-                f"it is damaged: with {what}, its header has over {LARGEST_HEADER} bytes"
+                f"it is damaged: with {subject}, its header has over {LARGEST_HEADER} bytes"
             )
 
-    def take(self, nbytes: int, what: str = "its header") -> bytes:
-        self.expect(nbytes, what)
+    def take(self, nbytes: int, subject: str = "its header") -> bytes:
+        self.expect(nbytes, subject)
         self.end += nbytes
         return self.read(nbytes)
 

@@ -84,11 +84,13 @@ class Loss:
         """Once all is added."""
         harms = []
         if self.outside:
-            harms.append(f"{self._some(self.outside)} out of its range, such as {self.example:g}")
+            harms.append(
+                f"{self._share_text(self.outside)} out of its range, such as {self.example:g}"
+            )
         if self.imaginary:
-            harms.append(f"{self._some(self.imaginary)} left without an imaginary part")
+            harms.append(f"{self._share_text(self.imaginary)} left without an imaginary part")
         if self._is_flushed():
-            harms.append(f"{self._some(self.zeroed)} flushed to 0")
+            harms.append(f"{self._share_text(self.zeroed)} flushed to 0")
         if not harms:
             return
         fix = "another scale" if self.scaling else "a wider dtype"
@@ -100,7 +102,7 @@ class Loss:
             "with lossy=True"
         )
 
-    def _some(self, count: int) -> str:
+    def _share_text(self, count: int) -> str:
         return f"{count:,} of {self.count:,} values {'is' if count == 1 else 'are'}"
 
     def _is_flushed(self) -> bool:

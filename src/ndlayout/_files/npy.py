@@ -33,8 +33,8 @@ _PARSING_ERRORS = (
 )
 
 
-def read(reader: Reader, said: Description) -> Contents:
-    return Contents({UNNAMED: tensor_in(reader, said.dtype, None)}, named=False)
+def read(reader: Reader, description: Description) -> Contents:
+    return Contents({UNNAMED: tensor_in(reader, description.dtype, None)}, named=False)
 
 
 def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:

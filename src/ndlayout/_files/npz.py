@@ -36,7 +36,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")  # ends with the lengths of the name and
 _ZIP64_FIELD, _ALIGNMENT_FIELD = 20, 0xD935  # the length of the one, and the id of the other
 
 
-def read(reader: Reader, said: Description) -> Contents:
+def read(reader: Reader, description: Description) -> Contents:
     with _unzipping():
         archive = zipfile.ZipFile(reader.file)  # it owns nothing that needs closing
     members = {}
@@ -62,7 +62,7 @@ def read(reader: Reader, said: Description) -> Contents:
                 declared = Declared(name, _OTHER_FILE, (member.size,), EXTENSION)
                 tensor = Tensor.of_bytes(member, 0, member.size, declared)
             else:
-                tensor = npy.tensor_in(member, said.dtype, name)
+                tensor = npy.tensor_in(member, description.dtype, name)
             tensors[name] = tensor
             if member.size > tensor.nbytes + npy.LONGEST_HEADER:
                 raise ValueError(

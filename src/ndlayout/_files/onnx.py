@@ -18,7 +18,7 @@ MODEL: str = ".onnx"
 NAME = "onnx_name"  # in the metadata: what a tensor file calls its tensor
 
 
-def read(reader: Reader, said: Description) -> Contents:
+def read(reader: Reader, description: Description) -> Contents:
     onnx, path = imported("onnx", "onnx", reader.path), reader.path
     if path.name.lower().endswith(TENSOR):
         with read_by_library("an ONNX tensor"):

@@ -36,7 +36,7 @@ _SAMPLE_FORMAT, _SIGNED = 339, (2,)  # a TIFF tag, and its value
 _PLANAR_CONFIGURATION, _BITS_PER_SAMPLE = 284, 258
 
 
-def read(reader: Reader, said: Description) -> Contents:
+def read(reader: Reader, description: Description) -> Contents:
     pillow = imported("PIL.Image", "pillow", reader.path)
     with read_by_library("a picture"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of odd metadata, and of sizes that it still reads

@@ -16,7 +16,7 @@ EXTENSION = ".json"
 _CLASS = "polygraphy_class"
 
 
-def read(reader: Reader, said: Description) -> Contents:
+def read(reader: Reader, description: Description) -> Contents:
     """Among several runners or iterations, a name is RUNNER/ITERATION/NAME."""
     with read_by_library("JSON"):
         runs = _runs(json.loads(reader.path.read_bytes()))

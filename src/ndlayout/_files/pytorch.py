@@ -19,7 +19,7 @@ EXTENSIONS: tuple[str, ...] = ".pt", ".pth"
 BIN_NAME = re.compile(r".*(pytorch|adapter)_model.*\.bin", re.I | re.S)
 
 
-def read(reader: Reader, said: Description) -> Contents:
+def read(reader: Reader, description: Description) -> Contents:
     torch, path = imported("torch", "torch", reader.path), reader.path
     mapped = reader.mapped and zipfile.is_zipfile(path)  # the older format cannot be
     with read_by_library("a PyTorch checkpoint of weights"), warnings.catch_warnings():

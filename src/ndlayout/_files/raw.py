@@ -11,25 +11,25 @@ from .streaming import Streamer
 from .tensors import UNNAMED, Contents, Tensor
 
 
-def read(reader: Reader, said: Description) -> Contents:
+def read(reader: Reader, description: Description) -> Contents:
     """With neither a layout nor a shape, it is a flat array."""
-    if said.dtype is None:
+    if (dtype := description.dtype) is None:
         raise ValueError(
             f"a raw dump does not say what its {reader.size} bytes hold; pass dtype= and shape="
         )
-    offset = operator.index(said.offset or 0)
+    offset = operator.index(description.offset or 0)
     if not 0 <= offset <= reader.size:
         raise ValueError(f"offset {offset} is outside the file, which has {reader.size} bytes")
-    if said.layout is None and said.shape is None:
-        count, rest = divmod(reader.size - offset, size_of(said.dtype))
+    if description.layout is None and description.shape is None:
+        count, rest = divmod(reader.size - offset, size_of(dtype))
         if rest >= 1:  # packed items may end within the last byte
             raise ValueError(
-                f"its {reader.size - offset} bytes are not a whole number of {said.dtype} items; "
+                f"its {reader.size - offset} bytes are not a whole number of {dtype} items; "
                 "check the dtype, or pass shape= and offset="
             )
-        said = said._replace(shape=int(count))
+        description = description._replace(shape=int(count))
     dump = Tensor.of_bytes(reader, 0, reader.size, None)
-    return Contents({UNNAMED: as_physical(dump, said)}, named=False)
+    return Contents({UNNAMED: as_physical(dump, description)}, named=False)
 
 
 def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:

@@ -109,9 +109,9 @@ class _HeaderFile(io.BufferedReader):
         return super().read(size)
 
 
-def require(data: Bytes, end: int, what: str) -> None:
+def require(data: Bytes, end: int, subject: str) -> None:
     if end > data.size:
         raise ValueError(
-            f"the file is truncated: {what} ends at byte {end}, but it has only {data.size}; "
+            f"the file is truncated: {subject} ends at byte {end}, but it has only {data.size}; "
             "write or download it again"
         )

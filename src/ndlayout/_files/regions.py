@@ -58,9 +58,9 @@ class Region(NamedTuple):
                     rows, starts = _packed(rows, skipped, packing)[:, first:].copy(), starts + first
                     for edge, shared in (0, skipped), (rows.shape[1] - 1, skipped + runs.length):
                         if shared % packing.items:
-                            there = np.empty(len(starts), np.uint8)
-                            read_runs(descriptor, there, starts + edge)
-                            rows[:, edge] |= there
+                            existing = np.empty(len(starts), np.uint8)
+                            read_runs(descriptor, existing, starts + edge)
+                            rows[:, edge] |= existing
                 write_runs(descriptor, rows.reshape(-1), starts)
         return None
 

@@ -58,7 +58,7 @@ _DTYPES = {
 _CODES = {name: code for code, name in _DTYPES.items()}
 
 
-def read(reader: Reader, said: Description) -> Contents:
+def read(reader: Reader, description: Description) -> Contents:
     require(reader, 8, "the length of its header")
     length = int.from_bytes(reader.file.read(8), "little")
     if length > LARGEST_HEADER:
@@ -73,20 +73,22 @@ def read(reader: Reader, said: Description) -> Contents:
     metadata = header.pop(_METADATA, None) or {}
     if not isinstance(metadata, dict) or not all(isinstance(v, str) for v in metadata.values()):
         raise ValueError("its metadata is damaged: it must map strings to strings")
-    ours = _our_metadata(metadata.pop(KEY, None))
+    annotations = _annotations(metadata.pop(KEY, None))
 
     tensors = {}
     for name, entry in header.items():
         try:
-            tensors[name] = _tensor(reader, 8 + length, name, entry, ours["tensors"].get(name))
+            tensors[name] = _tensor(
+                reader, 8 + length, name, entry, annotations["tensors"].get(name)
+            )
         except (ValueError, TypeError) as error:
             raise about_tensor(name, error) from None
     _check_tiling(
         sorted(entry["data_offsets"] for entry in header.values()), reader.size - 8 - length
     )
-    tensors = _with_weights(tensors, ours.get("weights", {}))
-    metadata = from_text(metadata, ours.get("types"))
-    return Contents(tensors, not (ours.get("unnamed") and len(tensors) == 1), metadata)
+    tensors = _with_weights(tensors, annotations.get("weights", {}))
+    metadata = from_text(metadata, annotations.get("types"))
+    return Contents(tensors, not (annotations.get("unnamed") and len(tensors) == 1), metadata)
 
 
 def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
@@ -115,14 +117,13 @@ def write(file: BinaryIO, contents: Contents, streamer: Streamer) -> None:
         entries[name]["data_offsets"] = start, end
 
     version = max((_NEEDS.get(entry.get("dtype"), 3) for entry in described.values()), default=1)
-    ours = {"version": version, "tensors": described} | (
-        {} if contents.named else {"unnamed": True}
-    )
-    ours |= {"weights": weights} if weights else {}
-    ours |= {"version": 4} if any("transposed" in entry for entry in weights.values()) else {}
     texts, types = as_text(contents.metadata)
-    ours |= {"version": 4, "types": types} if types else {}
-    header = {_METADATA: FRAMEWORK | texts | {KEY: _compact(ours)}, **entries}
+    if types or any("transposed" in entry for entry in weights.values()):
+        version = 4
+    optional = {"unnamed": not contents.named, "weights": weights, "types": types}
+    annotations = {"version": version, "tensors": described}
+    annotations |= {key: value for key, value in optional.items() if value}
+    header = {_METADATA: FRAMEWORK | texts | {KEY: _compact(annotations)}, **entries}
     text = _compact(header).encode()
     text += b" " * (-(8 + len(text)) % 64)
     if len(text) > LARGEST_HEADER:
@@ -148,8 +149,8 @@ def _in_parts(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, 
             stored[name] = tensor.storable()
             continue
         names = tensor.part_names(name)
-        if taken := {*names.values()} & (stored.keys() | tensors.keys() - {name}):
-            raise ValueError(f"{quoted(min(taken))} would also be a part of {name!r}; rename one")
+        if clashes := {*names.values()} & (stored.keys() | tensors.keys() - {name}):
+            raise ValueError(f"{quoted(min(clashes))} would also be a part of {name!r}; rename one")
         stored |= {names[key]: part for key, part in tensor.parts().items()}
         weights[name] = {"scheme": weight.scheme, "shape": weight.shape, "tensors": names}
         weights[name] |= {"transposed": True} if tensor.is_transposed else {}
@@ -174,11 +175,11 @@ def _with_weights(tensors: dict[str, Tensor], weights: Any) -> dict[str, Tensor]
 def _encoded(form: Form, dtype: DType) -> tuple[str, Shape, dict[str, Any] | None]:
     """The dtype and shape for the header, and the entry for our metadata, unless it needs none."""
     layout = wrap(form)
-    ours = {"format": layout.format, "shape": layout.shape}
+    annotation = {"format": layout.format, "shape": layout.shape}
     if _is_held_as_bytes(layout, dtype):
-        return "U8", _shape(layout, dtype), ours | {"dtype": dtype.name}
+        return "U8", _shape(layout, dtype), annotation | {"dtype": dtype.name}
     plain = layout.itemsize is None and layout == Layout("C", layout.shape)
-    return _CODES.get(dtype.name, ""), _shape(layout, dtype), None if plain else ours
+    return _CODES.get(dtype.name, ""), _shape(layout, dtype), None if plain else annotation
 
 
 def _is_held_as_bytes(layout: Layout, dtype: DType) -> bool:
@@ -197,7 +198,7 @@ def _shape(layout: Layout, dtype: DType) -> Shape:
     return (bytes_for(layout.span, dtype),)
 
 
-def _tensor(reader: Reader, data: int, name: str, entry: Any, ours: Any) -> Tensor:
+def _tensor(reader: Reader, data: int, name: str, entry: Any, annotation: Any) -> Tensor:
     fields = entry if isinstance(entry, dict) else {}
     code, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
     if not (
@@ -210,40 +211,41 @@ def _tensor(reader: Reader, data: int, name: str, entry: Any, ours: Any) -> Tens
         raise ValueError("its entry is damaged: it needs a dtype, a shape and two data_offsets")
     start, nbytes = data + offsets[0], offsets[1] - offsets[0]
     require(reader, start + nbytes, "its data")
-    if ours is not None and not (
-        isinstance(ours, dict)
-        and isinstance(ours.get("format"), str)
-        and _are_counts(ours.get("shape"))
+    if annotation is not None and not (
+        isinstance(annotation, dict)
+        and isinstance(annotation.get("format"), str)
+        and _are_counts(annotation.get("shape"))
     ):
         raise ValueError("its layout in the metadata is damaged: it needs a format and a shape")
     if code not in _DTYPES:
-        declared = Declared(name, code, as_shape(shape), EXTENSION, metadata=ours)
+        declared = Declared(name, code, as_shape(shape), EXTENSION, metadata=annotation)
         return Tensor.of_bytes(reader, start, nbytes, declared)
-    if ours is not None:
-        ours = ours["format"], tuple(ours["shape"]), str(ours.get("dtype", _DTYPES[code]))
-    layout, dtype = _decoded(code, tuple(shape), nbytes, ours)
+    if annotation is not None:
+        dtype_name = str(annotation.get("dtype", _DTYPES[code]))
+        annotation = annotation["format"], tuple(annotation["shape"]), dtype_name
+    layout, dtype = _decoded(code, tuple(shape), nbytes, annotation)
     return Tensor(InFile(reader, start, layout, dtype), layout, dtype)
 
 
 @lru_cache(maxsize=KINDS)
 def _decoded(
-    code: str, shape: Shape, nbytes: int, ours: tuple[str, Shape, str] | None
+    code: str, shape: Shape, nbytes: int, annotation: tuple[str, Shape, str] | None
 ) -> tuple[Layout, DType]:
-    """`ours` is the format, logical shape and dtype that our metadata gives."""
+    """`annotation` is the format, logical shape and dtype that our metadata gives."""
     dtype, layout = _dtypes.resolve(_DTYPES[code]), Layout("C", shape)
     if nbytes != (needed := bytes_for(layout.size, dtype)):
         raise ValueError(
             f"shape {shape} of {dtype} takes {needed} bytes, but its offsets span {nbytes}"
         )
-    if ours is None:
+    if annotation is None:
         return layout, dtype
-    format, logical_shape, held = ours
-    if held != _DTYPES[code] and (code != "U8" or held not in _dtypes.ML_NAMES[1:]):
+    format, logical_shape, dtype_name = annotation
+    if dtype_name != _DTYPES[code] and (code != "U8" or dtype_name not in _dtypes.ML_NAMES[1:]):
         raise ValueError(
-            f"the metadata says that its {code} items hold {quoted(held)}, but only U8 can hold "
-            "another dtype, which is one of 8 bits or fewer"
+            f"the metadata says that its {code} items hold {quoted(dtype_name)}, but only U8 can "
+            "hold another dtype, which is one of 8 bits or fewer"
         )
-    dtype = _dtypes.resolve(held)
+    dtype = _dtypes.resolve(dtype_name)
     layout = Layout(stored_meaning(format, _dtypes.size_of(dtype)), logical_shape, dtype)
     if _shape(layout, dtype) != shape:
         raise LayoutError(
@@ -253,18 +255,18 @@ def _decoded(
     return layout, dtype
 
 
-def _our_metadata(text: str | None) -> dict[str, Any]:
+def _annotations(text: str | None) -> dict[str, Any]:
     if text is None:
         return {"tensors": {}}
-    ours = json_object(text, f"its {KEY!r} metadata")
-    if ours.get("version") not in _VERSIONS:
+    annotations = json_object(text, f"its {KEY!r} metadata")
+    if (version := annotations.get("version")) not in _VERSIONS:
         raise ValueError(
-            f"its layouts are in version {str(ours.get('version'))[:40]} of the format, and this "
+            f"its layouts are in version {str(version)[:40]} of the format, and this "
             f"ndlayout reads up to version {_VERSIONS[-1]}; upgrade ndlayout"
         )
-    if not isinstance(ours.get("tensors"), dict):
+    if not isinstance(annotations.get("tensors"), dict):
         raise ValueError(f"its {KEY!r} metadata is damaged: it lists no tensors")
-    return ours
+    return annotations
 
 
 def _check_tiling(ranges: Sequence[list[int]], size: int) -> None:
@@ -287,15 +289,15 @@ def _are_counts(value: object) -> TypeGuard[list[int]]:
     return True
 
 
-def json_object(text: str | bytes, what: str) -> dict[str, Any]:
+def json_object(text: str | bytes, subject: str) -> dict[str, Any]:
     try:
         value = json.loads(text, object_pairs_hook=_distinct)
         if re.search(rb"\\u[dD]|\xed", text.encode() if isinstance(text, str) else text):
             _compact(value).encode()  # half a surrogate pair is no text, and could not be written
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{what} is damaged, or is not JSON: {error}") from None
+        raise ValueError(f"{subject} is damaged, or is not JSON: {error}") from None
     if not isinstance(value, dict):
-        raise ValueError(f"{what} is damaged: it is not a JSON object")
+        raise ValueError(f"{subject} is damaged: it is not a JSON object")
     return value
 
 

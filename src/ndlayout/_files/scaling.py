@@ -43,7 +43,7 @@ class Scale(NamedTuple):
     block_size: Any
 
     @classmethod
-    def given(
+    def checked(
         cls, scale: Any, zero_point: Any, axis: int | None, block_size: Any
     ) -> "Scale | None":
         if scale is None:

@@ -15,16 +15,16 @@ def chosen(
 ) -> list[str]:
     """A pattern that matches one name of a group is for all of them."""
     groups = list(groups)
-    known = dict.fromkeys([*names, *(name for group in groups for name in group)])
+    all_names = dict.fromkeys([*names, *(name for group in groups for name in group)])
 
     def matching(patterns: Sequence[str], option: str) -> set[str]:
-        matches = _matching(known, patterns, option)
+        matches = _matching(all_names, patterns, option)
         return matches.union(*(group for group in groups if not matches.isdisjoint(group)))
 
-    wanted = (matching(only, "--only") if only else set(names)) - matching(skip, "--skip")
-    if names and not wanted:
+    selected = (matching(only, "--only") if only else set(names)) - matching(skip, "--skip")
+    if names and not selected:
         raise ValueError("--skip leaves no tensor; narrow it")
-    return [name for name in names if name in wanted]
+    return [name for name in names if name in selected]
 
 
 def chosen_weights(contents: Contents, only: Sequence[str], skip: Sequence[str]) -> list[str]:

@@ -65,7 +65,7 @@ def write(
     if contents.sharding and tensors.keys() != contents.sharding.shards.keys():
         metadata.pop("total_parameters", None)
     metadata["total_size"] = sum(tensor.nbytes for tensor in tensors.values())
-    stale = _own_shards(path) - set(groups)
+    stale = _exclusive_shards(path) - set(groups)
     # Nothing is written unless all may be. A shard with a new name takes after an earlier one.
     earlier = [replaceable(path.parent / shard) for shard in (*groups, *sorted(stale))]
     earlier += [_platform.Permissions(shard) for shard in files_of(path)[1:] if shard.is_file()]
@@ -113,12 +113,12 @@ def _groups(
         and path.samefile(earlier.path)
     )
     if earlier and shard_size is None and tensors.keys() <= earlier.shards.keys():
-        kept: dict[str, list[str]] = {}
+        by_shard: dict[str, list[str]] = {}
         for name in tensors:
-            kept.setdefault(_intended(earlier.shards[name]), []).append(name)
+            by_shard.setdefault(_intended(earlier.shards[name]), []).append(name)
         if in_place:
-            return kept
-        parts = [kept[shard] for shard in sorted(kept)]
+            return by_shard
+        parts = [by_shard[shard] for shard in sorted(by_shard)]
     else:
         parts = _filled(tensors, SHARD_SIZE if shard_size is None else shard_size)
     groups = {
@@ -127,7 +127,7 @@ def _groups(
     }
     if earlier and not in_place:
         inputs = {entry_of(earlier.path.parent / shard) for shard in set(earlier.shards.values())}
-        for shard in {*groups, *_own_shards(path)}:
+        for shard in {*groups, *_exclusive_shards(path)}:
             if entry_of(path.parent / shard) in inputs:
                 raise ValueError(
                     f"writing it would replace {shard!r}, which belongs to the input; choose "
@@ -150,7 +150,7 @@ def _filled(tensors: Mapping[str, Tensor], shard_size: int) -> list[list[str]]:
     return parts
 
 
-def _own_shards(path: Path) -> set[str]:
+def _exclusive_shards(path: Path) -> set[str]:
     """The drafts and numbered shards of the index now at `path`. Other files may be shared."""
     numbered = re.compile(rf"{re.escape(stem(path))}-\d+-of-\d+\.safetensors")
     return {

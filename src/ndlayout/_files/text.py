@@ -22,8 +22,8 @@ EXTENSIONS: tuple[str, ...] = ".txt", ".csv", ".tsv"
 _COMMENT = re.compile(r"(?://|#(?<!\d\.#)(?!N/A|DIV/0!|[A-Z]{3,5}[!?])).*")
 
 
-def read(reader: Reader, said: Description) -> Contents:
-    """`said.dtype` is that of the numbers. With a shape, the lines' lengths mean nothing."""
+def read(reader: Reader, description: Description) -> Contents:
+    """`description.dtype` is that of the numbers. With a shape, the lines' lengths mean nothing."""
     text = _COMMENT.sub("", reader.path.read_text(encoding="utf-8-sig", errors="replace"))
     # printf loops leave a separator at the end of a row.
     separators = ";,\t" if reader.path.suffix.lower() == ".tsv" else ";,"
@@ -33,29 +33,31 @@ def read(reader: Reader, said: Description) -> Contents:
     rows = {number: line for number, line in lines if line.strip(separator)}
     if not rows:
         raise ValueError("it has no numbers; write the dump again")
-    values = _numbers(rows, separator, said.dtype)
+    values = _numbers(rows, separator, description.dtype)
     if separator == "," and "." not in text:
-        _check_commas(rows, values.size, said)
-    shape = said.layout.shape if isinstance(said.layout, Layout) else said.shape
+        _check_commas(rows, values.size, description)
+    shape = (
+        description.layout.shape if isinstance(description.layout, Layout) else description.shape
+    )
     if shape is None:
         values = values.reshape(_shape(rows, separator))
     else:
-        layout = resolve(said.layout or "C", as_shape(shape), _dtypes.size_of(values.dtype))
+        layout = resolve(description.layout or "C", as_shape(shape), _dtypes.size_of(values.dtype))
         if not layout._form.bounds()[1] <= values.size <= layout.span:
             raise ValueError(
                 f"it has {values.size:,} values, but {describe(layout)} with shape {layout.shape} "
                 f"needs {layout.span:,}; check the format and shape="
             )
-    return Contents({UNNAMED: as_physical(Tensor.of(values), said)}, named=False)
+    return Contents({UNNAMED: as_physical(Tensor.of(values), description)}, named=False)
 
 
-def _check_commas(rows: dict[int, str], count: int, said: Description) -> None:
+def _check_commas(rows: dict[int, str], count: int, description: Description) -> None:
     """1,5 may be one number or two."""
     pairs = {number: row.partition(",")[2] for number, row in rows.items() if "," in row}
     if not pairs or not all(rest[:1].isdigit() and "," not in rest for rest in pairs.values()):
         return
-    are_integers = said.dtype is not None and _dtypes.is_integer(said.dtype)
-    are_counted = said.shape is not None and math.prod(as_shape(said.shape)) == count
+    are_integers = description.dtype is not None and _dtypes.is_integer(description.dtype)
+    are_counted = description.shape is not None and math.prod(as_shape(description.shape)) == count
     if len(pairs) < len(rows) or not (are_integers or are_counted):
         raise ValueError(
             f"line {min(pairs)}, {quoted(rows[min(pairs)][:40])}, may have a decimal comma; write "

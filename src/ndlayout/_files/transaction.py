@@ -248,14 +248,14 @@ def _roll_forward(journal: Journal) -> None:
 @contextmanager
 def _holding(drafts: Path, name: str) -> Iterator[None]:
     """A lock in the folder of drafts, which another process removes whenever it is empty."""
-    with ExitStack() as held:
+    with ExitStack() as stack:
         while True:
             with suppress(FileExistsError):
                 _platform.make_shared_folder(drafts)
             with suppress(FileNotFoundError):
                 if _platform.is_planted(os.fspath(drafts)):
                     raise OSError(errno.EACCES, f"Its {drafts.name} is not ours; remove that")
-                held.enter_context(_platform.locked(drafts / f"{name}.lock", wait=True))
+                stack.enter_context(_platform.locked(drafts / f"{name}.lock", wait=True))
                 break
         yield
 

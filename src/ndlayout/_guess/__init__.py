@@ -68,7 +68,7 @@ def guess_like(
     If one has the right size, it stands in where nothing fits, and the search is brief: if
     `hurried`, only for plain layouts. Without a `dtype`, those that `admits` refuses are left out.
     """
-    data, own_dtype = bytes_of(buffer)
+    data, buffer_dtype = bytes_of(buffer)
     reference, offset = _unpacked(asarray(reference)), operator.index(offset)
     if not 0 <= offset <= data.size:
         raise ValueError(f"guess_layout: offset={offset} is outside the buffer's {data.size} bytes")
@@ -79,10 +79,10 @@ def guess_like(
                 f"guess_layout: of packed dtypes only those of 4 bits are searched, not "
                 f"{dtypes[0]}; unpack the dump to int8 first"
             )
-    elif own_dtype == np.uint8:
+    elif buffer_dtype == np.uint8:
         dtypes = _likely_dtypes(reference.dtype)
     else:  # a .npy file, for one, holds bfloat16 under another name
-        dtypes = _likely_dtypes(reference.dtype, own_dtype)
+        dtypes = _likely_dtypes(reference.dtype, buffer_dtype)
     if dtype is None and admits:
         dtypes = list(filter(admits, dtypes))
 
@@ -150,8 +150,8 @@ def _refitted(
             continue
         if reference.size < 2 or not (pool := Sample.of(reference, _SMALL_POOL)).telling:
             # All layouts look alike, and nothing shows another scale.
-            known = like.scale, like.zero_point, like.offset
-            yield Guess(layout, like.dtype, 0, *known, (), True, like.big_endian)
+            scale_and_offset = like.scale, like.zero_point, like.offset
+            yield Guess(layout, like.dtype, 0, *scale_and_offset, (), True, like.big_endian)
             continue
         # The bits of a wide float rise with its value, and so pass for another dtype with a scale.
         rivals = [dtype for dtype in dtypes if size_of(dtype) == size_of(like.dtype) > 1]

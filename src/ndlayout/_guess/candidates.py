@@ -43,12 +43,12 @@ class Frames(NamedTuple):
     strides: NDArray
     bases: NDArray  # the length of a header, in items
 
-    def by_digit(self, which: NDArray | slice) -> NDArray:
+    def by_digit(self, selection: NDArray | slice) -> NDArray:
         """For each of those frames, the strides in the order of the digits, and then the base."""
-        orders = self.orders[which]
+        orders = self.orders[selection]
         rows = np.empty((len(orders), orders.shape[1] + 1))
-        rows[np.arange(len(orders))[:, None], orders] = self.strides[which]
-        rows[:, -1] = self.bases[which]
+        rows[np.arange(len(orders))[:, None], orders] = self.strides[selection]
+        rows[:, -1] = self.bases[selection]
         return rows
 
 
@@ -231,9 +231,9 @@ def _tiles(x: int, m: int, y: int, n: int, pieces: tuple[int, ...]) -> tuple[Inn
 
 @cache
 def _orders(count: int) -> NDArray:
-    kept = max(count - _PERMUTED, 0)
-    orders = [(*range(kept), *rest)[::-1] for rest in itertools.permutations(range(kept, count))]
-    return np.array([*orders, tuple(range(count))] if kept else orders, np.intp)
+    fixed = max(count - _PERMUTED, 0)
+    orders = [(*range(fixed), *rest)[::-1] for rest in itertools.permutations(range(fixed, count))]
+    return np.array([*orders, tuple(range(count))] if fixed else orders, np.intp)
 
 
 # Spacings

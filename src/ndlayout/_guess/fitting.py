@@ -130,8 +130,10 @@ class Fitter:
         # Capped, so that a NaN or a wild item counts as just one wrong sample.
         cap = rising[-1 - rising.size // 10] - rising[rising.size // 10] or rising[-1] - rising[0]
 
-        def between(here: NDArray | slice, there: NDArray | slice) -> Any:
-            return np.maximum(abs(stored[there] - predicted[here]) - _ROUNDING * step[here], 0)
+        def between(in_reference: NDArray | slice, in_dump: NDArray | slice) -> Any:
+            return np.maximum(
+                abs(stored[in_dump] - predicted[in_reference]) - _ROUNDING * step[in_reference], 0
+            )
 
         chance = np.fmin(between(*self._strangers), cap).mean()
         if not 0 < chance < np.inf:

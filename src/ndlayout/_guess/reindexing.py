@@ -54,8 +54,8 @@ class Reindexing(NamedTuple):
         if self.reordered:
             axis, order = self.reordered
             stored = "".join(_COLOURS[order.index(place)] for place in range(len(order)))
-            meant = _COLOURS[: len(order)]
-            yield f"the channels along axis {axis} are swapped, as {stored} is for {meant}"
+            original = _COLOURS[: len(order)]
+            yield f"the channels along axis {axis} are swapped, as {stored} is for {original}"
         for axis in self.flipped:
             yield f"axis {axis} is flipped"
 

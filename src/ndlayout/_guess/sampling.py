@@ -44,8 +44,8 @@ class Sample(NamedTuple):
         """How many differ from the commonest value. Only those tell one layout from another."""
         return self.values.size - int(np.unique_counts(self.values).counts.max(initial=0))
 
-    def take(self, which: NDArray | slice) -> Sample:
-        return Sample(self.indices[:, which], self.values[which])
+    def take(self, selection: NDArray | slice) -> Sample:
+        return Sample(self.indices[:, selection], self.values[selection])
 
     def spread(self, count: int) -> Sample:
         """Up to `count` in rising order, repeating a value only when there are too few others."""

@@ -40,10 +40,12 @@ class _Round(NamedTuple):
     indices: NDArray
     lower: NDArray  # with `higher`, pairs of samples
     higher: NDArray
-    kept: int
+    survivors: int
 
     @classmethod
-    def of(cls, pool: Sample, axis: int | None, count: int, kept: int, channels: int) -> "_Round":
+    def of(
+        cls, pool: Sample, axis: int | None, count: int, survivors: int, channels: int
+    ) -> "_Round":
         """With an `axis`, both of a pair have the same position along it."""
         sample = pool.spread(count) if axis is None else pool.by_channel(count, axis, channels)
         count = sample.values.size
@@ -53,7 +55,7 @@ class _Round(NamedTuple):
         lower = np.concatenate([np.arange(count - lag) for lag in lags])
         higher = np.concatenate([np.arange(lag, count) for lag in lags])
         rises = (sample.values[lower] < sample.values[higher]) & (groups[lower] == groups[higher])
-        return cls(sample.indices, lower[rises], higher[rises], kept)
+        return cls(sample.indices, lower[rises], higher[rises], survivors)
 
     def agreement(self, offsets: NDArray, items: Items) -> NDArray:
         """Kendall's tau-b for each column of `offsets`, in whichever kind of number it is best."""
@@ -94,18 +96,18 @@ class Screen:
         def terms(round_: _Round) -> NDArray:
             return self._basis.terms(reindexing.stored_indices(round_.indices, self._basis.shape))
 
-        seen, numbers = self._first_round(first, terms(first), families, items)
+        screened, numbers = self._first_round(first, terms(first), families, items)
         if not numbers.size:
             return []
-        starts = np.cumsum([0, *(family.layouts for family in seen)])
+        starts = np.cumsum([0, *(family.layouts for family in screened)])
         owners = np.searchsorted(starts, numbers, side="right") - 1
-        tile_counts = np.array([len(family.tiles) for family in seen])
+        tile_counts = np.array([len(family.tiles) for family in screened])
         frames, tiles = np.divmod(numbers - starts[owners], tile_counts[owners])
         coefficients = np.concatenate(
             [
-                seen[owner].frames.by_digit(frames[owners == owner])
-                @ self._basis.digits(seen[owner])
-                + self._basis.tiles(seen[owner])[tiles[owners == owner]]
+                screened[owner].frames.by_digit(frames[owners == owner])
+                @ self._basis.digits(screened[owner])
+                + self._basis.tiles(screened[owner])[tiles[owners == owner]]
                 for owner in np.unique(owners)
             ]
         )
@@ -116,11 +118,13 @@ class Screen:
             # Not BLAS: at this size its threads cost more than they save.
             offsets = np.einsum("st,lt->sl", terms(later), coefficients[alive])
             agreement = later.agreement(offsets, items)
-            if not (best := _best(agreement, later.kept)).size:
+            if not (best := _best(agreement, later.survivors)).size:
                 return []
             alive, agreement = alive[best], agreement[best]
         return [
-            Finalist(seen[owners[n]], int(frames[n]), int(tiles[n]), coefficients[n], float(score))
+            Finalist(
+                screened[owners[n]], int(frames[n]), int(tiles[n]), coefficients[n], float(score)
+            )
             for n, score in zip(alive, agreement)
         ]
 
@@ -128,11 +132,11 @@ class Screen:
         self, first: _Round, terms: NDArray, families: Iterable[Family], items: Items
     ) -> tuple[list[Family], NDArray]:
         """The families that it saw, and the best layouts, numbered through all of them."""
-        seen = list[Family]()
+        screened = list[Family]()
 
         def offsets() -> Iterator[NDArray]:
             for family in families:
-                seen.append(family)
+                screened.append(family)
                 tiles = terms @ self._basis.tiles(family).T
                 digits = terms @ self._basis.digits(family).T
                 step = _BATCH // len(family.tiles)
@@ -141,7 +145,9 @@ class Screen:
                     yield (frames[:, :, None] + tiles[:, None, :]).reshape(len(frames), -1)
 
         agreements = [first.agreement(batch, items) for batch in _batched(offsets())]
-        return seen, _best(np.concatenate([np.empty(0, np.float32), *agreements]), first.kept)
+        return screened, _best(
+            np.concatenate([np.empty(0, np.float32), *agreements]), first.survivors
+        )
 
 
 def _batched(parts: Iterable[NDArray]) -> Iterator[NDArray]:

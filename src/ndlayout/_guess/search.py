@@ -71,7 +71,7 @@ class Search:
         self._foreign = [items._replace(big_endian=True) for items in each if items.itemsize != 1]
         self._foreign += [items for items in each if items.itemsize < 1]
         self._readings: list[Reading] = []
-        self._seen: set[object] = set()
+        self._fitted_keys: set[object] = set()
         self._refined: set[int] = set()
         self.tried, self.exhausted = 0, False
 
@@ -187,11 +187,11 @@ class Search:
     ) -> list[Reading]:
         """Adds a reading for each dtype. With `again`, gives them even if they are not new."""
         key = items[1:], reindexing, place if isinstance(place, Layout) else (*place.coefficients,)
-        is_new = key not in self._seen
+        is_new = key not in self._fitted_keys
         starts_mid_byte = isinstance(place, Finalist) and place.header * items.itemsize % 1
         if starts_mid_byte or not (is_new or again):
             return []
-        self._seen.add(key)
+        self._fitted_keys.add(key)
         offsets = self._offsets(place, reindexing, self._fitter.indices)
         readings = [
             Reading(place, items, reindexing, dtype, self._fitter.fit(items.values(offsets, dtype)))
@@ -216,8 +216,8 @@ class Search:
             return items.values(self._offsets(place, reindexing, indices), dtype)
 
         key = id(place), dtype, axis
-        if key not in self._seen and (fit := self._channels.fit(read, axis, single)):
-            self._seen.add(key)
+        if key not in self._fitted_keys and (fit := self._channels.fit(read, axis, single)):
+            self._fitted_keys.add(key)
             self._readings.append(reading._replace(fit=fit))
 
     def _offsets(

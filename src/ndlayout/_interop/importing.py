@@ -101,8 +101,8 @@ def to_ndarray(obj: Any, dtype: DType | None, copy: bool | None = None) -> NDArr
     array = np.asarray(readable(obj), copy=copy)
     if type(obj) is complex and dtype is not None and dtype.kind not in "cb":
         raise TypeError(f"the complex number {obj} cannot be stored as {dtype}; pass its .real")
-    ours = dtype is not None and type(obj) in (bool, int, list, tuple, range)
-    if ours and (array.dtype.kind in "biuO" or _has_only_ints(obj)):
+    reads_directly = dtype is not None and type(obj) in (bool, int, list, tuple, range)
+    if reads_directly and (array.dtype.kind in "biuO" or _has_only_ints(obj)):
         return np.asarray(obj, dtype)
     return array
 

@@ -16,8 +16,8 @@ from . import dlpack
 
 def share(tensor: Any, copy: bool | None) -> Array:
     """Read-only where a write would be lost, or would go behind autograd's back."""
-    if (known := _on_gpu(tensor)) is not None:
-        return _shared_on_gpu(tensor, *known)
+    if (type_and_flags := _on_gpu(tensor)) is not None:
+        return _shared_on_gpu(tensor, *type_and_flags)
     _check(tensor)
     lazy = tensor.is_neg() or tensor.is_conj()
     if lazy:
@@ -55,28 +55,28 @@ def _on_gpu(tensor: Any) -> tuple[ArrayType, int] | None:
     steps = tensor.stride() if callable(tensor.stride) else tensor.stride  # a trace has them ready
     strides = tuple([step * dtype.itemsize for step in steps])
     devices.gpu(place := devices.place_of_gpu(tensor.get_device()))
-    own_type = type_of(tuple(tensor.shape), strides, dtype)
-    return own_type and (own_type, place | (READ_ONLY if tensor.requires_grad else 0))
+    array_type = type_of(tuple(tensor.shape), strides, dtype)
+    return array_type and (array_type, place | (READ_ONLY if tensor.requires_grad else 0))
 
 
-def _shared_on_gpu(tensor: Any, own_type: ArrayType, flags: int) -> Array:
+def _shared_on_gpu(tensor: Any, array_type: ArrayType, flags: int) -> Array:
     """In steps that a replay can repeat without Python, if the tensor is in the signature."""
     if type(tensor) is (kind := tensor.__class__):
         spoil()
     is_chosen = observe(bool, derive(streams.chosen.get))
     is_plain = derive(_is_on_our_stream, tensor) if is_chosen else True
     owner, address = derive(kind.untyped_storage, tensor), derive(kind.data_ptr, tensor)
-    return derive(on_gpu, owner, address, own_type, flags, is_plain)
+    return derive(on_gpu, owner, address, array_type, flags, is_plain)
 
 
 def _is_on_our_stream(tensor: Any) -> bool:
     """If `nl.cuda.stream` has chosen another than PyTorch's, that is made to wait."""
-    theirs = (
+    torch_stream = (
         sys.modules["torch"]._C._cuda_getCurrentRawStream(tensor.get_device()) or streams.LEGACY
     )
     device = devices.gpu(devices.place_of_gpu(tensor.get_device()))
-    device.order(theirs, device.stream())
-    return theirs == device.stream()
+    device.order(torch_stream, device.stream())
+    return torch_stream == device.stream()
 
 
 def _check(tensor: Any) -> None:

@@ -123,12 +123,12 @@ def _stretched(
 ) -> tuple[Any, ...]:
     """The kernel widens as the picture shrinks. Each step rounds as the back end's does."""
 
-    def held(number: Any) -> Any:
+    def as_backend_rounds(number: Any) -> Any:
         is_single = backend == "torchvision-float"
         return number.astype(np.float32).astype(np.float64) if is_single else number
 
-    scale = held(extent / resized)
-    centre, width = held((place + 0.5) * scale), np.maximum(scale, 1)
+    scale = as_backend_rounds(extent / resized)
+    centre, width = as_backend_rounds((place + 0.5) * scale), np.maximum(scale, 1)
     radius = np.where(extent == resized, 0.5, reach * width)  # the other taps would weigh 0
     start = _within(np.floor(centre - radius + 0.5), 0, extent - 1)
     stop = _within(np.floor(centre + radius + 0.5), start + 1, extent)

@@ -224,10 +224,10 @@ def _strided(array: Any) -> Any:
 
 def _in_memory(value: Value) -> Value:
     expr = (value := materialised(value)).expr
-    is_held = (
+    is_strided = (
         expr.op == Op.LOAD and expr.value.layout.strides and expr.value.layout.shape == value.shape
     )
-    return value if is_held else stored(value)
+    return value if is_strided else stored(value)
 
 
 def _view_of(array: Any) -> View:

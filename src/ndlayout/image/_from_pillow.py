@@ -15,8 +15,8 @@ def as_frames(image: Any, settings: Settings, keywords: Mapping[str, Any]) -> tu
     """One or a list, with the format of those that are arrays. `keywords` has no defaults."""
     is_list, pixel = type(image) in (list, tuple), keywords.get("pixel", "rgb")
     frames = [
-        _array_of(one, settings, keywords, is_list) if opens(one) else (one, "")
-        for one in (image if is_list else [image])
+        _array_of(entry, settings, keywords, is_list) if opens(entry) else (entry, "")
+        for entry in (image if is_list else [image])
     ]
     if len({stored for _, stored in frames}) > 1:
         return [_framed(array, stored, pixel) for array, stored in frames], "rgb"

@@ -11,26 +11,30 @@ _RESIZING = "fit", "shortest_edge", "resized"
 _PER_CHANNEL = "fill", "scale", "mean", "std"
 
 
-def overridden(kept: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+def overridden(settings: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
     """Settings depend on each other, so an override may change more than its own."""
     if not overrides:
-        return kept
+        return settings
     if overrides.keys() & _RESIZING:
-        kept = {name: value for name, value in kept.items() if name not in _RESIZING}
+        settings = {name: value for name, value in settings.items() if name not in _RESIZING}
     for name in _RESIZING[1:]:
-        if overrides.get("size") is not None and kept.get(name) is not None:
-            size, resized = as_size(overrides["size"], "size"), as_size(kept[name], name)
+        if overrides.get("size") is not None and settings.get(name) is not None:
+            size, resized = as_size(overrides["size"], "size"), as_size(settings[name], name)
             if size[0] > resized[0] or size[1] > resized[1]:
                 raise ValueError(
-                    f"Preprocessor: size={overrides['size']!r} is cut from {name}={kept[name]!r}, "
-                    f"and would get borders; pass {name}= too, or fit="
+                    f"Preprocessor: size={overrides['size']!r} is cut from "
+                    f"{name}={settings[name]!r}, and would get borders; pass {name}= too, or fit="
                 )
-    old = kept.get("order", "rgb")
+    old = settings.get("order", "rgb")
     if (new := overrides.get("order", old)) != old and new in ORDERS:
-        kept = kept | {n: _reordered(kept[n], old, new) for n in _PER_CHANNEL if n in kept}
-        if kept.get("quantize") is not None:
-            kept["quantize"] = tuple(_reordered(part, old, new) for part in kept["quantize"])
-    return kept | overrides
+        settings = settings | {
+            n: _reordered(settings[n], old, new) for n in _PER_CHANNEL if n in settings
+        }
+        if settings.get("quantize") is not None:
+            settings["quantize"] = tuple(
+                _reordered(part, old, new) for part in settings["quantize"]
+            )
+    return settings | overrides
 
 
 def _reordered(values: Any, old: str, new: str) -> Any:

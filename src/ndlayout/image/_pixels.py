@@ -10,7 +10,7 @@ from ._formats import FORMATS, Colours, Depth, Group, Size
 MOST_CHANNELS = 4  # a last axis so short is taken for channels, and not for the width of a batch
 
 
-class Held(NamedTuple):
+class Strided(NamedTuple):
     """A strided array in some memory. All but the shape counts bytes."""
 
     memory: int
@@ -47,7 +47,7 @@ class Planes(NamedTuple):
         return self.colours.format.depth(self.dtype)
 
 
-def grids_of(pixel: str, planes: Sequence[Held]) -> tuple[Grid, ...]:
+def grids_of(pixel: str, planes: Sequence[Strided]) -> tuple[Grid, ...]:
     """Each plane has the axes (image, row, column, item). A group may take several columns."""
     format = FORMATS[pixel]
     grids = [named for pair in zip(format.groups, planes) for named in _grids(*pair)]
@@ -55,16 +55,16 @@ def grids_of(pixel: str, planes: Sequence[Held]) -> tuple[Grid, ...]:
     return tuple(grid for _, grid in grids)
 
 
-def _grids(group: Group, held: Held) -> Iterator[tuple[str, Grid]]:
+def _grids(group: Group, plane: Strided) -> Iterator[tuple[str, Grid]]:
     """Each with the name of its first component."""
-    (image_step, pitch, column, item), names = held.strides, group.items
-    if held.shape[3] < len(names) and column < 0:
+    (image_step, pitch, column, item), names = plane.strides, group.items
+    if plane.shape[3] < len(names) and column < 0:
         raise ValueError(
             "the frame's columns are reversed, which swaps the items of a pixel; pass the frame as "
             "it lies, and mirror=True"
         )
     *places, step = (
-        n // held.shape[3] * column + n % held.shape[3] * item for n in range(len(names) + 1)
+        n // plane.shape[3] * column + n % plane.shape[3] * item for n in range(len(names) + 1)
     )
     shifts = group.down, group.across
     used = [place for name, place in zip(names, places) if name != "0"]
@@ -79,5 +79,7 @@ def _grids(group: Group, held: Held) -> Iterator[tuple[str, Grid]]:
         offsets = tuple([field - low for field in fields])
         yield (
             name[0],
-            Grid(held.memory, held.first + low, image_step, pitch, step, offsets, shifts, held.end),
+            Grid(
+                plane.memory, plane.first + low, image_step, pitch, step, offsets, shifts, plane.end
+            ),
         )

@@ -7,21 +7,21 @@ from .._layout import Layout
 from .._layout.errors import Shape
 from .._layout.layout import strided
 from ._formats import FORMATS, ORDERS, Colours, Size, check_dtype
-from ._pixels import MOST_CHANNELS, Held, Planes, grids_of
+from ._pixels import MOST_CHANNELS, Planes, Strided, grids_of
 
 View = tuple[Layout, DType, int]  # of some memory, and the bytes in that
 
 
-def _held(memory: int, view: View) -> Held:
+def _strided(memory: int, view: View) -> Strided:
     layout, dtype, nbytes = view
     strides = tuple([stride * dtype.itemsize for stride in layout.strides or ()])
-    return Held(memory, layout.shape, strides, layout._form.base * dtype.itemsize, nbytes)
+    return Strided(memory, layout.shape, strides, layout._form.base * dtype.itemsize, nbytes)
 
 
-def _with_axis(held: Held, axis: int) -> Held:
-    shape, strides = list(held.shape), list(held.strides)
+def _with_axis(array: Strided, axis: int) -> Strided:
+    shape, strides = list(array.shape), list(array.strides)
     shape.insert(axis, 1), strides.insert(axis, 0)  # type: ignore[func-returns-value]
-    return held._replace(shape=tuple(shape), strides=tuple(strides))
+    return array._replace(shape=tuple(shape), strides=tuple(strides))
 
 
 # Separate planes
@@ -37,8 +37,8 @@ def of_planes(colours: Colours, views: tuple[View, ...], size: Size | None) -> P
         )
     for number, (group, view) in enumerate(zip(groups, views)):
         check_dtype(pixel, view[1])
-        held, items = _held(number, view), len(group.items)
-        shape, last = held.shape, held.shape[2] if len(held.shape) == 3 else 1
+        array, items = _strided(number, view), len(group.items)
+        shape, last = array.shape, array.shape[2] if len(array.shape) == 3 else 1
         flat = last < items and not size and not colours.format.is_yuv
         if len(shape) not in (2, 3) or not last or items % last or flat or 0 in shape:
             form = f"(rows, columns, {items // (group.items.count('y') or 1)})".replace(", 1)", ")")
@@ -52,7 +52,7 @@ def of_planes(colours: Colours, views: tuple[View, ...], size: Size | None) -> P
                 f"{size[0]}x{size[1]} pixels of {pixel} need a {group.items} plane of {rows} rows "
                 f"of {length or items} items, but its shape is {shape}; size= says what is visible"
             )
-        planes.append(_with_axis(held if len(shape) == 3 else _with_axis(held, 2), 0))
+        planes.append(_with_axis(array if len(shape) == 3 else _with_axis(array, 2), 0))
         if group.down and planes[-1].shape[1] >= planes[0].shape[1] > rows + 1:
             raise ValueError(
                 f"the {group.items} plane of {pixel} has half as many rows as the y plane, but the "
@@ -107,31 +107,33 @@ def of_type(type: ArrayType, colours: Colours) -> Planes:
 
 
 def of_array(view: View, colours: Colours) -> Planes:
-    return of_held(_held(0, view), view[1], colours)
+    return of_strided(_strided(0, view), view[1], colours)
 
 
 def of_ndarray(pixels: NDArray, colours: Colours) -> Planes:
     """It is contiguous."""
-    return of_held(Held(0, pixels.shape, pixels.strides, 0, pixels.nbytes), pixels.dtype, colours)
+    return of_strided(
+        Strided(0, pixels.shape, pixels.strides, 0, pixels.nbytes), pixels.dtype, colours
+    )
 
 
-def of_held(held: Held, dtype: DType, colours: Colours) -> Planes:
+def of_strided(array: Strided, dtype: DType, colours: Colours) -> Planes:
     check_dtype(pixel := colours.pixel, dtype)
-    planes = _stacked(held, pixel) if colours.format.groups[1:] else [_interleaved(held, pixel)]
+    planes = _stacked(array, pixel) if colours.format.groups[1:] else [_interleaved(array, pixel)]
     count, height, width, _ = planes[0].shape
     if not (height and width):
-        raise ValueError(f"the frame is empty: its shape is {held.shape}")
+        raise ValueError(f"the frame is empty: its shape is {array.shape}")
     return Planes(colours, dtype, count, (height, width), grids_of(pixel, planes))
 
 
-def _interleaved(held: Held, pixel: str) -> Held:
-    shape, channels = held.shape, FORMATS[pixel].items_per_pixel
+def _interleaved(array: Strided, pixel: str) -> Strided:
+    shape, channels = array.shape, FORMATS[pixel].items_per_pixel
     if channels == 1 and (len(shape) == 2 or (len(shape) == 3 and shape[-1] > MOST_CHANNELS)):
-        held = _with_axis(held, len(shape))
-    if len(held.shape) in (3, 4) and held.shape[-1] == channels:
+        array = _with_axis(array, len(shape))
+    if len(array.shape) in (3, 4) and array.shape[-1] == channels:
         if channels == 2 and shape[-2] % 2:
             raise ValueError(f"{pixel} stores pairs of pixels, but shape {shape} has an odd width")
-        return held if len(held.shape) == 4 else _with_axis(held, 0)
+        return array if len(array.shape) == 4 else _with_axis(array, 0)
 
     problem = (
         f"pixel={pixel!r} needs shape (H, W, {channels}) or (N, H, W, {channels}), not {shape}"
@@ -149,9 +151,9 @@ def _interleaved(held: Held, pixel: str) -> Held:
     raise ValueError(f"{problem}: check the number of channels")
 
 
-def _stacked(held: Held, pixel: str) -> list[Held]:
+def _stacked(array: Strided, pixel: str) -> list[Strided]:
     """H rows of Y, and then rows of the same length that hold U and V."""
-    shape, (_, *chroma) = held.shape, FORMATS[pixel].groups
+    shape, (_, *chroma) = array.shape, FORMATS[pixel].groups
     if not chroma[0].across or len(chroma) > 2:  # three planes would pass for a batch of three
         raise ValueError(
             f"one array does not say where the planes of {pixel} lie; pass "
@@ -160,14 +162,16 @@ def _stacked(held: Held, pixel: str) -> list[Held]:
     parts = 2 + chroma[0].down
     rule = "H * 3 / 2" if parts == 3 else "H * 2"
     if len(shape) > 2 and shape[-1] == 1:
-        held = held._replace(shape=shape[:-1], strides=held.strides[:-1])
-    if len(held.shape) not in (2, 3) or (len(held.shape) == 3 and held.shape[-1] <= MOST_CHANNELS):
+        array = array._replace(shape=shape[:-1], strides=array.strides[:-1])
+    if len(array.shape) not in (2, 3) or (
+        len(array.shape) == 3 and array.shape[-1] <= MOST_CHANNELS
+    ):
         raise ValueError(
             f"pixel={pixel!r} needs shape ({rule}, W) or (N, {rule}, W), with no axis for "
             f"channels, not {shape}"
         )
-    held = _with_axis(held if len(held.shape) == 3 else _with_axis(held, 0), 3)
-    (count, rows, width, _), (image_step, pitch, step, _) = held.shape, held.strides
+    array = _with_axis(array if len(array.shape) == 3 else _with_axis(array, 0), 3)
+    (count, rows, width, _), (image_step, pitch, step, _) = array.shape, array.strides
     if rows % parts or width % 2:
         fault = f"the odd width {width}" if width % 2 else f"{rows} rows, no multiple of {parts}"
         raise ValueError(
@@ -180,10 +184,10 @@ def _stacked(held: Held, pixel: str) -> list[Held]:
             "pass the frame as it lies, with rotate=180 and mirror=True"
         )
     height = rows // parts * (parts - 1)
-    first = held.first + height * pitch
-    luma = held._replace(shape=(count, height, width, 1))
+    first = array.first + height * pitch
+    luma = array._replace(shape=(count, height, width, 1))
     if len(chroma) == 1:
-        return [luma, held._replace(first=first)]
+        return [luma, array._replace(first=first)]
     if pitch != width * step or step < 0:
         raise ValueError(
             f"the rows of this {pixel} frame have a pitch of {pitch} bytes for {width} pixels, so "
@@ -191,9 +195,9 @@ def _stacked(held: Held, pixel: str) -> list[Held]:
             "Frame.from_buffer(whole, ..., pitch=); if each row holds two, pass "
             "np.ascontiguousarray(frame)"
         )
-    held = held._replace(strides=(image_step, pitch // 2, step, 0))
+    array = array._replace(strides=(image_step, pitch // 2, step, 0))
     plane_bytes = (height >> chroma[0].down) * pitch // 2
-    return [luma, held._replace(first=first), held._replace(first=first + plane_bytes)]
+    return [luma, array._replace(first=first), array._replace(first=first + plane_bytes)]
 
 
 def size_of(shape: Shape, colours: Colours) -> Size:

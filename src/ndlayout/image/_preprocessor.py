@@ -47,8 +47,8 @@ class Preprocessor:
     ) -> "Preprocessor":
         self._processor, self._video, self._overrides = processor, video, overrides
         self._settings = processor.settings if processor else {}
-        for some in overrides:
-            self._settings = overridden(self._settings, some)
+        for keywords in overrides:
+            self._settings = overridden(self._settings, keywords)
         if processor and (names := self._moving()):
             _check_takes(processor, names)
         check_settings(self._settings)
@@ -195,10 +195,10 @@ class Preprocessor:
     @property
     def _keeps_alpha(self) -> bool:
         """transformers drops a file's, unless the caller asks for a background."""
-        return any("background" in some for some in self._overrides)
+        return any("background" in keywords for keywords in self._overrides)
 
     def _merged(self) -> dict[str, Any]:
-        return {name: value for some in self._overrides for name, value in some.items()}
+        return {name: value for keywords in self._overrides for name, value in keywords.items()}
 
     def _moving(self) -> set[str]:
         """The overrides that put pixels elsewhere than the model's own processor does."""
@@ -305,7 +305,7 @@ def _named(function: str, error: Exception) -> Exception:
 
 def _as_transformers_opens(image: Any, exif: bool | None) -> Any:
     if type(image) in (list, tuple):
-        return [_as_transformers_opens(one, exif) for one in image]
+        return [_as_transformers_opens(entry, exif) for entry in image]
     return Opened(image, exif, keeps_alpha=False) if opens(image) else image
 
 

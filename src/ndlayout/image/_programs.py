@@ -99,8 +99,8 @@ class Converted(NamedTuple):
 
 def sample(sampler: Sampler, shape: Shape, records: Value, memories: Sequence[Value]) -> Value:
     def counting(axis: int) -> Value:
-        own_shape = shape[axis], *[1] * (-1 - axis)
-        return table_of(own_shape, _INT32, np.arange, 0, shape[axis], 1, _INT32)
+        axis_shape = shape[axis], *[1] * (-1 - axis)
+        return table_of(axis_shape, _INT32, np.arange, 0, shape[axis], 1, _INT32)
 
     images = (
         table_of((*shape[:2], 1, 1, 1), _INT32, _copies, *shape[:2])
@@ -124,8 +124,8 @@ def program_of(
 ) -> Program:
     """Its arguments are each part's memories, and then all the records."""
     shape = sum(p.count for p in parts), ORDERS[output.order], *size
-    builder, own_layout = Builder(), layout_of(shape, output.dtype, layout, out and out.layout)
-    tensor = builder.slot("out" if out else "result", array_type(own_layout, output.dtype))
+    builder, tensor_layout = Builder(), layout_of(shape, output.dtype, layout, out and out.layout)
+    tensor = builder.slot("out" if out else "result", array_type(tensor_layout, output.dtype))
     types = [[ANY_MEMORY] * p.memories if isinstance(p, Sampled) else p.types for p in parts]
     whole_type = records_type(parts)
     records = (
@@ -135,8 +135,8 @@ def program_of(
     small = all(p.count == 1 for p in parts) and tensor.type.nbytes < LEAST_BYTES * len(parts)
     temporaries: dict[object, View] | None = {} if small and not is_packed(output.dtype) else None
     first = position = 0
-    for images, its_types in zip(parts, types):
-        inputs = [builder.slot("argument", type, position + n) for n, type in enumerate(its_types)]
+    for images, part_types in zip(parts, types):
+        inputs = [builder.slot("argument", type, position + n) for n, type in enumerate(part_types)]
         if isinstance(images, Sampled):
             type = records_type([images])
             inputs.append(records._replace(type=type))
@@ -145,11 +145,11 @@ def program_of(
             region = (
                 tensor
                 if images.count == shape[0]
-                else part(tensor, own_layout[first : first + images.count])
+                else part(tensor, tensor_layout[first : first + images.count])
             )
             program = cached(_program, images, output, region.type)
             builder.inline(program, inputs, region, temporaries)
-        first, position = first + images.count, position + len(its_types)
+        first, position = first + images.count, position + len(part_types)
     if len(parts) > 1:
         builder.zero_padding(tensor, 0)
     return builder.finish(tensor)
@@ -210,7 +210,7 @@ def _pixels(memories: Sequence[Value], planes: Planes, output: Output) -> Value:
     is_composited = output.background and "a" in format.components
     is_plain_colour = order != "gray" and format.components != "y" and not is_composited
 
-    def seen(grid: Grid, first: int, channel_axis: Axis) -> Value:
+    def grid_view(grid: Grid, first: int, channel_axis: Axis) -> Value:
         axes = [Axis.strided(planes.count, grid.image_step // size, 0), channel_axis]
         for extent, stride, shift in zip(planes.size, (grid.pitch, grid.step), grid.shifts):
             repeated = (Digit(2, stride // size, len(axes)), Digit(1, 0, 4 + len(axes)))
@@ -227,13 +227,15 @@ def _pixels(memories: Sequence[Value], planes: Planes, output: Output) -> Value:
         places = [format.components.index(name) for name in order]
         way = 1 if (places[1] - places[0]) % 4 == 1 else -1
         if places[-1] - places[0] == way * (len(order) - 1):
-            return seen(grid, grid.fields[places[0]], Axis.strided(len(order), way * step, 1))
+            return grid_view(grid, grid.fields[places[0]], Axis.strided(len(order), way * step, 1))
         # Alpha is at the other end. From RGBA to BGRA, the channels are 6, 5, 4, 3, modulo 4.
         wrapping = Digit(4, 0, -1), Digit(1, step, 1)
         start = places[0] if way > 0 else places[0] + 4
-        return seen(grid, grid.fields[0], Axis(4, 4, wrapping, start, way))
+        return grid_view(grid, grid.fields[0], Axis(4, 4, wrapping, start, way))
     components = [
-        seen(grid, field, Axis.strided(1, 0, 1)) for grid in planes.grids for field in grid.fields
+        grid_view(grid, field, Axis.strided(1, 0, 1))
+        for grid in planes.grids
+        for field in grid.fields
     ]
     if is_plain_colour and format.is_yuv and len(order) == 3:
         return from_yuv(components, planes.colours, order, output.real)

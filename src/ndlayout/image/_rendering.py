@@ -28,8 +28,8 @@ from ._formats import BYTE, Colours, Size
 from ._levels import Levels, Output
 from ._opening import Opened
 from ._pictures import Grid, Picture, Tiles
-from ._pixels import Held, Planes
-from ._planes import of_held, of_ndarray
+from ._pixels import Planes, Strided
+from ._planes import of_ndarray, of_strided
 from ._programs import sample
 from ._records import Filtering, check_length, longest_for, sampled, words_after_sides
 
@@ -253,8 +253,8 @@ def _raw(dtype: DType) -> Output:
 def _planar(tensor: Array) -> Source:
     (height, width), size = tensor.shape[-2:], tensor.itemsize
     strides = width * size, size, height * width * size
-    held = Held(0, (height, width, _CHANNELS), strides, 0, tensor.nbytes)
-    return Source([tensor], of_held(held, tensor.dtype, Colours("rgb")))
+    array = Strided(0, (height, width, _CHANNELS), strides, 0, tensor.nbytes)
+    return Source([tensor], of_strided(array, tensor.dtype, Colours("rgb")))
 
 
 def _interleaved(pixels: NDArray, pixel: str) -> Source:

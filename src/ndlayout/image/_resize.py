@@ -116,8 +116,10 @@ def _program(type: ArrayType, method: _Method, target: Any) -> Program:
         dict[object, View](),
     )
     for key in keys:
-        chunk, made = (part(v, v.type.layout[key]) if key else v for v in (source, result))
-        builder.inline(cached(_of_chunk, chunk.type, method, made.type), [chunk], made, reused)
+        chunk, resized = (part(v, v.type.layout[key]) if key else v for v in (source, result))
+        builder.inline(
+            cached(_of_chunk, chunk.type, method, resized.type), [chunk], resized, reused
+        )
     for axis in range(max(map(len, keys), default=0)):
         builder.zero_padding(result, axis)
     return builder.finish(result)
@@ -159,8 +161,8 @@ def _resized(x: Value, method: _Method) -> Value:
         for key in [...] if count > _MOST_UNROLLED else range(count):
             taps = (count,) if count > _MOST_UNROLLED else ()
             indices, weights, counts = (
-                table_of((*taps, *its_shape), dtype, operator.getitem, array, key)
-                for array, its_shape, dtype in zip(
+                table_of((*taps, *table_shape), dtype, operator.getitem, array, key)
+                for array, table_shape, dtype in zip(
                     arrays, ((resized,), shape, shape), (_INT32, real, BOOL)
                 )
             )

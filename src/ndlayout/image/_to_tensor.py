@@ -127,7 +127,7 @@ def to_tensor(
     if any(map(opens, image if type(image) in (list, tuple) else [image])):
         without_replay()
         return _of_pictures(**locals())
-    wanted = _dtype_of(dtype, out, quantize)
+    tensor_dtype = _dtype_of(dtype, out, quantize)
     try:
         if unknown:
             _check_keywords(unknown)
@@ -144,24 +144,25 @@ def to_tensor(
             mean,
             std,
             quantize,
-            wanted,
+            tensor_dtype,
         )
         if type(image) in (list, tuple):
-            shapes = [getattr(one, "shape", ()) for one in image]
+            shapes = [getattr(entry, "shape", ()) for entry in image]
             if any(shape != shapes[0] for shape in shapes):
                 without_replay()  # before the work that it would make start again
             check_are_frames(shapes, pixel)
-        taken = [
-            take_frame(one, pixel) for one in (image if type(image) in (list, tuple) else [image])
+        inputs = [
+            take_frame(entry, pixel)
+            for entry in (image if type(image) in (list, tuple) else [image])
         ]
-        arrays = [array for memories, _ in taken for array in memories]
+        arrays = [array for memories, _ in inputs for array in memories]
         if Tracer in map(type, (*arrays, roi, affine)):
             check_nothing_is_stored(out, layout)
-            return _traced(taken, settings, _regions(roi, affine, geometry))
+            return _traced(inputs, settings, _regions(roi, affine, geometry))
         frames = tuple(
             [
                 _Frame(planes, tuple([a._type for a in arrays]), bool(arrays[0]._flags & DEVICE))
-                for arrays, planes in taken
+                for arrays, planes in inputs
             ]
         )
         outs = [] if out is None else [destination(out)]
@@ -240,8 +241,8 @@ def _shape_of_regions(roi: Any, affine: Any, geometry: Geometry) -> int:
 
 def _prepared_for_regions(*key: Any) -> tuple[Program, bytes, ArrayType]:
     *others, shape = key
-    one = (0.0, 0, 1, 1) if shape % 8 == 4 else (1.0, 0, 0, 0, 1, 0)
-    regions = np.tile(one, (shape // 16 // len(one), 1)) if shape & 8 else np.array(one)
+    region = (0.0, 0, 1, 1) if shape % 8 == 4 else (1.0, 0, 0, 0, 1, 0)
+    regions = np.tile(region, (shape // 16 // len(region), 1)) if shape & 8 else np.array(region)
     return _prepared(*others, regions)  # type: ignore[call-arg]
 
 
@@ -291,7 +292,7 @@ def _parts(
     parts, tables, sizes = list[Sampled | Converted](), [], []
     for frame, share in zip(frames, shares):
         last = parts[-1] if parts and isinstance(parts[-1], Sampled) else None
-        part, words, own_sizes = _images(frame, settings, share, last)
+        part, words, frame_sizes = _images(frame, settings, share, last)
         if last and isinstance(part, Sampled) and part.is_like(last):
             parts.pop()
             part = part._replace(
@@ -299,7 +300,7 @@ def _parts(
             )
         parts.append(part)
         tables.append(words)
-        sizes += own_sizes
+        sizes += frame_sizes
     return tuple(parts), tables, sizes
 
 
@@ -352,11 +353,13 @@ def _one_size(sizes: Sequence[Size], settings: Settings) -> Size:
 
 
 def _traced(
-    taken: Sequence[tuple[Sequence[Any], Planes]], settings: Settings, regions: Any
+    inputs: Sequence[tuple[Sequence[Any], Planes]], settings: Settings, regions: Any
 ) -> Array:
     """Within `fuse` or `export`."""
     tensors = []
-    for (arrays, planes), part in zip(taken, _shared_out([planes for _, planes in taken], regions)):
+    for (arrays, planes), part in zip(
+        inputs, _shared_out([planes for _, planes in inputs], regions)
+    ):
         if isinstance(part, Symbolic):
             tensors.append(compute(at_run_time, (part, *arrays), planes=planes, settings=settings))
         else:

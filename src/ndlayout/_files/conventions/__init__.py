@@ -53,7 +53,7 @@ def recognised(contents: Contents, path: Path, named: str | None = None) -> Cont
         raise ValueError(
             f"{configs.path.name} names the quantisation method "
             f"{quoted(method_of(configs.quantization))}, which ndlayout does not know. It knows "
-            f"{', '.join(known.name for known in CONVENTIONS)}; start from the float model"
+            f"{', '.join(entry.name for entry in CONVENTIONS)}; start from the float model"
         )
     for read in [convention.read] if convention else _UNANNOUNCED:
         read(checkpoint)

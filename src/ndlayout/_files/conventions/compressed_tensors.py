@@ -43,10 +43,10 @@ def _announced(configs: Configs, _: Contents) -> Settings | None:
     nested = settings[KEY] if isinstance(settings.get(KEY), dict) else {}
     settings = {**settings, **nested}
     method = method_of(settings)
-    is_ours = method == "compressed-tensors" or (
+    is_announced = method == "compressed-tensors" or (
         method in ("sparseml", None) and "config_groups" in settings
     )
-    return settings if is_ours else None
+    return settings if is_announced else None
 
 
 def _groups(settings: Settings) -> list[Settings]:
@@ -166,8 +166,8 @@ def _group(weight: Decoded) -> dict[str, Any]:
     """The entry of `config_groups` for a weight, but for its targets."""
     (family, options), codec = split(weight.scheme), parse(weight.scheme)[1]
     if any(map(options.get, _OTHER_TOOLS_OPTIONS)) or "weight_g_idx" in weight.parts:
-        what = "shuffled groups (act-order)" if "weight_g_idx" in weight.parts else weight.scheme
-        raise ValueError(f"no loader of compressed-tensors reads {what}; choose another scheme")
+        feature = "shuffled groups (act-order)" if "weight_g_idx" in weight.parts else weight.scheme
+        raise ValueError(f"no loader of compressed-tensors reads {feature}; choose another scheme")
     is_integer = family in ("compressed-tensors", "int8")
     settings: dict[str, Any] = {
         "num_bits": getattr(codec, "bits", 4 if "fp4" in family else 8),

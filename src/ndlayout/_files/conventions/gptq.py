@@ -55,9 +55,9 @@ def _announced(method: str, configs: Configs, _: Contents) -> Settings | None:
     return settings if (named or "").removeprefix("intel/") == method else None
 
 
-def _unsupported(what: str, value: Any, known: str) -> ValueError:
+def _unsupported(setting: str, value: Any, supported: str) -> ValueError:
     return ValueError(
-        f"{what} {quoted(value)} is not supported, only {known}; start from the float model"
+        f"{setting} {quoted(value)} is not supported, only {supported}; start from the float model"
     )
 
 

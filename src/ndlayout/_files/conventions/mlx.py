@@ -18,9 +18,9 @@ _FLOATS = {"mxfp4": (4, 32), "mxfp8": (8, 32), "nvfp4": (4, 16)}  # each mode's 
 
 
 def _announced(configs: Configs, _: Contents) -> Settings | None:
-    has_own_key = isinstance(section := configs.model.get("quantization"), dict) and bool(section)
-    settings: Any = section if has_own_key else configs.quantization
-    is_mlx = {"bits", "group_size"} <= settings.keys() and (has_own_key or "mode" in settings)
+    has_section = isinstance(section := configs.model.get("quantization"), dict) and bool(section)
+    settings: Any = section if has_section else configs.quantization
+    is_mlx = {"bits", "group_size"} <= settings.keys() and (has_section or "mode" in settings)
     return settings if is_mlx and method_of(settings) is None else None
 
 

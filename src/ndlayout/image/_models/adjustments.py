@@ -15,18 +15,18 @@ def pixel_budget(config: Config) -> None:
 
 def longest_edge(config: Config) -> None:
     """Old configs have one number for the shortest edge, and `max_size` for the longest."""
-    if isinstance(config.given.get("size"), int):
-        longest = config.given.get("max_size", 1333)
-        edges = {"shortest_edge": config.given["size"], "longest_edge": longest}
+    if isinstance(config.stated.get("size"), int):
+        longest = config.stated.get("max_size", 1333)
+        edges = {"shortest_edge": config.stated["size"], "longest_edge": longest}
         config["size"] = as_edges("size", edges, False)
     elif config.overrides.get("max_size") is not None:
         config["size"] |= as_edges("max_size", {"longest_edge": config.max_size}, False)
-    if "do_pad" not in config.given:
-        config["do_pad"] = config.given.get("pad_and_return_pixel_mask", True)
+    if "do_pad" not in config.stated:
+        config["do_pad"] = config.stated.get("pad_and_return_pixel_mask", True)
 
 
 def always_padded(config: Config) -> None:
-    if config.max_size is not None and not isinstance(config.given.get("size"), dict):
+    if config.max_size is not None and not isinstance(config.stated.get("size"), dict):
         config["size"] |= as_edges("max_size", {"longest_edge": config.max_size}, False)
     config["do_pad"] = True
 
@@ -42,7 +42,7 @@ def convnext(config: Config) -> None:
 
 
 def poolformer(config: Config) -> None:
-    if config.given.get("crop_pct", 1) is None:
+    if config.stated.get("crop_pct", 1) is None:
         return
     sides = config.size.keys() & {"shortest_edge"} or ("height", "width")
     scaled = [int(side / config.crop_pct) for side in config.edges("size", *sides)]
@@ -78,7 +78,7 @@ def pixtral(config: Config) -> None:
 
 
 def vilt(config: Config) -> None:
-    if config.given.get("size_divisor", 1) is None:
+    if config.stated.get("size_divisor", 1) is None:
         raise Refused("size_divisor", None, _DISAGREE)
 
 

@@ -56,10 +56,10 @@ def _stacked(config: Config, pictures: Sequence[Picture]) -> Tiles:
     return tiles.shaped()
 
 
-def _ragged(what: str, values: Sequence[Any], may_pad: bool = True) -> ValueError:
+def _ragged(quantity: str, values: Sequence[Any], may_pad: bool = True) -> ValueError:
     return ValueError(
-        f"the pictures get the {what} {sorted(set(values))}, and make no one tensor; pass them one "
-        f"at a time{', or pass do_pad=True' if may_pad else ''}"
+        f"the pictures get the {quantity} {sorted(set(values))}, and make no one tensor; pass them "
+        f"one at a time{', or pass do_pad=True' if may_pad else ''}"
     )
 
 
@@ -69,7 +69,7 @@ class Stack:
 
     rule: sizes.Rule = sizes.usual
     # The keys for the sizes as given and as resized, and for the mask of what is no padding.
-    given: str = ""
+    original: str = ""
     resized: str = ""
     mask: str = ""
 
@@ -78,7 +78,7 @@ class Stack:
         scaled = [resized(config, picture, self.rule) for picture in originals]
         shown = [cropped(config, picture) for picture in scaled]
         inputs: Inputs = {"pixel_values": (tiles := _stacked(config, shown))}
-        for key, pictures in (self.given, originals), (self.resized, scaled):
+        for key, pictures in (self.original, originals), (self.resized, scaled):
             inputs |= {key: [picture.size for picture in pictures]} if key else {}
         if self.mask and config.do_pad:
             corners = [picture.size for picture in shown]
@@ -124,7 +124,7 @@ def dpt(config: Config, picture: Picture) -> Picture:
 def perceiver(config: Config, picture: Picture) -> Picture:
     if config.do_center_crop:
         pairs = zip(config.sides("size"), config.sides("crop_size"))
-        height, width = (int(kept / whole * min(picture.size)) for kept, whole in pairs)
+        height, width = (int(side / whole * min(picture.size)) for side, whole in pairs)
         picture = _centre(config, picture, (height, width))
     return resized(config, picture)
 
@@ -140,8 +140,8 @@ def qwen(config: Config, samples: Samples) -> Inputs:
 def qwen_videos(rule: Callable[[Config, Size, int], Size]) -> Arrangement:
     def arrange(config: Config, videos: Samples) -> Inputs:
         if config.do_resize:
-            wanted = [rule(config, frames[0].size, len(frames)) for frames in videos]
-            videos = [[f.resize(size) for f in frames] for frames, size in zip(videos, wanted)]
+            new_sizes = [rule(config, frames[0].size, len(frames)) for frames in videos]
+            videos = [[f.resize(size) for f in frames] for frames, size in zip(videos, new_sizes)]
         return dict(zip(("pixel_values_videos", "video_grid_thw"), _in_patches(config, videos)))
 
     return arrange
@@ -216,11 +216,14 @@ def llava_next(config: Config, samples: Samples) -> Inputs:
     pictures = _flat(samples)
     views = [_any_resolution(config, picture) for picture in pictures]
     tiles = Tiles(views[0][0].size)
-    counts = [sum(math.prod(view.size) for view in some) // math.prod(tiles.tile) for some in views]
+    counts = [
+        sum(math.prod(view.size) for view in picture_views) // math.prod(tiles.tile)
+        for picture_views in views
+    ]
     if not config.do_pad and len(set(counts)) > 1:
         raise _ragged("numbers of tiles", counts)
-    for number, some in enumerate(views, 1):
-        for view in some:
+    for number, picture_views in enumerate(views, 1):
+        for view in picture_views:
             tiles.add(view)
         tiles.pad_to(number * max(counts))
     return {
@@ -249,7 +252,7 @@ def _any_resolution(config: Config, picture: Picture) -> list[Picture]:
 def idefics3(config: Config, samples: Samples) -> Inputs:
     (side,) = config.edges("max_image_size", "longest_edge")
     views = [[_split(config, picture, side) for picture in sample] for sample in samples]
-    grids = [[_grid(some, side) for some in sample] for sample in views]
+    grids = [[_grid(picture_views, side) for picture_views in sample] for sample in views]
     counts = [sum(rows * columns + 1 for rows, columns in sample) for sample in grids]
     if not config.do_pad and len(set(counts)) > 1:
         raise _ragged("numbers of tiles", counts)

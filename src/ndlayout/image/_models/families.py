@@ -245,13 +245,13 @@ FAMILIES = {
     "Sam2": Family(
         _BILINEAR | _square(1024) | IMAGENET | _RGB | _USUAL,
         "edgetam sam2_video",
-        Stack(given="original_sizes"),
+        Stack(original="original_sizes"),
         backend="torchvision",
     ),
     "Sam3": Family(
         _BILINEAR | _square(1008) | _HALF | _RGB | _USUAL,
         "sam3_tracker sam3_tracker_video sam3_video",
-        Stack(given="original_sizes"),
+        Stack(original="original_sizes"),
         backend="torchvision",
     ),
     "Segformer": Family(_BILINEAR | _square(512) | IMAGENET, "upernet"),

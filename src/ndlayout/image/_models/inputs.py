@@ -44,19 +44,22 @@ class Reading(NamedTuple):
 
 
 def reading_of(settings: Mapping[str, Any], keeps_alpha: bool) -> Reading:
-    kept = {name: settings[name] for name in settings.keys() & {*KEYWORDS, "backend"}}
-    kept |= {"antialias": True, "scale": 1 / 255 if kept.get("scale") is None else kept["scale"]}
-    _, filtering, output = check_settings(kept)
+    keywords = {name: settings[name] for name in settings.keys() & {*KEYWORDS, "backend"}}
+    keywords |= {
+        "antialias": True,
+        "scale": 1 / 255 if keywords.get("scale") is None else keywords["scale"],
+    }
+    _, filtering, output = check_settings(keywords)
     if is_integer(output.dtype) and not output.quantize:
         if output.dtype != np.uint8:
             raise TypeError(f"{output.dtype} needs quantize=; uint8 gets the pixels themselves")
-        output = check_settings(kept | {"scale": 1, "mean": 0, "std": 1}).output
+        output = check_settings(keywords | {"scale": 1, "mean": 0, "std": 1}).output
     if filtering.order not in ("rgb", "bgr") or filtering.resample not in ANTIALIASED:
         raise ValueError(
             f"order={filtering.order!r} with resample={filtering.resample!r} is not possible; the "
             f"orders are rgb and bgr, and the filters {', '.join(ANTIALIASED)}"
         )
-    return Reading(filtering, output, kept.get("pixel"), kept.get("exif"), keeps_alpha)
+    return Reading(filtering, output, keywords.get("pixel"), keywords.get("exif"), keeps_alpha)
 
 
 def samples_of(images: Any, reading: Reading) -> list[list[Picture]]:
@@ -72,9 +75,10 @@ def videos_of(videos: Any, reading: Reading) -> list[list[Picture]]:
     if opens(videos):
         raise TypeError(f"a video is a list of frames, or an array of 4 axes; {_DECODE}")
     videos = videos if _is_list(videos) or _rank(videos) else list(videos)
-    are_many = _is_list(videos) and all(_is_list(one) or _rank(one) == 4 for one in videos)
+    are_many = _is_list(videos) and all(_is_list(video) or _rank(video) == 4 for video in videos)
     clips = [
-        _pictures(one, reading) for one in (videos if are_many or _rank(videos) == 5 else [videos])
+        _pictures(video, reading)
+        for video in (videos if are_many or _rank(videos) == 5 else [videos])
     ]
     if not clips or not all(clips):
         raise ValueError("a video has no frames: the list is empty")
@@ -107,7 +111,9 @@ def _has_floats(picture: Picture) -> bool:
 
 def _pictures(source: Any, reading: Reading, name: str = "") -> list[Picture]:
     if _is_list(source):
-        return [p for n, one in enumerate(source) for p in _pictures(one, reading, f"picture {n}")]
+        return [
+            p for n, entry in enumerate(source) for p in _pictures(entry, reading, f"picture {n}")
+        ]
     if opens(source):
         opened = Opened(source, reading.exif, reading.keeps_alpha, name)
         if pillow.mode_of(image := opened.image, reading.pixel or "rgb")[0][0] in "IF":
@@ -153,7 +159,7 @@ def _channels_last(array: Any, reading: Reading) -> tuple[Any, str]:
 
 
 def arrays_of(inputs: Inputs, reading: Reading) -> dict[str, Any]:
-    def made(key: str, value: Any) -> Any:
+    def array_of(key: str, value: Any) -> Any:
         if isinstance(value, Tiles):
             return render(value, reading.filtering, reading.output)
         if isinstance(value, Mask):
@@ -162,7 +168,7 @@ def arrays_of(inputs: Inputs, reading: Reading) -> dict[str, Any]:
             value if key in ("rows", "cols") else asarray(np.array(value, np.int64))
         )  # are ragged
 
-    return {key: made(key, value) for key, value in inputs.items()}
+    return {key: array_of(key, value) for key, value in inputs.items()}
 
 
 def _mask(mask: Mask) -> Array:

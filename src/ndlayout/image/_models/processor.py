@@ -32,22 +32,22 @@ class Processor:
     ) -> None:
         self.state = name, is_video, dict(settings), dict(prompt), model, dict(overrides)
         self.name, self.family = name, (VIDEO_FAMILIES if is_video else FAMILIES)[name]
-        self.given, defaults = plain_data(_over(settings, overrides)), self.family.defaults
+        self.saved_config, defaults = plain_data(_over(settings, overrides)), self.family.defaults
         lengths = {key: settings[key] for key in settings.keys() & {"image_seq_length"}}
         self.prompt = Config(plain_data(lengths | dict(prompt)), stem=model)
         if overrides.get("do_sample_frames"):
             raise Refused("do_sample_frames", True, "every frame is used, so choose them first")
-        said = plain_data(_over({**settings, **passed(name, is_video, self.prompt)}, overrides))
+        stated = plain_data(_over({**settings, **passed(name, is_video, self.prompt)}, overrides))
         self.config = Config(defaults)
-        for key in said.keys() & defaults.keys():
+        for key in stated.keys() & defaults.keys():
             # Null turns a switch off, and leaves another setting its default.
-            if said[key] is not None or isinstance(defaults[key], bool) or key == "pad_size":
-                self.config[key] = said[key]
+            if stated[key] is not None or isinstance(defaults[key], bool) or key == "pad_size":
+                self.config[key] = stated[key]
         self.config.check(defaults)
         backend = self.family.backend or overrides.get("backend", "pillow")
         self.config["backend"] = "pillow" if backend == "pil" else backend  # as transformers has it
         if self.family.adjustment:
-            self.config.update(given=said, overrides=overrides)
+            self.config.update(stated=stated, overrides=overrides)
             self.family.adjustment(self.config)
         try:  # so that what a config lacks shows at once
             self.of_size(_EXAMPLE, 2 if is_video else 1)

@@ -88,7 +88,7 @@ def vilt(config: Config, size: Size) -> Size:
 
 
 def dpt(config: Config, size: Size) -> Size:
-    tall, wide = (wanted / side for wanted, side in zip(config.sides("size"), size))
+    tall, wide = (target / side for target, side in zip(config.sides("size"), size))
     if config.keep_aspect_ratio:  # whichever changes it less
         tall = wide = wide if abs(1 - wide) < abs(1 - tall) else tall
     unit = config.ensure_multiple_of
@@ -215,8 +215,8 @@ def best_canvas(config: Config, size: Size) -> Size:
 
     def merit(canvas: list[int]) -> tuple[int, int]:
         scale = min(canvas[0] / size[0], canvas[1] / size[1])
-        kept = min(int(size[0] * scale) * int(size[1] * scale), size[0] * size[1])
-        return kept, -canvas[0] * canvas[1]
+        pixels = min(int(size[0] * scale) * int(size[1] * scale), size[0] * size[1])
+        return pixels, -canvas[0] * canvas[1]
 
     height, width = max(config.image_grid_pinpoints, key=merit)
     return height, width

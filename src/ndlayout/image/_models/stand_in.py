@@ -30,7 +30,7 @@ def stand_in(processor: Processor, settings: dict[str, Any]) -> Any:
             f"for_transformers: it cannot keep {min(others)}= as to_tensor means it; pass the "
             "config's own keys, with a size as a dict"
         )
-    config = {key: value for key, value in processor.given.items() if key != "backend"}
+    config = {key: value for key, value in processor.saved_config.items() if key != "backend"}
     for name in settings.keys() & _SAVED.keys():
         switch, key = _SAVED[name]
         config |= {key: plain_data(settings[name])} | ({switch: True} if switch else {})
