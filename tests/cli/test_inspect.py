@@ -15,7 +15,7 @@ LOGICAL = np.arange(-20, 100, dtype=np.float32).reshape(2, 5, 3, 4)
 @pytest.fixture(autouse=True)
 def tiny_slabs_in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(slabs, "PIECE", 64)
+    monkeypatch.setattr(slabs, "CHUNK", 64)
     monkeypatch.setattr(slabs, "LARGEST_SLAB", 64)
 
 

@@ -25,9 +25,9 @@ TAGS = ["abc", "cba", "aBc3b", "BCa2c4b"]
 @pytest.fixture(autouse=True)
 def tiny_slabs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name, value in {"PIECE": 64, "LARGEST_SLAB": 100, "SMALL_GAP": 1}.items():
+    for name, value in {"CHUNK": 64, "LARGEST_SLAB": 100, "SMALL_GAP": 1}.items():
         monkeypatch.setattr(slabs, name, value)
-    monkeypatch.setattr(streaming, "PIECE", 64)
+    monkeypatch.setattr(streaming, "CHUNK", 64)
     monkeypatch.setattr(regions, "BATCH", 40)
     monkeypatch.setattr(compared, "SLAB", 64)
 

@@ -29,9 +29,9 @@ TAGS = ["abcd", "dcba", "acdb", "aBcd4b", "aBcd3b", "ABcd2b2a2b", "DCba4c4d"]
 
 @pytest.fixture
 def tiny_slabs(monkeypatch):
-    for name, value in {"PIECE": 512, "LARGEST_SLAB": 2048, "SMALL_GAP": 4}.items():
+    for name, value in {"CHUNK": 512, "LARGEST_SLAB": 2048, "SMALL_GAP": 4}.items():
         monkeypatch.setattr(slabs, name, value)
-    monkeypatch.setattr(streaming, "PIECE", 512)
+    monkeypatch.setattr(streaming, "CHUNK", 512)
 
 
 def convert(line, status=0):
@@ -95,7 +95,7 @@ def test_a_large_transposition_takes_one_slab_of_heap_and_moves_each_byte_once(
     monkeypatch, set_variable
 ):
     set_variable("NDLAYOUT_ENGINE", "numpy")
-    monkeypatch.setattr(slabs, "PIECE", 1 << 18)
+    monkeypatch.setattr(slabs, "CHUNK", 1 << 18)
     monkeypatch.setattr(slabs, "LARGEST_SLAB", 1 << 20)
     values = np.arange(1500 * 1400, dtype=">i4").reshape(1500, 1400)
     np.save("in.npy", values)

@@ -30,7 +30,7 @@ from .inputs import FILE, FILE_OR_FOLDER, Input, convention_option, input_option
 from .layers import DumpReader
 from .pairs import Pair, as_codes, opened_pair
 from .plot import check_plot, write_plot
-from .terminal import as_argument, explained, print_records, printable
+from .terminal import as_argument, explained, print_by_heading, printable
 
 
 @click.command(short_help="Say whether files or folders hold the same values, and where not.")
@@ -119,7 +119,7 @@ def compare(
         click.echo(json.dumps(rows[0].to_dict() if is_single else facts, indent=2))
     else:
         click.echo(table.verdict(report))
-        print_records(list(map(table.cells, rows)))
+        print_by_heading(list(map(table.cells, rows)))
         click.echo("\n".join(map(printable, table.details(report, lambda r: _guesser(r, a, b)))))
     if plot:
         write_plot(plot, rows, table.conclusion(report))

@@ -24,7 +24,7 @@ def formats(as_json: bool, markdown: bool) -> None:
     """
     vendors = VENDORS + NOTATIONS
     if as_json:
-        click.echo(json.dumps([_record(vendor) for vendor in vendors], indent=2))
+        click.echo(json.dumps([_vendor_json(vendor) for vendor in vendors], indent=2))
     elif markdown:
         rows = [[*_HEADINGS, "source"], ["---"] * (len(_HEADINGS) + 1)]
         for vendor in vendors:
@@ -49,7 +49,7 @@ def _cells(vendor: Vendor) -> list[str]:
     return [vendor.name, vendor.axes, vendor.memory, _evidence(vendor), " ".join(notes)]
 
 
-def _parameter_record(parameter: Parameter) -> dict[str, object]:
+def _parameter_json(parameter: Parameter) -> dict[str, object]:
     narrow = dict(parameter.narrow)
     return {
         "name": parameter.name,
@@ -60,12 +60,12 @@ def _parameter_record(parameter: Parameter) -> dict[str, object]:
     }
 
 
-def _record(vendor: Vendor) -> dict[str, object]:
+def _vendor_json(vendor: Vendor) -> dict[str, object]:
     return {
         "format": vendor.name,
         "axes": vendor.axes,
         "memory": vendor.memory,
-        "parameters": [_parameter_record(parameter) for parameter in vendor.parameters],
+        "parameters": [_parameter_json(parameter) for parameter in vendor.parameters],
         "checked_against": _evidence(vendor),
         "check": vendor.ran or None,
         "note": vendor.note,

@@ -26,7 +26,7 @@ from .terminal import (
     BAD_INPUT,
     counted,
     explained,
-    print_records,
+    print_by_heading,
     print_table,
     printable,
     progress_bar,
@@ -69,25 +69,25 @@ def inspect(
             _print_metadata(report.get("metadata", {}))
         _print(report["tensors"])
         _print_weights(report)
-    if any("error" in record for record in report["tensors"]):
+    if any("error" in summary for summary in report["tensors"]):
         click.get_current_context().exit(2)
 
 
 def _of_one(source: Input, no_values: bool, convention: str | None) -> dict[str, Any]:
     with source.opened() as (contents, names):
         tensors = {name: contents.tensors[name] for name in names}
-        records = [_record(name, tensor) for name, tensor in tensors.items()]
+        summaries = [_summary(name, tensor) for name, tensor in tensors.items()]
         if not no_values:
-            with progress_bar("Reading", _elements(records)) as advance:
-                for record, tensor in zip(records, tensors.values()):
-                    record |= _values(tensor, advance)
-    report = {"file": str(source.path), "metadata": contents.metadata, "tensors": records}
+            with progress_bar("Reading", _elements(summaries)) as advance:
+                for summary, tensor in zip(summaries, tensors.values()):
+                    summary |= _values(tensor, advance)
+    report = {"file": str(source.path), "metadata": contents.metadata, "tensors": summaries}
     return report | _weights([source.path], set(names), convention)
 
 
 def _weights(paths: list[Path], chosen: set[str], convention: str | None) -> dict[str, Any]:
     """Those that are stored as several tensors; or why the tensors make up none."""
-    parts, records, errors = {}, [], []
+    parts, summaries, errors = {}, [], []
     for path in filter(_files.may_hold_many, paths):
         try:
             with _files.opened(path, True, weights=convention or True) as contents:
@@ -95,10 +95,10 @@ def _weights(paths: list[Path], chosen: set[str], convention: str | None) -> dic
                     names = list(tensor.weight.names.values()) if tensor.weight else []
                     if len(chosen.intersection(names)) > 1:
                         parts[name] = names
-                        records.append(_record(name, tensor))
+                        summaries.append(_summary(name, tensor))
         except BAD_INPUT as error:
             errors += [explained(error)] if getattr(error, "is_of_weights", False) else []
-    report = {"weights": parts, "quantised": records, "undecodable": errors}
+    report = {"weights": parts, "quantised": summaries, "undecodable": errors}
     return {key: entries for key, entries in report.items() if entries}
 
 
@@ -107,26 +107,28 @@ def _of_many(
 ) -> dict[str, Any]:
     with ExitStack() as stack:
         entries = [entry for path in paths for entry in _listed(path, stack)]
-        chosen, records = set(source.chosen([entry.name for entry in entries])), []
+        chosen, summaries = set(source.chosen([entry.name for entry in entries])), []
         entries = [e for e in entries if e.name in chosen or (e.error and e.path in paths)]
         with progress_bar("Reading", len(entries)) as advance:
             for entry in entries:
-                record: dict[str, Any] = {"file": str(entry.path), "name": entry.name}
+                summary: dict[str, Any] = {"file": str(entry.path), "name": entry.name}
                 try:
                     with ExitStack() as file_stack:
                         tensor = _tensor_of(entry, source.among_many(entry.path), file_stack)
-                        record |= _record(entry.name, tensor)
-                        record |= {} if no_values else _values(tensor, lambda _: None)
+                        summary |= _summary(entry.name, tensor)
+                        summary |= {} if no_values else _values(tensor, lambda _: None)
                 except BAD_INPUT as error:
-                    record = {
+                    summary = {
                         "file": str(entry.path),
                         "name": entry.name,
                         "error": explained(error),
                     }
-                records.append(record)
+                summaries.append(summary)
                 advance(1)
     files = list(dict.fromkeys(entry.path for entry in entries if entry.key))
-    return {"tensors": records} | _weights(files, {str(entry.key) for entry in entries}, convention)
+    return {"tensors": summaries} | _weights(
+        files, {str(entry.key) for entry in entries}, convention
+    )
 
 
 def _listed(path: Path, stack: ExitStack) -> list[Entry]:
@@ -166,8 +168,8 @@ def _values(tensor: Tensor, advance: Progress) -> dict[str, Any]:
     return dataclasses.asdict(statistics(tensor, advance))
 
 
-def _elements(records: list[dict[str, Any]]) -> int:
-    return sum(math.prod(record["shape"]) for record in records)
+def _elements(summaries: list[dict[str, Any]]) -> int:
+    return sum(math.prod(summary["shape"]) for summary in summaries)
 
 
 def _print_metadata(metadata: dict[str, Any]) -> None:
@@ -186,12 +188,12 @@ def _brief(value: Any) -> str:
     return whole if len(whole) <= _MOST_CHARACTERS else f"{whole[:_MOST_CHARACTERS]}..."
 
 
-def _print(records: list[dict[str, Any]]) -> None:
-    print_records([*map(_cells, records)])
-    for error in (record["error"] for record in records if "error" in record):
+def _print(summaries: list[dict[str, Any]]) -> None:
+    print_by_heading([*map(_cells, summaries)])
+    for error in (summary["error"] for summary in summaries if "error" in summary):
         click.echo(printable(error))
-    read = [record for record in records if "error" not in record]
-    unread = [record.get("file") for record in read if record["dtype"] == _RAW]
+    read = [summary for summary in summaries if "error" not in summary]
+    unread = [summary.get("file") for summary in read if summary["dtype"] == _RAW]
     if dumps := [file for file in unread if file and _files.format_of(file) is raw]:
         click.echo(
             f"For the values of {counted(len(dumps), 'raw dump')}, add --from-dtype, and --shape "
@@ -199,22 +201,22 @@ def _print(records: list[dict[str, Any]]) -> None:
         )
     counts = {
         "tensor": len(read),
-        "element": _elements([record for record in read if record["dtype"] != _RAW]),
+        "element": _elements([summary for summary in read if summary["dtype"] != _RAW]),
         "byte": sum(r["bytes"] for r in read),
     }
     click.echo(f"{', '.join(counted(count, noun) for noun, count in counts.items())}.")
-    if any("bits_per_value" in record for record in read):
+    if any("bits_per_value" in summary for summary in read):
         _print_totals(read)
 
 
-def _print_totals(records: list[dict[str, Any]]) -> None:
+def _print_totals(summaries: list[dict[str, Any]]) -> None:
     """A model has hundreds of rows, so this says where its bytes are."""
     groups: dict[str, list[dict[str, Any]]] = {}
-    for record in records:
-        groups.setdefault(record["dtype"], []).append(record)
+    for summary in summaries:
+        groups.setdefault(summary["dtype"], []).append(summary)
     rows = []
     for dtype, group in groups.items():
-        values, nbytes = _elements(group), sum(record["bytes"] for record in group)
+        values, nbytes = _elements(group), sum(summary["bytes"] for summary in group)
         bits = f"{8 * nbytes / values:.3g}" if values else "-"
         rows.append([dtype, f"{len(group):,}", f"{values:,}", f"{nbytes:,}", bits])
     click.echo()
@@ -234,15 +236,15 @@ def _print_weights(report: dict[str, Any]) -> None:
             "bits": "bits",
         }
         rows = map(_cells, report["quantised"])
-        print_records([{heading: row[key] for heading, key in keys.items()} for row in rows])
+        print_by_heading([{heading: row[key] for heading, key in keys.items()} for row in rows])
         parts = counted(sum(map(len, weights.values())), "tensor")
         whole = counted(len(weights), "quantised weight")
         click.echo(f"{parts} make up {whole}, whose values `convert --decode` gives.")
 
 
-def _record(name: str, tensor: Tensor) -> dict[str, Any]:
+def _summary(name: str, tensor: Tensor) -> dict[str, Any]:
     layout = tensor.layout
-    record = {
+    summary = {
         "name": name,
         "shape": layout.shape,
         "dtype": tensor.dtype.name,
@@ -252,27 +254,32 @@ def _record(name: str, tensor: Tensor) -> dict[str, Any]:
         "padding": (layout.span - layout.size) / (layout.span or 1),
     }
     if weight := tensor.weight:
-        record |= {"dtype": weight.scheme, "layout": "encoded", "format": None}
-        record["bits_per_value"] = 8 * tensor.nbytes / layout.size
+        summary |= {"dtype": weight.scheme, "layout": "encoded", "format": None}
+        summary["bits_per_value"] = 8 * tensor.nbytes / layout.size
     if opaque := tensor.opaque:
-        record |= {"shape": opaque.shape, "dtype": opaque.dtype, "layout": "opaque", "format": None}
-    return record
+        summary |= {
+            "shape": opaque.shape,
+            "dtype": opaque.dtype,
+            "layout": "opaque",
+            "format": None,
+        }
+    return summary
 
 
-def _cells(record: dict[str, Any]) -> dict[str, str]:
-    cells = {key: str(record.get(key, "")) for key in ("file", "name", "shape", "dtype", "layout")}
-    if "error" in record:
+def _cells(summary: dict[str, Any]) -> dict[str, str]:
+    cells = {key: str(summary.get(key, "")) for key in ("file", "name", "shape", "dtype", "layout")}
+    if "error" in summary:
         return cells | {"layout": "unreadable"}
-    if "bits_per_value" in record:
-        cells |= {"bytes": f"{record['bytes']:,}", "bits": f"{record['bits_per_value']:.3g}"}
-    padding = f"{record['padding']:.1%}" if record["padding"] else ""
-    if dirty := record.get("dirty_padding"):
+    if "bits_per_value" in summary:
+        cells |= {"bytes": f"{summary['bytes']:,}", "bits": f"{summary['bits_per_value']:.3g}"}
+    padding = f"{summary['padding']:.1%}" if summary["padding"] else ""
+    if dirty := summary.get("dirty_padding"):
         padding += f", {dirty:,} dirty"
     cells["padding"] = padding
-    if "nans" in record:
-        cells |= {key: _number(record[key]) for key in ("min", "max", "mean")}
-        cells["NaN"] = "-" if record["nans"] is None else f"{record['nans']:,}"
-        cells["inf"] = f"{record['infinities']:,}" if record["infinities"] else ""
+    if "nans" in summary:
+        cells |= {key: _number(summary[key]) for key in ("min", "max", "mean")}
+        cells["NaN"] = "-" if summary["nans"] is None else f"{summary['nans']:,}"
+        cells["inf"] = f"{summary['infinities']:,}" if summary["infinities"] else ""
     return cells
 
 

@@ -38,7 +38,7 @@ def write_tradeoff(path: Path, chosen: tuple[int, float], *curve: tuple[int, flo
     (sizes, errors), left, top = zip(*points), 6 * _LETTER + _MARGIN, _MARGIN + 2 * _LINE
     low, high, height = math.floor(min(errors)), math.floor(max(errors)) + 1, 2 * _BARS // 3
 
-    def place(nbytes: float, error: float) -> tuple[float, float]:
+    def point_of(nbytes: float, error: float) -> tuple[float, float]:
         across = (nbytes - min(sizes)) / (max(sizes) - min(sizes) or 1)
         return round(left + _BARS * across, 1), round(
             top + height * (high - error) / (high - low), 1
@@ -48,11 +48,11 @@ def write_tradeoff(path: Path, chosen: tuple[int, float], *curve: tuple[int, flo
         left + _BARS + _VALUES, top + height + 2 * _LINE, "Estimated KL divergence against size"
     )
     for decade in range(low, high + 1):
-        y = place(0, decade)[1]
+        y = point_of(0, decade)[1]
         _add(svg, "line", x1=left, x2=left + _BARS, y1=y, y2=y, stroke=_RULE)
         _add(svg, "text", f"1e{decade}", x=left - 5, y=y + 4, text_anchor="end")
     for nbytes in (min(sizes) + (max(sizes) - min(sizes)) * n / 4 for n in range(5)):
-        x = place(nbytes, 0)[0]
+        x = point_of(nbytes, 0)[0]
         _add(
             svg,
             "text",
@@ -61,7 +61,7 @@ def write_tradeoff(path: Path, chosen: tuple[int, float], *curve: tuple[int, flo
             y=top + height + _LINE,
             text_anchor="middle",
         )
-    (x, y), *line = (place(*point) for point in points)
+    (x, y), *line = (point_of(*point) for point in points)
     _add(svg, "polyline", points=" ".join(f"{x},{y}" for x, y in line), fill="none", stroke=_PASSED)
     _add(svg, "circle", cx=x, cy=y, r=4, fill=_FAILED)
     _add(svg, "text", "chosen", x=x + 8, y=y - 6, fill=_FAILED)

@@ -113,7 +113,7 @@ def explained(error: Exception) -> str:
     return _KEYWORD.sub(lambda keyword: _OPTIONS[keyword[1]], message) or "out of memory"
 
 
-def print_records(rows: Sequence[Mapping[str, str]]) -> None:
+def print_by_heading(rows: Sequence[Mapping[str, str]]) -> None:
     """A column with nothing in it would only crowd the others."""
     columns = dict.fromkeys(heading for row in rows for heading in row)
     headings = [heading for heading in columns if any(row.get(heading) for row in rows)]

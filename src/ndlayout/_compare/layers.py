@@ -64,10 +64,14 @@ class Comparer:
         self._only_in_b = tuple(y.name for y in b if y.name not in partners)
         self._noise: dict[str, Noise] = {}
         self._gauge, self._hinter = Gauge(), Hinter()
-        if self.rows and model.places and not any(pair.in_model for pair in self._pairs.values()):
+        if (
+            self.rows
+            and model.positions
+            and not any(pair.in_model for pair in self._pairs.values())
+        ):
             raise ValueError(
                 f"what is given to scales= has none of the tensors, such as "
-                f"{quoted(self.rows[0].name)}; its names are like {quoted(list(model.places)[-1])}"
+                f"{quoted(self.rows[0].name)}; its names are like {quoted(names[-1])}"
             )
         if criteria.allow_noise and self.rows and not any(row.is_placed for row in self.rows):
             raise ValueError(
@@ -132,7 +136,7 @@ class Comparer:
         unused: tuple[str, ...] = ()
         if not self._model.is_graph:
             used = {pair.in_model for pair in self._pairs.values()}
-            unused = tuple(name for name in self._model.places if name not in used)
+            unused = tuple(name for name in self._model.positions if name not in used)
         lone = self._only_in_a, self._only_in_b
         return Comparisons(tuple(self.rows), *lone, unused, self.criteria)
 
@@ -141,15 +145,17 @@ class Comparer:
         rows = [row for row in self.rows if row.name in self._noise]
         if not any(row.is_placed for row in rows):
             return []
-        places, names_at = {}, dict[int, list[str]]()
+        positions, names_at = {}, dict[int, list[str]]()
         for row in rows:
             if self._model.is_graph and (name := self._pairs[row.name].in_model):
-                places[row.name] = self._model.places[name]
-                names_at.setdefault(places[row.name], []).append(row.name)
+                positions[row.name] = self._model.positions[name]
+                names_at.setdefault(positions[row.name], []).append(row.name)
         feeding, result = self._model.nearest_inputs(names_at), []
         for number, row in enumerate(rows):
-            if row.name in places:
-                inputs = [name for place in feeding[places[row.name]] for name in names_at[place]]
+            if row.name in positions:
+                inputs = [
+                    name for position in feeding[positions[row.name]] for name in names_at[position]
+                ]
             else:
                 inputs = [before.name for before in rows[max(number - _BRANCHES, 0) : number]]
             result.append((row, inputs))

@@ -12,13 +12,13 @@ from .._files.scaling import Scale
 
 class Layer(NamedTuple):
     scale: Scale | None
-    inputs: tuple[int, ...] = ()  # the places of the layers that it is computed from
+    inputs: tuple[int, ...] = ()  # the positions of the layers that it is computed from
     activation: tuple[float, float] | None = None  # the bounds of a ReLU that its codes apply
 
 
 class Model(NamedTuple):
     layers: tuple[Layer, ...]
-    places: Mapping[str, int]  # of each name's layer
+    positions: Mapping[str, int]  # of each name's layer
     scales: Mapping[str, Scale]  # a layer that is quantised twice has two, under two names
     is_graph: bool  # whether the layers have their inputs, and are in the order of execution
 
@@ -28,20 +28,23 @@ class Model(NamedTuple):
         if not isinstance(table, Mapping) or not table:
             raise ValueError('it must give each name a scale, as in {"conv1": 0.04}')
         scales = {name: _scale(name, entry) for name, entry in table.items()}
-        places = {name: place for place, name in enumerate(scales)}
-        return cls(tuple(map(Layer, scales.values())), places, scales, is_graph=False)
+        positions = {name: position for position, name in enumerate(scales)}
+        return cls(tuple(map(Layer, scales.values())), positions, scales, is_graph=False)
 
     def layer(self, name: str) -> Layer:
-        layer = self.layers[self.places[name]]
+        layer = self.layers[self.positions[name]]
         return layer._replace(scale=self.scales.get(name, layer.scale))
 
-    def nearest_inputs(self, places: Iterable[int]) -> dict[int, set[int]]:
+    def nearest_inputs(self, positions: Iterable[int]) -> dict[int, set[int]]:
         """For each of these layers, those of them that feed it with no other in between."""
-        chosen, reaching = set(places), list[set[int]]()
+        chosen, reaching = set(positions), list[set[int]]()
         for layer in self.layers:
-            feeding = ({place} if place in chosen else reaching[place] for place in layer.inputs)
+            feeding = (
+                {position} if position in chosen else reaching[position]
+                for position in layer.inputs
+            )
             reaching.append(set().union(*feeding))
-        return {place: reaching[place] for place in chosen}
+        return {position: reaching[position] for position in chosen}
 
 
 NO_MODEL = Model((), {}, {}, is_graph=False)

@@ -60,25 +60,25 @@ class _Reader:
     def model(self) -> Model:
         sources = [value.name for value in (*self._graph.initializer, *self._graph.input)]
         layers = [Layer(None, ()) for _ in sources]
-        places = {name: place for place, name in enumerate(sources)}
+        positions = {name: position for position, name in enumerate(sources)}
         for node in self._graph.node:
             self._read_scales(node)
-            inputs = tuple(places[name] for name in node.input if name in places)
+            inputs = tuple(positions[name] for name in node.input if name in positions)
             for output in filter(None, node.output):
-                is_alias = node.op_type in _CONVERSIONS and node.input[0] in places
-                places[output] = inputs[0] if is_alias else len(layers)
+                is_alias = node.op_type in _CONVERSIONS and node.input[0] in positions
+                positions[output] = inputs[0] if is_alias else len(layers)
                 layers += [] if is_alias else [Layer(None, inputs)]
         for node in reversed(self._graph.node):  # a table of embeddings has its rows' scale
             shared = self._scales.get(node.output[0]) if node.op_type == "Gather" else None
             if shared and shared.axis is None:
                 self._scales.setdefault(node.input[0], shared)
-        scales = {name: self._scales[name] for name in places if name in self._scales}
+        scales = {name: self._scales[name] for name in positions if name in self._scales}
         for name, scale in reversed(scales.items()):
-            layer = layers[places[name]]
-            layers[places[name]] = Layer(scale, layer.inputs, _activation(scale))
-        for name, place in list(places.items()):
-            places.setdefault(_SUFFIX.sub("", name), place)
-        return Model(tuple(layers), places, scales, is_graph=True)
+            layer = layers[positions[name]]
+            layers[positions[name]] = Layer(scale, layer.inputs, _activation(scale))
+        for name, position in list(positions.items()):
+            positions.setdefault(_SUFFIX.sub("", name), position)
+        return Model(tuple(layers), positions, scales, is_graph=True)
 
     def _read_scales(self, node: Any) -> None:
         op, inputs = node.op_type, list(node.input)
@@ -106,8 +106,8 @@ class _Reader:
             return Scale(scales.reshape(()), zeros.reshape(()), None, None)
         if op in _CONVERSIONS:
             return Scale(scales, zeros, options.get("axis", 1), options.get("block_size") or None)
-        is_by_rows = op == "QLinearConv" or options.get("transB")
-        return Scale(scales, zeros, 0 if is_by_rows else -1 if op == "QLinearMatMul" else 1, None)
+        is_per_row = op == "QLinearConv" or options.get("transB")
+        return Scale(scales, zeros, 0 if is_per_row else -1 if op == "QLinearMatMul" else 1, None)
 
     def _values(self, name: str) -> NDArray:
         return np.asarray(self._library.numpy_helper.to_array(self._constants[name], self._folder))

@@ -26,7 +26,7 @@ class Pairing(NamedTuple):
 
 
 def pairings(a: Sequence[Listed], b: Sequence[Listed], model: Model) -> list[Pairing]:
-    speller = Speller(model.places)
+    speller = Speller(model.positions)
     in_a, in_b = ({x.name: _in_model(x, speller) for x in side} for side in (a, b))
     partners = paired(*({x.name: x.aliases for x in side} for side in (a, b)))
     if model.is_graph:
@@ -37,17 +37,17 @@ def pairings(a: Sequence[Listed], b: Sequence[Listed], model: Model) -> list[Pai
         right = _by_layer(
             {n: model_name for n, model_name in in_b.items() if n not in taken}, model
         )
-        partners |= {name: right[place] for place, name in left.items() if place in right}
+        partners |= {name: right[position] for position, name in left.items() if position in right}
     others = {y.name: y for y in b}
     pairs, is_known = _in_execution_order(
         [(x, others[partners[x.name]]) for x in a if x.name in partners], b
     )
     result = [Pairing(x.name, y.name, in_a[x.name] or in_b[y.name], is_known) for x, y in pairs]
-    unplaced = [pair for pair in result if pair.in_model is None]
-    if not model.is_graph or (unplaced and is_known):
+    unordered = [pair for pair in result if pair.in_model is None]
+    if not model.is_graph or (unordered and is_known):
         return result
-    placed = [pair._replace(is_placed=True) for pair in result if pair.in_model is not None]
-    return sorted(placed, key=lambda pair: model.places[str(pair.in_model)]) + unplaced
+    ordered = [pair._replace(is_placed=True) for pair in result if pair.in_model is not None]
+    return sorted(ordered, key=lambda pair: model.positions[str(pair.in_model)]) + unordered
 
 
 def _in_model(tensor: Listed, speller: Speller) -> str | None:
@@ -61,15 +61,15 @@ def _by_layer(in_model: dict[str, str | None], model: Model) -> dict[int, str]:
         for name, model_name in in_model.items()
         if model_name
     ]
-    return {model.places[model_name]: name for _, name, model_name in sorted(names)}
+    return {model.positions[model_name]: name for _, name, model_name in sorted(names)}
 
 
 def _in_execution_order(
     pairs: list[tuple[Listed, Listed]], b: Sequence[Listed]
 ) -> tuple[list[tuple[Listed, Listed]], bool]:
     """A file's, unless its writer only sorted the names; or else that of the names' numbers."""
-    places = {y.name: place for place, y in enumerate(b)}
-    for side, order in (1, sorted(pairs, key=lambda pair: places[pair[1].name])), (0, pairs):
+    positions = {y.name: position for position, y in enumerate(b)}
+    for side, order in (1, sorted(pairs, key=lambda pair: positions[pair[1].name])), (0, pairs):
         tensors = [pair[side] for pair in order]
         if len({x.file for x in tensors}) == 1 and not _is_merely_sorted(tensors):
             return order, True

@@ -296,11 +296,11 @@ class Comparisons:
 
     def lines(self, guesser: str = "nl.guess_layout") -> list[str]:
         """The verdict, a row for each tensor, and the details of the first that fails."""
-        records = list(map(table.cells, self.rows))
-        headings = [key for key in (records or [{}])[0] if any(r[key] for r in records)]
-        rows = [headings, *([printable(record[key]) for key in headings] for record in records)]
+        cells = list(map(table.cells, self.rows))
+        headings = [key for key in (cells or [{}])[0] if any(r[key] for r in cells)]
+        rows = [headings, *([printable(row[key]) for key in headings] for row in cells)]
         details = table.details(self, lambda _: guesser)
-        return [table.verdict(self), *aligned(rows if records else []), *map(printable, details)]
+        return [table.verdict(self), *aligned(rows if cells else []), *map(printable, details)]
 
     def __getitem__(self, name: str) -> Comparison:
         return self.tensors[name]

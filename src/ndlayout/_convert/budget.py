@@ -50,16 +50,16 @@ def divergences(
     parts, series, shares = {name: part_of(name, names) for name in errors}, _series(errors), {}
     experts = Counter(EXPERT.sub("", name) for name in errors)
     for name, part in parts.items():
-        blocks, place = series[name]
-        is_end = len(blocks) > 2 and place in (0, len(blocks) - 1)
+        blocks, position = series[name]
+        is_end = len(blocks) > 2 and position in (0, len(blocks) - 1)
         is_in_block = part not in (Part.HEAD, Part.EMBEDDING)
         share = _SHARES.get(part, 1) * (_AT_THE_ENDS if is_end else 1)
         shares[name] = share / experts[EXPERT.sub("", name)] if is_in_block else 0
     estimates, whole = {}, sum(shares.values())
     for name, (energy, by_scheme) in errors.items():
         # A weight with massive outputs errs in proportion, but the layers after it see only that.
-        blocks, place = series[name]
-        near = blocks[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS + 1]
+        blocks, position = series[name]
+        near = blocks[max(position - _NEIGHBOURS, 0) : position + _NEIGHBOURS + 1]
         usual = min(energy, float(np.median([errors[other].energy for other in near])) or math.inf)
         relative = by_scheme / (usual or 1)
         if parts[name] is Part.HEAD:
@@ -99,15 +99,15 @@ def summary(schemes: Mapping[str, str]) -> list[str]:
 
 def _upgraded(items: Sequence[Item], room: float) -> tuple[list[int], list[tuple[int, float]]]:
     """From the smallest schemes on, it takes the step that gains most for each byte, and fits."""
-    width, rows = max(len(item.schemes) for item in items), np.arange(len(items))
+    width, each = max(len(item.schemes) for item in items), np.arange(len(items))
     nbytes, errors = (
         np.array([np.pad(values, (0, width - len(values)), "edge") for values in side], float)
         for side in zip(*[(item.nbytes, item.errors) for item in items])
     )
     chosen, path = np.lexsort((errors, nbytes))[:, 0], []
     while True:
-        costs, gains = nbytes - nbytes[rows, chosen, None], errors[rows, chosen, None] - errors
-        path.append((total := int(nbytes[rows, chosen].sum()), float(errors[rows, chosen].sum())))
+        costs, gains = nbytes - nbytes[each, chosen, None], errors[each, chosen, None] - errors
+        path.append((total := int(nbytes[each, chosen].sum()), float(errors[each, chosen].sum())))
         worth = np.where((gains > 0) & (total + costs <= room), gains / np.maximum(costs, 1), 0)
         if not worth.any():
             return chosen.tolist(), path
@@ -123,7 +123,7 @@ def _kind_of(name: str) -> tuple[str, int | None]:
 
 
 def _series(names: Mapping[str, object]) -> dict[str, tuple[list[str], int]]:
-    """For each, its like in all blocks, and its place among those."""
+    """For each, its like in all blocks, and its position among those."""
     kinds = defaultdict(list)
     for name in sorted(names, key=_kind_of):
         kinds[_kind_of(name)[0]].append(name)

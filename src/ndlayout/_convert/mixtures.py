@@ -87,7 +87,7 @@ def types_of(
         columns, note = (contents.tensors[name].layout.shape or (1,))[-1], ""
         part = Part.VALUES if part is Part.JOINED else part
         number = (block_of(name) or 0) if part is Part.DOWN and model.experts > 1 else counts[part]
-        place = number, values if part is Part.VALUES else model.blocks
+        position = number, values if part is Part.VALUES else model.blocks
         counts[part] += 1
         if part is Part.HEAD or (part is Part.EMBEDDING and is_tied(contents.tensors)):
             is_wide = mixture.type == "Q8_0" or mixture.name == "MXFP4_MOE" or model.is_falcon
@@ -100,7 +100,7 @@ def types_of(
             raised = (
                 None
                 if mixture.name in _BARE
-                else _raised(mixture, part, *place, model, has_importance)
+                else _raised(mixture, part, *position, model, has_importance)
             )
             type, note = raised or mixture.type, f"{mixture.name} gives it more bits"
         note = "" if type == mixture.type else note

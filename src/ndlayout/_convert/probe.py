@@ -76,7 +76,9 @@ class _Probe:
             "linears": list(self.linears),
             "takes_tokens": self.model.main_input_name == "input_ids",
             "activation_scales": self._activation_scales(parameters),
-            "unexpected": [name for name, (place, _) in parameters.items() if place not in state],
+            "unexpected": [
+                name for name, (parameter, _) in parameters.items() if parameter not in state
+            ],
             "tied": sorted(parameter.removesuffix(".weight") for parameter in self.tied),
             "unloadable": self._unloadable(),
         }
@@ -203,14 +205,16 @@ class _Probe:
 
     def _activation_scales(self, parameters: dict[str, tuple[str, bool]]) -> dict[str, int]:
         by_model_type = importlib.import_module("transformers.integrations.awq").AWQ_SCALES_MAPPINGS
-        if not (places := by_model_type.get(self.model.config.model_type)):
+        if not (layer_names := by_model_type.get(self.model.config.model_type)):
             return {}
-        before, scales = f".{places['layer_before_act']}.weight", {}
+        before, scales = f".{layer_names['layer_before_act']}.weight", {}
         for name, (parameter, _) in parameters.items():
             if name.endswith(before) and (
                 layer := self.linears.get(parameter.removesuffix(".weight"))
             ):
-                scales[f"{name.removesuffix(before)}.{places['act']}.scales"] = layer.out_features
+                scales[f"{name.removesuffix(before)}.{layer_names['act']}.scales"] = (
+                    layer.out_features
+                )
         return scales
 
 

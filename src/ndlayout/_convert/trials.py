@@ -19,9 +19,9 @@ from ..weights._encoded import encoded_plainly
 from ..weights._filling import checked_importance
 from ..weights._schemes import parse
 
-_PIECE = 1 << 15  # values; rows are cut into such pieces, so that all trials have one shape
-_BATCH = 16  # pieces
-_LEAST_ROWS, _MOST_PIECES, _SHARE = 16, 32, 128
+_CHUNK = 1 << 15  # values; rows are cut into such chunks, so that all trials have one shape
+_BATCH = 16  # chunks
+_LEAST_ROWS, _MOST_CHUNKS, _SHARE = 16, 32, 128
 
 
 class Candidate(NamedTuple):
@@ -44,9 +44,9 @@ def errors_of(
     waiting: dict[tuple[str, ...], list[tuple[str, float, NDArray]]] = defaultdict(list)
 
     def flush(schemes: tuple[str, ...]) -> None:
-        names, factors, pieces = zip(*waiting.pop(schemes))
-        batch = np.zeros((2, _BATCH, _PIECE), np.float32)
-        batch[:, : len(pieces)] = np.stack(pieces, 1)
+        names, factors, chunks = zip(*waiting.pop(schemes))
+        batch = np.zeros((2, _BATCH, _CHUNK), np.float32)
+        batch[:, : len(chunks)] = np.stack(chunks, 1)
         x, importance = batch.reshape(2, 1, -1)
         values = [0 * x, *(encoded_plainly(asarray(x), s, importance).decode() for s in schemes)]
         sums = np.array([compute(_weighted, (v, x, importance)) for v in values])
@@ -59,9 +59,9 @@ def errors_of(
         blocks = [_activation_block(scheme) for scheme in candidate.schemes]
         noise = {size: _of_activations(size, *sample) for size in set(blocks) if size}
         totals[name] = factor * np.array([0, *[noise.get(size, 0) for size in blocks]], float)
-        padded = np.pad(sample.reshape(2, -1), ((0, 0), (0, -sample[0].size % _PIECE)))
-        for piece in padded.reshape(2, -1, _PIECE).swapaxes(0, 1):
-            waiting[candidate.schemes].append((name, factor, piece))
+        padded = np.pad(sample.reshape(2, -1), ((0, 0), (0, -sample[0].size % _CHUNK)))
+        for chunk in padded.reshape(2, -1, _CHUNK).swapaxes(0, 1):
+            waiting[candidate.schemes].append((name, factor, chunk))
             if len(waiting[candidate.schemes]) == _BATCH:
                 flush(candidate.schemes)
         advance(candidate.tensor.layout.size)
@@ -80,9 +80,9 @@ def _sample(candidate: Candidate) -> tuple[float, NDArray]:
     )
     assert importance is not None
     sample_size = min(
-        max(_LEAST_ROWS * columns, tensor.layout.size // _SHARE), _MOST_PIECES * _PIECE
+        max(_LEAST_ROWS * columns, tensor.layout.size // _SHARE), _MOST_CHUNKS * _CHUNK
     )
-    count = min(max(math.ceil(sample_size / _PIECE) * _PIECE // columns, 1), height)
+    count = min(max(math.ceil(sample_size / _CHUNK) * _CHUNK // columns, 1), height)
     chosen = np.sort(np.random.default_rng(0).choice(height, count, replace=False))
     rows = [
         np.asarray(slab)[in_slab - first].astype(np.float32)
@@ -111,4 +111,4 @@ def _of_activations(size: int, x: NDArray, importance: NDArray) -> float:
 
 @recipe
 def _weighted(values: Any, x: Any, importance: Any) -> Any:
-    return (np.square(values - x) * importance).reshape(-1, _PIECE).sum(-1)
+    return (np.square(values - x) * importance).reshape(-1, _CHUNK).sum(-1)

@@ -66,7 +66,7 @@ def interface_of(
         if not settings.geometry.size:
             raise ValueError("export: frames of any size need a Preprocessor with a size")
         size = (max(*size, USUAL_SIDE),) * 2
-    place, box = _place(options, size, settings.geometry, is_open, any_size)
+    region, box = _region_parameter(options, size, settings.geometry, is_open, any_size)
     tensor_size = settings.geometry.size or tuple(
         int(side.resized) for side in settings.geometry.sides(box)
     )
@@ -88,7 +88,7 @@ def interface_of(
         ]
     grids = grids_of(pixel, buffers)
     if any(
-        a.fields != b.fields or (a.step != b.step and planes.size[1] > 2)
+        a.offsets != b.offsets or (a.step != b.step and planes.size[1] > 2)
         for a, b in zip(grids, planes.grids)
     ):
         raise ValueError(
@@ -104,9 +104,9 @@ def interface_of(
             Parameter("height", None, f"the frame's, from 1 to {size[0]}"),
             Parameter("width", None, f"the frame's, from {_LEAST_WIDTH} to {size[1]}"),
         ]
-    assert place.type
-    where = argument(len(parameters), place.type).cast(np.dtype(np.float64))
-    is_placed = any_size and place.name == "region"
+    assert region.type
+    where = argument(len(parameters), region.type).cast(np.dtype(np.float64))
+    is_placed = any_size and region.name == "region"
     if is_placed:
         where = recipe(_to_the_edge)(where, *late.size)
     faults = recipe(_faults)(*late.pitches, *late.size, groups=groups, itemsize=itemsize, size=size)
@@ -132,10 +132,10 @@ def interface_of(
     if any_size:
         constants = [("LONGEST_SIDE", size[0]), ("LEAST_WIDTH", _LEAST_WIDTH)]
     constants += [("HEIGHT", tensor_size[0]), ("WIDTH", tensor_size[1])]
-    return Interface(program, [*results, *parameters, place], homes, is_open, _ERRORS, constants)
+    return Interface(program, [*results, *parameters, region], homes, is_open, _ERRORS, constants)
 
 
-def _place(
+def _region_parameter(
     options: dict[str, Any], size: Size, geometry: Geometry, is_open: bool, any_size: bool
 ) -> tuple[Parameter, list[Any]]:
     """The parameter for the region or the matrix, and the box that is meant without it."""

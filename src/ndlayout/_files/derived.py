@@ -81,13 +81,13 @@ class Stacked:
         opened = lru_cache(self.depth)(lambda number: reader_of(self.matrices[number]))
 
         def read(box: Box) -> Array:
-            places, rows, columns = (range(n)[key] for n, key in zip(self.layout.shape, box))
-            values = np.empty((len(places), len(rows), len(columns)), np.float32)
-            for (out, place), level in product(zip(values, places), range(self.depth)):
+            layers, rows, columns = (range(n)[key] for n, key in zip(self.layout.shape, box))
+            values = np.empty((len(layers), len(rows), len(columns)), np.float32)
+            for (out, layer), level in product(zip(values, layers), range(self.depth)):
                 top = level * height
                 first, last = max(rows.start, top), min(rows.stop, top + height)
                 if first < last:
-                    part = opened(place * self.depth + level)(
+                    part = opened(layer * self.depth + level)(
                         (slice(first - top, last - top), box[2])
                     )
                     copyto(out[first - rows.start : last - rows.start], part.astype(np.float32))

@@ -1,4 +1,4 @@
-"""The record of a `Transaction` that is committed but not finished, and how it is found."""
+"""The journal of a `Transaction` that is committed but not finished, and how it is found."""
 
 import hashlib
 import json
@@ -43,14 +43,14 @@ class Journal(NamedTuple):
     @classmethod
     def read(cls, path: Path) -> "Journal":
         try:
-            fields = json.loads(path.read_bytes())
-            if fields["version"] != _VERSION:
-                raise ValueError(f"it has version {quoted(fields['version'])}; upgrade ndlayout")
-            changes = [Change(**change) for change in fields["changes"]]
+            document = json.loads(path.read_bytes())
+            if document["version"] != _VERSION:
+                raise ValueError(f"it has version {quoted(document['version'])}; upgrade ndlayout")
+            changes = [Change(**change) for change in document["changes"]]
             for name, draft, _ in changes:
                 if not is_inside_folder(name) or not re.fullmatch(r"\w+\.\d+", draft or "0.0"):
                     raise ValueError(f"{quoted(name)} or its draft is outside the folder")
-            return cls(path, Request(**fields["request"]), changes, dict(fields["sources"]))
+            return cls(path, Request(**document["request"]), changes, dict(document["sources"]))
         except (ValueError, TypeError, LookupError) as error:
             raise ValueError(
                 f"{os.fspath(path)!r} records an unfinished write, but cannot be read ({error}). "
@@ -58,13 +58,13 @@ class Journal(NamedTuple):
             ) from None
 
     def encoded(self) -> bytes:
-        fields = {
+        document = {
             "version": _VERSION,
             "request": self.request._asdict(),
             "changes": [change._asdict() for change in self.changes],
             "sources": self.sources,
         }
-        return f"{json.dumps(fields, indent=2)}\n".encode()
+        return f"{json.dumps(document, indent=2)}\n".encode()
 
     @property
     def folder(self) -> Path:

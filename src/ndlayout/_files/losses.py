@@ -63,14 +63,14 @@ class Loss:
         """The last part of its name, such as `weight`."""
         return (self.name or "").rpartition(".")[2].lower()
 
-    def add(self, box: Box, piece: Array) -> None:
-        """`piece` is that box of the source."""
+    def add(self, box: Box, array: Array) -> None:
+        """`array` is that box of the source."""
         with np.errstate(all="ignore"):
             if self.scaling and self._quantises:
-                return self._add_quantised(self.scaling, box, piece)
+                return self._add_quantised(self.scaling, box, array)
             if self.scaling:
-                piece = self.scaling._replace(dtype=np.dtype(np.float64)).apply(box, piece)
-            values = flat_values(piece)
+                array = self.scaling._replace(dtype=np.dtype(np.float64)).apply(box, array)
+            values = _flat_values(array)
             if values.dtype.kind == "c" and self.dtype.kind == "c":
                 values = values.view(values.real.dtype)
             elif values.dtype.kind == "c":
@@ -129,9 +129,9 @@ class Loss:
             self.nonzero -= small.size - zeroed
             self.largest_zeroed = max(self.largest_zeroed, float(small.max(initial=0)))
 
-    def _add_quantised(self, scaling: Scaling, box: Box, piece: Array) -> None:
+    def _add_quantised(self, scaling: Scaling, box: Box, array: Array) -> None:
         limits = _range_of(self.dtype, True)
-        values = np.asarray(piece.to("C", np.promote_types(_computable(piece.dtype), np.float32)))
+        values = np.asarray(array.to("C", np.promote_types(_computable(array.dtype), np.float32)))
         scale, *zero_point = map(np.asarray, scaling.parameters_of(box))
         steps = values / scale
         codes = steps + zero_point[0] if zero_point and zero_point[0].any() else steps
@@ -173,10 +173,10 @@ def may_lose(source: DType, target: DType) -> bool:
     return source != target and not (is_numpys and np.can_cast(source, target))
 
 
-def flat_values(piece: Array) -> NDArray:
+def _flat_values(array: Array) -> NDArray:
     """In no particular order, and in a dtype that NumPy is fast on."""
-    dtype = _computable(piece.dtype)
-    dense = piece.to(None if piece.layout.span == piece.size else "C", dtype)
+    dtype = _computable(array.dtype)
+    dense = array.to(None if array.layout.span == array.size else "C", dtype)
     return dense.storage.view(dtype)
 
 

@@ -92,7 +92,7 @@ def write_tensor(file: IO[bytes], tensor: Tensor, streamer: Streamer) -> None:
 
 
 def _has_long_header(head: bytes, size: int) -> bool:
-    """Only a record of hundreds of fields has one that is too long to parse."""
+    """Only a structured dtype of hundreds of fields has one that is too long to parse."""
     length = int.from_bytes(head[8 : 10 if head[6:7] == b"\1" else 12], "little")
     return 10_000 < length < size and b"{'descr': [" in head[:24]
 

@@ -48,8 +48,8 @@ def read(reader: Reader, description: Description) -> Contents:
             if name in members:
                 raise ValueError("it appears twice")
             members[name] = _Member(reader, archive, info)
-    by_place = sorted(members.values(), key=lambda member: member.info.header_offset)
-    for first, second in pairwise(by_place):
+    by_offset = sorted(members.values(), key=lambda member: member.info.header_offset)
+    for first, second in pairwise(by_offset):
         if first.start + first.info.compress_size > second.info.header_offset:
             raise ValueError(
                 f"it is damaged, or a zip bomb: {quoted(first.info.filename)} overlaps "

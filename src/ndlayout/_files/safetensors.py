@@ -199,8 +199,8 @@ def _shape(layout: Layout, dtype: DType) -> Shape:
 
 
 def _tensor(reader: Reader, data: int, name: str, entry: Any, annotation: Any) -> Tensor:
-    fields = entry if isinstance(entry, dict) else {}
-    code, shape, offsets = fields.get("dtype"), fields.get("shape"), fields.get("data_offsets")
+    members = entry if isinstance(entry, dict) else {}
+    code, shape, offsets = members.get("dtype"), members.get("shape"), members.get("data_offsets")
     if not (
         isinstance(code, str)
         and _are_counts(shape)

@@ -95,8 +95,8 @@ def files_of(path: Path) -> list[Path]:
 
 
 def _parsed(index: Reader) -> tuple[dict[str, str], dict[str, Any]]:
-    fields = safetensors.json_object(index.file.read(index.size), "the index")
-    shards, metadata = fields.get("weight_map"), fields.get("metadata")
+    document = safetensors.json_object(index.file.read(index.size), "the index")
+    shards, metadata = document.get("weight_map"), document.get("metadata")
     if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
         raise ValueError("the index needs a 'weight_map' from tensor names to file names")
     return shards, metadata if isinstance(metadata, dict) else {}

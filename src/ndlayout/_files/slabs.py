@@ -3,7 +3,7 @@
 A slab is a box of logical indices that holds whole blocks. Where two layouts agree on the slowest
 axes it is one run in both. A transposition gets a square, whose rows are runs on one side and whose
 columns are runs on the other, so each byte is still read once and written once. A large slab
-is cut again into pieces, which are converted and written while they are in the cache.
+is cut again into chunks, which are converted and written while they are in the cache.
 """
 
 import math
@@ -21,7 +21,7 @@ from .._layout.form import Form, Place, assemble
 from .._layout.layout import wrap
 from .._layout.slabs import Box
 
-PIECE = 4 << 20  # bytes; a slab is no larger either, unless its runs would be short
+CHUNK = 4 << 20  # bytes; a slab is no larger either, unless its runs would be short
 LARGEST_SLAB = 128 << 20
 LONG_RUN = 256 << 10  # bytes; a system call's own cost no longer shows
 SMALL_GAP = 1024  # elements; passing over them costs less than another system call
@@ -57,15 +57,15 @@ def slab_shape(source: Endpoint, target: Endpoint | None = None) -> Shape:
     sides = [(source.layout, _READING), *([(target.layout, _WRITING)] if target else [])]
 
     def fits(shape: Shape, runs: int) -> bool:
-        return source.nbytes(shape) <= min(max(PIECE, runs * LONG_RUN), LARGEST_SLAB)
+        return source.nbytes(shape) <= min(max(CHUNK, runs * LONG_RUN), LARGEST_SLAB)
 
     return _grown(sides, fits)
 
 
-def piece_shape(slab: Endpoint, target: Endpoint) -> Shape:
+def chunk_shape(slab: Endpoint, target: Endpoint) -> Shape:
     """How much of a slab to convert and write at once."""
     sides = [(slab.layout, _IN_MEMORY), (target.layout, _WRITING)]
-    return _grown(sides, lambda shape, _: target.nbytes(shape) <= PIECE)
+    return _grown(sides, lambda shape, _: target.nbytes(shape) <= CHUNK)
 
 
 def _grown(sides: Sequence[tuple[Layout, int]], fits: Callable[[Shape, int], bool]) -> Shape:

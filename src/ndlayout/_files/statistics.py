@@ -70,7 +70,7 @@ def _include(stats: Statistics, counted: int, values: NDArray) -> int:
 
 
 def _values(source: TensorSource | Decoded | Derived) -> Iterator[NDArray]:
-    """The elements in flat pieces, in no particular order."""
+    """The elements in flat chunks, in no particular order."""
     for _, slab in source.slabs(slab_shape(source.endpoint), SlabBuffer()):
         dtype = _dtypes.unpacked(slab.dtype)
         dense = slab.to(None if slab.layout.span == slab.size else "C", dtype)

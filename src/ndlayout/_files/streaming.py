@@ -25,7 +25,7 @@ from .._layout.derived import dense_layout
 from .._layout.slabs import Box, boxes
 from .._platform import resize
 from .regions import Region, write_runs
-from .slabs import PIECE, Endpoint, buffer_layout, piece_shape, runs_of, slab_shape, within
+from .slabs import CHUNK, Endpoint, buffer_layout, chunk_shape, runs_of, slab_shape, within
 from .sources import SlabBuffer, Slabs
 from .tensors import Tensor
 
@@ -83,7 +83,7 @@ class Streamer:
         for tensor in tensors:
             layout, dtype = tensor.layout, tensor.dtype
             nbytes = max(layout.span, tensor.source.layout.span) * dtype.itemsize
-            if nbytes > PIECE // 16 or tensor.scaling or is_packed(dtype):
+            if nbytes > CHUNK // 16 or tensor.scaling or is_packed(dtype):
                 flush()
                 self._stream(file, tensor)
                 continue
@@ -94,7 +94,7 @@ class Streamer:
             if layout.span > layout.size or array.layout != layout or array.dtype != dtype:
                 array = _castable(array, dtype).to(layout, dtype, copy=True)
             pending += array.storage.data
-            if len(pending) > PIECE:
+            if len(pending) > CHUNK:
                 flush()
             if self._progress:
                 self._progress(layout.size)
@@ -104,22 +104,22 @@ class Streamer:
         start = file.tell()
         resize(file, start + tensor.nbytes)  # what no run covers reads as zeros
         region = Region(start, tensor.dtype, tensor.bytewise)
-        overlap = tensor.nbytes > PIECE and get_num_threads() > 1
-        with closing(_Background()) as writer, closing(self._pieces(tensor)) as pieces:
-            for box, piece in pieces:
-                if tensor.loss and piece.size:
-                    tensor.loss.add(box, piece)
+        overlap = tensor.nbytes > CHUNK and get_num_threads() > 1
+        with closing(_Background()) as writer, closing(self._chunks(tensor)) as chunks:
+            for box, chunk in chunks:
+                if tensor.loss and chunk.size:
+                    tensor.loss.add(box, chunk)
                 runs = runs_of(tensor.layout, box)
-                result = self._converted(tensor, box, piece, runs.layout)
+                result = self._converted(tensor, box, chunk, runs.layout)
                 write = partial(region.write, file.fileno(), result.storage, runs)
                 writer.wait()
                 # One output buffer is written while the other fills. The slab's has no twin.
-                if overlap and result is not piece:
+                if overlap and result is not chunk:
                     writer.start(write)
                 else:
                     write()
                 if self._progress:
-                    self._progress(piece.size)
+                    self._progress(chunk.size)
         if tensor.loss:
             tensor.loss.check()
         file.seek(start + tensor.nbytes)
@@ -132,28 +132,28 @@ class Streamer:
             error.filename = os.fspath(self._folder)  # not a temporary name that nobody chose
             raise
 
-    def _pieces(self, tensor: Tensor) -> Slabs:
+    def _chunks(self, tensor: Tensor) -> Slabs:
         shape = slab_shape(tensor.source.endpoint, Endpoint(tensor.layout, tensor.dtype))
         # An output that is finished band by band reaches the disk in long writes.
         with closing(tensor.source.slabs(shape, self._read, tensor.layout)) as slabs:
             for box, slab in slabs:
                 target = Endpoint(buffer_layout(tensor.layout, slab.shape), tensor.dtype)
-                part = piece_shape(Endpoint(dense_layout(slab.layout), slab.dtype), target)
+                part = chunk_shape(Endpoint(dense_layout(slab.layout), slab.dtype), target)
                 for inner in boxes(target.layout, part):
                     yield within(box, inner), slab if part == slab.shape else slab[inner]
 
-    def _converted(self, tensor: Tensor, box: Box, piece: Array, layout: Layout) -> Array:
+    def _converted(self, tensor: Tensor, box: Box, chunk: Array, layout: Layout) -> Array:
         """All that happens to values between the files."""
-        dense = piece.layout.span == layout.span == layout.size
-        if dense and piece.dtype == tensor.dtype and piece.layout.same_mapping(layout):
-            return piece
+        dense = chunk.layout.span == layout.span == layout.size
+        if dense and chunk.dtype == tensor.dtype and chunk.layout.same_mapping(layout):
+            return chunk
         result = next(self._outputs).holding(layout, tensor.dtype)
         if layout.span > layout._form.padded_size:
             result.storage.fill(0)
         if tensor.scaling:
-            tensor.scaling.apply(box, piece, result)
+            tensor.scaling.apply(box, chunk, result)
         else:
-            copyto(result, _castable(piece, tensor.dtype))
+            copyto(result, _castable(chunk, tensor.dtype))
         return result
 
 

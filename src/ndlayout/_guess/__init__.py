@@ -198,32 +198,32 @@ def _ranked(readings: list[Reading]) -> tuple[list[Reading], int]:
     best = min(readings, key=lambda reading: reading.fit.error).fit
     ties = [reading for reading in readings if reading.fit.ties_with(best)]
     # A scale that merely undoes a wrong dtype, as from int16 to float16, does not tie.
-    unscaled = {id(reading.place) for reading in ties if reading.fit.scale is None}
-    ties = [r for r in ties if r.fit.scale is None or id(r.place) not in unscaled]
+    unscaled = {id(reading.candidate) for reading in ties if reading.fit.scale is None}
+    ties = [r for r in ties if r.fit.scale is None or id(r.candidate) not in unscaled]
     # Nor do the leading bytes of big-endian items, which merely round them.
     widest = max(reading.items.itemsize for reading in ties)
     ties = [r for r in ties if not r.items.big_endian or r.items.itemsize == widest]
     ties.sort(key=lambda reading: reading.fit.scale is not None)
-    ranked, listed = ties.copy(), {id(reading.place) for reading in ties}
+    ranked, listed = ties.copy(), {id(reading.candidate) for reading in ties}
     for reading in sorted(readings, key=lambda reading: reading.fit.error):
-        if id(reading.place) not in listed:
+        if id(reading.candidate) not in listed:
             ranked.append(reading)
-            listed.add(id(reading.place))
+            listed.add(id(reading.candidate))
     return ranked, len(ties)
 
 
 def _guess(reading: Reading, shape: Shape, start: int, nbytes: int, tied: bool) -> Guess:
-    place, items, reindexing, dtype, fit = reading
-    if isinstance(place, Layout):
-        header, layout, vendors = 0, place, tuple[str, ...]()
+    candidate, items, reindexing, dtype, fit = reading
+    if isinstance(candidate, Layout):
+        header, layout, vendors = 0, candidate, tuple[str, ...]()
     else:
-        header = int(place.header * items.itemsize)
-        layout = naming.layout_of(place, shape, items.itemsize, nbytes - header)
+        header = int(candidate.header * items.itemsize)
+        layout = naming.layout_of(candidate, shape, items.itemsize, nbytes - header)
         vendors = naming.vendor_names(layout, items.itemsize)
     is_whole = not start and bytes_for(layout.span, dtype) == nbytes
     offset = None if is_whole else start + header
-    fields = layout, dtype, max(1 - fit.error, 0), fit.scale, fit.zero_point, offset, vendors, tied
-    guess = Guess(*fields, items.big_endian, *reindexing)
+    facts = layout, dtype, max(1 - fit.error, 0), fit.scale, fit.zero_point, offset, vendors, tied
+    guess = Guess(*facts, items.big_endian, *reindexing)
     if not fit.channels:
         return guess
     axis, gains, zeros = fit.channels

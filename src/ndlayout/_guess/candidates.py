@@ -36,7 +36,7 @@ class SearchDigit(NamedTuple):
 InnerBlocks: TypeAlias = tuple[SearchDigit, ...]  # fastest first
 
 
-class Frames(NamedTuple):
+class OuterLayouts(NamedTuple):
     """Ways to arrange digits around a tile, one in each row, with the fastest digit first."""
 
     orders: NDArray  # which digit
@@ -44,7 +44,7 @@ class Frames(NamedTuple):
     bases: NDArray  # the length of a header, in items
 
     def by_digit(self, selection: NDArray | slice) -> NDArray:
-        """For each of those frames, the strides in the order of the digits, and then the base."""
+        """For each of those, the strides in the order of the digits, and then the base."""
         orders = self.orders[selection]
         rows = np.empty((len(orders), orders.shape[1] + 1))
         rows[np.arange(len(orders))[:, None], orders] = self.strides[selection]
@@ -53,15 +53,15 @@ class Frames(NamedTuple):
 
 
 class Family(NamedTuple):
-    """The layouts made of any of `frames` around any of `tiles`."""
+    """The layouts made of any of `outers` around any of `tiles`."""
 
     digits: tuple[SearchDigit, ...]
-    frames: Frames
+    outers: OuterLayouts
     tiles: tuple[InnerBlocks, ...]
 
     @property
     def layouts(self) -> int:
-        return len(self.frames.orders) * len(self.tiles)
+        return len(self.outers.orders) * len(self.tiles)
 
 
 class _Blocking(NamedTuple):
@@ -75,8 +75,8 @@ class _Room(NamedTuple):
     itemsize: float
 
 
-# From dense frames, the counts of their digits and the room, the frames to try.
-_Spacing: TypeAlias = Callable[[Frames, NDArray, _Room], Frames]
+# From dense outer layouts, the counts of their digits and the room, those to try.
+_Spacing: TypeAlias = Callable[[OuterLayouts, NDArray, _Room], OuterLayouts]
 
 
 class SearchStage(NamedTuple):
@@ -100,10 +100,10 @@ class SearchStage(NamedTuple):
             ordered = np.array([digit.extent for digit in digits], np.int64)[orders]
             tile = math.prod(digit.extent for digit in tiles[0])
             strides = tile * np.cumprod(ordered, axis=1) // ordered
-            frames = Frames(orders, strides, np.full(len(orders), span - needed))
-            frames = self.spacing(frames, ordered, _Room(span, itemsize))
-            if len(frames.orders):
-                yield Family(digits, frames, tiles)
+            outers = OuterLayouts(orders, strides, np.full(len(orders), span - needed))
+            outers = self.spacing(outers, ordered, _Room(span, itemsize))
+            if len(outers.orders):
+                yield Family(digits, outers, tiles)
 
 
 class Basis:
@@ -146,7 +146,7 @@ class Basis:
         return rows
 
     def tiles(self, family: Family) -> NDArray:
-        """A row of coefficients for each tile. A layout adds a frame's to them."""
+        """A row of coefficients for each tile. A layout adds an outer one's to them."""
         if family.tiles not in self._tiles:
             rows = self._tiles[family.tiles] = np.zeros((len(family.tiles), len(self._columns) + 1))
             for row, tile in zip(rows, family.tiles):
@@ -196,11 +196,11 @@ def _loose_block(shape: Shape) -> Iterator[_Blocking]:
         yield _Blocking(sizes, ((),), tile)
 
 
-def _two_blocks(shape: Shape, pieces: tuple[int, ...] = (2, 3)) -> Iterator[_Blocking]:
-    blocks = _USUAL_BLOCKS if 4 in pieces else _PAIRED_BLOCKS
+def _two_blocks(shape: Shape, lengths: tuple[int, ...] = (2, 3)) -> Iterator[_Blocking]:
+    blocks = _USUAL_BLOCKS if 4 in lengths else _PAIRED_BLOCKS
     for m, n in sorted(itertools.product(blocks, blocks), key=lambda p: max(map(blocks.index, p))):
         for x, y in itertools.combinations(range(len(shape)), 2):
-            tiles = _tiles(x, m, y, n, pieces)
+            tiles = _tiles(x, m, y, n, lengths)
             if tiles and shape[x] * shape[y] > 1:
                 yield _Blocking({x: m, y: n}, tiles)
 
@@ -210,7 +210,7 @@ def _both_split(shape: Shape) -> Iterator[_Blocking]:
 
 
 @cache
-def _tiles(x: int, m: int, y: int, n: int, pieces: tuple[int, ...]) -> tuple[InnerBlocks, ...]:
+def _tiles(x: int, m: int, y: int, n: int, lengths: tuple[int, ...]) -> tuple[InnerBlocks, ...]:
     """The ways to interleave `m` of axis x with `n` of axis y, as in 16i16o and 4i16o4i."""
 
     def splits(axis: int, size: int) -> list[InnerBlocks]:
@@ -224,7 +224,7 @@ def _tiles(x: int, m: int, y: int, n: int, pieces: tuple[int, ...]) -> tuple[Inn
         (fast[0], slow[0], *fast[1:], *slow[1:])
         for pair in itertools.product(splits(y, n), splits(x, m))
         for fast, slow in (pair, pair[::-1])
-        if len(fast) >= len(slow) and len(fast) + len(slow) in pieces
+        if len(fast) >= len(slow) and len(fast) + len(slow) in lengths
     ]
     return tuple(sorted(tiles, key=len))
 
@@ -239,45 +239,45 @@ def _orders(count: int) -> NDArray:
 # Spacings
 
 
-def _dense(frames: Frames, counts: NDArray, room: _Room) -> Frames:
-    return frames
+def _dense(outers: OuterLayouts, counts: NDArray, room: _Room) -> OuterLayouts:
+    return outers
 
 
-def _one_gap(frames: Frames, counts: NDArray, room: _Room) -> Frames:
+def _one_gap(outers: OuterLayouts, counts: NDArray, room: _Room) -> OuterLayouts:
     """What is left over lies between two digits, or after them all, or before them all."""
-    if not frames.bases[0]:
-        return frames
-    return _joined(_filling(frames, counts, room), _without_header(frames), frames)
+    if not outers.bases[0]:
+        return outers
+    return _joined(_filling(outers, counts, room), _without_header(outers), outers)
 
 
-def _two_gaps(frames: Frames, counts: NDArray, room: _Room) -> Frames:
+def _two_gaps(outers: OuterLayouts, counts: NDArray, room: _Room) -> OuterLayouts:
     """One stride is aligned or one extent is padded, and the rest is left over further out."""
     units = [int(nbytes // room.itemsize) for nbytes in _ALIGNMENTS if nbytes > room.itemsize]
     multiples = np.array(_USUAL_BLOCKS)
     variants = []
     for level in range(counts.shape[1]):
-        dense = frames.strides[:, level, None]
+        dense = outers.strides[:, level, None]
         options = [-(-dense // units) * units]
         if level:
-            count, stride = counts[:, level - 1, None], frames.strides[:, level - 1, None]
+            count, stride = counts[:, level - 1, None], outers.strides[:, level - 1, None]
             options += [
                 stride * -(-count // multiples) * multiples,
                 stride * (count + np.arange(1, 5)),
             ]
         wider = np.sort(np.hstack(options), axis=1)
         is_new = np.diff(wider, axis=1, prepend=dense) > 0
-        rows, columns = np.nonzero(is_new & (wider <= _widest(counts, room)[:, level, None]))
-        inner = _widened(frames, rows, np.full(len(rows), level), wider[rows, columns])
-        variants += [_filling(inner, counts[rows], room, level + 1), inner]
-    return _joined(*variants) if variants else frames
+        chosen, columns = np.nonzero(is_new & (wider <= _widest(counts, room)[:, level, None]))
+        inner = _widened(outers, chosen, np.full(len(chosen), level), wider[chosen, columns])
+        variants += [_filling(inner, counts[chosen], room, level + 1), inner]
+    return _joined(*variants) if variants else outers
 
 
-def _no_last_gap(frames: Frames, counts: NDArray, room: _Room) -> Frames:
+def _no_last_gap(outers: OuterLayouts, counts: NDArray, room: _Room) -> OuterLayouts:
     """What is left over lies between rows, and the dump ends with the last row's last element."""
     gaps = np.cumprod(counts[:, ::-1], axis=1)[:, ::-1] - 1
-    pitch, rest = np.divmod(room.span - frames.strides, gaps)
-    rows, levels = np.nonzero((rest == 0) & (pitch > frames.strides))
-    return _widened(frames, rows, levels, pitch[rows, levels])
+    pitch, rest = np.divmod(room.span - outers.strides, gaps)
+    chosen, levels = np.nonzero((rest == 0) & (pitch > outers.strides))
+    return _widened(outers, chosen, levels, pitch[chosen, levels])
 
 
 def _widest(counts: NDArray, room: _Room) -> NDArray:
@@ -285,30 +285,32 @@ def _widest(counts: NDArray, room: _Room) -> NDArray:
     return room.span // np.cumprod(counts[:, ::-1], axis=1)[:, ::-1]
 
 
-def _filling(frames: Frames, counts: NDArray, room: _Room, first: int = 0) -> Frames:
-    """Each frame with each stride from level `first` on that can grow to fill the room exactly."""
+def _filling(outers: OuterLayouts, counts: NDArray, room: _Room, first: int = 0) -> OuterLayouts:
+    """Each of them with each stride from level `first` on that can grow to just fill the room."""
     outside = np.cumprod(counts[:, ::-1], axis=1)[:, ::-1]
     widest = room.span // outside
-    fills = (widest * outside == room.span) & (widest > frames.strides)
+    fills = (widest * outside == room.span) & (widest > outers.strides)
     fills[:, :first] = False
-    rows, levels = np.nonzero(fills)
-    return _widened(frames, rows, levels, widest[rows, levels])
+    chosen, levels = np.nonzero(fills)
+    return _widened(outers, chosen, levels, widest[chosen, levels])
 
 
-def _widened(frames: Frames, rows: NDArray, levels: NDArray, strides: NDArray) -> Frames:
-    """Those rows, each with a new stride at its level, which the slower digits follow."""
-    old = frames.strides[rows]
-    scaled = old // frames.strides[rows, levels][:, None] * strides[:, None]
+def _widened(
+    outers: OuterLayouts, chosen: NDArray, levels: NDArray, strides: NDArray
+) -> OuterLayouts:
+    """The chosen ones, each with a new stride at its level, which the slower digits follow."""
+    old = outers.strides[chosen]
+    scaled = old // outers.strides[chosen, levels][:, None] * strides[:, None]
     slower = np.arange(old.shape[1]) >= levels[:, None]
-    return Frames(frames.orders[rows], np.where(slower, scaled, old), np.zeros_like(rows))
+    return OuterLayouts(outers.orders[chosen], np.where(slower, scaled, old), np.zeros_like(chosen))
 
 
-def _without_header(frames: Frames) -> Frames:
-    return frames._replace(bases=np.zeros_like(frames.bases))
+def _without_header(outers: OuterLayouts) -> OuterLayouts:
+    return outers._replace(bases=np.zeros_like(outers.bases))
 
 
-def _joined(*parts: Frames) -> Frames:
-    return Frames(*map(np.concatenate, zip(*parts)))
+def _joined(*parts: OuterLayouts) -> OuterLayouts:
+    return OuterLayouts(*map(np.concatenate, zip(*parts)))
 
 
 STAGES = (

@@ -50,15 +50,15 @@ def vendor_names(layout: Layout, itemsize: float) -> tuple[str, ...]:
 
 
 def _recipe(finalist: Finalist, shape: Shape, itemsize: float, may_pad: bool) -> Recipe:
-    family, frame = finalist.family, finalist.frame
+    family, outer = finalist.family, finalist.outer
     tile = family.tiles[finalist.tile]
-    outer = [family.digits[number] for number in family.frames.orders[frame]]
+    outer_digits = [family.digits[number] for number in family.outers.orders[outer]]
     plain = Recipe.plain(range(len(shape)))
     pads, gaps = list(plain.pads), list(plain.gaps)
 
     run = math.prod(digit.extent for digit in tile)
     inner: SearchDigit | None = None
-    for digit, stride in zip(outer, map(int, family.frames.strides[frame])):
+    for digit, stride in zip(outer_digits, map(int, family.outers.strides[outer])):
         if stride > run:
             alignment = _alignment(run * itemsize, stride * itemsize)
             step = run // inner.extent if inner else 0
@@ -71,7 +71,7 @@ def _recipe(finalist: Finalist, shape: Shape, itemsize: float, may_pad: bool) ->
             else:
                 gaps[digit.axis] = Gap("stride", int(stride * itemsize))
         run, inner = stride * digit.extent, digit
-    return Recipe(_pieces([*tile, *outer][::-1], len(shape)), tuple(pads), tuple(gaps))
+    return Recipe(_pieces([*tile, *outer_digits][::-1], len(shape)), tuple(pads), tuple(gaps))
 
 
 def _pieces(digits: list[SearchDigit], ndim: int) -> tuple[Piece, ...]:

@@ -53,7 +53,7 @@ class Reindexing(NamedTuple):
     def phrases(self) -> Iterator[str]:
         if self.reordered:
             axis, order = self.reordered
-            stored = "".join(_COLOURS[order.index(place)] for place in range(len(order)))
+            stored = "".join(_COLOURS[order.index(position)] for position in range(len(order)))
             original = _COLOURS[: len(order)]
             yield f"the channels along axis {axis} are swapped, as {stored} is for {original}"
         for axis in self.flipped:

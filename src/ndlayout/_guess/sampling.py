@@ -58,16 +58,16 @@ class Sample(NamedTuple):
 
     def by_channel(self, count: int, axis: int, channels: int) -> Sample:
         """About `count` from a few positions along `axis`, each of which is spread on its own."""
-        places = self.indices[axis]
-        usual = np.zeros(places.max() + 1)
-        usual[places] = self.values
-        varying = np.bincount(places, self.values != usual[places])
+        positions = self.indices[axis]
+        usual = np.zeros(positions.max() + 1)
+        usual[positions] = self.values
+        varying = np.bincount(positions, self.values != usual[positions])
         chosen = np.flatnonzero(varying >= min(varying.max(), count // channels))
         chosen = np.random.default_rng(0).permutation(chosen)[:channels]
         parts = [
-            self.take(np.flatnonzero(places == c)).spread(count // len(chosen)) for c in chosen
+            self.take(np.flatnonzero(positions == c)).spread(count // len(chosen)) for c in chosen
         ]
-        return Sample(*(np.concatenate(field, axis=-1) for field in zip(*parts)))
+        return Sample(*(np.concatenate(arrays, axis=-1) for arrays in zip(*parts)))
 
     def roughness(self, reference: Array) -> float:
         """The mean difference between neighbours along the smoothest axis."""

@@ -25,7 +25,7 @@ _AS_IT_IS = Reindexing()
 
 class Finalist(NamedTuple):
     family: Family
-    frame: int
+    outer: int
     tile: int
     coefficients: NDArray
     agreement: float
@@ -33,7 +33,7 @@ class Finalist(NamedTuple):
     @property
     def header(self) -> int:
         """In items."""
-        return int(self.family.frames.bases[self.frame])
+        return int(self.family.outers.bases[self.outer])
 
 
 class _Round(NamedTuple):
@@ -102,10 +102,10 @@ class Screen:
         starts = np.cumsum([0, *(family.layouts for family in screened)])
         owners = np.searchsorted(starts, numbers, side="right") - 1
         tile_counts = np.array([len(family.tiles) for family in screened])
-        frames, tiles = np.divmod(numbers - starts[owners], tile_counts[owners])
+        outers, tiles = np.divmod(numbers - starts[owners], tile_counts[owners])
         coefficients = np.concatenate(
             [
-                screened[owner].frames.by_digit(frames[owners == owner])
+                screened[owner].outers.by_digit(outers[owners == owner])
                 @ self._basis.digits(screened[owner])
                 + self._basis.tiles(screened[owner])[tiles[owners == owner]]
                 for owner in np.unique(owners)
@@ -122,10 +122,8 @@ class Screen:
                 return []
             alive, agreement = alive[best], agreement[best]
         return [
-            Finalist(
-                screened[owners[n]], int(frames[n]), int(tiles[n]), coefficients[n], float(score)
-            )
-            for n, score in zip(alive, agreement)
+            Finalist(screened[owners[n]], int(outers[n]), int(tiles[n]), coefficients[n], score)
+            for n, score in zip(alive, agreement.tolist())
         ]
 
     def _first_round(
@@ -140,9 +138,9 @@ class Screen:
                 tiles = terms @ self._basis.tiles(family).T
                 digits = terms @ self._basis.digits(family).T
                 step = _BATCH // len(family.tiles)
-                for start in range(0, len(family.frames.orders), step):
-                    frames = digits @ family.frames.by_digit(slice(start, start + step)).T
-                    yield (frames[:, :, None] + tiles[:, None, :]).reshape(len(frames), -1)
+                for start in range(0, len(family.outers.orders), step):
+                    outers = digits @ family.outers.by_digit(slice(start, start + step)).T
+                    yield (outers[:, :, None] + tiles[:, None, :]).reshape(len(outers), -1)
 
         agreements = [first.agreement(batch, items) for batch in _batched(offsets())]
         return screened, _best(
@@ -163,10 +161,10 @@ def _batched(parts: Iterable[NDArray]) -> Iterator[NDArray]:
 
 
 def _best(agreement: NDArray, count: int) -> NDArray:
-    """The places of the highest, in their own order. Of equals, the earliest stay."""
+    """The indices of the highest, in their own order. Of equals, the earliest stay."""
     least = np.partition(agreement, -count)[-count] if agreement.size > count else 0
-    places = np.flatnonzero(agreement >= max(least, _HOPELESS))
-    return np.sort(places[np.argsort(-agreement[places], kind="stable")[:count]])
+    indices = np.flatnonzero(agreement >= max(least, _HOPELESS))
+    return np.sort(indices[np.argsort(-agreement[indices], kind="stable")[:count]])
 
 
 def _ordered_as(kind: str, bits: NDArray) -> NDArray:

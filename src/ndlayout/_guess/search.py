@@ -43,7 +43,7 @@ QUICK = Effort(STAGES[:3], 100_000)
 
 
 class Reading(NamedTuple):
-    place: Finalist | Layout
+    candidate: Finalist | Layout
     items: Items
     reindexing: Reindexing
     dtype: DType
@@ -183,18 +183,28 @@ class Search:
                     return
 
     def _fitted(
-        self, place: Finalist | Layout, items: Items, reindexing: Reindexing, again: bool = False
+        self,
+        candidate: Finalist | Layout,
+        items: Items,
+        reindexing: Reindexing,
+        again: bool = False,
     ) -> list[Reading]:
         """Adds a reading for each dtype. With `again`, gives them even if they are not new."""
-        key = items[1:], reindexing, place if isinstance(place, Layout) else (*place.coefficients,)
+        key = (
+            items[1:],
+            reindexing,
+            candidate if isinstance(candidate, Layout) else (*candidate.coefficients,),
+        )
         is_new = key not in self._fitted_keys
-        starts_mid_byte = isinstance(place, Finalist) and place.header * items.itemsize % 1
+        starts_mid_byte = isinstance(candidate, Finalist) and candidate.header * items.itemsize % 1
         if starts_mid_byte or not (is_new or again):
             return []
         self._fitted_keys.add(key)
-        offsets = self._offsets(place, reindexing, self._fitter.indices)
+        offsets = self._offsets(candidate, reindexing, self._fitter.indices)
         readings = [
-            Reading(place, items, reindexing, dtype, self._fitter.fit(items.values(offsets, dtype)))
+            Reading(
+                candidate, items, reindexing, dtype, self._fitter.fit(items.values(offsets, dtype))
+            )
             for dtype in items.dtypes
         ]
         self._readings += readings if is_new else []
@@ -210,23 +220,23 @@ class Search:
                     self._by_channel(reading, axis)
 
     def _by_channel(self, reading: Reading, axis: int) -> None:
-        place, items, reindexing, dtype, single = reading
+        candidate, items, reindexing, dtype, single = reading
 
         def read(indices: NDArray) -> NDArray:
-            return items.values(self._offsets(place, reindexing, indices), dtype)
+            return items.values(self._offsets(candidate, reindexing, indices), dtype)
 
-        key = id(place), dtype, axis
+        key = id(candidate), dtype, axis
         if key not in self._fitted_keys and (fit := self._channels.fit(read, axis, single)):
             self._fitted_keys.add(key)
             self._readings.append(reading._replace(fit=fit))
 
     def _offsets(
-        self, place: Finalist | Layout, reindexing: Reindexing, indices: NDArray
+        self, candidate: Finalist | Layout, reindexing: Reindexing, indices: NDArray
     ) -> NDArray:
         indices = reindexing.stored_indices(indices, self._shape)
-        if isinstance(place, Layout):
-            return offsets_in(place, indices)
-        return self._basis.offsets(place.coefficients, indices)
+        if isinstance(candidate, Layout):
+            return offsets_in(candidate, indices)
+        return self._basis.offsets(candidate.coefficients, indices)
 
 
 def _residual(readings: list[Reading]) -> float:
@@ -235,8 +245,11 @@ def _residual(readings: list[Reading]) -> float:
 
 def _skips_items(reading: Reading) -> bool:
     """Then they may be only the leading bytes of wider, big-endian ones."""
-    place = reading.place
-    return isinstance(place, Finalist) and np.gcd.reduce(place.coefficients.astype(np.int64)) > 1
+    candidate = reading.candidate
+    return (
+        isinstance(candidate, Finalist)
+        and np.gcd.reduce(candidate.coefficients.astype(np.int64)) > 1
+    )
 
 
 def _first(families: Iterator[Family]) -> Iterator[Family]:

@@ -30,10 +30,10 @@ def borrowed(
     """It is ready on the current stream. `owner` lives until our last kernel on its memory is done,
     unless it `is_plain`: reused only in that stream's order.
     """
-    devices.gpu(place := devices.place_of_gpu(ordinal))
+    devices.gpu(device_flags := devices.place_of_gpu(ordinal))
     if not type.nbytes:  # its address may be anything
-        return new(type, place)
-    return on_gpu(owner, address, type, place | (READ_ONLY if readonly else 0), is_plain)
+        return new(type, device_flags)
+    return on_gpu(owner, address, type, device_flags | (READ_ONLY if readonly else 0), is_plain)
 
 
 def hand_over(array: Array, stream: Any) -> None:

@@ -61,17 +61,19 @@ def export(
     device: tuple[int, int] | None,
     copy: bool | None,
 ) -> object:
-    place = array._flags & DEVICE if device is None else _place(array, tuple(device), copy)
-    if stream is not None and not place:
+    device_flags = (
+        array._flags & DEVICE if device is None else _device_flags(array, tuple(device), copy)
+    )
+    if stream is not None and not device_flags:
         raise BufferError(f"the CPU has no streams, so stream must be None, not {stream!r}")
-    copy = copy or place != array._flags & DEVICE
+    copy = copy or device_flags != array._flags & DEVICE
     layout = array.layout
     if copy:
         layout = Layout("C", layout.shape) if layout.strides is None else dense_layout(layout)
-        array = moved(converted(array, layout, array.dtype), place)
+        array = moved(converted(array, layout, array.dtype), device_flags)
     readonly, versioned = array._flags & READ_ONLY, max_version is not None and max_version[0] >= 1
     description = _description(array._type, versioned)
-    if place:
+    if device_flags:
         derive(cuda.hand_over, array, stream)
     if versioned:
         access = _READ_ONLY if readonly else 0
@@ -114,7 +116,7 @@ def consume(capsule: object, legacy_is_readonly: bool = True, is_plain: bool = F
     return cuda.borrowed(memory.owner, memory.address, type, memory.readonly, ordinal, is_plain)
 
 
-def _place(array: Array, device: tuple[int, ...], copy: bool | None) -> int:
+def _device_flags(array: Array, device: tuple[int, ...], copy: bool | None) -> int:
     """Of the devices that a consumer may ask for, only the array's own and the CPU are served."""
     current = device_of(array._flags)
     if device != current and (device != CPU or (copy is not None and not copy)):

@@ -54,9 +54,9 @@ def _on_gpu(tensor: Any) -> tuple[ArrayType, int] | None:
     tensor_classes.add(kind)
     steps = tensor.stride() if callable(tensor.stride) else tensor.stride  # a trace has them ready
     strides = tuple([step * dtype.itemsize for step in steps])
-    devices.gpu(place := devices.place_of_gpu(tensor.get_device()))
+    devices.gpu(device_flags := devices.place_of_gpu(tensor.get_device()))
     array_type = type_of(tuple(tensor.shape), strides, dtype)
-    return array_type and (array_type, place | (READ_ONLY if tensor.requires_grad else 0))
+    return array_type and (array_type, device_flags | (READ_ONLY if tensor.requires_grad else 0))
 
 
 def _shared_on_gpu(tensor: Any, array_type: ArrayType, flags: int) -> Array:

@@ -37,27 +37,27 @@ def named(name: object, dtype: DType = _FLOAT64) -> Value:
 
 @cache
 def filter_of(resample: str, antialias: bool, backend: str) -> Points | Windows:
-    place, index, *facts = map(named, ("place", "index", *FACTS))
+    position, index, *facts = map(named, ("place", "index", *FACTS))
 
     def traced(function: Callable[..., Any], *args: Value, **options: Any) -> tuple[Expr, ...]:
         return tuple(value.expr for value in recipe(function)(*args, **options))
 
     if resample == "area":
-        start, stop, weight, y_first = traced(_area, place, index, *facts)
+        start, stop, weight, y_first = traced(_area, position, index, *facts)
         return Windows(start, stop, weight, 1, y_first)
     if resample == "nearest":
-        return Points(traced(_nearest, place, *facts[:2]), ())
+        return Points(traced(_nearest, position, *facts[:2]), ())
     if antialias:
         reach, kernel = ANTIALIASED[resample]
         start, stop, weight, y_first = traced(
-            _stretched, place, index, *facts, reach=reach, kernel=kernel, backend=backend
+            _stretched, position, index, *facts, reach=reach, kernel=kernel, backend=backend
         )
         return Windows(start, stop, weight, reach, y_first, short=backend == "torchvision")
     if resample == "bilinear":
-        first, second, share = traced(_bilinear, place, *facts[:2])
+        first, second, share = traced(_bilinear, position, *facts[:2])
         return Points((first, second), (share,))
     reach, kernel = FIXED[resample]
-    roots = traced(_around, place, *facts[:2], reach=reach, kernel=kernel)
+    roots = traced(_around, position, *facts[:2], reach=reach, kernel=kernel)
     return Points(roots[: 2 * reach], roots[2 * reach :])
 
 
@@ -87,23 +87,23 @@ FIXED = {
 }
 
 
-# Which pixels make a place
+# Which pixels make a position of the result
 
 
-def _nearest(place: Any, extent: Any, resized: Any) -> tuple[Any]:
-    return (_within(np.floor(place * (1 / (resized / extent))), 0, extent - 1),)
+def _nearest(position: Any, extent: Any, resized: Any) -> tuple[Any]:
+    return (_within(np.floor(position * (1 / (resized / extent))), 0, extent - 1),)
 
 
-def _bilinear(place: Any, extent: Any, resized: Any) -> tuple[Any, ...]:
-    centre = _within((place + 0.5) * extent / resized - 0.5, 0, extent - 1)
+def _bilinear(position: Any, extent: Any, resized: Any) -> tuple[Any, ...]:
+    centre = _within((position + 0.5) * extent / resized - 0.5, 0, extent - 1)
     last = np.where(extent == resized, extent - 1, np.maximum(extent - 2, 0))
     first = np.minimum(np.floor(centre), last)
     return first, np.ceil(centre), centre - first
 
 
-def _around(place: Any, extent: Any, resized: Any, reach: int, kernel: Any) -> tuple[Any, ...]:
+def _around(position: Any, extent: Any, resized: Any, reach: int, kernel: Any) -> tuple[Any, ...]:
     """The pixels at the edge repeat."""
-    centre = (place + 0.5) * (extent / resized) - 0.5
+    centre = (position + 0.5) * (extent / resized) - 0.5
     taps = [np.floor(centre) + n for n in range(1 - reach, 1 + reach)]
     weights = [kernel(abs(tap - centre)) for tap in taps]
     total = sum(weights[1:], weights[0])
@@ -111,12 +111,12 @@ def _around(place: Any, extent: Any, resized: Any, reach: int, kernel: Any) -> t
 
 
 def _stretched(
-    place: Any,
+    position: Any,
     index: Any,
     extent: Any,
     resized: Any,
     height: Any,
-    rows: Any,
+    new_height: Any,
     reach: int,
     kernel: Any,
     backend: str,
@@ -128,28 +128,28 @@ def _stretched(
         return number.astype(np.float32).astype(np.float64) if is_single else number
 
     scale = as_backend_rounds(extent / resized)
-    centre, width = as_backend_rounds((place + 0.5) * scale), np.maximum(scale, 1)
+    centre, width = as_backend_rounds((position + 0.5) * scale), np.maximum(scale, 1)
     radius = np.where(extent == resized, 0.5, reach * width)  # the other taps would weigh 0
     start = _within(np.floor(centre - radius + 0.5), 0, extent - 1)
     stop = _within(np.floor(centre + radius + 0.5), start + 1, extent)
-    y_first = (height > rows) & (height - rows > 2 * (extent - resized))
+    y_first = (height > new_height) & (height - new_height > 2 * (extent - resized))
     weight = kernel(abs((index - centre + 0.5) * (1 / width)))
     return start, stop, weight, y_first if backend == "pillow" else extent < 0
 
 
 def _area(
-    place: Any, index: Any, extent: Any, resized: Any, height: Any, rows: Any
+    position: Any, index: Any, extent: Any, resized: Any, height: Any, new_height: Any
 ) -> tuple[Any, ...]:
-    """The share of each pixel that a place covers. If either axis grows, OpenCV takes two."""
+    """The share of each pixel that a position covers. If either axis grows, OpenCV takes two."""
     growth = resized / extent
     low, high, grows = (
-        place * (1 / growth),
-        (place + 1) * (1 / growth),
-        (resized > extent) | (rows > height),
+        position * (1 / growth),
+        (position + 1) * (1 / growth),
+        (resized > extent) | (new_height > height),
     )
     start = _within(np.floor(low), 0, extent - 1)
     stop = _within(np.where(grows, start + 2, np.ceil(high)), start + 1, extent)
-    second = np.maximum(place + 1 - (start + 1) * growth, 0).astype(np.float32)
+    second = np.maximum(position + 1 - (start + 1) * growth, 0).astype(np.float32)
     second = second - np.floor(second)
     covered = np.maximum(np.minimum(high, index + 1) - np.maximum(low, index), 0)
     weight = np.where(grows, np.where(index == start, 1 - second, second), covered)
@@ -178,25 +178,25 @@ def unpremultiplied(channels: Sequence[Value]) -> list[Value]:
 
 
 def _rounded(
-    extent: Any, resized: Any, height: Any, rows: Any, *channels: Any, area: bool
+    extent: Any, resized: Any, height: Any, new_height: Any, *channels: Any, area: bool
 ) -> tuple[Any, ...]:
     if area:  # OpenCV halves in integers, which rounds a tie up
-        halves = ((extent == 2 * resized) & (height == 2 * rows)).astype(channels[0].dtype)
+        halves = ((extent == 2 * resized) & (height == 2 * new_height)).astype(channels[0].dtype)
         channels = tuple(c + halves * 0.125 for c in channels)
     return tuple(_within(np.rint(c), 0, 255) for c in channels)
 
 
 def _premultiplied(
-    extent: Any, resized: Any, height: Any, rows: Any, *channels: Any
+    extent: Any, resized: Any, height: Any, new_height: Any, *channels: Any
 ) -> tuple[Any, ...]:
-    factor = np.where((extent == resized) & (height == rows), 255, channels[-1])
+    factor = np.where((extent == resized) & (height == new_height), 255, channels[-1])
     products = (c * factor + 128 for c in channels[:-1])
     return *((p >> 8) + p >> 8 for p in products), channels[-1]
 
 
 def _unpremultiplied(
-    extent: Any, resized: Any, height: Any, rows: Any, *channels: Any
+    extent: Any, resized: Any, height: Any, new_height: Any, *channels: Any
 ) -> tuple[Any, ...]:
     alpha = channels[-1]
-    divisor = np.where(((extent == resized) & (height == rows)) | (alpha == 0), 255, alpha)
+    divisor = np.where(((extent == resized) & (height == new_height)) | (alpha == 0), 255, alpha)
     return *(np.minimum(np.floor(c * 255 / divisor), 255) for c in channels[:-1]), alpha

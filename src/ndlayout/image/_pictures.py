@@ -48,8 +48,10 @@ class Picture(NamedTuple):
         base = self if self.is_box else self.checked().stored()
         return base._replace(resized=size, size=size)
 
-    def place(self, size: Size, offset: Size = (0, 0), fill: Numbers | None = None) -> "Picture":
-        """On another canvas, which crops or pads it."""
+    def on_canvas(
+        self, size: Size, offset: Size = (0, 0), fill: Numbers | None = None
+    ) -> "Picture":
+        """The new canvas crops or pads it."""
         if size == self.size and offset == (0, 0):
             return self
         if min(size) < 1:
@@ -70,13 +72,13 @@ class Picture(NamedTuple):
         """A crop starts at the pixel before a half. So does padding end, unless it `rounds_up`."""
         spare = size[0] - self.size[0], size[1] - self.size[1]
         y, x = (-(-n // 2) if rounds_up or n < 0 else n // 2 for n in spare)
-        return self.place(size, (y, x), fill)
+        return self.on_canvas(size, (y, x), fill)
 
     def cut(self, tile: Size) -> list["Picture"]:
         """By rows. Those at the edges may be smaller."""
         (height, width), (rows, columns) = self.size, tile
         return [
-            self.place((min(rows, height - y), min(columns, width - x)), (-y, -x))
+            self.on_canvas((min(rows, height - y), min(columns, width - x)), (-y, -x))
             for y in range(0, height, rows)
             for x in range(0, width, columns)
         ]

@@ -21,14 +21,14 @@ class Strided(NamedTuple):
 
 
 class Grid(NamedTuple):
-    """Components that share their steps. Their `fields` count from a pixel's first byte."""
+    """Components that share their steps. Their `offsets` count from a pixel's first byte."""
 
     memory: int
     first: int
     image_step: int
     pitch: Any  # an export takes this and `end` when it runs
     step: int
-    fields: tuple[int, ...]
+    offsets: tuple[int, ...]
     shifts: tuple[int, int]
     end: Any
 
@@ -63,20 +63,20 @@ def _grids(group: Group, plane: Strided) -> Iterator[tuple[str, Grid]]:
             "the frame's columns are reversed, which swaps the items of a pixel; pass the frame as "
             "it lies, and mirror=True"
         )
-    *places, step = (
+    *positions, step = (
         n // plane.shape[3] * column + n % plane.shape[3] * item for n in range(len(names) + 1)
     )
     shifts = group.down, group.across
-    used = [place for name, place in zip(names, places) if name != "0"]
+    used = [position for name, position in zip(names, positions) if name != "0"]
     parts = [(names.replace("0", ""), used, step, shifts)]
     if names.count("y") > 1:
-        parts = [("y", [places[names.index("y")]], step // 2, (0, 0))]
-        parts.append(("u", [places[names.index(name)] for name in "uv"], step, shifts))
+        parts = [("y", [positions[names.index("y")]], step // 2, (0, 0))]
+        parts.append(("u", [positions[names.index(name)] for name in "uv"], step, shifts))
     elif names == "vu":
-        parts = [("u", places[::-1], step, shifts)]
-    for name, fields, step, shifts in parts:
-        low = min(fields)
-        offsets = tuple([field - low for field in fields])
+        parts = [("u", positions[::-1], step, shifts)]
+    for name, starts, step, shifts in parts:
+        low = min(starts)
+        offsets = tuple([start - low for start in starts])
         yield (
             name[0],
             Grid(

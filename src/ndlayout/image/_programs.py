@@ -82,9 +82,9 @@ class Converted(NamedTuple):
         shape = self.count, ORDERS[output.order], *size
         if tuple(box.length for box in boxes) != size:
             fill, real = per_channel(output.fill, output.real), output.real
-            pieces = [(pixels.cast(real), boxes), *((fill, box) for box in _borders(boxes, size))]
-            placed = [Piece(value, (*whole(shape[:2]), *box)) for value, box in pieces]
-            pixels = assembled(placed, Layout("C", shape), Priority.NONE)
+            parts = [(pixels.cast(real), boxes), *((fill, box) for box in _borders(boxes, size))]
+            pieces = [Piece(value, (*whole(shape[:2]), *box)) for value, box in parts]
+            pixels = assembled(pieces, Layout("C", shape), Priority.NONE)
         return output.of(pixels, self.planes.depth)._replace(shape=shape)
 
     def _shown(self, layout: Layout, boxes: Sequence[Interval]) -> Layout:
@@ -179,8 +179,8 @@ def writable(sampled: Value, to: Layout | None) -> Value:
     """As it is if its kernel can write that layout, or else by way of a temporary."""
     if is_packed(sampled.dtype):
         return stored(sampled._replace(expr=sampled.expr.args[0])).cast(sampled.dtype)
-    in_rows = to and to.strides and to.strides[-1] == 1 and to._padded == to.size
-    return sampled if in_rows else stored(sampled)
+    is_contiguous = to and to.strides and to.strides[-1] == 1 and to._padded == to.size
+    return sampled if is_contiguous else stored(sampled)
 
 
 def _program(images: Sampled | Converted, output: Output, region: ArrayType) -> Program:
@@ -223,19 +223,21 @@ def _pixels(memories: Sequence[Value], planes: Planes, output: Output) -> Value:
 
     if is_plain_colour and len(planes.grids) == 1:  # one view has all the channels
         (grid,) = planes.grids
-        step = (grid.fields[1] - grid.fields[0]) // size
-        places = [format.components.index(name) for name in order]
-        way = 1 if (places[1] - places[0]) % 4 == 1 else -1
-        if places[-1] - places[0] == way * (len(order) - 1):
-            return grid_view(grid, grid.fields[places[0]], Axis.strided(len(order), way * step, 1))
+        step = (grid.offsets[1] - grid.offsets[0]) // size
+        positions = [format.components.index(name) for name in order]
+        way = 1 if (positions[1] - positions[0]) % 4 == 1 else -1
+        if positions[-1] - positions[0] == way * (len(order) - 1):
+            return grid_view(
+                grid, grid.offsets[positions[0]], Axis.strided(len(order), way * step, 1)
+            )
         # Alpha is at the other end. From RGBA to BGRA, the channels are 6, 5, 4, 3, modulo 4.
         wrapping = Digit(4, 0, -1), Digit(1, step, 1)
-        start = places[0] if way > 0 else places[0] + 4
-        return grid_view(grid, grid.fields[0], Axis(4, 4, wrapping, start, way))
+        start = positions[0] if way > 0 else positions[0] + 4
+        return grid_view(grid, grid.offsets[0], Axis(4, 4, wrapping, start, way))
     components = [
-        grid_view(grid, field, Axis.strided(1, 0, 1))
+        grid_view(grid, offset, Axis.strided(1, 0, 1))
         for grid in planes.grids
-        for field in grid.fields
+        for offset in grid.offsets
     ]
     if is_plain_colour and format.is_yuv and len(order) == 3:
         return from_yuv(components, planes.colours, order, output.real)

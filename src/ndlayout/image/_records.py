@@ -55,15 +55,17 @@ def sampled(
     size, grids = planes.dtype.itemsize, list[Grid]()
     is_luma = filtering.order == "gray" and planes.colours.format.components == "yuv"
     for grid in planes.grids[:1] if is_luma else planes.grids:
-        if max(grid.fields) < _MOST_ITEMS * size:
+        if max(grid.offsets) < _MOST_ITEMS * size:
             grids.append(grid)
         else:
-            grids += [grid._replace(first=grid.first + field, fields=(0,)) for field in grid.fields]
+            grids += [
+                grid._replace(first=grid.first + offset, offsets=(0,)) for offset in grid.offsets
+            ]
     sampler_planes = tuple(
         Plane(
             g.memory,
-            fixed(g.fields),
-            fixed(g.step) if max(g.fields) < g.step <= _MOST_ITEMS * size else None,
+            fixed(g.offsets),
+            fixed(g.step) if max(g.offsets) < g.step <= _MOST_ITEMS * size else None,
             g.shifts,
         )
         for g in grids
@@ -261,4 +263,4 @@ def _fill_words(fill: Numbers) -> list[int]:
 def _row(grid: Grid, planes: Planes) -> tuple[int, int]:
     """Its pixels, and the bytes that they span."""
     width = -(-planes.size[1] >> grid.shifts[1])
-    return width, (width - 1) * abs(grid.step) + max(grid.fields) + planes.dtype.itemsize
+    return width, (width - 1) * abs(grid.step) + max(grid.offsets) + planes.dtype.itemsize

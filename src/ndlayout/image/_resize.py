@@ -197,10 +197,12 @@ def _taps(
     PyTorch finds them in the working dtype, whose rounding leaves some weight where none is due.
     """
     _, resample, antialias, align_corners = method
-    places, scale = np.arange(resized, dtype=real), real.type(extent) / real.type(resized)
-    centres = scale * (places + 0.5)
+    positions, scale = np.arange(resized, dtype=real), real.type(extent) / real.type(resized)
+    centres = scale * (positions + 0.5)
     if resample == "nearest":
-        nearest = np.floor(places.astype(np.float32) * (np.float32(extent) / np.float32(resized)))
+        nearest = np.floor(
+            positions.astype(np.float32) * (np.float32(extent) / np.float32(resized))
+        )
         indices, weights = nearest[None], np.ones((1, resized))
     elif resample == "area":
         edges = np.arange(resized + 1) * extent
@@ -214,7 +216,7 @@ def _taps(
     else:
         (reach, kernel), centres = FIXED[resample], centres - 0.5
         if align_corners:
-            centres = places * (real.type(extent - 1) / real.type(max(resized - 1, 1)))
+            centres = positions * (real.type(extent - 1) / real.type(max(resized - 1, 1)))
         indices = np.floor(centres) + np.arange(1 - reach, 1 + reach)[:, None]
         with np.errstate(all="ignore"):
             weights = kernel(abs(indices - centres))
@@ -227,13 +229,13 @@ def _taps(
 
 def _is_at_a_root(indices: NDArray, extent: int, resized: int, method: _Method) -> NDArray:
     """Each kernel is 0 at every whole distance but 0. Here distances are exact fractions."""
-    places = np.arange(resized)
+    positions = np.arange(resized)
     if method.align_corners:
         unit = max(resized - 1, 1)
-        distances = indices * unit - places * (extent - 1)
+        distances = indices * unit - positions * (extent - 1)
     else:
         unit = 2 * (max(extent, resized) if method.antialias else resized)
-        distances = (2 * indices + 1) * resized - (2 * places + 1) * extent
+        distances = (2 * indices + 1) * resized - (2 * positions + 1) * extent
     is_root: NDArray = (distances % unit == 0) & (distances != 0)
     return is_root
 

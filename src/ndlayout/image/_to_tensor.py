@@ -57,7 +57,9 @@ _OTHERS = (
 )
 
 
-class _Frame(NamedTuple):
+class _FrameType(NamedTuple):
+    """All that a Program depends on: a frame without its memory."""
+
     planes: Planes
     types: tuple[ArrayType, ...]
     on_gpu: bool
@@ -161,7 +163,9 @@ def to_tensor(
             return _traced(inputs, settings, _regions(roi, affine, geometry))
         frames = tuple(
             [
-                _Frame(planes, tuple([a._type for a in arrays]), bool(arrays[0]._flags & DEVICE))
+                _FrameType(
+                    planes, tuple([a._type for a in arrays]), bool(arrays[0]._flags & DEVICE)
+                )
                 for arrays, planes in inputs
             ]
         )
@@ -246,13 +250,13 @@ def _prepared_for_regions(*key: Any) -> tuple[Program, bytes, ArrayType]:
     return _prepared(*others, regions)  # type: ignore[call-arg]
 
 
-def _records_of(frames: Sequence[_Frame], settings: Settings, roi: Any, affine: Any) -> bytes:
+def _records_of(frames: Sequence[_FrameType], settings: Settings, roi: Any, affine: Any) -> bytes:
     shares = _shared_out([f.planes for f in frames], _regions(roi, affine, settings.geometry))
     return b"".join(_parts(frames, settings, shares)[1])
 
 
 def _prepared(
-    frames: Sequence[_Frame],
+    frames: Sequence[_FrameType],
     settings: Settings,
     layout: LayoutLike | None,
     out: ArrayType | None,
@@ -286,7 +290,7 @@ def _shared_out(frames: Sequence[Planes], regions: Any) -> list[Any]:
 
 
 def _parts(
-    frames: Sequence[_Frame], settings: Settings, shares: Sequence[Any]
+    frames: Sequence[_FrameType], settings: Settings, shares: Sequence[Any]
 ) -> tuple[tuple[Sampled | Converted, ...], list[bytes], list[Size]]:
     """Neighbours that have the same Sampler are one part, and so one launch."""
     parts, tables, sizes = list[Sampled | Converted](), [], []
@@ -305,7 +309,7 @@ def _parts(
 
 
 def _images(
-    frame: _Frame, settings: Settings, regions: NDArray | None, last: Sampled | None = None
+    frame: _FrameType, settings: Settings, regions: NDArray | None, last: Sampled | None = None
 ) -> tuple[Sampled | Converted, bytes, list[Size]]:
     """With their records, and without a `size` the sizes that they have. They may join `last`."""
     planes, geometry = frame.planes, settings.geometry
@@ -364,7 +368,7 @@ def _traced(
             tensors.append(compute(at_run_time, (part, *arrays), planes=planes, settings=settings))
         else:
             images, words, sizes = _images(
-                _Frame(planes, (ANY_MEMORY,) * len(arrays), False), settings, part
+                _FrameType(planes, (ANY_MEMORY,) * len(arrays), False), settings, part
             )
             options: Any = {"images": images, "words": words}
             tensors.append(

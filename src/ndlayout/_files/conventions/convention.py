@@ -51,8 +51,8 @@ class Architecture(NamedTuple):
         backwards = sorted(self.roles[name].module[::-1] for name in weights)
 
         def ends_an_encoded_one(module: str) -> bool:
-            place = bisect_left(backwards, module[::-1])
-            return place < len(backwards) and backwards[place].startswith(module[::-1])
+            position = bisect_left(backwards, module[::-1])
+            return position < len(backwards) and backwards[position].startswith(module[::-1])
 
         return [
             f"^{re.escape(module)}$" if ends_an_encoded_one(module) else module

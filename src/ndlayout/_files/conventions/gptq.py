@@ -242,15 +242,15 @@ def _describe_gptq(weights: Mapping[str, Decoded], architecture: Architecture) -
 def _gptq_layers(weights: Mapping[str, Decoded], architecture: Architecture) -> dict[str, Any]:
     """Its loader has no list of exceptions: it takes one prefix of names, and their endings."""
     modules = [architecture.roles[name].module for name in weights]
-    if not all(places := list(map(_BLOCKS.fullmatch, modules))):
+    if not all(matches := list(map(_BLOCKS.fullmatch, modules))):
         return {}
-    stacks = Counter(place[1] for place in places if place)
+    stacks = Counter(match[1] for match in matches if match)
     prefix = ".".join(
         part for part, *others in zip(*(s.split(".") for s in stacks)) if {part}.issuperset(others)
     )
     if not all(stack.startswith(prefix) for stack in stacks):
         prefix = ""
-    endings = tuple(sorted({place[2] for place in places if place}))
+    endings = tuple(sorted({match[2] for match in matches if match}))
     if not prefix:
         raise ValueError(
             f"GPTQ's loader takes one list of blocks, and the model has {' and '.join(stacks)}; "

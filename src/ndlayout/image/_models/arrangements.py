@@ -52,7 +52,7 @@ def _stacked(config: Config, pictures: Sequence[Picture]) -> Tiles:
         raise _ragged("sizes", [picture.size for picture in pictures], "do_pad" in config)
     tiles = Tiles(size)
     for picture in pictures:
-        tiles.add(picture.place(size))
+        tiles.add(picture.on_canvas(size))
     return tiles.shaped()
 
 
