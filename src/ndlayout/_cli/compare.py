@@ -2,10 +2,9 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -21,16 +20,18 @@ from .._compare.names import paired
 from .._compare.reports import Comparisons, Row
 from .._files import raw, safetensors, sharded
 from .._files.scaling import Scale
+from .._files.selection import matches
 from .._files.tensors import UNNAMED, Tensor
 from .._layout import LayoutError
 from .._platform import command_line
+from .._text import printable
 from .adjustments import Adjustments, adjustment_options
 from .folders import Entry, entries_of, offering_stored, unwrapped
 from .inputs import FILE, FILE_OR_FOLDER, Input, convention_option, input_options
 from .layers import DumpReader
 from .pairs import Pair, as_codes, opened_pair
 from .plot import check_plot, write_plot
-from .terminal import as_argument, explained, print_by_heading, printable
+from .terminal import as_argument, explained, print_by_heading
 
 
 @click.command(short_help="Say whether files or folders hold the same values, and where not.")
@@ -91,7 +92,8 @@ def compare(
     if plot:
         check_plot(plot)
     decodes = not (stored or adjustments.scale) and _decodes(source, reference, convention)
-    weights, is_single = decodes and (convention or True), False
+    weights = (convention or True) if decodes else False
+    is_single = False
     with ExitStack() as stack:
         if source.path.is_dir() or reference.is_dir():
             a, b = _in_folders(source, reference, stack, weights)
@@ -124,7 +126,8 @@ def compare(
     if plot:
         write_plot(plot, rows, table.conclusion(report))
     is_incomplete = any(row.error for row in rows)
-    click.get_current_context().exit(2 if is_incomplete else 0 if report else 1)
+    status = 0 if report else 1
+    click.get_current_context().exit(2 if is_incomplete else status)
 
 
 def _in_folders(
@@ -233,14 +236,10 @@ def _decodes(source: Input, reference: Path, convention: str | None) -> bool:
                 with _files.opened(path, True) as stored:
                     parts |= stored.tensors.keys() - contents.tensors.keys()
     return not any(
-        _matches(parts, pattern) and not _matches(weights, pattern)
+        matches(parts, pattern) and not matches(weights, pattern)
         for pattern in (*source.only, *source.skip)
     )
 
 
 def _is_dump(path: Path) -> bool:
     return _files.format_of(path) is raw and not path.is_dir()
-
-
-def _matches(names: Iterable[str], pattern: str) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for name in names)

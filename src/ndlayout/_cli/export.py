@@ -15,8 +15,9 @@ from .._dtypes import DType
 from .._files.scaling import Scale, is_quantised
 from .._functions.creation import empty
 from .._functions.quantization import dequantize, quantize
+from .._text import printable
 from .inputs import scale_options, take_scale
-from .terminal import dtype_option, printable, shape_option
+from .terminal import dtype_option, shape_option
 
 _SETTINGS = (
     "size",
@@ -240,9 +241,8 @@ def _preprocessor(settings: dict[str, Any], scale: Scale | None, dtype: DType | 
 def _scaled(function: Callable[..., Any] | None, scale: Scale, dtype: DType | None) -> Any:
     def scaled(*args: Any) -> Any:
         x = function(*args) if function else args[0]
-        return (dequantize if is_quantised(x.dtype) else quantize)(
-            x, **scale._asdict(), dtype=dtype
-        )
+        convert = dequantize if is_quantised(x.dtype) else quantize
+        return convert(x, **scale._asdict(), dtype=dtype)
 
     return scaled
 

@@ -13,10 +13,11 @@ from .._files.tensors import Tensor
 from .._guess import guess_layout
 from .._guess.results import Guess
 from .._platform import command_line
+from .._text import printable
 from .adjustments import Adjustments
 from .inputs import FILE_OR_FOLDER, Input
 from .pairs import opened_pair, searched
-from .terminal import as_argument, dtype_option, printable, size_option
+from .terminal import as_argument, dtype_option, size_option
 
 
 @click.command(short_help="Find the layout of a dump from a reference.")

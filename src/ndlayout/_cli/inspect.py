@@ -20,17 +20,10 @@ from .._files.streaming import Progress
 from .._files.tensors import UNNAMED, Contents, Tensor
 from .._layout.errors import RankError
 from .._layout.layout import layout_name
+from .._text import counted, printable
 from .folders import Entry, entries_of
 from .inputs import FILE_OR_FOLDER, Input, convention_option, input_options
-from .terminal import (
-    BAD_INPUT,
-    counted,
-    explained,
-    print_by_heading,
-    print_table,
-    printable,
-    progress_bar,
-)
+from .terminal import BAD_INPUT, explained, print_by_heading, print_table, progress_bar
 
 _RAW = "bytes"  # the dtype that an undescribed dump is listed with
 _MOST_ENTRIES, _MOST_CHARACTERS = 3, 60  # of a value in the metadata; --json has it whole

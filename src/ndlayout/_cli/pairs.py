@@ -154,7 +154,7 @@ class _Opener(NamedTuple):
         if tensor:
             return described(Contents({UNNAMED: tensor}, named=False), description, [UNNAMED])
         options: Any = {"weights": self.weights}
-        if any(value is not None for value in description):
+        if not description.is_empty:
             options["choose"] = lambda contents: self._names(contents.tensors, other)
         return self.stack.enter_context(_files.opened(path, True, *description, **options))
 

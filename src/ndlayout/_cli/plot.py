@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 
 from .._files.transaction import replacing
-from .terminal import printable
+from .._text import printable
 
 if TYPE_CHECKING:  # `convert` starts without it
     from .._compare.reports import Row
@@ -40,9 +40,8 @@ def write_tradeoff(path: Path, chosen: tuple[int, float], *curve: tuple[int, flo
 
     def point_of(nbytes: float, error: float) -> tuple[float, float]:
         across = (nbytes - min(sizes)) / (max(sizes) - min(sizes) or 1)
-        return round(left + _BARS * across, 1), round(
-            top + height * (high - error) / (high - low), 1
-        )
+        y = top + height * (high - error) / (high - low)
+        return round(left + _BARS * across, 1), round(y, 1)
 
     svg = _canvas(
         left + _BARS + _VALUES, top + height + 2 * _LINE, "Estimated KL divergence against size"

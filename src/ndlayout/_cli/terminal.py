@@ -12,9 +12,7 @@ from pathlib import Path
 import click
 
 from .. import _dtypes
-from .._text import aligned
-from .._text import counted as counted
-from .._text import printable as printable
+from .._text import aligned, printable
 
 # Here a number counts bits, as it does in ML. In NumPy's "i8" it counts bytes.
 _KINDS = {"i": "int", "s": "int", "u": "uint", "f": "float", "fp": "float", "c": "complex"}

@@ -64,11 +64,8 @@ class Comparer:
         self._only_in_b = tuple(y.name for y in b if y.name not in partners)
         self._noise: dict[str, Noise] = {}
         self._gauge, self._hinter = Gauge(), Hinter()
-        if (
-            self.rows
-            and model.positions
-            and not any(pair.in_model for pair in self._pairs.values())
-        ):
+        names = list(model.positions)
+        if self.rows and names and not any(pair.in_model for pair in self._pairs.values()):
             raise ValueError(
                 f"what is given to scales= has none of the tensors, such as "
                 f"{quoted(self.rows[0].name)}; its names are like {quoted(names[-1])}"

@@ -107,7 +107,8 @@ class _Reader:
         if op in _CONVERSIONS:
             return Scale(scales, zeros, options.get("axis", 1), options.get("block_size") or None)
         is_per_row = op == "QLinearConv" or options.get("transB")
-        return Scale(scales, zeros, 0 if is_per_row else -1 if op == "QLinearMatMul" else 1, None)
+        column_axis = -1 if op == "QLinearMatMul" else 1
+        return Scale(scales, zeros, 0 if is_per_row else column_axis, None)
 
     def _values(self, name: str) -> NDArray:
         return np.asarray(self._library.numpy_helper.to_array(self._constants[name], self._folder))

@@ -42,9 +42,8 @@ def probed(config: Settings, tensors: Mapping[str, Tensor]) -> Architecture | No
         ) from None
     if answer is None:
         return None
-    return Architecture(
-        **answer | {"roles": {name: Role(*role) for name, role in answer["roles"].items()}}
-    )
+    roles = {name: Role(*role) for name, role in answer["roles"].items()}
+    return Architecture(**answer | {"roles": roles})
 
 
 def _in_a_child(question: object) -> Any:
@@ -101,8 +100,5 @@ def _kind(
     has_linear_bias = (
         len(shape) == 2 and shape[0] != shape[1] and bias and bias.layout.shape == shape[:1]
     )
-    return (
-        "linear"
-        if is_named or is_flat or _PROJECTION.search(name) or (has_linear_bias and not config)
-        else "other"
-    )
+    is_linear = is_named or is_flat or _PROJECTION.search(name) or (has_linear_bias and not config)
+    return "linear" if is_linear else "other"

@@ -76,7 +76,8 @@ def divergences(
 def allocated(items: Sequence[Item], fixed: int, size: int) -> Allocation:
     """`fixed` bytes are taken anyway, and the smallest schemes fit beside them."""
     curve = [(fixed + nbytes, error) for nbytes, error in _upgraded(items, math.inf)[1]]
-    chosen, (*_, (nbytes, error)) = _upgraded(items, size - fixed)
+    chosen, path = _upgraded(items, size - fixed)
+    nbytes, error = path[-1]
     schemes = {name: item.schemes[n] for item, n in zip(items, chosen) for name in item.names}
     return Allocation(schemes, (fixed + nbytes, error), curve)
 
@@ -117,9 +118,9 @@ def _upgraded(items: Sequence[Item], room: float) -> tuple[list[int], list[tuple
 
 def _kind_of(name: str) -> tuple[str, int | None]:
     block = re.search(r"(?<=\.)\d+(?=\.)", name)
-    return (
-        (f"{name[: block.start()]}*{name[block.end() :]}", int(block[0])) if block else (name, None)
-    )
+    if not block:
+        return name, None
+    return f"{name[: block.start()]}*{name[block.end() :]}", int(block[0])
 
 
 def _series(names: Mapping[str, object]) -> dict[str, tuple[list[str], int]]:

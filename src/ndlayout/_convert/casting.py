@@ -92,12 +92,6 @@ def converted(
         results[name] = replace(tensor, layout=target, dtype=new_dtype, physical=fitted)
         reasons[name] = "; ".join(skipped)
     if layout is not None and tensors and not any(t.physical for t in results.values()):
-        ranks = sorted(
-            {
-                tensor.layout.ndim
-                for tensor in tensors.values()
-                if not (tensor.opaque or tensor.encoded)
-            }
-        )
+        ranks = sorted({t.layout.ndim for t in tensors.values() if not (t.opaque or t.encoded)})
         raise LayoutError(f"--to {layout!r} fits none of the tensors, whose ranks are {ranks}")
     return results, reasons

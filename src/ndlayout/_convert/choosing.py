@@ -71,10 +71,8 @@ def alike(
                 raise ValueError(
                     f"{str(path)!r} has it as {other.layout.shape}, not {shape}; {fix}"
                 )
-            scheme, weight = (
-                other.weight.scheme if other.weight else None,
-                contents.tensors[name].weight,
-            )
+            scheme = other.weight.scheme if other.weight else None
+            weight = contents.tensors[name].weight
             choices[name] = Choice(scheme, "" if scheme else f"floats, as in {path.name}")
             if scheme and not (weight and is_already(weight, scheme)):
                 check_can_encode(scheme)
@@ -111,9 +109,8 @@ def for_layers(
     def size(choices: dict[str, Choice]) -> int:
         return sum(tensors[name].layout.size for name, choice in choices.items() if choice.scheme)
 
-    return max(
-        map(attempt, trials[:1] if any(tensors[n].encoded for n in names) else trials), key=size
-    )
+    is_repacking = any(tensors[name].encoded for name in names)
+    return max(map(attempt, trials[:1] if is_repacking else trials), key=size)
 
 
 def _for_layer(scheme: str, tensor: Tensor, role: Role, by_name: bool, is_model: bool) -> Choice:

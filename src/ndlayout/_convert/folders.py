@@ -56,13 +56,10 @@ def weights_in(folder: Path) -> Path:
 def weights_for(folder: Path, source: Path, nbytes: int, shard_size: int | None) -> Path:
     """Shards stay shards, and what is larger than a shard is split."""
     kind = _files.format_of(source)
-    stem = (
-        sharded.stem(source)
-        if kind is sharded
-        else source.stem
-        if kind is safetensors
-        else _STEMS[0]
-    )
+    if kind is sharded:
+        stem = sharded.stem(source)
+    else:
+        stem = source.stem if kind is safetensors else _STEMS[0]
     is_split = nbytes > (shard_size or sharded.SHARD_SIZE) or (kind is sharded and not shard_size)
     return folder / (stem + (sharded.EXTENSION if is_split else safetensors.EXTENSION))
 

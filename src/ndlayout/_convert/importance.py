@@ -113,11 +113,9 @@ class Importance:
 
     def _is_never_collected(self, name: str) -> bool:
         """llama-imatrix sees only the products of the blocks that it runs."""
-        metadata, block, part = (
-            self.contents.metadata,
-            block_of(name),
-            part_of(name, self.contents.tensors),
-        )
+        metadata = self.contents.metadata
+        block = block_of(name)
+        part = part_of(name, self.contents.tensors)
         if part in (Part.HEAD, Part.EMBEDDING) or _NOT_MULTIPLIED.search(name):
             return True
         if not (architecture := metadata.get("general.architecture")):

@@ -175,10 +175,8 @@ class Adapter:
         return is_end and bool(self._config.get("tie_word_embeddings", not has_head))
 
     def _set(self, name: str, update: Update) -> None:
-        shape, (replacement, left, right, magnitudes, transposed) = (
-            self._tensors[name].layout.shape,
-            update,
-        )
+        shape = self._tensors[name].layout.shape
+        replacement, left, right, magnitudes, transposed = update
         stored = shape[::-1] if transposed else shape
         fits = replacement is None or replacement.shape == shape
         if left is not None and right is not None:
@@ -207,9 +205,8 @@ def merged(
                     if isinstance(tensor.source, Derived) and tensor.source.change:
                         raise ValueError("its inputs have scales of their own; add decode=True")
                     transposed = tensor.is_transposed
-                    weight = encoder.encoded_like(
-                        as_stored(result, transposed), tensor.weight
-                    ).weight
+                    values = as_stored(result, transposed)
+                    weight = encoder.encoded_like(values, tensor.weight).weight
                     assert weight
                     results[name] = Tensor.of_weight(weight, transposed)
                     part, whole = _agreement(tensor, result, results[name])
@@ -248,12 +245,8 @@ def _with_norms(source: Derived, magnitudes: NDArray) -> Callable[[Box, NDArray]
 
 def _agreement(before: Tensor, exact: Tensor, rounded: Tensor) -> tuple[float, float]:
     """The dot products of the wanted change with the one that was made, and with itself."""
-    read_before, read_rounded, part, whole = (
-        reader_of(before.source),
-        reader_of(rounded.source),
-        0.0,
-        0.0,
-    )
+    read_before, read_rounded = reader_of(before.source), reader_of(rounded.source)
+    part = whole = 0.0
     for box, slab in exact.source.slabs(slab_shape(exact.source.endpoint), SlabBuffer()):
         change = slab - (old := read_before(box))
         part += float(((read_rounded(box) - old) * change).sum())

@@ -87,7 +87,7 @@ def types_of(
         columns, note = (contents.tensors[name].layout.shape or (1,))[-1], ""
         part = Part.VALUES if part is Part.JOINED else part
         number = (block_of(name) or 0) if part is Part.DOWN and model.experts > 1 else counts[part]
-        position = number, values if part is Part.VALUES else model.blocks
+        count = values if part is Part.VALUES else model.blocks
         counts[part] += 1
         if part is Part.HEAD or (part is Part.EMBEDDING and is_tied(contents.tensors)):
             is_wide = mixture.type == "Q8_0" or mixture.name == "MXFP4_MOE" or model.is_falcon
@@ -97,11 +97,9 @@ def types_of(
         elif mixture.name == "MXFP4_MOE":
             type = "MXFP4" if re.search(r"_(ch)?exps\.", name) else "Q8_0"
         else:
-            raised = (
-                None
-                if mixture.name in _BARE
-                else _raised(mixture, part, *position, model, has_importance)
-            )
+            raised = None
+            if mixture.name not in _BARE:
+                raised = _raised(mixture, part, number, count, model, has_importance)
             type, note = raised or mixture.type, f"{mixture.name} gives it more bits"
         note = "" if type == mixture.type else note
         if columns % BLOCKS[type].size and type in _FALLBACKS:

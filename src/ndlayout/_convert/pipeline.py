@@ -123,21 +123,15 @@ class _Conversion:
             )
 
         with ExitStack() as stack:
-            is_described = any(value is not None for value in options.description)
+            sees_weights = options.description.is_empty and not options.stored
             try:
-                contents = opened(
-                    False if options.stored or is_described else options.convention or True
-                )
+                contents = opened(sees_weights and (options.convention or True))
             except (ValueError, TypeError) as error:
                 if not getattr(error, "is_of_weights", False):
                     raise
                 if not options.only_copies or options.convention:
-                    fix = (
-                        ""
-                        if options.changes_weights
-                        else ". stored=True takes the tensors as they are stored"
-                    )
-                    raise type(error)(f"{error}{fix}") from None
+                    fix = ". stored=True takes the tensors as they are stored"
+                    raise type(error)(f"{error}{'' if options.changes_weights else fix}") from None
                 contents = opened(False)
             yield contents
 
@@ -185,15 +179,10 @@ class _Conversion:
             return llama_cpp.needs_as_it_is(name, tensor, in_model) if self.kind is gguf else ""
 
         converted, notes = casting.converted(chosen, options.layout, dtype, keeps_dtype)
-        self.notes = (
-            dict.fromkeys(contents.extras, "copied: it serves a quantised weight")
-            | notes
-            | {
-                name: note
-                for name, note in self.notes.items()
-                if note or (name in chosen and chosen[name].encoded)
-            }
-        )
+        encoded = {name for name, tensor in chosen.items() if tensor.encoded}
+        earlier = {name: note for name, note in self.notes.items() if note or name in encoded}
+        of_extras = dict.fromkeys(contents.extras, "copied: it serves a quantised weight")
+        self.notes = of_extras | notes | earlier
         stored = _for_numpy if self.kind in (npy, npz) else Tensor.storable
         tensors = {name: stored(tensor) for name, tensor in (contents.tensors | converted).items()}
         return replace(contents, tensors=tensors)
@@ -259,11 +248,8 @@ class _Conversion:
     def _write_side_files(self, destination: Path) -> None:
         old, is_requantised = self.configs, self.settings is not None
         rewritten = [folder.private_config(self.source).name]
-        if (
-            (new := config.updated(old.model, self.settings, self._model_dtype())) != old.model
-            or is_requantised
-            or old.path.name != folder.CONFIG
-        ):
+        new = config.updated(old.model, self.settings, self._model_dtype())
+        if new != old.model or is_requantised or old.path.name != folder.CONFIG:
             rewritten += [folder.CONFIG, *(folders.DESCRIPTIONS if is_requantised else ())]
             if new:
                 config.write(

@@ -71,9 +71,8 @@ class Quantiser:
             choices = self._alike(options.like)
         elif options.encode:
             choices = self._chosen(options.encode)
-            choices = (
-                choices if options.size is None else self._within(options.size, choices, steps)
-            )
+            if options.size is not None:
+                choices = self._within(options.size, choices, steps)
         elif options.decode:
             choices = {name: Choice(None) for name in self.names if self._weights[name].encoded}
             if not choices:
@@ -276,9 +275,8 @@ class Quantiser:
     def _described(self, writer: Writer, tensors: Mapping[str, Tensor]) -> Settings:
         weights: dict[str, Decoded] = {name: t.weight for name, t in tensors.items() if t.weight}
         try:
-            if self.config and (
-                stack := next((n for n, w in weights.items() if len(w.shape) > 2), None)
-            ):
+            stack = next((n for n, w in weights.items() if len(w.shape) > 2), None)
+            if self.config and stack:
                 raise ValueError(
                     f"no config that ndlayout writes describes a stack such as {quoted(stack)}; "
                     "decode all of the quantised weights"

@@ -74,10 +74,8 @@ def _sample(candidate: Candidate) -> tuple[float, NDArray]:
     """The factor from its sums to the weight's, and some rows with their importance."""
     tensor, squares, schemes = candidate
     shape, columns = tensor.layout.shape, tensor.layout.shape[-1]
-    importance, height = (
-        checked_importance(squares, schemes[0], shape),
-        tensor.layout.size // columns,
-    )
+    importance = checked_importance(squares, schemes[0], shape)
+    height = tensor.layout.size // columns
     assert importance is not None
     sample_size = min(
         max(_LEAST_ROWS * columns, tensor.layout.size // _SHARE), _MOST_CHUNKS * _CHUNK

@@ -80,9 +80,8 @@ def export(
     )
     try:
         if extents is None:
-            code, text = (_for_gpu if machine.is_gpu else _for_cpu)(
-                _not_empty(interface_for()), name, machine
-            )
+            compiled = _for_gpu if machine.is_gpu else _for_cpu
+            code, text = compiled(_not_empty(interface_for()), name, machine)
         elif machine.is_gpu or batch is not False or any_size:
             raise TypeError(
                 "export: extents= is for a CPU, and takes the place of batch= and any_size="
@@ -167,9 +166,8 @@ def _with_open_extents(
 
     def planned(interface: Interface) -> Body:
         types = [p.type for p in interface.parameters if p.type]
-        if [len(type.shape) for type in types] != [
-            len(p.type.shape) for p in usual.parameters if p.type
-        ]:
+        usual_ranks = [len(p.type.shape) for p in usual.parameters if p.type]
+        if [len(type.shape) for type in types] != usual_ranks:
             raise ValueError("export: the number of results or of their axes depends on an extent")
         reported_sizes = [size for type in types for size in (type.nbytes, *type.shape)]
         return _body(

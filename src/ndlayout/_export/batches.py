@@ -85,17 +85,16 @@ def check_items_are_apart(program: Program, steps: Mapping[int, int], count: int
         motions = [_moving(view, count) for view in (*writes, *direct)]
         for node in samples(outputs):  # whose records step from frame to frame
             is_batch = all(reads[arg.value].slot in moves for arg in node.args[MEMORIES:])
-            direct, motions = (
-                [],
-                motions[: len(writes)] if is_batch else [None] * len(writes) + motions[:1],
-            )
+            direct = []
+            motions = motions[: len(writes)] if is_batch else [None] * len(writes) + motions[:1]
         for node in dots(outputs):  # whose tokens are the items, end to end
             by_token = [node.args[0], *(node.args[-1:] if EXPERTS in node.value.extras else ())]
-            if any(
-                moves.get(reads[arg.value].slot)
-                != (_per_item(reads[arg.value], count) if arg in by_token and motions[0] else None)
+            actual = [moves.get(reads[arg.value].slot) for arg in node.args]
+            expected = [
+                _per_item(reads[arg.value], count) if arg in by_token and motions[0] else None
                 for arg in node.args
-            ) or (motions[0] and motions[0][0] != -len(writes[0].type.shape)):
+            ]
+            if actual != expected or (motions[0] and motions[0][0] != -len(writes[0].type.shape)):
                 raise refusal("the function mixes its items, or multiplies by them")
         axes = {axis for axis, _ in filter(None, motions)}
         is_right = all(

@@ -204,10 +204,8 @@ def _meaning(interface: Interface) -> Iterator[tuple[Expr, ...]]:
 
 
 def _opened(type: ArrayType, axis: int, name: Any, values: dict[str, int]) -> _Open:
-    (axis,), match = (
-        type.layout.normalize_axes(axis),
-        re.fullmatch(r"(?:([1-9]\d*)\*)?(\w+)", str(name)),
-    )
+    (axis,) = type.layout.normalize_axes(axis)
+    match = re.fullmatch(r"(?:([1-9]\d*)\*)?(\w+)", str(name))
     if not match:
         raise ValueError(
             f"export: an open extent is a name, or a multiple as in '14*rows', not {name!r}"

@@ -52,7 +52,7 @@ def interface_of(
     layout: Any,
     dtype: DTypeLike | None,
     batch: Any,
-    open_types: Mapping[int, ArrayType] | None = None,
+    open_types: Mapping[int, ArrayType] | None,
 ) -> Interface:
     """`open_types` has, by position, those of the examples that have open extents."""
     steps: dict[int, int] = {}  # of an open batch, for the results and the inputs
@@ -121,9 +121,8 @@ def _traced(
         (x if isinstance(x, np.ndarray) else asarray(x))[...] if n in open_types else x
         for n, x in enumerate(examples)
     ]
-    (trace := Trace(for_export=True)).open_types = {
-        id(examples[n]): type for n, type in open_types.items()
-    }
+    trace = Trace(for_export=True)
+    trace.open_types = {id(examples[n]): type for n, type in open_types.items()}
     leaves: list[Any] = []
     nesting = flatten((tuple(examples), {}), leaves)
     run = Run(nesting, leaves, trace, for_scalars=True)

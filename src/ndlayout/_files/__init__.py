@@ -63,6 +63,7 @@ _READ_ONLY = {
     **dict.fromkeys(pictures.EXTENSIONS, pictures),
     polygraphy.EXTENSION: polygraphy,
 }
+_READABLE = _FORMATS | _READ_ONLY
 _WITH_METADATA = safetensors, sharded, gguf
 _UNDESCRIBED = Description()
 # By its `id`, the metadata that a living Array was loaded with, if it was alone in its file.
@@ -198,8 +199,8 @@ def opened(
         layout, shape, None if dtype is None else _dtypes.resolve(dtype), offset
     )
     path, kind = Path(path), format_of(path, description)
-    if kind is raw and dtype is None and not _known_format(path, _FORMATS | _READ_ONLY):
-        unknown = _unknown_extension(path, _FORMATS | _READ_ONLY)
+    if kind is raw and dtype is None and not _known_format(path, _READABLE):
+        unknown = _unknown_extension(path, _READABLE)
         raise ValueError(f"{unknown}, or describe a raw dump with dtype=")
     recent: deque[Reader] = deque()
     with ExitStack() as stack:
@@ -275,9 +276,9 @@ def _gc_paused() -> Iterator[Callable[[int], None]]:
 
 def format_of(path: PathLike, description: Description = _UNDESCRIBED) -> ModuleType:
     """Of an input. Runtimes give their dumps any name, so a description can overrule it."""
-    if pytorch.BIN_NAME.fullmatch(Path(path).name) and all(value is None for value in description):
+    if pytorch.BIN_NAME.fullmatch(Path(path).name) and description.is_empty:
         return pytorch
-    kind = _known_format(path, _FORMATS | _READ_ONLY) or raw
+    kind = _known_format(path, _READABLE) or raw
     if description.dtype is not None and kind in (gguf, onnx, pytorch, pictures):
         return raw
     return raw if description.offset is not None and kind in _READ_ONLY.values() else kind
@@ -295,7 +296,7 @@ def may_hold_many(path: Path) -> bool:
 
 def without_extension(name: str) -> str:
     """Only a known one goes, since the names of layers have dots too."""
-    extension = next(filter(name.lower().endswith, _FORMATS | _READ_ONLY), "")
+    extension = next(filter(name.lower().endswith, _READABLE), "")
     return name[: len(name) - len(extension)]
 
 

@@ -87,9 +87,8 @@ class Stacked:
                 top = level * height
                 first, last = max(rows.start, top), min(rows.stop, top + height)
                 if first < last:
-                    part = opened(layer * self.depth + level)(
-                        (slice(first - top, last - top), box[2])
-                    )
+                    read_matrix = opened(layer * self.depth + level)
+                    part = read_matrix((slice(first - top, last - top), box[2]))
                     copyto(out[first - rows.start : last - rows.start], part.astype(np.float32))
             return asarray(values)
 

@@ -25,6 +25,10 @@ class Description(NamedTuple):
     dtype: DType | None = None
     offset: int | None = None
 
+    @property
+    def is_empty(self) -> bool:
+        return all(value is None for value in self)
+
 
 def described(contents: Contents, description: Description, names: Collection[str]) -> Contents:
     """`description` is of those in `names`. Among many, a layout is for those of its rank."""
@@ -32,7 +36,7 @@ def described(contents: Contents, description: Description, names: Collection[st
     many = len(names) != 1
     if many and description.dtype is not None and _only_names_items(contents, description.dtype):
         description = description._replace(dtype=None)
-    if all(value is None for value in description):
+    if description.is_empty:
         return contents
     if many and (description.shape is not None or description.dtype is not None):
         raise ValueError(

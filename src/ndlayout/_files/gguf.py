@@ -1,6 +1,5 @@
 """GGUF files of versions 2 and 3: typed metadata, then tensors of plain dtypes or of blocks."""
 
-import math
 import re
 import struct
 from collections.abc import Callable, Mapping
@@ -78,9 +77,8 @@ def read(reader: Reader, open_part: Callable[[Path], Reader]) -> Contents:
             )
         contents = Contents({}, True)
         for number in range(1, int(count) + 1):
-            with naming_file(
-                path := reader.path.with_name(f"{name[1]}-{number:05}-of-{name[2]}{name[3]}")
-            ):
+            path = reader.path.with_name(f"{name[1]}-{number:05}-of-{name[2]}{name[3]}")
+            with naming_file(path):
                 part = _read_part(open_part(path))
                 if both := part.tensors.keys() & contents.tensors.keys():
                     raise ValueError(f"an earlier part has {quoted(min(both))} too")
@@ -187,9 +185,8 @@ def _read_part(reader: Reader) -> Contents:
     if header.take(4) != _MAGIC:
         raise ValueError("it is not a GGUF file: it does not begin with GGUF")
     if (version := header.number(4)) not in (2, 3):
-        kind = (
-            "is big-endian" if version >> 24 and not version % 2**24 else f"has version {version}"
-        )
+        is_swapped = version >> 24 and not version % 2**24
+        kind = "is big-endian" if is_swapped else f"has version {version}"
         raise ValueError(f"it {kind}, and only little-endian versions 2 and 3 are read; convert it")
     tensors, entries = header.number(8), header.number(8)
     header.expect(24 * tensors + 13 * entries, f"the list of {tensors} tensors and {entries} keys")
@@ -238,12 +235,11 @@ def _tensor(reader: Reader, start: int, room: int, name: str, shape: Shape, kind
             raise ValueError(
                 f"it is damaged: {type} has blocks of {values}, but its shape is {shape}"
             )
-        rows: Shape = (*shape[:-1], shape[-1] // values * nbytes)
-        size: int = math.prod(shape)
-        if size:
-            data = InFile(reader, start, Layout("C", rows), np.dtype(np.uint8))
+        if 0 not in shape:
+            in_bytes: Shape = (*shape[:-1], shape[-1] // values * nbytes)
+            data = InFile(reader, start, Layout("C", in_bytes), np.dtype(np.uint8))
             return Tensor.of_weight(Decoded(f"gguf:{type}", shape, {"data": data}))
-        room = size // values * nbytes
+        room = 0
     return Tensor.of_bytes(
         reader, start, room, Declared(name, type, shape, EXTENSION, metadata=kind)
     )

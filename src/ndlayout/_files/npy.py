@@ -93,7 +93,8 @@ def write_tensor(file: IO[bytes], tensor: Tensor, streamer: Streamer) -> None:
 
 def _has_long_header(head: bytes, size: int) -> bool:
     """Only a structured dtype of hundreds of fields has one that is too long to parse."""
-    length = int.from_bytes(head[8 : 10 if head[6:7] == b"\1" else 12], "little")
+    length_bytes = 2 if head[6:7] == b"\1" else 4  # by its version
+    length = int.from_bytes(head[8 : 8 + length_bytes], "little")
     return 10_000 < length < size and b"{'descr': [" in head[:24]
 
 

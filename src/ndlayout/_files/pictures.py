@@ -75,13 +75,8 @@ def _pages_differ(picture: Any) -> bool:
     kinds = set()
     for number in range(picture.n_frames if picture.format == "TIFF" else 0):
         picture.seek(number)
-        kinds.add(
-            (
-                picture.size,
-                picture.mode,
-                *map(picture.tag_v2.get, (_BITS_PER_SAMPLE, _SAMPLE_FORMAT)),
-            )
-        )
+        tags = map(picture.tag_v2.get, (_BITS_PER_SAMPLE, _SAMPLE_FORMAT))
+        kinds.add((picture.size, picture.mode, *tags))
     return len(kinds) > 1
 
 

@@ -17,15 +17,16 @@ BATCH = 1 << 18  # packed items; so many are spread out at a time, within the ca
 Gather: TypeAlias = Callable[[NDArray, Offsets], None]
 
 
+def stored_bytes(count: int, dtype: DType, bytewise: bool) -> int:
+    return count * dtype.itemsize if bytewise else bytes_for(count, dtype)
+
+
 class Region(NamedTuple):
     """The part of a file that holds a tensor's storage."""
 
     start: int  # in bytes
     dtype: DType
     bytewise: bool  # a packed item has a byte of its own, as in an ndarray
-
-    def nbytes(self, count: int) -> int:
-        return count * self.dtype.itemsize if self.bytewise else bytes_for(count, self.dtype)
 
     def read(self, gather: Gather, storage: NDArray, runs: FileRuns) -> None:
         """Fills the storage of an Array in the layout of `runs`."""
@@ -35,7 +36,8 @@ class Region(NamedTuple):
         for packed, batch in _batches(storage, runs, packing):
             items = np.empty((len(batch), runs.length), np.uint8)
             for chosen, starts, skipped in self._alike(batch):
-                rows = np.empty((len(starts), self.nbytes(skipped + runs.length)), np.uint8)
+                nbytes = stored_bytes(skipped + runs.length, self.dtype, self.bytewise)
+                rows = np.empty((len(starts), nbytes), np.uint8)
                 gather(rows.reshape(-1), starts)
                 spread = rows if self.bytewise else _spread(rows, packing)
                 items[chosen] = spread[:, skipped : skipped + runs.length]
@@ -48,9 +50,8 @@ class Region(NamedTuple):
             return write_runs(descriptor, storage, starts)
         packing = packing_of(self.dtype)
         for packed, batch in _batches(storage, runs, packing):
-            items = _spread(packed[None], packing)[0, : len(batch) * runs.length].reshape(
-                len(batch), -1
-            )
+            flat = _spread(packed[None], packing)[0]
+            items = flat[: len(batch) * runs.length].reshape(len(batch), -1)
             for chosen, starts, skipped in self._alike(batch):
                 rows = items[chosen]
                 if not self.bytewise:

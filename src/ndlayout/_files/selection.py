@@ -18,8 +18,8 @@ def chosen(
     all_names = dict.fromkeys([*names, *(name for group in groups for name in group)])
 
     def matching(patterns: Sequence[str], option: str) -> set[str]:
-        matches = _matching(all_names, patterns, option)
-        return matches.union(*(group for group in groups if not matches.isdisjoint(group)))
+        hits = _matching(all_names, patterns, option)
+        return hits.union(*(group for group in groups if not hits.isdisjoint(group)))
 
     selected = (matching(only, "--only") if only else set(names)) - matching(skip, "--skip")
     if names and not selected:
@@ -37,16 +37,20 @@ def chosen_weights(contents: Contents, only: Sequence[str], skip: Sequence[str])
     return chosen(contents.tensors, only, skip, groups.values())
 
 
+def matches(names: Iterable[str], pattern: str) -> list[str]:
+    """A name also matches itself, whatever brackets it has."""
+    return [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+
+
 def _matching(names: Collection[str], patterns: Sequence[str], option: str) -> set[str]:
-    """A name also matches itself, whatever brackets it has. A pattern that finds none is a typo."""
+    """A pattern that finds none is a typo."""
     matched: set[str] = set()
     for pattern in patterns:
-        matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
-        if not matches:
+        if not (hits := matches(names, pattern)):
             examples = ", ".join(map(quoted, list(names)[:3]))
             raise ValueError(
                 f"{option} {pattern!r} matches none of the {len(names)} tensors, such as "
                 f"{examples}; a pattern must match a whole name"
             )
-        matched.update(matches)
+        matched.update(hits)
     return matched

@@ -15,7 +15,7 @@ from .._layout.derived import dense_layout
 from .._layout.errors import Shape
 from .._layout.slabs import Box, boxes
 from .reader import Bytes
-from .regions import Region
+from .regions import Region, stored_bytes
 from .slabs import Endpoint, is_one_run, runs_of
 
 Slabs: TypeAlias = Generator[tuple[Box, Array], None, None]
@@ -71,8 +71,7 @@ class InFile:
         return Endpoint(self.layout, self.dtype)
 
     def whole(self) -> Array:
-        span = self.layout.span
-        nbytes = span * self.dtype.itemsize if self.bytewise else bytes_for(span, self.dtype)
+        nbytes = stored_bytes(self.layout.span, self.dtype, self.bytewise)
         stored = self.data.bytes_at(self.start, nbytes)
         if self.bytewise and is_packed(self.dtype):
             stored = asarray(stored.view(self.dtype)).storage

@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import _platform
 from .._array.assignment import asarray, copyto
-from .._dtypes import DType, NDArray, bytes_for, size_of
+from .._dtypes import DType, NDArray, size_of
 from .._layout import Layout
 from .._layout.derived import copy_layout
 from .._layout.errors import MAX_RANK
@@ -24,6 +24,7 @@ from .derived import Derived
 from .losses import Loss, may_lose
 from .opaque import Declared, Opaque
 from .reader import Bytes
+from .regions import stored_bytes
 from .scaling import Scaling
 from .slabs import slab_shape
 from .sources import InFile, InMemory, SlabBuffer, TensorSource
@@ -155,15 +156,14 @@ class Tensor:
         """With padding and gaps."""
         if self.encoded:
             return sum(part.nbytes for part in self.parts().values())
-        span = self.layout.span
-        return span * self.dtype.itemsize if self.bytewise else bytes_for(span, self.dtype)
+        return stored_bytes(self.layout.span, self.dtype, self.bytewise)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
         return stored_shape(self.layout)
 
 
-def guarded(tensors: Mapping[str, Tensor], named: bool = True) -> dict[str, Tensor]:
+def guarded(tensors: Mapping[str, Tensor], named: bool) -> dict[str, Tensor]:
     """The same tensors, but writing one raises if its cast or scale destroys values."""
     return {
         name: replace(tensor, loss=Loss(name if named else None, tensor.dtype, tensor.scaling))

@@ -89,9 +89,8 @@ def _numbers(rows: dict[int, str], separator: str | None, dtype: DType | None) -
         return values
     with np.errstate(all="ignore"):
         cast = values.astype(dtype)
-    if (_dtypes.is_integer(dtype) or dtype.kind == "b") and (
-        lost := cast.astype(wide) != values
-    ).any():
+    is_exact = _dtypes.is_integer(dtype) or dtype.kind == "b"
+    if is_exact and (lost := cast.astype(wide) != values).any():
         raise ValueError(
             f"value {lost.argmax() + 1}, {values[lost.argmax()]}, does not fit {dtype}; choose "
             "another dtype="

@@ -274,22 +274,26 @@ def _two_gaps(outers: OuterLayouts, counts: NDArray, room: _Room) -> OuterLayout
 
 def _no_last_gap(outers: OuterLayouts, counts: NDArray, room: _Room) -> OuterLayouts:
     """What is left over lies between rows, and the dump ends with the last row's last element."""
-    gaps = np.cumprod(counts[:, ::-1], axis=1)[:, ::-1] - 1
+    gaps = _steps(counts) - 1
     pitch, rest = np.divmod(room.span - outers.strides, gaps)
     chosen, levels = np.nonzero((rest == 0) & (pitch > outers.strides))
     return _widened(outers, chosen, levels, pitch[chosen, levels])
 
 
+def _steps(counts: NDArray) -> NDArray:
+    """How often each digit's stride fits in a dense layout: its count times the slower ones'."""
+    return np.cumprod(counts[:, ::-1], axis=1)[:, ::-1]
+
+
 def _widest(counts: NDArray, room: _Room) -> NDArray:
     """The longest stride that each digit can have."""
-    return room.span // np.cumprod(counts[:, ::-1], axis=1)[:, ::-1]
+    return room.span // _steps(counts)
 
 
 def _filling(outers: OuterLayouts, counts: NDArray, room: _Room, first: int = 0) -> OuterLayouts:
     """Each of them with each stride from level `first` on that can grow to just fill the room."""
-    outside = np.cumprod(counts[:, ::-1], axis=1)[:, ::-1]
-    widest = room.span // outside
-    fills = (widest * outside == room.span) & (widest > outers.strides)
+    widest, rest = np.divmod(room.span, _steps(counts))
+    fills = (rest == 0) & (widest > outers.strides)
     fills[:, :first] = False
     chosen, levels = np.nonzero(fills)
     return _widened(outers, chosen, levels, widest[chosen, levels])

@@ -75,11 +75,9 @@ def share(producer: Any) -> Array:
     spec = producer.__cuda_array_interface__
     try:
         shape, dtype = as_shape(spec["shape"]), np.dtype(spec["typestr"])
-        (first, readonly), strides, stream = (
-            spec["data"],
-            spec.get("strides"),
-            spec.get("stream"),
-        )
+        first, readonly = spec["data"]
+        strides = spec.get("strides")
+        stream = spec.get("stream")
         first, strides = operator.index(first), strides and tuple(map(operator.index, strides))
     except (KeyError, TypeError, ValueError) as error:
         raise BufferError(f"__cuda_array_interface__ is malformed ({error!r}): {spec}") from None

@@ -172,10 +172,8 @@ def _described(description: bytes) -> tuple[ArrayType, int | None]:
     if pairs:
         if shape and shape[-1] > 1 and strides[-1] != 1:
             raise BufferError(f"pairs of {dtype} must be neighbours, but the strides are {strides}")
-        shape, strides = (
-            (*shape[:-1], 2 * math.prod(shape[-1:])),
-            (*(2 * s for s in strides[:-1]), 1),
-        )
+        shape = (*shape[:-1], 2 * math.prod(shape[-1:]))
+        strides = (*(2 * s for s in strides[:-1]), 1)
     elif bits < 8 and not packs:
         raise BufferError(
             f"the producer does not say that its {dtype} is packed; pass its bytes to "

@@ -142,11 +142,9 @@ def _area(
 ) -> tuple[Any, ...]:
     """The share of each pixel that a position covers. If either axis grows, OpenCV takes two."""
     growth = resized / extent
-    low, high, grows = (
-        position * (1 / growth),
-        (position + 1) * (1 / growth),
-        (resized > extent) | (new_height > height),
-    )
+    low = position * (1 / growth)
+    high = (position + 1) * (1 / growth)
+    grows = (resized > extent) | (new_height > height)
     start = _within(np.floor(low), 0, extent - 1)
     stop = _within(np.where(grows, start + 2, np.ceil(high)), start + 1, extent)
     second = np.maximum(position + 1 - (start + 1) * growth, 0).astype(np.float32)

@@ -50,7 +50,8 @@ class Geometry(NamedTuple):
     def sides(self, box: Box) -> tuple[Side, Side]:
         """The tensor's y and x."""
         x1, y1, x2, y2 = box
-        spans = [(y1, y2 - y1), (x1, x2 - x1)][:: -1 if self.is_turned else 1]
+        down, across = (y1, y2 - y1), (x1, x2 - x1)
+        spans = (across, down) if self.is_turned else (down, across)
         flips = self.turns > 1, (self.turns in (1, 2)) != self.mirror
         resized = self.resized_of(spans[0][1], spans[1][1])
         y, x = (

@@ -54,10 +54,8 @@ def from_tensor(
         levels = levels.scaled(Depth(8, 255), array.dtype)
         if array.dtype.kind == "c":
             raise TypeError(f"a tensor of {array.dtype} has no pixels; pass its .real")
-        if out is not None and ((dst := destination(out)).shape, dst.dtype) != (
-            shape,
-            BYTE,
-        ):
+        dst = None if out is None else destination(out)
+        if dst is not None and (dst.shape, dst.dtype) != (shape, BYTE):
             raise ValueError(
                 f"the result is uint8 of shape {shape}, but out is {dst.dtype} of shape {dst.shape}"
             )
@@ -97,7 +95,7 @@ def _frame_shape(shape: tuple[int, ...], pixel: str, order: str, levels: Levels)
             f"{shape}; pass order='gray' for one channel, or wrap other memory as in "
             "nl.from_physical(array, 'nhwc')"
         )
-    if pixel == "gray" != order:
+    if pixel == "gray" and order != "gray":
         raise ValueError(f"pixel='gray' needs a tensor with order='gray', not {order!r}")
     levels.check(channels)
     channel_axis = () if pixel == "gray" else (per_pixel,)

@@ -126,10 +126,8 @@ class Placement:
                 f"{values.shape}; leave out scores and classes, as in boxes[:, :4], and reshape "
                 "landmarks to (..., 2)"
             )
-        pairs, linear = (
-            values.reshape(*values.shape[:-1], values.shape[-1] // 2, 2),
-            np.array(columns),
-        )
+        pairs = values.reshape(*values.shape[:-1], values.shape[-1] // 2, 2)
+        linear = np.array(columns)
         if (scale := linear.diagonal()).min() > 0 and np.count_nonzero(linear) == 2:
             return np.reshape(
                 (pairs - shift) / scale if back else pairs * scale + shift, values.shape

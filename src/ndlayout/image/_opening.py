@@ -49,13 +49,12 @@ class Opened:
         with self._errors():
             if not self.is_file:
                 self.image.load()
-            self.turns = (
-                self.turns and (orientation := self.image.getexif().get(_ORIENTATION, 1)) != 1
-            )
+            orientation = self.image.getexif().get(_ORIENTATION, 1) if self.turns else 1
+        self.turns = orientation != 1
         if 0 in self.image.size:
             raise ValueError(f"{self.name} is empty: its width and height are {self.image.size}")
         # A TIFF's size is turned already.
-        is_sideways = self.turns and orientation in _SIDEWAYS and self.image.format != "TIFF"
+        is_sideways = orientation in _SIDEWAYS and self.image.format != "TIFF"
         width, height = self.image.size
         self.size: Size = (width, height) if is_sideways else (height, width)
 
@@ -133,7 +132,7 @@ class Opened:
 
 def _contents(stream: Any) -> bytes:
     """From its start, as Pillow reads it."""
-    if getattr(stream, "seekable", bool)():
+    if hasattr(stream, "seekable") and stream.seekable():
         stream.seek(0)
     if not isinstance(data := stream.read(), bytes):
         raise TypeError(

@@ -44,11 +44,8 @@ def mode_of(image: Any, pixel: str = "rgb") -> tuple[str, str]:
         mode, stored = "RGBA", "rgba"
     else:
         mode, stored = ("L", "gray") if is_gray else ("RGB", "rgb")
-    if pixel != "rgb" and colours_of(pixel).pixel not in (
-        "rgb",
-        stored,
-        "gray" if is_gray else stored,
-    ):
+    agreeing = "rgb", stored, "gray" if is_gray else stored
+    if pixel != "rgb" and colours_of(pixel).pixel not in agreeing:
         raise ValueError(
             f"pixel={pixel!r} contradicts a PIL image of the mode {image.mode!r}; leave it out. "
             "order= names the tensor's channels, and np.asarray(image) takes any pixel="

@@ -20,7 +20,8 @@ def _strided(memory: int, view: View) -> Strided:
 
 def _with_axis(array: Strided, axis: int) -> Strided:
     shape, strides = list(array.shape), list(array.strides)
-    shape.insert(axis, 1), strides.insert(axis, 0)  # type: ignore[func-returns-value]
+    shape.insert(axis, 1)
+    strides.insert(axis, 0)
     return array._replace(shape=tuple(shape), strides=tuple(strides))
 
 
@@ -41,7 +42,8 @@ def of_planes(colours: Colours, views: tuple[View, ...], size: Size | None) -> P
         shape, last = array.shape, array.shape[2] if len(array.shape) == 3 else 1
         flat = last < items and not size and not colours.format.is_yuv
         if len(shape) not in (2, 3) or not last or items % last or flat or 0 in shape:
-            form = f"(rows, columns, {items // (group.items.count('y') or 1)})".replace(", 1)", ")")
+            per_column = items // (group.items.count("y") or 1)
+            form = "(rows, columns)" if per_column == 1 else f"(rows, columns, {per_column})"
             raise ValueError(
                 f"the {group.items} plane of {pixel} needs the shape {form}, not {shape}"
             )
@@ -84,7 +86,8 @@ def in_buffer(
         height, step = group.extents((rows, columns))
         step = columns if pitch and not number else step
         layouts.append(strided(shape := group.extents(size), (step, 1), start))
-        needed, start = (start + (shape[0] - 1) * step + shape[1]) * itemsize, start + height * step
+        needed = (start + (shape[0] - 1) * step + shape[1]) * itemsize
+        start += height * step
     described = (
         f"{size[0]}x{size[1]} pixels of {pixel}, in {rows} rows with a pitch of {pitch or least},"
     )

@@ -130,9 +130,11 @@ class Preprocessor:
             if images is None and videos is None:
                 raise ValueError("there are no pictures; pass images or videos=")
             self._check_size(settings)
-            arrays = {} if images is None else (both := self._with(settings))._of_images(images)
-            if videos is not None:  # alone, they refuse a key that only pictures have
-                step = self._for_videos()._with(settings) if images is None else both._for_videos()
+            # Videos alone refuse a key that only pictures have.
+            step = (self._for_videos() if images is None else self)._with(settings)
+            arrays = {} if images is None else step._of_images(images)
+            if videos is not None:
+                step = step if images is None else step._for_videos()
                 arrays |= step._arranged(inputs.videos_of(videos, step._read()))
             return inputs.converted(arrays, return_tensors)
         except (ValueError, TypeError) as error:

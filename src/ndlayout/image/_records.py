@@ -73,9 +73,10 @@ def sampled(
     planes = planes._replace(grids=tuple(grids))
     narrow = minimum(*[_row(grid, planes)[1] for grid in grids]) < WIDEST_WORD
     longest = longest_for(maximum(*planes.size))
-    return _sampler(
+    sampler = _sampler(
         sampler_planes, planes.dtype, planes.colours, filtering, turned, warps, narrow, longest
-    ), planes
+    )
+    return sampler, planes
 
 
 def longest_for(side: int) -> int:

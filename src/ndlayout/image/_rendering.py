@@ -44,9 +44,8 @@ class Source(NamedTuple):
     memories: Sequence[Any]
     planes: Planes
     image: int = 0
-    is_pillows: bool = (
-        False  # which transformers lays over a background with Pillow, whatever the back end
-    )
+    # transformers lays such a one over a background with Pillow, whatever the back end.
+    is_pillows: bool = False
 
 
 @static

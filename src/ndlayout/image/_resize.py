@@ -111,10 +111,8 @@ def _program(type: ArrayType, method: _Method, target: Any) -> Program:
         )
         result = builder.slot("result", array_type(layout, type.dtype))
     middle = minimum(*[a * b for a, b in zip(type.shape[-2:], method.size[::-1])])
-    keys, reused = (
-        list(_chunks(type, middle * working_dtype(type.dtype).itemsize)),
-        dict[object, View](),
-    )
+    keys = list(_chunks(type, middle * working_dtype(type.dtype).itemsize))
+    reused = dict[object, View]()
     for key in keys:
         chunk, resized = (part(v, v.type.layout[key]) if key else v for v in (source, result))
         builder.inline(
@@ -147,7 +145,8 @@ def _of_chunk(type: ArrayType, method: _Method, out: ArrayType) -> Program:
 def _resized(x: Value, method: _Method) -> Value:
     """The axis that leaves the smaller temporary goes first."""
     (height, width), (rows, columns), rank = x.shape[-2:], method.size, len(x.shape)
-    axes = [(rank - 1, columns), (rank - 2, rows)][:: 1 if height * columns <= rows * width else -1]
+    across, down = (rank - 1, columns), (rank - 2, rows)
+    axes = [across, down] if height * columns <= rows * width else [down, across]
     axes = [(axis, resized) for axis, resized in axes if x.shape[axis] != resized]
     real = working_dtype(x.dtype)
     value = x.cast(real) if axes and method.resample != "nearest" else x
@@ -157,9 +156,8 @@ def _resized(x: Value, method: _Method) -> Value:
             value = assembled([Piece(value, whole(value.shape))], layout, Priority.ARRAY)
         count, is_masked, *arrays = computed(_tables, value.shape[axis], resized, method, real)
         count, shape = fixed(count), (resized, *[1] * (rank - 1 - axis))
-        terms = []
-        for key in [...] if count > _MOST_UNROLLED else range(count):
-            taps = (count,) if count > _MOST_UNROLLED else ()
+        terms, taps = [], (count,) if count > _MOST_UNROLLED else ()
+        for key in [...] if taps else range(count):
             indices, weights, counts = (
                 table_of((*taps, *table_shape), dtype, operator.getitem, array, key)
                 for array, table_shape, dtype in zip(

@@ -245,8 +245,9 @@ def _shape_of_regions(roi: Any, affine: Any, geometry: Geometry) -> int:
 
 def _prepared_for_regions(*key: Any) -> tuple[Program, bytes, ArrayType]:
     *others, shape = key
-    region = (0.0, 0, 1, 1) if shape % 8 == 4 else (1.0, 0, 0, 0, 1, 0)
-    regions = np.tile(region, (shape // 16 // len(region), 1)) if shape & 8 else np.array(region)
+    entries, are_several, width = shape // 16, shape & 8, shape % 8
+    region = (0.0, 0, 1, 1) if width == 4 else (1.0, 0, 0, 0, 1, 0)
+    regions = np.tile(region, (entries // width, 1)) if are_several else np.array(region)
     return _prepared(*others, regions)  # type: ignore[call-arg]
 
 
@@ -265,9 +266,8 @@ def _prepared(
     """With the records, and their type. `regions` has the boxes or the matrices."""
     shares = _shared_out([frame.planes for frame in frames], regions)
     if (size := settings.geometry.size) and size[0] * size[1] > _SMALL_IMAGE and not out:
-        _check_room(
-            sum(_count(f.planes, share) for f, share in zip(frames, shares)), size, settings.output
-        )
+        images = sum(_count(frame.planes, share) for frame, share in zip(frames, shares))
+        _check_room(images, size, settings.output)
     parts, tables, sizes = _parts(frames, settings, shares)
     size = _one_size(sizes, settings)
     program = cached_for_layouts(program_of, parts, settings.output, size, layout, out)
@@ -325,9 +325,8 @@ def _images(
     if regions is None or (frame.on_gpu and regions.shape == (4,)):
         y, x = sides = [Side(*map(math.floor, side)) for side in geometry.sides(box)]  # type: ignore[arg-type]
         size = geometry.size or (y.resized, x.resized)
-        if all(side.extent == side.resized for side in sides) and (
-            frame.on_gpu or size == (y.extent, x.extent)
-        ):
+        is_unscaled = all(side.extent == side.resized for side in sides)
+        if is_unscaled and (frame.on_gpu or size == (y.extent, x.extent)):
             return Converted(planes, frame.types, (y, x), geometry.is_turned), b"", [size]
     if frame.on_gpu:
         raise TypeError(
@@ -367,19 +366,10 @@ def _traced(
         if isinstance(part, Symbolic):
             tensors.append(compute(at_run_time, (part, *arrays), planes=planes, settings=settings))
         else:
-            images, words, sizes = _images(
-                _FrameType(planes, (ANY_MEMORY,) * len(arrays), False), settings, part
-            )
-            options: Any = {"images": images, "words": words}
-            tensors.append(
-                compute(
-                    _value,
-                    arrays,
-                    output=settings.output,
-                    size=_one_size(sizes, settings),
-                    **options,
-                )
-            )
+            frame = _FrameType(planes, (ANY_MEMORY,) * len(arrays), False)
+            images, words, sizes = _images(frame, settings, part)
+            options: Any = {"images": images, "words": words, "size": _one_size(sizes, settings)}
+            tensors.append(compute(_value, arrays, output=settings.output, **options))
     return concat(tensors) if tensors[1:] else tensors[0]
 
 

@@ -40,7 +40,7 @@ _UNANNOUNCED = (
 )
 
 
-def recognised(contents: Contents, path: Path, named: str | None = None) -> Contents:
+def recognised(contents: Contents, path: Path, named: str | None) -> Contents:
     """With each weight's tensors as one. `named` serves where nothing announces another."""
     if named is not None and named not in NAMES:
         raise ValueError(f"convention {quoted(named)} is unknown; use one of {', '.join(NAMES)}")

@@ -232,7 +232,7 @@ def sizes_in(declared: Iterable[Any]) -> set[int]:
     return {size for size in declared if type(size) is int and (size > 0 or size == -1)}
 
 
-def group_size(extent: int, count: int, declared: Iterable[Any] = ()) -> int:
+def group_size(extent: int, count: int, declared: Iterable[Any]) -> int:
     """The size of `count` groups, of which the last may be short. -1 is the whole extent."""
     sizes = sizes_in(declared)
     fitting = {size for size in sizes if count_of(extent, extent if size < 0 else size) == count}

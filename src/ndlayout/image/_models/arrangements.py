@@ -241,7 +241,8 @@ def _any_resolution(config: Config, picture: Picture) -> list[Picture]:
     large = picture.resize(sizes.within(canvas, picture.size)).centred(canvas, BLACK)
     small, tile = picture.resize((height, width)), Picture.of(None, (side, side))
     views = [cropped(config, resized(config, view)) for view in (small, tile)]
-    if views[1] is tile and views[0].size == tile.size and not canvas[0] % side + canvas[1] % side:
+    has_whole_tiles = not (canvas[0] % side or canvas[1] % side)
+    if views[1] is tile and views[0].size == tile.size and has_whole_tiles:
         return [views[0], large]
     views[1:] = [cropped(config, resized(config, part)) for part in large.cut(tile.size)]
     if len({view.size for view in views}) > 1:

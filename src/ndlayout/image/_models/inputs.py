@@ -134,7 +134,8 @@ def _pictures(source: Any, reading: Reading, name: str = "") -> list[Picture]:
         )
     if isinstance(memories[0], Symbolic) or memories[0]._flags & DEVICE:
         raise TypeError("a model's inputs are made on the CPU, and outside fuse; move the pictures")
-    if not (planes.depth.white == 255 if planes.depth else reading.filtering.backend != "pillow"):
+    takes_floats = reading.filtering.backend != "pillow"
+    if not (planes.depth.white == 255 if planes.depth else takes_floats):
         raise TypeError(
             f"a picture of {planes.dtype} has no one meaning; pass uint8, or floats with "
             "backend='torchvision', which takes them as they are"
@@ -164,9 +165,8 @@ def arrays_of(inputs: Inputs, reading: Reading) -> dict[str, Any]:
             return render(value, reading.filtering, reading.output)
         if isinstance(value, Mask):
             return _mask(value)
-        return (
-            value if key in ("rows", "cols") else asarray(np.array(value, np.int64))
-        )  # are ragged
+        is_ragged = key in ("rows", "cols")
+        return value if is_ragged else asarray(np.array(value, np.int64))
 
     return {key: array_of(key, value) for key, value in inputs.items()}
 

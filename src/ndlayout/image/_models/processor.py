@@ -78,7 +78,7 @@ class Processor:
     def of_size(self, size: Size, frames: int = 1) -> Inputs:
         return self.family.arrangement(self.config, [[Picture.of(None, size)] * frames])
 
-    def tokens(self, size: Size, frames: int = 1) -> int:
+    def tokens(self, size: Size, frames: int) -> int:
         return self.family.tokens(self.config, self.prompt, self.of_size(size, frames))
 
     def _geometry(self) -> dict[str, Any] | None:
