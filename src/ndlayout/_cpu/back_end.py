@@ -26,7 +26,13 @@ class Cpu(NamedTuple):
         return "jit"
 
     def launches(self, steps: Sequence[Step], slabs: tuple[int, ...]) -> list[Launch]:
-        return [rows.launch(steps, slabs, self.target)] if slabs else self._alone(*steps)
+        if slabs:
+            return [rows.launch(steps, slabs, self.target)]
+        if len(steps) == 1:
+            return self._alone(*steps)
+        from .nested import schedule
+
+        return [schedule.launch(steps, self.target)]
 
     def load(
         self, launches: Sequence[Launch], homes: Sequence[int], refuse: Refuse | None

@@ -106,9 +106,9 @@ def _in_a_register(dims: Sequence[Dim], operand: int, lanes: int) -> list[float]
 @lru_cache(maxsize=256)
 def operations(roots: Iterable[Expr]) -> int:
     """Roughly, the instructions for one vector."""
-    return sum(_operations(node) for node in walk(roots) if node.args)
+    return sum(instructions(node) for node in walk(roots) if node.args)
 
 
-def _operations(node: Expr) -> int:
+def instructions(node: Expr) -> int:
     rounds = is_floating(node.dtype) and node.dtype.itemsize < 4 and node.dtype.kind != "f"
     return 20 if node.op in EXPENSIVE else 7 if rounds or node.op == Op.ROUND else 1

@@ -11,10 +11,11 @@ from .spec import KernelSpec
 
 if TYPE_CHECKING:
     from .._llvm.ir import Builder
+    from .nested.spec import NestedSpec
     from .products.spec import AnySpec as ProductSpec
     from .sampling.schedule import SamplingSpec
 
-AnySpec: TypeAlias = "KernelSpec | SamplingSpec | ProductSpec"
+AnySpec: TypeAlias = "KernelSpec | NestedSpec | SamplingSpec | ProductSpec"
 
 
 @final
@@ -76,6 +77,12 @@ def generate(spec: AnySpec, target: Target) -> tuple["Builder", int]:
         from .codegen.kernel import accumulator_bytes, body
 
         return body(spec, target), accumulator_bytes(spec, target)
+    from .nested.spec import NestedSpec
+
+    if isinstance(spec, NestedSpec):
+        from .nested import kernel as nested
+
+        return nested.body(spec, target), 0
     from .sampling.schedule import SamplingSpec
 
     if isinstance(spec, SamplingSpec):

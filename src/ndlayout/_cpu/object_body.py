@@ -19,6 +19,7 @@ from .._lower.launches import LOCAL, PHASE_TABLE, Dispatch, Launch, Place
 from .._lower.stage import PHASE_BYTES
 from .._symbols import is_symbolic, maximum
 from . import kernels
+from .nested.spec import NestedSpec
 from .plan import tasks_of
 from .size_program import SizeProgram
 from .spec import KernelSpec
@@ -263,7 +264,6 @@ def _written(launch: Launch) -> Iterator[Place]:
 def _sides(dispatch: Dispatch) -> tuple[Sequence[Place], Sequence[Place]]:
     """What it writes, and what it reads."""
     spec = dispatch.calls[0].kernel.spec
-    first, end = (
-        (spec.first_destination, spec.first_source) if isinstance(spec, KernelSpec) else (0, 1)
-    )
+    is_listed = isinstance(spec, KernelSpec | NestedSpec)
+    first, end = (spec.first_destination, spec.first_source) if is_listed else (0, 1)
     return dispatch.places[first:end], dispatch.places[end:]

@@ -70,10 +70,6 @@ class Plan:
         else:
             self.stages = lower_elementwise(outputs, layouts)
 
-    @property
-    def large_bytes(self) -> int:
-        return max(STREAM_BYTES, self.target.memory.cached_bytes)
-
     def calls(
         self,
         number: int,
@@ -95,7 +91,7 @@ class Plan:
 
     def may_stream(self) -> bool:
         """Whether it does better past the cache."""
-        nbytes, large = self.written_bytes, self.large_bytes
+        nbytes, large = self.written_bytes, large_bytes(self.target)
         is_plain = self.has_nests and not (self.reduces or self.is_open)
         if not is_plain or nbytes < min(large, LEAST_STREAM_BYTES):
             return False
@@ -116,6 +112,10 @@ class Plan:
 
 
 plan_of = budgeted(256)(Plan)
+
+
+def large_bytes(target: Target) -> int:
+    return max(STREAM_BYTES, target.memory.cached_bytes)
 
 
 def tasks_of(calls: Sequence[Call]) -> int:

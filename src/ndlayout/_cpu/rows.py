@@ -10,7 +10,7 @@ from .._lower.stage import Stage
 from .._symbols import fixed, gcd, maximum
 from .calls import Prefetch
 from .cost import operations
-from .plan import Plan, plan_of
+from .plan import Plan, large_bytes, plan_of
 
 _IRREGULAR = 1  # as an alignment offset, it rules out all streaming but that from a buffer
 
@@ -41,7 +41,7 @@ def _alignment_offset(step: Step, plan: Plan, steps: Sequence[Step], slabs: int)
     read = {place.slot for other in steps for place in other.places[len(other.outputs) :]}
     if plan.reduces or any(place.alignment is None or place.slot in read for place in written):
         return None
-    if slabs * step.layouts[0].size * step.outputs[0].dtype.itemsize < plan.large_bytes:
+    if slabs * step.layouts[0].size * step.outputs[0].dtype.itemsize < large_bytes(plan.target):
         return None
     if gcd(CACHE_LINE, *[moved for place in written for moved in place.steps]) != CACHE_LINE:
         return _IRREGULAR

@@ -313,25 +313,38 @@ class Builder:
         count: str,
         initial: Sequence[Vector],
         step: Callable[[str, list[Vector]], list[Vector]],
+        may_skip: bool = False,
     ) -> list[Vector]:
-        """Takes values that stay in registers through `count` steps, which is at least one."""
+        """Takes values that stay in registers through `count` steps: one at least, unless it may
+        skip.
+        """
         before, body, after = self._block, self._name("fold"), self._name("after")
-        self.do(f"br label %{body}")
+        if may_skip:
+            self.do(f"br i1 {self.scalar('icmp sgt', count, 0)}, label %{body}, label %{after}")
+        else:
+            self.do(f"br label %{body}")
         self._enter(body)
-        at, index = len(self.lines), f"%{body}.index"
+        at, index, outside = len(self.lines), f"%{body}.index", dict(self._known)
         values = [v._replace(name=f"%{body}.{n}") for n, v in enumerate(initial)]
         results = step(index, values)
         self.do(f"%{body}.next = add i64 {index}, 1")
         again = self.scalar("icmp slt", f"%{body}.next", count)
         self.do(f"br i1 {again}, label %{body}, label %{after}")
-        phis = [(index, "i64", "0", f"%{body}.next")]
-        phis += [(v.name, v.type, a.name, z.name) for v, a, z in zip(values, initial, results)]
+        last = self._block
+
+        def phi(kind: str, first: str, later: str) -> str:
+            return f"phi {kind} [{first}, %{before}], [{later}, %{last}]"
+
+        phis = [phi(a.type, a.name, z.name) for a, z in zip(initial, results)]
         self.lines[at:at] = [
-            f"  {name} = phi {kind} [{first}, %{before}], [{later}, %{self._block}]"
-            for name, kind, first, later in phis
+            f"  {index} = {phi('i64', '0', f'%{body}.next')}",
+            *(f"  {value.name} = {text}" for value, text in zip(values, phis)),
         ]
         self._enter(after)
-        return results
+        if not may_skip:
+            return results
+        self._known = outside
+        return [value._replace(name=self.fresh(text)) for value, text in zip(values, phis)]
 
     @contextmanager
     def counting(self) -> Iterator[tuple[str, Callable[[str], None]]]:

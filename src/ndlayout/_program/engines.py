@@ -121,14 +121,11 @@ class Engines:
         if len(program.passes) > 1 and any(slot.role == "temporary" for slot in program.slots):
             from . import rows
 
-            if rows.may_pay(program):
-                cut = rows.in_rows(program, distances, cpu.target.memory)
-                small = {id(program.passes[number]): why for number, why in on_numpy.items()}
+            small = {id(program.passes[number]): why for number, why in on_numpy.items()}
+            for cut in rows.rewritten(program, distances, cpu.target.memory, nests=not on_numpy):
                 kept = {n: small[id(p)] for n, p in enumerate(cut.passes) if id(p) in small}
-                try:
+                with suppress(NoKernel):
                     return compile_program(cut, cpu, alignments, kept), cpu
-                except NoKernel:
-                    pass
         return compile_program(program, cpu, alignments, on_numpy), cpu
 
     def _loaded(self, executable: Executable, back_end: BackEnd | None) -> Runner:

@@ -4,18 +4,16 @@ Tiles are added in lane by lane, just as they lie in memory. Only when a result 
 lanes that belong to it folded together.
 """
 
-import math
 from collections.abc import Iterator, Sequence
-from functools import partial, reduce
 
 import numpy as np
 
-from ..._expr import Expr, identity, is_narrow_sum, reductions
+from ..._expr import Expr, is_narrow_sum, reductions
 from ..._llvm.casts import cast, element_of
-from ..._llvm.ir import Vector, constant, like, pairwise
-from ..._llvm.operations import apply, bits_as
+from ..._llvm.ir import Vector, constant, like
 from ..._llvm.target import whole_lines
 from .body import TileBody
+from .combining import combine, neutral, tree, widened_sums
 from .shuffle import Registers, packed
 
 _FLOAT32 = np.dtype(np.float32)
@@ -42,12 +40,12 @@ class Accumulators:
     def reset(self, at: str) -> None:
         for node in self.nodes:
             for total in self._totals(node, at):
-                self.b.put(total, self._identity(node, total.lanes))
+                self.b.put(total, neutral(self.b, node, total.lanes))
 
     def add(self, at: str) -> None:
         for node, shares in self._shares().items():
             for total, share in zip(self._totals(node, at), shares):
-                self.b.put(total, self._combine(node, self.b.get(total), share))
+                self.b.put(total, combine(self.b, node, self.b.get(total), share))
 
     def results(self, at: str) -> dict[Expr, Registers]:
         return {n: self._folded(n, list(map(self.b.get, self._totals(n, at)))) for n in self.nodes}
@@ -58,7 +56,7 @@ class Accumulators:
         for node, shares in self._shares().items():
             folded = self._folded(node, shares).held
             if node.combiner == "add":  # a sum starts from 0.0, so it is never -0.0
-                folded = [(self._combine(node, v, like(v, 0)), ids) for v, ids in folded]
+                folded = [(combine(self.b, node, v, like(v, 0)), ids) for v, ids in folded]
             results[node] = Registers(self.b, folded)
         return results
 
@@ -74,26 +72,18 @@ class Accumulators:
         terms = self.body.evaluate([node.args[0] for node in self.nodes], self.order, {})
         for node, vectors in zip(self.nodes, terms):
             vectors = [
-                b.select(mask, vector, self._identity(node, vector.lanes)) if mask else vector
+                b.select(mask, vector, neutral(self.b, node, vector.lanes)) if mask else vector
                 for vector, mask in zip(vectors, masks)
             ]
             groups = ([vectors[number] for number in group] for group in self.groups.values())
-            shares[node] = [self._tree(node, group) for group in groups]
+            shares[node] = [tree(b, node, group) for group in groups]
         return shares
 
     def _in_float32(self, node: Expr, terms: Sequence[Vector]) -> list[Vector]:
-        """Pairwise, so that equal terms stay exact. If that overflows, it is done in float64."""
-        b, dtype = self.b, node.args[0].args[0].dtype
-        terms = [cast(b, term, dtype, _FLOAT32, self.body.target) for term in terms]
+        dtype = node.args[0].args[0].dtype
+        terms = [cast(self.b, term, dtype, _FLOAT32, self.body.target) for term in terms]
         groups = [[terms[number] for number in group] for group in self.groups.values()]
-        sums = [pairwise(partial(b.op, "fadd"), group) for group in groups]
-        shares = [b.variable(b.convert("fpext", total, "double")) for total in sums]
-        sizes = (b.intrinsic("fabs", total) for total in sums)
-        overflows = [b.reduced("or", b.compare("uge", size, math.inf)) for size in sizes]
-        with b.when(reduce(lambda x, y: b.pure(f"or i1 {x}, {y}"), overflows), rare=True):
-            for share, group in zip(shares, groups):
-                b.put(share, self._tree(node, [b.convert("fpext", v, "double") for v in group]))
-        return list(map(b.get, shares))
+        return widened_sums(self.b, node, groups)
 
     def _folded(self, node: Expr, totals: Sequence[Vector]) -> Registers:
         """Halves each result's lanes, of all results at once, until one is left."""
@@ -118,7 +108,10 @@ class Accumulators:
                 mine, others = registers.take(ids), tuple(map(partners.get, ids))
                 paired = constant("i1", [other is not None for other in others])
                 held.append(
-                    (b.select(paired, self._combine(node, mine, registers.take(others)), mine), ids)
+                    (
+                        b.select(paired, combine(self.b, node, mine, registers.take(others)), mine),
+                        ids,
+                    )
                 )
         return Registers(b, [(vector, tuple(owners[lane] for lane in ids)) for vector, ids in held])
 
@@ -126,23 +119,6 @@ class Accumulators:
         for results in self.groups:
             pointer = self.b.advance(at, self.offsets[node, results])
             yield Vector(pointer, element_of(node.dtype), len(results))
-
-    def _tree(self, node: Expr, vectors: Sequence[Vector]) -> Vector:
-        return pairwise(partial(self._combine, node), vectors)
-
-    def _combine(self, node: Expr, x: Vector, y: Vector) -> Vector:
-        assert node.combiner
-        if x.is_float and node.combiner in ("maximum", "minimum"):
-            # NaN in `x` stays, and NaN in `y` sets every bit. A select would become a masked store.
-            b, better = self.b, "ogt" if node.combiner == "maximum" else "olt"
-            chosen = b.bits_of(b.select(b.compare(better, y, x), y, x))
-            is_nan = b.convert("sext", b.compare("uno", y, y), chosen.element)
-            return b.convert("bitcast", b.op("or", chosen, is_nan), x.element)
-        return apply(self.b, node.combiner, node.dtype, x, y)
-
-    def _identity(self, node: Expr, lanes: int) -> Vector:
-        bits = int.from_bytes(identity(node).tobytes(), "little")
-        return bits_as(self.b, bits, node.dtype, lanes)
 
     def _result_of(self, element: int) -> int:
         tile = self.body.tile

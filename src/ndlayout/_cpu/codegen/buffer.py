@@ -1,4 +1,4 @@
-"""The buffer of `plan/buffering.py`, and the copy from it to the destination."""
+"""The buffer of `_cpu/buffering.py`, and the copy from it to the destination."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ class StagingBuffer:
         with b.loop(first, end, 2) as run:
             place = b.advance(to.block, self._parameter(run))
             source = b.advance("%workspace", self._parameter(b.scalar("add", run, 1)))
-            self._stream(place, source, nbytes, to.ahead)
+            stream(b, place, source, nbytes, to.ahead, self.target)
 
     def _kind(self, counts: Sequence[str]) -> str:
         b, words, kind = self.b, word.Words.of(self.spec), "0"
@@ -35,20 +35,23 @@ class StagingBuffer:
                 kind = b.scalar("add", b.scalar("mul", kind, 2), last)
         return kind
 
-    def _stream(self, to: str, source: str, nbytes: str, ahead: str | None) -> None:
-        b = self.b
-        address = b.pure(f"ptrtoint ptr {to} to i64")
-        to_line = b.scalar("and", b.scalar("sub", 0, address), CACHE_LINE - 1)
-        head = b.scalar("smin", to_line, nbytes)
-        tail = b.scalar("add", head, b.scalar("and", b.scalar("sub", nbytes, head), -CACHE_LINE))
-        for start, count in (0, head), (tail, b.scalar("sub", nbytes, tail)):
-            with b.when(b.scalar("icmp sgt", count, 0)):
-                if ahead:
-                    prefetch(b, b.advance(b.advance(to, start), ahead), self.target, writes=True)
-                copy_bytes(b, b.advance(to, start), b.advance(source, start), count)
-        with b.loop(head, tail, CACHE_LINE) as at:
-            line = b.get(Vector(b.advance(source, at), "i64", CACHE_LINE // 8))
-            store_past_cache(b, line, b.advance(to, at))
-
     def _parameter(self, index: int | str) -> str:
         return self.b.word("%parameters", index)
+
+
+def stream(
+    b: Builder, to: str, source: str, nbytes: str, ahead: str | None, target: Target
+) -> None:
+    """Copies a run. Its ends go through the cache, and those `ahead` of them are asked for."""
+    address = b.pure(f"ptrtoint ptr {to} to i64")
+    to_line = b.scalar("and", b.scalar("sub", 0, address), CACHE_LINE - 1)
+    head = b.scalar("smin", to_line, nbytes)
+    tail = b.scalar("add", head, b.scalar("and", b.scalar("sub", nbytes, head), -CACHE_LINE))
+    for start, count in (0, head), (tail, b.scalar("sub", nbytes, tail)):
+        with b.when(b.scalar("icmp sgt", count, 0)):
+            if ahead:
+                prefetch(b, b.advance(b.advance(to, start), ahead), target, writes=True)
+            copy_bytes(b, b.advance(to, start), b.advance(source, start), count)
+    with b.loop(head, tail, CACHE_LINE) as at:
+        line = b.get(Vector(b.advance(source, at), "i64", CACHE_LINE // 8))
+        store_past_cache(b, line, b.advance(to, at))

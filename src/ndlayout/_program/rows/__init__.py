@@ -3,6 +3,8 @@
 softmax along c of nchw     for n, for some rows of h:  maximum, exp, sum, product
 """
 
+from collections.abc import Iterator
+
 from ..._expr import samples
 from ..._llvm.target import Memory
 from ..._symbols import minimum
@@ -11,9 +13,22 @@ from ..program import Builder, Program
 from . import sizing
 from .emitting import emit
 from .grouping import Group, largest_bytes
+from .nesting import in_nested_rows
 from .sizing import is_seed, may_pay, saved_bytes, ways_to_cut
 
-__all__ = ["in_rows", "may_pay"]
+
+def rewritten(
+    program: Program, distances: Distances, memory: Memory, nests: bool = True
+) -> Iterator[Program]:
+    """What a CPU should try before the Program as it is, the best first."""
+    is_large = may_pay(program)
+    nested = in_nested_rows(program, distances) if nests else program
+    views = [view for step in nested.passes if step.rows for view in step.views]
+    # Slabs can take in the passes around a nest too, which saves a trip to memory.
+    if views and not (is_large and any(nested.slots[v.slot].role == "temporary" for v in views)):
+        yield nested
+    if is_large:
+        yield in_rows(program, distances, memory)
 
 
 def in_rows(

@@ -1,10 +1,10 @@
-"""Groups the passes that a GPU does in one kernel: a reduction, and what follows along its rows."""
+"""Groups the passes that one kernel can do: a reduction, and what follows along its rows."""
 
 import math
 from collections.abc import Sequence
 
 from ..._dtypes import is_packed
-from ..._expr import Op, reductions, walk
+from ..._expr import Op, gathered, reductions, walk
 from ..._layout.errors import Shape
 from ..._symbols import maximum
 from ..aliasing import Distances
@@ -42,8 +42,8 @@ def _may_nest(passes: Sequence[Pass], distances: Distances) -> bool:
     for step in passes:
         shapes = shape_of(step), step.views[0].type.shape
         allowed = [(shape, totals)] if reductions(step.outputs) else [(shape,) * 2, (totals,) * 2]
-        nodes = walk(step.outputs)
-        is_plain = not step.refusals and not any(node.op in (Op.INDEX, Op.UNLESS) for node in nodes)
+        is_checked = step.refusals or any(node.op == Op.UNLESS for node in walk(step.outputs))
+        is_plain = not (is_checked or gathered(step.outputs))
         if (
             shapes not in allowed
             or not is_plain

@@ -1,0 +1,99 @@
+"""Cuts the rows of a nest into groups that stay in the first cache. A group is a task."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+from ..._core import packed_words
+from ..._expr import Expr, Op, walk
+from ..._llvm.support import why_no_kernel
+from ..._llvm.target import Target, whole_lines
+from ..._lower import NoKernel
+from ..._lower.launches import Dispatch, Launch, Step
+from ..._lower.nest import Loop
+from ..._lower.nesting import nested
+from ..._symbols import maximum, minimum
+from ..calls import Call
+from ..cost import operations
+from ..kernels import kernel_for
+from ..plan import bursts_of, chunks_of, large_bytes
+from .spec import ROW_VALUE_BYTES, NestedSpec, phases_of
+
+SHORTEST = 32  # terms. Tiles do better on shorter rows, since they fold several at once.
+MOST_OPERATIONS = 300  # for one vector: a longer expression is quicker to compile in passes
+GROUP_BYTES = 8 << 10  # of the widest operand
+
+
+def launch(steps: Sequence[Step], target: Target) -> Launch:
+    """Raises NoKernel unless each operand runs straight along the rows, or stands still."""
+    step, (stage, *padding) = nested(steps)
+    if padding or len(stage.nests) > 1 or stage.nests[0].tables:
+        raise NoKernel("the rows are not one box")
+    _check(stage.outputs)
+    # Operand 0 only gives the order, and the last stands still along a row.
+    sizes, offsets = stage.itemsizes[1:], stage.nests[0].offsets[1:-1]
+    is_reduced = [not loop.strides[-1] for loop in stage.nests[0].loops]
+    row, *loops = (loop._replace(strides=loop.strides[1:-1]) for loop in stage.nests[0].loops)
+    if not is_reduced[0] or any(is_reduced[1:]) or any(loop.padding for loop in (row, *loops)):
+        raise NoKernel("a row is not one innermost loop")
+    along = tuple([stride == 1 for stride in row.strides])
+    written = [n for n in range(len(stage.outputs)) if along[n]]
+    if not written or any(stride for stride, moves in zip(row.strides, along) if not moves):
+        raise NoKernel("a row is not contiguous")
+
+    phases = phases_of(stage.outputs, along)
+    moving = [n for n, moves in enumerate(along) if moves]
+    widest = max([sizes[n] for n in moving] + [node.dtype.itemsize for node in phases.kept])
+    if not SHORTEST <= row.extent <= target.memory.second_cache // 4 // widest:
+        raise NoKernel("a row is too short, or does not stay in the cache")
+    inner, *outer = loops = loops or [Loop(1, (0,) * len(sizes))]
+    group = minimum(maximum(GROUP_BYTES // (row.extent * widest), 1), inner.extent)
+    elements = row.extent * math.prod([loop.extent for loop in loops])
+    large = [n for n in moving if inner.strides[n]]
+    nbytes = maximum(elements * sum([sizes[n] for n in large]), elements)
+
+    spec, first = NestedSpec(stage.outputs, sizes, along, len(loops)), written[0]
+    if target.memory.streams_well and step.places[first].alignment is not None:
+        streams = elements * sizes[first] >= large_bytes(target)
+        spec = spec._replace(streams=streams and inner.strides[first] == row.extent)
+    if nbytes >= target.memory.near_bytes:
+        spec = spec._replace(prefetched=tuple(large))
+
+    pitch = whole_lines(row.extent * widest)
+    words = [row.extent, group, pitch, *_in_bytes(offsets, sizes)]
+    for extent, strides, _ in loops:
+        words += [extent, *_in_bytes(strides, sizes)]
+    room = group * (pitch * (len(phases.kept) + 1) + ROW_VALUE_BYTES * len(phases.of_row))
+    tasks = -(-inner.extent // group) * math.prod([loop.extent for loop in outer])
+    call = Call(
+        kernel_for(spec, target),
+        packed_words(*words),
+        len(words),
+        tasks,
+        nbytes,
+        whole_lines(room),
+        describe=partial(_describe, spec, (row, *loops), group, tasks),
+    )
+    chunks, dispatch = chunks_of([call]), Dispatch(step.number, stage.title, step.places, [call])
+    burst = maximum(chunks // bursts_of([call]), 1)
+    return Launch([dispatch], chunks, maximum(chunks // 2, 1), burst=burst)
+
+
+def _check(outputs: tuple[Expr, ...]) -> None:
+    if reason := why_no_kernel(outputs):
+        raise NoKernel(reason)
+    if operations(outputs) > MOST_OPERATIONS or any(n.op == Op.SHARED for n in walk(outputs)):
+        raise NoKernel("the expression does better in passes")
+
+
+def _in_bytes(counts: Sequence[int], itemsizes: Sequence[int]) -> list[int]:
+    return [count * size for count, size in zip(counts, itemsizes)]
+
+
+def _describe(spec: NestedSpec, loops: Sequence[Loop], group: int, tasks: int) -> list[str]:
+    phases = len(phases_of(spec.outputs, spec.along).phases)
+    stores = ", buffered and streamed" if spec.streams else ""
+    return [
+        f"loops {' '.join(map(str, reversed(loops)))}",
+        f"  {phases} phases, vector loads and stores{stores}; groups: {tasks} of {group} rows",
+    ]
