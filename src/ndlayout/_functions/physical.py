@@ -1,6 +1,7 @@
 """`from_physical`: sees a buffer as the logical array that it holds."""
 
 import operator
+from mmap import mmap
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,8 @@ def from_physical(
     >>> from_physical(pixels, "nhwc").shape
     (1, 3, 480, 640)
     """
+    if dtype is not None and buffer.__class__ in (bytes, bytearray, mmap):  # so that it is replayed
+        return from_physical(np.frombuffer(buffer, np.uint8), layout, shape, dtype, offset=offset)
     if (on_gpu := _on_gpu(buffer)) is not None:
         return viewed_like_an_ndarray(
             on_gpu, lambda plain: from_physical(plain, layout, shape, dtype, offset=offset)

@@ -15,7 +15,6 @@ from .._layout.errors import normalize_axes
 from .._layout.slabs import SLAB, slabs
 from .._program import explain
 from .._program.devices import check_on_host
-from .._program.engines import SMALL, setting
 from .._program.replay import replayed, tail_call
 from .gathers import take_along_axis
 
@@ -50,13 +49,10 @@ def top_k(x: Any, k: SupportsIndex, axis: SupportsIndex = -1) -> TopK:
         raise TypeError(f"top_k: {array.dtype} is not ordered here; cast it, or take its abs")
     if isinstance(array, Symbolic):
         return TopK(*compute(rules.top_k, (array,), k=count, axis=axis))
-    if count > _MOST_ROUNDS:
-        check_on_host(array, f"top_k with k above {_MOST_ROUNDS}")
-    by_kernels = array.size >= SMALL or setting() == "jit" or array.device != "cpu"
-    if not count or (count <= _MOST_ROUNDS and by_kernels):
+    if count <= _MOST_ROUNDS:
         largest = compute(rules.top_k, (array,), None, "C", k=count, axis=axis)
         return tail_call(TopK, *largest)  # type: ignore[no-any-return]
-
+    check_on_host(array, f"top_k with k above {_MOST_ROUNDS}")
     return tail_call(_partitioned, array, count, axis)  # type: ignore[no-any-return]
 
 

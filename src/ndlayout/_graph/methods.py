@@ -159,6 +159,8 @@ class Methods(Operators):
     @property
     def real(self) -> Self:
         """The real part, as `nl.real` gives it."""
+        if self.dtype.kind != "c":
+            return self
         return self.__array_function__(np.real, (), (self,), {})  # type: ignore[no-any-return]
 
     @real.setter
@@ -176,8 +178,8 @@ class Methods(Operators):
 
     @replayed
     def conj(self) -> Self:
-        """The complex conjugate."""
-        return self._operate(np.conjugate, self)
+        """The complex conjugate. As in NumPy, that of a real array is the array itself."""
+        return self._operate(np.conjugate, self) if self.dtype.kind == "c" else self
 
     conjugate = conj
 

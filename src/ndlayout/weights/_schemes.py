@@ -1,6 +1,7 @@
 """The names of schemes, such as "gptq:bits=4,group=128", and the codecs that they stand for."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -65,6 +66,8 @@ def split(scheme: str) -> tuple[str, dict[str, Any]]:
         near = [name for name in _FAMILIES if name.lower().split(":")[-1] in scheme.lower()]
         nearest = max(near, key=lambda name: (len(name.split(":")[-1]), -len(name)), default=None)
         fix = f"did you mean {nearest}?" if near else f"use one of {', '.join(_FAMILIES)}"
+        if re.fullmatch(r"i?q\d_k_[sml]", words[-1]):
+            fix = f"a mixture is for whole models, in `convert`. For one weight, {fix}"
         raise ValueError(f"scheme {scheme[:80]!r} is unknown; {fix}")
     try:
         return family, dict(_option(word, _defaults(family)) for word in words[len(head) :])
