@@ -65,7 +65,7 @@ class Geometry(NamedTuple):
         rows = []
         for side, follows_x in zip(self.sides(box), (self.is_turned, not self.is_turned)):
             factor = side.resized / side.extent * (-1 if side.flipped else 1)
-            start = side.origin + side.extent if side.flipped else side.origin
+            start = side.origin + (1 if side.flipped else 0) * side.extent
             shift = side.offset - factor * start
             rows.append([factor, 0, shift] if follows_x else [0, factor, shift])
         return [*rows[1], *rows[0]]
