@@ -105,8 +105,8 @@ def contenders(case):
     _check(case, "ndlayout", result, exact)
 
     # The first array's physical axes, as the peers see them.
-    places = ours[0].layout._form.places()
-    axes = tuple(number for number, place in enumerate(places) if place.axis in case.axes)
+    dims = ours[0].layout._form.physical_axes()
+    axes = tuple(number for number, dim in enumerate(dims) if dim.axis in case.axes)
     if not axes:
         exact = nl.asarray(exact).to(case.layouts[0]).physical
 

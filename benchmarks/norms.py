@@ -69,8 +69,8 @@ def contenders(case):
     exact = nl.asarray(exact).to(case.layout).physical
     fused = nl.fuse(lambda *arrays: function(nl, (case.axis,), *arrays))
 
-    places = ours[0].layout._form.places()
-    axes = tuple(number for number, place in enumerate(places) if place.axis == case.axis)
+    dims = ours[0].layout._form.physical_axes()
+    axes = tuple(number for number, dim in enumerate(dims) if dim.axis == case.axis)
     plain = [x.physical for x in ours]
     tensors, on_jax = list(map(as_tensor, plain)), list(map(jnp.asarray, plain))
     torch.compiler.reset()

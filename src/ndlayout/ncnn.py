@@ -96,7 +96,7 @@ def _first_strides(layout: Layout) -> list[int]:
 
 
 def _elempack_of(layout: Layout, packed_axis: int) -> int:
-    axis, level, block, _ = layout._form.places()[-1]
+    axis, level, block, _ = layout._form.physical_axes()[-1]
     usable = (
         axis == packed_axis and level and block in _ELEMPACKS and not layout.shape[axis] % block
     )

@@ -130,7 +130,7 @@ def describe(words: npt.ArrayLike) -> str:
 
 def _order_of(layout: Layout) -> Order:
     """Column-major if its elements or its axes lie that way."""
-    axes = [place.axis for place in layout._form.places()]
+    axes = [dim.axis for dim in layout._form.physical_axes()]
     reversed_axes = len(axes) > 1 and axes == sorted(axes, reverse=True)
     evenly = layout.element_stride("F") and not layout.element_stride("C")
     return layout.order or ("F" if reversed_axes or evenly else "C")

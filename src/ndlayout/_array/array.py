@@ -22,7 +22,7 @@ from .._layout.derived import copy_layout
 from .._layout.errors import IntsLike, Shape, check_order
 from .._layout.form import Form
 from .._layout.layout import Order, describe, resolve, strided, wrap
-from .._layout.recipe import recipe_of
+from .._layout.pattern import pattern_of
 from .._program import devices
 from .._program.arrays import (
     BYTE,
@@ -48,13 +48,13 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 @memoised(256)
 def _physical(form: Form) -> tuple[Shape, Shape]:
     """Its extents and steps."""
-    if recipe_of(form) is None:
+    if pattern_of(form) is None:
         raise LayoutError(
             f"physical: no format names {wrap(form)!r}; use .storage with .layout.offsets(), or "
             ".copy() for an array that has one"
         )
-    places = form.places()
-    return tuple([place.extent for place in places]), tuple([place.stride for place in places])
+    dims = form.physical_axes()
+    return tuple([dim.extent for dim in dims]), tuple([dim.stride for dim in dims])
 
 
 def _made_by_the_core(statement: type[_T]) -> type[_T]:

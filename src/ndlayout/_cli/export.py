@@ -89,7 +89,10 @@ def _extents(_context: Any, _option: Any, texts: tuple[str, ...]) -> list[dict[i
     "--pixel", default="rgb", metavar="FORMAT", help="Theirs, as in nv12; by default rgb."
 )
 @click.option(
-    "--matrix", default="bt601", metavar="NAME", help="bt601, the default, bt709 or bt2020."
+    "--matrix",
+    default="bt601",
+    metavar="NAME",
+    help="bt601, the default, bt709, bt2020, smpte240m or fcc.",
 )
 @click.option(
     "--range", "span", metavar="NAME", help="limited or full; by default limited, but for yuvj."
@@ -98,7 +101,7 @@ def _extents(_context: Any, _option: Any, texts: tuple[str, ...]) -> list[dict[i
     "--config", type=click.Path(exists=True), help="A model's config of timm or transformers."
 )
 @click.option("--size", callback=_sides, metavar="H,W", help="The tensor's.")
-@click.option("--fit", metavar="NAME", help="stretch, the default, letterbox or crop.")
+@click.option("--fit", metavar="NAME", help="stretch, the default, letterbox, corner or crop.")
 @click.option("--shortest-edge", type=int, metavar="N", help="Resize to it, then crop to --size.")
 @click.option(
     "--resample", metavar="NAME", help="bilinear, the default, bicubic, lanczos, area, nearest."

@@ -201,7 +201,7 @@ def _fail_transposed(rows: Sequence[Row]) -> None:
     by_columns = {}
     for row in rows:
         if row.read_as and len(shape := row.read_as.layout.shape) == 4 and min(shape[2:]) > 1:
-            axes = [place.axis for place in row.read_as.layout._form.places() if not place.level]
+            axes = [dim.axis for dim in row.read_as.layout._form.physical_axes() if not dim.level]
             by_columns[row.name] = axes.index(3) < axes.index(2)
     counts = Counter(by_columns.values())
     usual = counts[True] > counts[False]

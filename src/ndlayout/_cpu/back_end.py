@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from .. import _core
 from .._llvm.target import CACHE_LINE, Target
+from .._lower import NoKernel
 from .._lower.launches import Dispatch, Entry, Launch, Refuse, Step
 from .._lower.words import Linked, link
 from .._symbols import computed, fixed, maximum, minimum
 from . import rows
-from .plan import bursts_of, chunks_of, plan_of
+from .calls import nested_call
+from .plan import bursts_of, chunks_of, large_bytes, plan_of
 
 _COARSE = 4  # usual chunks in one that samples frames
 _LOADED = attrgetter("loaded")
@@ -28,11 +30,7 @@ class Cpu(NamedTuple):
     def launches(self, steps: Sequence[Step], slabs: tuple[int, ...]) -> list[Launch]:
         if slabs:
             return [rows.launch(steps, slabs, self.target)]
-        if len(steps) == 1:
-            return self._alone(*steps)
-        from .nested import schedule
-
-        return [schedule.launch(steps, self.target)]
+        return self._alone(*steps) if len(steps) == 1 else [self._nested(steps)]
 
     def load(
         self, launches: Sequence[Launch], homes: Sequence[int], refuse: Refuse | None
@@ -42,6 +40,18 @@ class Cpu(NamedTuple):
     def describe(self, launch: Launch, threads: int) -> str:
         slabs = f"in {launch.chunks} slabs, " if launch.slabs else ""
         return f"{slabs}threads: {min(threads, launch.most_threads)}"
+
+    def _nested(self, steps: Sequence[Step]) -> Launch:
+        from .._lower.nesting import nested
+
+        step, (stage, *padding) = nested(steps)
+        if padding:
+            raise NoKernel("a destination has padding")
+        may_stream = all(p.alignment is not None for p in step.places[: len(step.outputs)])
+        calls = [nested_call(stage, self.target, large_bytes(self.target) if may_stream else None)]
+        chunks, dispatch = chunks_of(calls), Dispatch(step.number, stage.title, step.places, calls)
+        burst = maximum(chunks // bursts_of(calls), 1)
+        return Launch([dispatch], chunks, maximum(chunks // 2, 1), burst=burst)
 
     def _alone(self, step: Step) -> list[Launch]:
         plan = plan_of(step.outputs, step.layouts, self.target, self.is_open, self.threads)

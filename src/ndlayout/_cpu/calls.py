@@ -91,6 +91,16 @@ def sampling_call(output: Expr, layouts: Sequence[Layout], target: Target) -> Ca
     )
 
 
+def nested_call(stage: Stage, target: Target, large_bytes: int | None) -> Call:
+    from .nested import schedule as nested
+
+    spec, words, tasks, nbytes, room, _ = plan = nested.schedule(stage, target, large_bytes)
+    code = packed_words(*words)
+    return Call(
+        kernel_for(spec, target), code, len(words), tasks, nbytes, room, describe=plan.describe
+    )
+
+
 def product_calls(
     output: Expr, layouts: Sequence[Layout], target: Target, threads: int
 ) -> tuple[list[tuple[Stage, list[Call]]], int]:

@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -143,10 +144,15 @@ def _interface(
 
 
 def _for_cpu(interface: Interface, name: str, target: Target) -> tuple[bytes, str]:
-    from .._program.rows import in_rows
+    from .._program.rows import rewritten
 
     module = Module(target)
-    body = _body(module, interface, in_rows(interface.program, (), target.memory, in_parts=True))
+    for program in rewritten(interface.program, (), target.memory, in_parts=True):
+        with suppress(NoKernel):
+            body = _body(module, interface, program)
+            break
+    else:
+        body = _body(module, interface, interface.program)
     code = _object_file(module, interface).compile(name, body)
     return code, header(name, interface, body.workspace_bytes, body.is_shared, target)
 

@@ -19,8 +19,8 @@ from .._core import ArrayType
 from .._cpu.object_body import Size
 from .._dtypes import size_of
 from .._expr import Expr, loads, rewrite
-from .._layout.layout import describe, from_recipe
-from .._layout.recipe import recipe_of
+from .._layout.layout import describe, from_pattern
+from .._layout.pattern import pattern_of
 from .._program.arrays import array_type
 from .._program.program import spelt
 from .._symbols import Family, is_symbolic, peek
@@ -68,11 +68,11 @@ class OpenExtents:
         """Of the examples that have open axes, in their own formats."""
         types = {}
         for position, (type, axes) in self.axes.items():
-            shape, recipe = list(type.shape), recipe_of(type.layout._form)
-            assert recipe
+            shape, pattern = list(type.shape), pattern_of(type.layout._form)
+            assert pattern
             for axis, extent, factor in axes:
                 shape[axis] = factor * sizes[extent]
-            layout = from_recipe(recipe, tuple(shape), size_of(type.dtype))
+            layout = from_pattern(pattern, tuple(shape), size_of(type.dtype))
             types[position] = array_type(layout, type.dtype)
         return types
 
@@ -210,7 +210,7 @@ def _opened(type: ArrayType, axis: int, name: Any, values: dict[str, int]) -> _O
         raise ValueError(
             f"export: an open extent is a name, or a multiple as in '14*rows', not {name!r}"
         )
-    if not recipe_of(type.layout._form):
+    if not pattern_of(type.layout._form):
         raise ValueError(
             f"export: an example with open extents needs a format, but has {describe(type.layout)}"
         )

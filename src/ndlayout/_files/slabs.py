@@ -17,7 +17,7 @@ from .._dtypes import DType, bytes_for
 from .._layout import Layout
 from .._layout.axis import Offsets
 from .._layout.errors import Shape
-from .._layout.form import Form, Place, assemble
+from .._layout.form import Form, PhysicalAxis, assemble
 from .._layout.layout import wrap
 from .._layout.slabs import Box
 
@@ -173,8 +173,8 @@ def _doubled(layout: Layout, shape: Shape) -> Shape | None:
 
 
 @lru_cache(maxsize=64)
-def _fastest_places(form: Form) -> list[Place]:
-    return sorted(form.places(), key=lambda place: place.stride)
+def _fastest_places(form: Form) -> list[PhysicalAxis]:
+    return sorted(form.physical_axes(), key=lambda dim: dim.stride)
 
 
 def _fastest_axes(layout: Layout) -> list[int]:

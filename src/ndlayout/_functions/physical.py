@@ -138,12 +138,12 @@ def _logical_shape(text: str, array: NDArray, dtype: DType, offset: int | None) 
     try:
         with naming(context(text, physical)):
             # Three channels suit every format, and the extents do not change the axis order.
-            recipe = formats.parse(text, (3,) * len(physical), dtype.itemsize)
+            pattern = formats.parse(text, (3,) * len(physical), dtype.itemsize)
     except RankError:
         raise RankError(f"{text!r} is blocked, or is not for {len(physical)} axes; {fix}") from None
-    if recipe.pads_extents or (len(physical) == 1 and recipe.needs_itemsize):
+    if pattern.pads_extents or (len(physical) == 1 and pattern.needs_itemsize):
         raise LayoutError(f"{text!r} may pad its axes, so their true extents are unknown; {fix}")
-    extents = {piece.axis: extent for piece, extent in zip(recipe.pieces, physical)}
+    extents = {entry.axis: extent for entry, extent in zip(pattern.entries, physical)}
     return tuple(extents[axis] for axis in range(len(physical)))
 
 
@@ -191,7 +191,11 @@ def _wrong_length(layout: Layout, dtype: DType, nbytes: int, offset: int | None)
 
 def _shaped(buffer: NDArray, dtype: DType, layout: Layout, own_strides: bool) -> Array:
     """With `own_strides`, an unblocked layout gives only the order, and the buffer the strides."""
-    array, places, itemsize = _reinterpreted(buffer, dtype), layout._form.places(), dtype.itemsize
+    array, dims, itemsize = (
+        _reinterpreted(buffer, dtype),
+        layout._form.physical_axes(),
+        dtype.itemsize,
+    )
     if array.shape != layout.physical_shape:
         other_size = array.size != layout.span
         readings = readings_of_size(layout, itemsize, array.nbytes) if other_size else []
@@ -202,15 +206,15 @@ def _shaped(buffer: NDArray, dtype: DType, layout: Layout, own_strides: bool) ->
         )
     if not array.size:
         return _on(buffer, layout, dtype)
-    moving = [(place, step) for place, step in zip(places, array.strides) if place.extent > 1]
-    fits = all(place.stride * itemsize == step for place, step in moving)
+    moving = [(dim, step) for dim, step in zip(dims, array.strides) if dim.extent > 1]
+    fits = all(dim.stride * itemsize == step for dim, step in moving)
     whole = all(step % itemsize == 0 for _, step in moving)
     if layout.format is None or not (
         fits or (own_strides and whole and layout.strides is not None)
     ):
         raise LayoutError(
             f"{describe(layout)} needs the byte strides "
-            f"{tuple(place.stride * itemsize for place in places)}, but the buffer has "
+            f"{tuple(dim.stride * itemsize for dim in dims)}, but the buffer has "
             f"{array.strides}; make it contiguous, or pass it flat"
         )
     if fits and not layout._form.base:

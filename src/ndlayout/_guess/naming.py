@@ -8,7 +8,7 @@ from .._layout.common_formats import of_size, usual_formats, vendor_formats
 from .._layout.errors import Shape
 from .._layout.form import Gap
 from .._layout.layout import resolve
-from .._layout.recipe import Piece, Recipe, build, recipe_of, spell
+from .._layout.pattern import Pattern, TagEntry, build, pattern_of, spell
 from .candidates import SearchDigit
 from .screening import Finalist
 
@@ -19,13 +19,13 @@ _SPARE_BLOCKS = 3  # more are likelier to be another tensor
 
 def layout_of(finalist: Finalist, shape: Shape, itemsize: float, nbytes: int) -> Layout:
     """Under its usual name if it has one, and filling `nbytes` if a format can say how."""
-    recipe = _recipe(finalist, shape, itemsize, may_pad=True)
-    needed = math.ceil(build(recipe, shape, itemsize).span * itemsize)
+    pattern = _pattern(finalist, shape, itemsize, may_pad=True)
+    needed = math.ceil(build(pattern, shape, itemsize).span * itemsize)
     if needed > nbytes:  # a dump may lack its last gap, but none of its padding
-        recipe = _recipe(finalist, shape, itemsize, may_pad=False)
+        pattern = _pattern(finalist, shape, itemsize, may_pad=False)
     elif needed < nbytes and (tail := _alignment(needed, nbytes)):
-        recipe = recipe._replace(tail=tail)
-    name = formats.familiar_name(recipe) or spell(recipe)
+        pattern = pattern._replace(tail=tail)
+    name = formats.familiar_name(pattern) or spell(pattern)
     if name is None:  # more axes than letters
         raise ValueError(f"guess_layout: no format names a layout of shape {shape}; squeeze it")
     layout = resolve(name, shape, itemsize)
@@ -37,11 +37,11 @@ def layout_of(finalist: Finalist, shape: Shape, itemsize: float, nbytes: int) ->
 
 def vendor_names(layout: Layout, itemsize: float) -> tuple[str, ...]:
     """For each vendor's format that has the same offsets and size, its shortest spelling."""
-    recipe = recipe_of(layout._form)
-    assert recipe is not None
+    pattern = pattern_of(layout._form)
+    assert pattern is not None
     blocked = _padded_blocks(layout, itemsize, layout.span)
     rknn = (f"rknn:NC1HWC2,c2={block}{pads}" for block, pads in blocked)
-    names = [*vendor_formats(), *rknn, *_xla(recipe)]
+    names = [*vendor_formats(), *rknn, *_xla(pattern)]
     spellings: dict[str, str] = {}
     for other in of_size(names, layout.shape, itemsize, layout.span * itemsize):
         if other._name and layout.same_mapping(other):
@@ -49,11 +49,11 @@ def vendor_names(layout: Layout, itemsize: float) -> tuple[str, ...]:
     return tuple(spellings.values())
 
 
-def _recipe(finalist: Finalist, shape: Shape, itemsize: float, may_pad: bool) -> Recipe:
+def _pattern(finalist: Finalist, shape: Shape, itemsize: float, may_pad: bool) -> Pattern:
     family, outer = finalist.family, finalist.outer
     tile = family.tiles[finalist.tile]
     outer_digits = [family.digits[number] for number in family.outers.orders[outer]]
-    plain = Recipe.plain(range(len(shape)))
+    plain = Pattern.plain(range(len(shape)))
     pads, gaps = list(plain.pads), list(plain.gaps)
 
     run = math.prod(digit.extent for digit in tile)
@@ -71,18 +71,20 @@ def _recipe(finalist: Finalist, shape: Shape, itemsize: float, may_pad: bool) ->
             else:
                 gaps[digit.axis] = Gap("stride", int(stride * itemsize))
         run, inner = stride * digit.extent, digit
-    return Recipe(_pieces([*tile, *outer_digits][::-1], len(shape)), tuple(pads), tuple(gaps))
+    return Pattern(_pieces([*tile, *outer_digits][::-1], len(shape)), tuple(pads), tuple(gaps))
 
 
-def _pieces(digits: list[SearchDigit], ndim: int) -> tuple[Piece, ...]:
+def _pieces(digits: list[SearchDigit], ndim: int) -> tuple[TagEntry, ...]:
     def level(digit: SearchDigit) -> int:
         return sum(d.block and d.axis == digit.axis and d.weight >= digit.weight for d in digits)
 
-    pieces = [Piece(d.axis, level(d), d.extent) if d.block else Piece(d.axis) for d in digits]
+    entries = [
+        TagEntry(d.axis, level(d), d.extent) if d.block else TagEntry(d.axis) for d in digits
+    ]
     for axis in range(ndim):
-        if Piece(axis) not in pieces:  # it never moves, so it follows its logical predecessor
-            pieces.insert(pieces.index(Piece(axis - 1)) + 1 if axis else 0, Piece(axis))
-    return tuple(pieces)
+        if TagEntry(axis) not in entries:  # it never moves, so it follows its logical predecessor
+            entries.insert(entries.index(TagEntry(axis - 1)) + 1 if axis else 0, TagEntry(axis))
+    return tuple(entries)
 
 
 def _alignment(nbytes: float, aligned: float) -> int | None:
@@ -110,14 +112,16 @@ def _padded_blocks(layout: Layout, itemsize: float, span: int) -> Iterator[tuple
         yield block, options + (f",pad=w:{row // block}" if row > width * block else "")
 
 
-def _xla(recipe: Recipe) -> Iterator[str]:
+def _xla(pattern: Pattern) -> Iterator[str]:
     """A tile over the two fastest axes, with or without one that pairs up its rows."""
-    blocks = [piece for piece in recipe.pieces if piece.level]
-    if len({piece.axis for piece in blocks}) != 2:
+    blocks = [entry for entry in pattern.entries if entry.level]
+    if len({entry.axis for entry in blocks}) != 2:
         return
     rows, columns = blocks[0].axis, blocks[1].axis
-    others = [p.axis for p in recipe.pieces[::-1] if not p.level and p.axis not in (rows, columns)]
+    others = [
+        p.axis for p in pattern.entries[::-1] if not p.level and p.axis not in (rows, columns)
+    ]
     order = ",".join(map(str, [columns, rows, *others]))
-    tile = f"({recipe.weight(Piece(rows))},{recipe.weight(Piece(columns))})"
+    tile = f"({pattern.weight(TagEntry(rows))},{pattern.weight(TagEntry(columns))})"
     yield f"xla:{{{order}:T{tile}}}"
     yield f"xla:{{{order}:T{tile}({blocks[-1].block},1)}}"

@@ -7,7 +7,7 @@ from . import formats
 from .errors import LayoutError, Shape
 from .form import Form
 from .layout import Layout, familiar_name, wrap
-from .recipe import LETTERS, build
+from .pattern import LETTERS, build
 from .vendors import VENDORS
 
 _BLOCKS = 16, 8, 4, 32, 64, 2
@@ -76,12 +76,12 @@ def padded_formats(layout: Layout, itemsize: int, nbytes: int) -> Iterator[str]:
         letters = formats.parse_with_letters(name, layout.shape, itemsize)[1]
     except LayoutError:  # the name of a layout that was made for another item size
         return
-    places = form.places()
-    for number, (axis, level, count, stride) in enumerate(places):
+    dims = form.physical_axes()
+    for number, (axis, level, count, stride) in enumerate(dims):
         letter = letters[axis : axis + 1].strip()
         if level or not (form.axes[axis].blocked and stride and letter):
             continue
-        room = nbytes // math.prod(outer.extent for outer in places[:number])
+        room = nbytes // math.prod(outer.extent for outer in dims[:number])
         block, pitch = form.axes[axis].block, stride * itemsize
         if not room % pitch and room // pitch <= count + _SPARE_BLOCKS:
             yield f"{name},pad={letter}:{room // pitch * block}"

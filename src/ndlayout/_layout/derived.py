@@ -6,8 +6,8 @@ from .._caches import memoised
 from .axis import Axis
 from .errors import Shape
 from .form import Form, Gap, Spacing, assemble, lowest_offset
-from .layout import Layout, from_recipe, strided, wrap
-from .recipe import dense_recipe, recipe_of
+from .layout import Layout, from_pattern, strided, wrap
+from .pattern import dense_pattern, pattern_of
 from .views import narrow
 
 
@@ -18,11 +18,11 @@ def copy_layout(layout: Layout, itemsize: float) -> Layout:
 
 @memoised(1024)
 def _copy_layout(form: Form, itemsize: float, name: str | None) -> Layout:
-    recipe = recipe_of(form) or dense_recipe(form)
+    pattern = pattern_of(form) or dense_pattern(form)
     if form.spacing and form.spacing.itemsize != itemsize:
         # An alignment holds for any item size. A fixed stride was chosen for the old one.
-        recipe = recipe._replace(gaps=tuple(map(_alignment, recipe.gaps)), sized=False)
-    copy = from_recipe(recipe, form.shape, itemsize)
+        pattern = pattern._replace(gaps=tuple(map(_alignment, pattern.gaps)), sized=False)
+    copy = from_pattern(pattern, form.shape, itemsize)
     # `save` keeps an order of axes only if it was asked for by name.
     return (
         wrap(form, name)
@@ -49,14 +49,14 @@ def dense_layout(layout: Layout, shape: Shape | None = None) -> Layout:
     shape = layout._shape if shape is None else shape
     if shape == layout._shape and layout._form.is_dense:
         return wrap(layout._form)  # without the name
-    return from_recipe(dense_recipe(layout._form), shape, 1)
+    return from_pattern(dense_pattern(layout._form), shape, 1)
 
 
 def reduced_layout(layout: Layout, axes: Sequence[int]) -> Layout:
     """For a reduction's intermediate results: no blocks, and the axes as they vary in `layout`."""
     shape = [1 if number in axes else extent for number, extent in enumerate(layout.shape)]
     strides, run = [0] * len(shape), 1
-    for axis in dict.fromkeys(place.axis for place in reversed(layout._form.places())):
+    for axis in dict.fromkeys(dim.axis for dim in reversed(layout._form.physical_axes())):
         strides[axis], run = run, run * shape[axis]
     return strided(tuple(shape), tuple(strides), 0)
 
@@ -91,9 +91,9 @@ def with_strides(layout: Layout, strides: Sequence[int], itemsize: int) -> Layou
     form = assemble(-lowest_offset(layout.physical_shape, strides), axes)
     gaps: list[Gap | None] = [None] * len(axes)
     run = 1
-    for place in reversed(form.places()):
-        if place.extent > 1 and place.stride != run:
-            gaps[place.axis], run = Gap("stride", place.stride * itemsize), place.stride
-        run *= place.extent
+    for dim in reversed(form.physical_axes()):
+        if dim.extent > 1 and dim.stride != run:
+            gaps[dim.axis], run = Gap("stride", dim.stride * itemsize), dim.stride
+        run *= dim.extent
     pitched = form._replace(spacing=Spacing(itemsize, tuple(gaps)))
-    return wrap(pitched if any(gaps) and recipe_of(pitched) else form)
+    return wrap(pitched if any(gaps) and pattern_of(pitched) else form)

@@ -28,7 +28,7 @@ class Spacing(NamedTuple):
     tail: int = 1  # the whole is rounded up to this many bytes
 
 
-class Place(NamedTuple):
+class PhysicalAxis(NamedTuple):
     """A digit as one axis of the physical array."""
 
     axis: int
@@ -78,17 +78,17 @@ class Form(NamedTuple):
     def is_broadcast(self) -> bool:
         still = [axis for axis in self.axes for digit in axis.digits if not digit.stride]
         return bool(still and self.size) and any(
-            place.extent > 1 and not place.stride for place in self.places()
+            dim.extent > 1 and not dim.stride for dim in self.physical_axes()
         )
 
-    def places(self) -> list[Place]:
+    def physical_axes(self) -> list[PhysicalAxis]:
         """Every digit, in memory order."""
         ranked = [
-            (digit.position, Place(number, level, count, digit.stride))
+            (digit.position, PhysicalAxis(number, level, count, digit.stride))
             for number, axis in enumerate(self.axes)
             for level, (digit, count) in enumerate(zip(axis.digits, axis.counts()))
         ]
-        return [place for _, place in sorted(ranked)]
+        return [dim for _, dim in sorted(ranked)]
 
     def bounds(self) -> tuple[int, int]:
         """The lowest offset and the one past the highest, padding included."""
@@ -109,12 +109,12 @@ class Form(NamedTuple):
             tuple((axis.extent, axis.padded, axis.start, axis.step) for axis in self.axes),
             tuple(
                 (
-                    place.axis,
-                    place.level,
-                    place.extent,
-                    place.stride if used and place.extent > 1 else 0,
+                    dim.axis,
+                    dim.level,
+                    dim.extent,
+                    dim.stride if used and dim.extent > 1 else 0,
                 )
-                for place in self.places()
+                for dim in self.physical_axes()
             ),
         )
 

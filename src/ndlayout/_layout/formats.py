@@ -1,11 +1,11 @@
-"""From any format string to a recipe."""
+"""From any format string to a pattern."""
 
 import re
 from functools import lru_cache
 
 from .errors import LayoutError, RankError, Shape
 from .grammar import parse_plain, parse_tag, positive, with_options
-from .recipe import LETTERS, MAX_LENGTH, Recipe, needs_dtype, spell_with
+from .pattern import LETTERS, MAX_LENGTH, Pattern, needs_dtype, spell_with
 from .tvm import parse_tvm
 from .vendors import NOTATIONS, VENDORS, NativeDims, Parameter, Vendor
 from .xla import parse_xla
@@ -15,12 +15,12 @@ _SEPARATOR = re.compile(r",(?![^{]*\}|[^[(]*[])])")  # a comma within brackets s
 _PARAMETER = re.compile(r"(\w+)=([0-9]+)|(pack)([0-9]+)")
 
 
-def parse(text: str, shape: Shape, itemsize: float | None) -> Recipe:
-    """The recipe that `text` names for an array of this shape."""
+def parse(text: str, shape: Shape, itemsize: float | None) -> Pattern:
+    """The pattern that `text` names for an array of this shape."""
     return parse_with_letters(text, shape, itemsize)[0]
 
 
-def parse_with_letters(text: str, shape: Shape, itemsize: float | None) -> tuple[Recipe, str]:
+def parse_with_letters(text: str, shape: Shape, itemsize: float | None) -> tuple[Pattern, str]:
     """Also the letter by which an option names each axis, or a space where it has none."""
     if len(text) > MAX_LENGTH:
         raise LayoutError(f"it has {len(text)} characters; the limit is {MAX_LENGTH}")
@@ -33,18 +33,18 @@ def parse_with_letters(text: str, shape: Shape, itemsize: float | None) -> tuple
         return _expand(_BY_NAME[head.lower()], options, shape, itemsize)
     if not colon:
         try:
-            recipe, letters = _parse_unprefixed(head, len(shape), *options)
+            pattern, letters = _parse_unprefixed(head, len(shape), *options)
         except LayoutError:
             if known := [v.name for v in VENDORS if v.name.startswith(f"{head.lower()}:")]:
                 raise LayoutError(f"{head!r} is a vendor; name one of {', '.join(known)}") from None
             raise
     elif prefix.lower() == "xla":
-        recipe = parse_xla(name.replace(" ", ""), itemsize)
-        letters = LETTERS[: recipe.ndim]
-        recipe = with_options(recipe, letters, options)
+        pattern = parse_xla(name.replace(" ", ""), itemsize)
+        letters = LETTERS[: pattern.ndim]
+        pattern = with_options(pattern, letters, options)
     elif prefix.lower() == "tvm":
-        recipe, letters, options = parse_tvm(name, options)
-        recipe = with_options(recipe, letters, options)
+        pattern, letters, options = parse_tvm(name, options)
+        pattern = with_options(pattern, letters, options)
     else:
         import difflib
 
@@ -54,9 +54,9 @@ def parse_with_letters(text: str, shape: Shape, itemsize: float | None) -> tuple
             f"{head!r} is no vendor format; did you mean {', '.join(map(repr, nearest))}? "
             "`ndlayout formats` lists them all"
         )
-    if recipe.ndim != len(shape):
-        raise _rank_error(f"{recipe.ndim}", shape)
-    return recipe, letters
+    if pattern.ndim != len(shape):
+        raise _rank_error(f"{pattern.ndim}", shape)
+    return pattern, letters
 
 
 def vendor_of(text: str) -> Vendor | None:
@@ -72,17 +72,17 @@ def stored_meaning(text: str, itemsize: float) -> str:
     return text
 
 
-def familiar_name(recipe: Recipe) -> str | None:
+def familiar_name(pattern: Pattern) -> str | None:
     """A guess at a runtime's name for it: activations keep their batch whole and first."""
-    weights = {4: "oihw", 5: "oidhw"}.get(recipe.ndim)
+    weights = {4: "oihw", 5: "oidhw"}.get(pattern.ndim)
     if weights is None:
         return None
-    batch_first = recipe.pieces[0].axis == 0 and sum(p.axis == 0 for p in recipe.pieces) == 1
-    return spell_with(recipe, "nc" + weights[2:] if batch_first else weights)
+    batch_first = pattern.entries[0].axis == 0 and sum(p.axis == 0 for p in pattern.entries) == 1
+    return spell_with(pattern, "nc" + weights[2:] if batch_first else weights)
 
 
 @lru_cache(maxsize=256)
-def _parse_unprefixed(head: str, ndim: int, *options: str) -> tuple[Recipe, str]:
+def _parse_unprefixed(head: str, ndim: int, *options: str) -> tuple[Pattern, str]:
     try:
         return parse_plain(head, list(options), ndim)
     except LayoutError:
@@ -105,7 +105,7 @@ def _is_tag(text: str) -> bool:
 
 def _expand(
     vendor: Vendor, options: list[str], shape: Shape, itemsize: float | None
-) -> tuple[Recipe, str]:
+) -> tuple[Pattern, str]:
     named = vendor.axes.replace("*", "")
     spare = [letter for letter in LETTERS if letter not in named]
     others = len(shape) - len(named)
@@ -121,13 +121,13 @@ def _expand(
     memory = vendor.variant(shape, values) if vendor.variant else vendor.memory.format(**values)
     star = "".join(spare[:others])
     tag, *own_options = memory.replace("*", star).split(",")
-    recipe, letters = (
+    pattern, letters = (
         parse_tag(tag, vendor.axes.replace("*", star)) if tag else parse_plain("C", [], 0)
     )
     # Only the row's own letters can be named in an option.
     visible = "".join(letter if letter in named else " " for letter in letters)
-    recipe = with_options(with_options(recipe, letters, own_options), visible, options)
-    return recipe._replace(sized=any(parameter.narrow for parameter in unset)), visible
+    pattern = with_options(with_options(pattern, letters, own_options), visible, options)
+    return pattern._replace(sized=any(parameter.narrow for parameter in unset)), visible
 
 
 def _with_native_dims(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from .errors import LayoutError
 from .form import Gap
-from .recipe import LETTERS, Piece, Recipe
+from .pattern import LETTERS, Pattern, TagEntry
 
 # A named tag's letters stand for axes in the order of the first of these that has them all.
 ALPHABETS = ("ncdhw", "goidhw", "tnc", "ldnc", "ldigo", "x")
@@ -28,17 +28,17 @@ class _Word(NamedTuple):
     weight: int  # 0 unless stated
 
 
-def parse_plain(head: str, options: list[str], ndim: int) -> tuple[Recipe, str]:
-    """The recipe, and the letters of its axes. Only an order takes its rank from `ndim`."""
+def parse_plain(head: str, options: list[str], ndim: int) -> tuple[Pattern, str]:
+    """The pattern, and the letters of its axes. Only an order takes its rank from `ndim`."""
     if head in ("C", "F"):
-        recipe, letters = Recipe.plain(range(ndim)[:: 1 if head == "C" else -1]), LETTERS[:ndim]
+        pattern, letters = Pattern.plain(range(ndim)[:: 1 if head == "C" else -1]), LETTERS[:ndim]
     else:
-        recipe, letters = parse_tag(head)
-    return with_options(recipe, letters, options), letters
+        pattern, letters = parse_tag(head)
+    return with_options(pattern, letters, options), letters
 
 
-def with_options(recipe: Recipe, letters: str, options: list[str]) -> Recipe:
-    pads, gaps, tail = list(recipe.pads), list(recipe.gaps), recipe.tail
+def with_options(pattern: Pattern, letters: str, options: list[str]) -> Pattern:
+    pads, gaps, tail = list(pattern.pads), list(pattern.gaps), pattern.tail
     settled = set()
     for option in options:
         if match := _AXIS_OPTION.fullmatch(option):
@@ -62,10 +62,10 @@ def with_options(recipe: Recipe, letters: str, options: list[str]) -> Recipe:
         if subject in settled:
             raise LayoutError(f"option {option!r} sets the {subject} a second time; keep one")
         settled.add(subject)
-    return recipe._replace(pads=tuple(pads), gaps=tuple(gaps), tail=tail)
+    return pattern._replace(pads=tuple(pads), gaps=tuple(gaps), tail=tail)
 
 
-def parse_tag(tag: str, letters: str | None = None) -> tuple[Recipe, str]:
+def parse_tag(tag: str, letters: str | None = None) -> tuple[Pattern, str]:
     """`letters` gives the logical order of the axes; by default the tag's own letters do."""
     words = _scan(tag)
     whole = [word.letter for word in words if not word.block]
@@ -83,11 +83,11 @@ def parse_tag(tag: str, letters: str | None = None) -> tuple[Recipe, str]:
 
     letters = letters or _bind(whole)
     levels = {letter: _levels(words, letter) for letter in letters}
-    pieces = tuple(
-        Piece(letters.index(word.letter), levels[word.letter].get(place, 0), word.block)
+    entries = tuple(
+        TagEntry(letters.index(word.letter), levels[word.letter].get(place, 0), word.block)
         for place, word in enumerate(words)
     )
-    return Recipe.plain(range(len(letters)))._replace(pieces=pieces), letters
+    return Pattern.plain(range(len(letters)))._replace(entries=entries), letters
 
 
 def _scan(tag: str) -> list[_Word]:

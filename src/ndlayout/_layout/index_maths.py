@@ -57,11 +57,11 @@ def unknowns(form: Form) -> list[Unknown]:
     """The digits that move, from the longest stride to the shortest."""
     digits: list[Unknown] = []
     low = high = 0
-    for place in sorted(form.places(), key=lambda place: abs(place.stride)):
-        if place.extent > 1 and place.stride:
-            weight = form.axes[place.axis].digits[place.level].weight
-            digits.append(Unknown(place.axis, weight, place.stride, place.extent, low, high))
-            reach = place.stride * (place.extent - 1)
+    for dim in sorted(form.physical_axes(), key=lambda dim: abs(dim.stride)):
+        if dim.extent > 1 and dim.stride:
+            weight = form.axes[dim.axis].digits[dim.level].weight
+            digits.append(Unknown(dim.axis, weight, dim.stride, dim.extent, low, high))
+            reach = dim.stride * (dim.extent - 1)
             low, high = low + min(reach, 0), high + max(reach, 0)
     return digits[::-1]
 
@@ -128,7 +128,7 @@ def element_stride(form: Form, order: str) -> int | None:
 def overlaps_itself(form: Form) -> bool:
     if not form.size:
         return False
-    if any(place.extent > 1 and not place.stride for place in form.places()):
+    if any(dim.extent > 1 and not dim.stride for dim in form.physical_axes()):
         return True
     digits = unknowns(form)
     if all(abs(digit.stride) > digit.rest_high - digit.rest_low for digit in digits):

@@ -25,7 +25,7 @@ from .errors import (
     normalize_index,
 )
 from .form import Form, from_strides
-from .recipe import MAX_LENGTH, Recipe, build, dense_recipe, recipe_of, spell
+from .pattern import MAX_LENGTH, Pattern, build, dense_pattern, pattern_of, spell
 
 Order: TypeAlias = Literal["C", "F"]
 
@@ -128,7 +128,7 @@ class Layout:
     @property
     def physical_shape(self) -> tuple[int, ...]:
         """The extents of its axes and blocks in memory order, padding included."""
-        return tuple(place.extent for place in self._form.places())
+        return tuple(dim.extent for dim in self._form.physical_axes())
 
     @property
     def format(self) -> str | None:
@@ -137,14 +137,14 @@ class Layout:
         >>> Layout("ncnn:pack4", (8, 3, 3), "float16").format
         'Abc4a,align=a:16'
         """
-        recipe = recipe_of(self._form)
-        return spell(recipe) if recipe else None
+        pattern = pattern_of(self._form)
+        return spell(pattern) if pattern else None
 
     @property
     def order(self) -> Order | None:
         """The order in which it is contiguous, if any. If both hold, its own axis order decides."""
-        places = [place.axis for place in self._form.places()]
-        fortran = places != sorted(places) and places == sorted(places, reverse=True)
+        dims = [dim.axis for dim in self._form.physical_axes()]
+        fortran = dims != sorted(dims) and dims == sorted(dims, reverse=True)
         orders: tuple[Order, Order] = ("F", "C") if fortran else ("C", "F")
         return next(filter(self.is_contiguous, orders), None)
 
@@ -414,14 +414,14 @@ def strided(shape: Shape, strides: tuple[int, ...], offset: int) -> Layout:
 
 
 @memoised(1024)
-def from_recipe(recipe: Recipe, shape: Shape, itemsize: float) -> Layout:
-    return wrap(build(recipe, shape, itemsize))
+def from_pattern(pattern: Pattern, shape: Shape, itemsize: float) -> Layout:
+    return wrap(build(pattern, shape, itemsize))
 
 
 def familiar_name(layout: Layout) -> str | None:
     """The format that it was made from, or else the name that it usually goes by."""
-    recipe = recipe_of(layout._form)
-    return layout._name or (recipe and (formats.familiar_name(recipe) or spell(recipe))) or None
+    pattern = pattern_of(layout._form)
+    return layout._name or (pattern and (formats.familiar_name(pattern) or spell(pattern))) or None
 
 
 def layout_name(layout: Layout) -> str:
@@ -436,7 +436,7 @@ def describe(layout: Layout) -> str:
         return spelling if name == spelling else f"{spelling} ({name})"
     if layout.strides is not None:
         return f"strides {layout.strides}"
-    return f"view of {spell(dense_recipe(layout._form)) or 'blocks'}"
+    return f"view of {spell(dense_pattern(layout._form)) or 'blocks'}"
 
 
 def _unpickle_layout(stored: tuple[Any, ...]) -> Layout:

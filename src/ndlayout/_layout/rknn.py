@@ -5,7 +5,7 @@ import re
 
 from .errors import LayoutError, Shape
 from .grammar import positive
-from .recipe import needs_dtype
+from .pattern import needs_dtype
 
 
 def native_options(dims: str, shape: Shape, itemsize: float | None) -> list[str]:

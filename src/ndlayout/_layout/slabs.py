@@ -32,7 +32,7 @@ def in_c_order(shape: Shape, most: int) -> Iterator[Box]:
 def boxes(layout: Layout, extents: Sequence[int]) -> Iterator[Box]:
     """Covers the shape with boxes of these extents, in the layout's memory order."""
     shape = layout.shape
-    order = [place.axis for place in layout._form.places() if not place.level]
+    order = [dim.axis for dim in layout._form.physical_axes() if not dim.level]
     for starts in itertools.product(*(range(0, shape[a], max(extents[a], 1)) for a in order)):
         yield tuple(
             slice(start, min(start + extents[axis], shape[axis]))
@@ -43,7 +43,7 @@ def boxes(layout: Layout, extents: Sequence[int]) -> Iterator[Box]:
 def _doublings(layout: Layout) -> Iterator[tuple[int, int]]:
     """Each (axis, extent) doubles the run of memory that a box holds."""
     form, reached = layout._form, [1] * layout.ndim
-    for axis, level, count, _ in reversed(form.places()):
+    for axis, level, count, _ in reversed(form.physical_axes()):
         goal = min(form.axes[axis].digits[level].weight * count, layout.shape[axis])
         while reached[axis] < goal:
             reached[axis] = min(2 * reached[axis], goal)

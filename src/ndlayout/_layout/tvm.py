@@ -4,15 +4,15 @@ import re
 
 from .errors import LayoutError
 from .grammar import logical_order, parse_tag
-from .recipe import Recipe
+from .pattern import Pattern
 
 _PIECE = r"[0-9]+[a-z]"
 _LAYOUT = re.compile(rf"(?:[A-Z]|{_PIECE}|\[(?:{_PIECE}){{2,}}\])+")
 _DENSE_WEIGHTS = "nk"
 
 
-def parse_tvm(text: str, options: list[str]) -> tuple[Recipe, str, list[str]]:
-    """The recipe, the letters of its axes, and the options other than `src=`."""
+def parse_tvm(text: str, options: list[str]) -> tuple[Pattern, str, list[str]]:
+    """The pattern, the letters of its axes, and the options other than `src=`."""
     if not _LAYOUT.fullmatch(text):
         raise LayoutError(
             f"{text!r} is not TVM's spelling: whole axes are upper case, a piece is a number and "
@@ -35,5 +35,5 @@ def parse_tvm(text: str, options: list[str]) -> tuple[Recipe, str, list[str]]:
             f"'tvm:{text},src={axes}'"
         )
     # Brackets make one physical axis of their pieces, and move nothing.
-    recipe, _ = parse_tag(text.replace("[", "").replace("]", ""), letters)
-    return recipe, letters, [option for option in options if option not in sources]
+    pattern, _ = parse_tag(text.replace("[", "").replace("]", ""), letters)
+    return pattern, letters, [option for option in options if option not in sources]

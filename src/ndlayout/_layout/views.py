@@ -18,7 +18,7 @@ from .errors import (
     normalize_position,
 )
 from .form import Form, Gap, assemble
-from .recipe import build, recipe_of
+from .pattern import build, pattern_of
 
 _PLAIN_WORDS = frozenset(map(type, [0, None, ...]))
 
@@ -81,9 +81,9 @@ class _View:
 
     def _with_last_gap(self, form: Form) -> Form:
         """A runtime expects the gap after the last row too, so keep it where the parent has it."""
-        recipe = recipe_of(form)
-        if recipe and form.spacing:
-            end = form.base + build(recipe, form.shape, form.spacing.itemsize).span
+        pattern = pattern_of(form)
+        if pattern and form.spacing:
+            end = form.base + build(pattern, form.shape, form.spacing.itemsize).span
             if end <= self.parent.span:
                 return form._replace(span=end)
         return form

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .errors import LayoutError
 from .form import Gap
 from .grammar import positive
-from .recipe import Piece, Recipe, needs_dtype
+from .pattern import Pattern, TagEntry, needs_dtype
 
 _NUMBERS = r"[0-9]+(?:,[0-9]+)*"
 _LAYOUT = re.compile(
@@ -30,7 +30,7 @@ class _Dimension(NamedTuple):
     extent: int = 0  # 0 for a count of tiles
 
 
-def parse_xla(text: str, itemsize: float | None) -> Recipe:
+def parse_xla(text: str, itemsize: float | None) -> Pattern:
     if re.search(r"[(,]\*[,)]", text):
         raise LayoutError(
             "'*' merges axes before tiling, which a layout cannot say; reshape the array to "
@@ -56,9 +56,9 @@ def parse_xla(text: str, itemsize: float | None) -> Recipe:
     dimensions = [_Dimension(axis) for axis in absent + fastest_first[::-1]]
     for tile in tiles:
         dimensions = _tiled(dimensions, tile)
-    counts = [Piece(axis) for axis, _, extent in dimensions if not extent and axis != _ABSENT]
+    counts = [TagEntry(axis) for axis, _, extent in dimensions if not extent and axis != _ABSENT]
     inside = [dimension for dimension in dimensions if dimension.extent > 1]
-    recipe = Recipe.plain(range(ndim))._replace(pieces=(*counts, *_blocks(inside)))
+    pattern = Pattern.plain(range(ndim))._replace(entries=(*counts, *_blocks(inside)))
 
     tail = positive(match["tail"], f"L({match['tail']})") if match["tail"] else 1
     if any(dimension.axis == _ABSENT for dimension in inside):
@@ -67,10 +67,10 @@ def parse_xla(text: str, itemsize: float | None) -> Recipe:
         if ndim:
             gap = Gap("align", _nbytes(items, itemsize))
             gaps = [gap if axis == fastest_first[0] else None for axis in range(ndim)]
-            recipe = recipe._replace(gaps=tuple(gaps))
+            pattern = pattern._replace(gaps=tuple(gaps))
         else:
             tail *= -(-items // tail)
-    return recipe._replace(tail=_nbytes(tail, itemsize)) if tail > 1 else recipe
+    return pattern._replace(tail=_nbytes(tail, itemsize)) if tail > 1 else pattern
 
 
 def _tiled(dimensions: list[_Dimension], tile: list[int]) -> list[_Dimension]:
@@ -96,7 +96,7 @@ def _tiled(dimensions: list[_Dimension], tile: list[int]) -> list[_Dimension]:
     return outer + inner
 
 
-def _blocks(inside: list[_Dimension]) -> list[Piece]:
+def _blocks(inside: list[_Dimension]) -> list[TagEntry]:
     blocks = list(dropwhile(lambda dimension: dimension.axis == _ABSENT, inside))
     if any(block.axis == _ABSENT for block in blocks):
         raise LayoutError(
@@ -104,7 +104,9 @@ def _blocks(inside: list[_Dimension]) -> list[Piece]:
             "and the axis order a leading axis of extent 1"
         )
     return [
-        Piece(axis, sum(other.axis == axis and other.weight >= weight for other in blocks), extent)
+        TagEntry(
+            axis, sum(other.axis == axis and other.weight >= weight for other in blocks), extent
+        )
         for axis, weight, extent in blocks
     ]
 

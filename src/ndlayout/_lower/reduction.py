@@ -158,8 +158,8 @@ class Call:
 
     def halves(self) -> Iterator[list[_Operand]]:
         """The same call for two halves of the results, cut across the slowest kept axis."""
-        places = self.order._form.places()
-        axis = next(p.axis for p in places if p.axis not in self.axes and self.shape[p.axis] > 1)
+        dims = self.order._form.physical_axes()
+        axis = next(p.axis for p in dims if p.axis not in self.axes and self.shape[p.axis] > 1)
         middle = 1 << (self.shape[axis] - 1).bit_length() - 1  # between blocks, if it can be
         for part in slice(middle), slice(middle, None):
             key = (..., part, *[slice(None)] * (len(self.shape) - axis - 1))

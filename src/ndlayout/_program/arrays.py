@@ -270,13 +270,13 @@ def _gaps(type: ArrayType) -> tuple[_Box, ...] | None:
         return None if is_packed(type.dtype) and form.bounds()[0] else ()
     if form.base or any(a.start or a.step != 1 or a.padded % a.block for a in form.axes):
         return None
-    places = sorted((place.stride, place.extent) for place in form.places() if place.extent > 1)
+    dims = sorted((dim.stride, dim.extent) for dim in form.physical_axes() if dim.extent > 1)
     boxes, run = [], 1
-    for number, (stride, extent) in enumerate([*places, (form.span, 1)]):
+    for number, (stride, extent) in enumerate([*dims, (form.span, 1)]):
         if stride < run:
             return None
         if stride > run:
-            outer = places[number:][::-1]
+            outer = dims[number:][::-1]
             boxes.append((run, [*(e for _, e in outer), stride - run], [*(s for s, _ in outer), 1]))
         run = stride * extent
     return tuple(boxes)

@@ -14,7 +14,7 @@ from .._layout.axis import Axis, Digit
 from .._layout.errors import Shape
 from .._layout.form import assemble
 from .._layout.layout import wrap
-from .._layout.recipe import Piece, dense_recipe, spell
+from .._layout.pattern import TagEntry, dense_pattern, spell
 from ._library import Handle, OneDNNError, call, library
 
 _MAX_RANK = 12
@@ -68,12 +68,12 @@ def to_memory_desc(layout: Layout, dtype: DTypeLike) -> MemoryDesc:
         return _describe("strides", shape, resolved, dims(layout.strides))
     if layout.format is None:
         raise LayoutError(f"oneDNN cannot describe the view {layout!r}; make a copy")
-    recipe, descriptor = dense_recipe(form), None
-    if tag := _tags(layout.ndim).get(recipe.pieces):
+    pattern, descriptor = dense_pattern(form), None
+    if tag := _tags(layout.ndim).get(pattern.entries):
         descriptor = _describe("tag", shape, resolved, tag)
     elif hasattr(library(), "dnnl_memory_desc_create_with_string_tag"):  # in no public header
         with contextlib.suppress(OneDNNError):
-            descriptor = _describe("string_tag", shape, resolved, str(spell(recipe)).encode())
+            descriptor = _describe("string_tag", shape, resolved, str(spell(pattern)).encode())
     if descriptor is None or not _agree(from_memory_desc(descriptor)[0], layout):
         raise LayoutError(f"oneDNN cannot describe {layout!r}; convert it to a plain tag's layout")
     return descriptor
@@ -141,17 +141,17 @@ def _describe(by: str, shape: Shape, dtype: DType, how: Any) -> MemoryDesc:
 
 
 @cache
-def _tags(ndim: int) -> dict[tuple[Piece, ...], int]:
+def _tags(ndim: int) -> dict[tuple[TagEntry, ...], int]:
     """The numbers of the tags differ between versions, so the library is asked what each means."""
     # With these extents every outer digit has several values, whatever the blocks.
     extent = min(1024, math.floor(2 ** (56 / ndim)))
-    tags: dict[tuple[Piece, ...], int] = {}
+    tags: dict[tuple[TagEntry, ...], int] = {}
     for tag in range(_ANY_TAG + 1, _MORE_THAN_ALL_TAGS):
         try:
             descriptor = _describe("tag", (extent,) * ndim, _dtypes.resolve("int8"), tag)
         except OneDNNError:  # it is for another rank
             continue
-        tags.setdefault(dense_recipe(from_memory_desc(descriptor)[0]._form).pieces, tag)
+        tags.setdefault(dense_pattern(from_memory_desc(descriptor)[0]._form).entries, tag)
     return tags
 
 

@@ -2,32 +2,47 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from typing import NamedTuple
 
-from ..._core import packed_words
 from ..._expr import Expr, Op, walk
 from ..._llvm.support import why_no_kernel
 from ..._llvm.target import Target, whole_lines
 from ..._lower import NoKernel
-from ..._lower.launches import Dispatch, Launch, Step
 from ..._lower.nest import Loop
-from ..._lower.nesting import nested
+from ..._lower.stage import Stage
 from ..._symbols import maximum, minimum
-from ..calls import Call
 from ..cost import operations
-from ..kernels import kernel_for
-from ..plan import bursts_of, chunks_of, large_bytes
-from .spec import ROW_VALUE_BYTES, NestedSpec, phases_of
+from .spec import GROUP, ROW_VALUE_BYTES, NestedSpec, phases_of
 
 SHORTEST = 32  # terms. Tiles do better on shorter rows, since they fold several at once.
 MOST_OPERATIONS = 300  # for one vector: a longer expression is quicker to compile in passes
 GROUP_BYTES = 8 << 10  # of the widest operand
 
 
-def launch(steps: Sequence[Step], target: Target) -> Launch:
-    """Raises NoKernel unless each operand runs straight along the rows, or stands still."""
-    step, (stage, *padding) = nested(steps)
-    if padding or len(stage.nests) > 1 or stage.nests[0].tables:
+class Schedule(NamedTuple):
+    spec: NestedSpec
+    words: list[int]
+    tasks: int
+    nbytes: int  # read and written
+    workspace_bytes: int
+    loops: Sequence[Loop]  # a row first
+
+    def describe(self) -> list[str]:
+        phases = len(phases_of(self.spec.outputs, self.spec.along).phases)
+        stores = ", buffered and streamed" if self.spec.streams else ""
+        groups = f"groups: {self.tasks} of {self.words[GROUP]} rows"
+        return [
+            f"loops {' '.join(map(str, reversed(self.loops)))}",
+            f"  {phases} phases, vector loads and stores{stores}; {groups}",
+        ]
+
+
+def schedule(stage: Stage, target: Target, large_bytes: int | None) -> Schedule:
+    """Raises NoKernel unless each operand runs straight along the rows, or stands still.
+
+    With `large_bytes`, a destination of that size may stream.
+    """
+    if len(stage.nests) > 1 or stage.nests[0].tables:
         raise NoKernel("the rows are not one box")
     _check(stage.outputs)
     # Operand 0 only gives the order, and the last stands still along a row.
@@ -53,8 +68,8 @@ def launch(steps: Sequence[Step], target: Target) -> Launch:
     nbytes = maximum(elements * sum([sizes[n] for n in large]), elements)
 
     spec, first = NestedSpec(stage.outputs, sizes, along, len(loops)), written[0]
-    if target.memory.streams_well and step.places[first].alignment is not None:
-        streams = elements * sizes[first] >= large_bytes(target)
+    if target.memory.streams_well and large_bytes is not None:
+        streams = elements * sizes[first] >= large_bytes
         spec = spec._replace(streams=streams and inner.strides[first] == row.extent)
     if nbytes >= target.memory.near_bytes:
         spec = spec._replace(prefetched=tuple(large))
@@ -65,18 +80,7 @@ def launch(steps: Sequence[Step], target: Target) -> Launch:
         words += [extent, *_in_bytes(strides, sizes)]
     room = group * (pitch * (len(phases.kept) + 1) + ROW_VALUE_BYTES * len(phases.of_row))
     tasks = -(-inner.extent // group) * math.prod([loop.extent for loop in outer])
-    call = Call(
-        kernel_for(spec, target),
-        packed_words(*words),
-        len(words),
-        tasks,
-        nbytes,
-        whole_lines(room),
-        describe=partial(_describe, spec, (row, *loops), group, tasks),
-    )
-    chunks, dispatch = chunks_of([call]), Dispatch(step.number, stage.title, step.places, [call])
-    burst = maximum(chunks // bursts_of([call]), 1)
-    return Launch([dispatch], chunks, maximum(chunks // 2, 1), burst=burst)
+    return Schedule(spec, words, tasks, nbytes, whole_lines(room), (row, *loops))
 
 
 def _check(outputs: tuple[Expr, ...]) -> None:
@@ -88,12 +92,3 @@ def _check(outputs: tuple[Expr, ...]) -> None:
 
 def _in_bytes(counts: Sequence[int], itemsizes: Sequence[int]) -> list[int]:
     return [count * size for count, size in zip(counts, itemsizes)]
-
-
-def _describe(spec: NestedSpec, loops: Sequence[Loop], group: int, tasks: int) -> list[str]:
-    phases = len(phases_of(spec.outputs, spec.along).phases)
-    stores = ", buffered and streamed" if spec.streams else ""
-    return [
-        f"loops {' '.join(map(str, reversed(loops)))}",
-        f"  {phases} phases, vector loads and stores{stores}; groups: {tasks} of {group} rows",
-    ]

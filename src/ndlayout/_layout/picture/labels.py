@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ..errors import LayoutError
 from ..form import Form
 from ..formats import parse_with_letters
-from ..recipe import LETTERS
+from ..pattern import LETTERS
 from .cells import is_broadcast
 from .tables import long_axes
 

@@ -119,7 +119,7 @@ def _row_length(form: Form, most: int) -> int:
     """A length at which the pattern repeats down the columns, if possible one that fits."""
     if most < 3:  # there is no room to leave columns out
         return 1
-    strides = {abs(place.stride) for place in form.places() if place.extent > 1} - {0, 1}
+    strides = {abs(dim.stride) for dim in form.physical_axes() if dim.extent > 1} - {0, 1}
 
     def repeats(length: int) -> bool:
         inner = max((stride for stride in strides if stride <= length), default=0)

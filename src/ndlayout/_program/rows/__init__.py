@@ -18,7 +18,11 @@ from .sizing import is_seed, may_pay, saved_bytes, ways_to_cut
 
 
 def rewritten(
-    program: Program, distances: Distances, memory: Memory, nests: bool = True
+    program: Program,
+    distances: Distances,
+    memory: Memory,
+    nests: bool = True,
+    in_parts: bool = False,
 ) -> Iterator[Program]:
     """What a CPU should try before the Program as it is, the best first."""
     is_large = may_pay(program)
@@ -27,13 +31,11 @@ def rewritten(
     # Slabs can take in the passes around a nest too, which saves a trip to memory.
     if views and not (is_large and any(nested.slots[v.slot].role == "temporary" for v in views)):
         yield nested
-    if is_large:
-        yield in_rows(program, distances, memory)
+    if is_large or in_parts:
+        yield in_rows(program, distances, memory, in_parts)
 
 
-def in_rows(
-    program: Program, distances: Distances, memory: Memory, in_parts: bool = False
-) -> Program:
+def in_rows(program: Program, distances: Distances, memory: Memory, in_parts: bool) -> Program:
     """With `in_parts`, slabs are all that threads can share, so small frames get some too."""
     # Outs that interleave, as a record's members do, are written whole and in order.
     interleaved = {slot for pair, apart in distances if apart for slot in pair}

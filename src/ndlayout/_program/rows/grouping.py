@@ -118,7 +118,7 @@ def _is_cut_evenly(view: View, loops: Sequence[Loop]) -> bool:
     form = view.type.layout._form
     moves = [(axis, loop.length) for loop in loops if (axis := axis_of(view, loop.axis))]
     if is_packed(view.type.dtype) and moves:
-        strides = [place.stride for place in form.places() if place.extent > 1]
+        strides = [dim.stride for dim in form.physical_axes() if dim.extent > 1]
         steps = [advance(axis, length) for axis, length in moves]
         starts = view.type.layout.offset([0] * len(form.axes)), *strides, *steps
         within = [n for n in starts if n % packing_of(view.type.dtype).items]

@@ -136,9 +136,9 @@ def _is_dense(layout: Layout) -> bool:
     form = layout._form
     if any(axis.start or axis.step != 1 or axis.extent % axis.block for axis in form.axes):
         return False
-    places = sorted(
-        (place.stride, place.extent) for place in form.places() if place.stride and place.extent > 1
+    dims = sorted(
+        (dim.stride, dim.extent) for dim in form.physical_axes() if dim.stride and dim.extent > 1
     )
-    runs = [math.prod(extent for _, extent in places[:n]) for n in range(len(places) + 1)]
+    runs = [math.prod(extent for _, extent in dims[:n]) for n in range(len(dims) + 1)]
     is_padded = any(axis.padded > axis.extent for axis in form.axes)
-    return [*(stride for stride, _ in places), form.span] == runs and not is_padded
+    return [*(stride for stride, _ in dims), form.span] == runs and not is_padded

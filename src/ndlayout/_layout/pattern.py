@@ -13,7 +13,7 @@ LETTERS = "abcdefghijklmnopqrstuvwxyz"
 MAX_LENGTH = 256  # of a format
 
 
-class Piece(NamedTuple):
+class TagEntry(NamedTuple):
     """One digit of a tag."""
 
     axis: int
@@ -21,18 +21,18 @@ class Piece(NamedTuple):
     block: int = 0  # how many values a block has
 
 
-class Recipe(NamedTuple):
+class Pattern(NamedTuple):
     """A format with its letters bound to axes. `pads` and `gaps` have one entry for each."""
 
-    pieces: tuple[Piece, ...]  # slowest first
+    entries: tuple[TagEntry, ...]  # slowest first
     pads: tuple[int | None, ...]
     gaps: tuple[Gap | None, ...]
     tail: int = 1
     sized: bool = False  # whether the item size chose the blocks
 
     @classmethod
-    def plain(cls, order: range) -> "Recipe":
-        return cls(tuple(map(Piece, order)), (None,) * len(order), (None,) * len(order))
+    def plain(cls, order: range) -> "Pattern":
+        return cls(tuple(map(TagEntry, order)), (None,) * len(order), (None,) * len(order))
 
     @property
     def ndim(self) -> int:
@@ -45,120 +45,122 @@ class Recipe(NamedTuple):
     @property
     def pads_extents(self) -> bool:
         """Whether the logical shape cannot be read off the physical one."""
-        return len(self.pieces) > self.ndim or any(pad is not None for pad in self.pads)
+        return len(self.entries) > self.ndim or any(pad is not None for pad in self.pads)
 
-    def weight(self, piece: Piece) -> int:
+    def weight(self, entry: TagEntry) -> int:
         """The product of the lighter blocks of its axis."""
         return math.prod(
             block
-            for axis, level, block in self.pieces
-            if axis == piece.axis and level > piece.level
+            for axis, level, block in self.entries
+            if axis == entry.axis and level > entry.level
         )
 
 
-def build(recipe: Recipe, shape: Shape, itemsize: float | None) -> Form:
+def build(pattern: Pattern, shape: Shape, itemsize: float | None) -> Form:
     """Lays `shape` out from the fastest digit to the slowest."""
-    if (sized := recipe.needs_itemsize) and itemsize is None:
+    if (sized := pattern.needs_itemsize) and itemsize is None:
         raise needs_dtype()
     unit = itemsize or 1
-    blocks, pieces = _weighed(recipe)
-    padded = list(map(_padded_extent, range(len(shape)), shape, recipe.pads, blocks))
+    blocks, entries = _weighed(pattern)
+    padded = list(map(_padded_extent, range(len(shape)), shape, pattern.pads, blocks))
 
     digits: list[list[tuple[int, Digit]]] = [[] for _ in shape]
     run = 1
-    for position, (axis, level, block), weight in pieces:
-        if level == 0 and (gap := recipe.gaps[axis]):
+    for position, (axis, level, block), weight in entries:
+        if level == 0 and (gap := pattern.gaps[axis]):
             run = _spaced(run, gap, unit, axis)
         digits[axis].append((level, Digit(weight, run, position)))
         run *= block or padded[axis] // blocks[axis] or 1
-    run = _aligned(run, recipe.tail, unit) if recipe.tail > 1 else run
+    run = _aligned(run, pattern.tail, unit) if pattern.tail > 1 else run
     if run * unit > MAX_BYTES:
         raise LayoutError(
             f"it takes {run * unit} {'bytes' if itemsize else 'elements'}; the limit is 2**63 - 1"
         )
 
     ordered = [(d[0][1],) if len(d) == 1 else tuple(dict(sorted(d)).values()) for d in digits]
-    spacing = Spacing(unit, recipe.gaps, recipe.tail) if sized else None
+    spacing = Spacing(unit, pattern.gaps, pattern.tail) if sized else None
     return Form(0, tuple(map(Axis, shape, padded, ordered)), 0 if 0 in shape else run, spacing)
 
 
 @lru_cache(maxsize=256)
-def _weighed(recipe: Recipe) -> tuple[list[int], list[tuple[int, Piece, int]]]:
-    """Each axis' block; and each piece between its position and its weight, the fastest first."""
-    pieces = [(n, piece, recipe.weight(piece)) for n, piece in enumerate(recipe.pieces)]
-    return [recipe.weight(Piece(axis)) for axis in range(recipe.ndim)], pieces[::-1]
+def _weighed(pattern: Pattern) -> tuple[list[int], list[tuple[int, TagEntry, int]]]:
+    """Each axis' block; and each entry between its position and its weight, the fastest first."""
+    entries = [(n, entry, pattern.weight(entry)) for n, entry in enumerate(pattern.entries)]
+    return [pattern.weight(TagEntry(axis)) for axis in range(pattern.ndim)], entries[::-1]
 
 
 def needs_dtype() -> LayoutError:
     return LayoutError("it depends on the item size; pass a dtype, as in dtype='float32'")
 
 
-def dense_recipe(form: Form) -> Recipe:
+def dense_pattern(form: Form) -> Pattern:
     """The digit order and blocks of `form`, with nothing between them."""
-    return _dense_recipe(*fixed([tuple([digit[::2] for digit in a.digits]) for a in form.axes]))
+    return _dense_pattern(*fixed([tuple([digit[::2] for digit in a.digits]) for a in form.axes]))
 
 
 @lru_cache(maxsize=256)
-def _dense_recipe(*axes: tuple[tuple[int, ...], ...]) -> Recipe:
+def _dense_pattern(*axes: tuple[tuple[int, ...], ...]) -> Pattern:
     """From the weight and the position of each digit."""
-    pieces = {
-        position: Piece(axis, level, digits[level - 1][0] // weight if level else 0)
+    entries = {
+        position: TagEntry(axis, level, digits[level - 1][0] // weight if level else 0)
         for axis, digits in enumerate(axes)
         for level, (weight, position) in enumerate(digits)
     }
     nothing = (None,) * len(axes)
-    return Recipe(tuple(map(pieces.__getitem__, sorted(pieces))), nothing, nothing)
+    return Pattern(tuple(map(entries.__getitem__, sorted(entries))), nothing, nothing)
 
 
-def recipe_of(form: Form) -> Recipe | None:
-    """The recipe that gives `form`, but for its base and trailing gap; None if there is none."""
+def pattern_of(form: Form) -> Pattern | None:
+    """The pattern that gives `form`, but for its base and trailing gap; None if there is none."""
     if any(axis.start or axis.step != 1 or axis.padded % axis.block for axis in form.axes):
         return None
     pads = tuple(
         axis.padded if axis.padded - axis.extent >= axis.block else None for axis in form.axes
     )
-    recipe = dense_recipe(form)._replace(pads=fixed(pads))
+    pattern = dense_pattern(form)._replace(pads=fixed(pads))
     itemsize = None
     if form.spacing:
         itemsize, gaps, tail = form.spacing
-        recipe = recipe._replace(gaps=gaps, tail=tail, sized=True)
+        pattern = pattern._replace(gaps=gaps, tail=tail, sized=True)
     try:
-        rebuilt = build(recipe, form.shape, itemsize)
+        rebuilt = build(pattern, form.shape, itemsize)
     except LayoutError:
         return None
     same = rebuilt._replace(base=form.base, span=form.span).identity() == form.identity()
-    return recipe if same else None
+    return pattern if same else None
 
 
-def spell(recipe: Recipe) -> str | None:
+def spell(pattern: Pattern) -> str | None:
     """The positional spelling; None if there are more axes than letters, or it is too long."""
-    if not 0 < recipe.ndim <= len(LETTERS):
-        forward = range(recipe.ndim)
-        orders = {Recipe.plain(forward[::-1]): "F", Recipe.plain(forward): "C"}
-        if recipe.tail > 1 and (order := orders.get(recipe._replace(tail=1, sized=False))):
-            return f"{order},tail={recipe.tail}"
-        return orders.get(recipe)
-    text = spell_with(recipe, LETTERS)
+    if not 0 < pattern.ndim <= len(LETTERS):
+        forward = range(pattern.ndim)
+        orders = {Pattern.plain(forward[::-1]): "F", Pattern.plain(forward): "C"}
+        if pattern.tail > 1 and (order := orders.get(pattern._replace(tail=1, sized=False))):
+            return f"{order},tail={pattern.tail}"
+        return orders.get(pattern)
+    text = spell_with(pattern, LETTERS)
     return text if len(text) <= MAX_LENGTH else None
 
 
-def spell_with(recipe: Recipe, letters: str) -> str:
-    def word(piece: Piece) -> str:
-        letter = letters[piece.axis]
-        blocks = [other for other in recipe.pieces if other.axis == piece.axis and other.level]
-        if not piece.level:
+def spell_with(pattern: Pattern, letters: str) -> str:
+    def word(entry: TagEntry) -> str:
+        letter = letters[entry.axis]
+        blocks = [other for other in pattern.entries if other.axis == entry.axis and other.level]
+        if not entry.level:
             return letter.upper() if blocks else letter
         if blocks == sorted(blocks):
-            return f"{piece.block}{letter}"
-        return f"{piece.block}{letter}({recipe.weight(piece)})"
+            return f"{entry.block}{letter}"
+        return f"{entry.block}{letter}({pattern.weight(entry)})"
 
-    parts = ["".join(map(word, recipe.pieces))]
-    parts += [f"pad={letter}:{pad}" for letter, pad in zip(letters, recipe.pads) if pad is not None]
+    parts = ["".join(map(word, pattern.entries))]
     parts += [
-        f"{gap.option}={letter}:{gap.nbytes}" for letter, gap in zip(letters, recipe.gaps) if gap
+        f"pad={letter}:{pad}" for letter, pad in zip(letters, pattern.pads) if pad is not None
     ]
-    if recipe.tail > 1:
-        parts.append(f"tail={recipe.tail}")
+    parts += [
+        f"{gap.option}={letter}:{gap.nbytes}" for letter, gap in zip(letters, pattern.gaps) if gap
+    ]
+    if pattern.tail > 1:
+        parts.append(f"tail={pattern.tail}")
     return ",".join(parts)
 
 
