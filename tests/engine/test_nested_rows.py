@@ -46,7 +46,7 @@ def test_integers_are_numpys(cpu, streaming, function, seed):
     rng, fused = np.random.default_rng([seed, len(function.__name__)]), nl.fuse(function)
     dtype = choice(rng, ["i1", "i2", "i4", "i8"])
     for turn in range(12):
-        rows, length = int(rng.integers(1, 70)), int(rng.integers(32, choice(rng, [70, 700])))
+        rows, length = int(rng.integers(1, 70)), int(rng.integers(64, choice(rng, [130, 700])))
         a = rng.integers(-99, 99, (2, rows + turn % 2, length + turn % 3), dtype)
         x = holding(rng, a, "abc")[0][:, :rows, :length]
         a, b = a[:, :rows, :length], rng.integers(-99, 99, length, dtype)
@@ -65,7 +65,7 @@ def test_integers_are_numpys(cpu, streaming, function, seed):
 @pytest.mark.parametrize("dtype", ["f4", "f8", ml_dtypes.bfloat16])
 def test_softmax_of_every_ragged_length(cpu, streaming, dtype):
     rng = np.random.default_rng(0)
-    for length in *range(32, 100), 197, 5000:
+    for length in *range(32, 132), 197, 5000:
         values = (rng.standard_normal((45, length)) * 9).astype(dtype)
         values[1, -1], values[2, 0], values[3, length // 2], values[4] = np.nan, np.inf, -np.inf, 7
         with np.errstate(invalid="ignore"):

@@ -47,8 +47,7 @@ class Cpu(NamedTuple):
         step, (stage, *padding) = nested(steps)
         if padding:
             raise NoKernel("a destination has padding")
-        may_stream = all(p.alignment is not None for p in step.places[: len(step.outputs)])
-        calls = [nested_call(stage, self.target, large_bytes(self.target) if may_stream else None)]
+        calls = [nested_call(stage, self.target, large_bytes(self.target), _alignment_offset(step))]
         chunks, dispatch = chunks_of(calls), Dispatch(step.number, stage.title, step.places, calls)
         burst = maximum(chunks // bursts_of(calls), 1)
         return Launch([dispatch], chunks, maximum(chunks // 2, 1), burst=burst)

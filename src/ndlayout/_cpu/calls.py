@@ -91,10 +91,13 @@ def sampling_call(output: Expr, layouts: Sequence[Layout], target: Target) -> Ca
     )
 
 
-def nested_call(stage: Stage, target: Target, large_bytes: int | None) -> Call:
+def nested_call(
+    stage: Stage, target: Target, large_bytes: int, alignment_offset: int | None
+) -> Call:
     from .nested import schedule as nested
 
-    spec, words, tasks, nbytes, room, _ = plan = nested.schedule(stage, target, large_bytes)
+    plan = nested.schedule(stage, target, large_bytes, alignment_offset)
+    spec, words, tasks, nbytes, room, _ = plan
     code = packed_words(*words)
     return Call(
         kernel_for(spec, target), code, len(words), tasks, nbytes, room, describe=plan.describe

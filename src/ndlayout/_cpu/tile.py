@@ -17,7 +17,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._expr import Op, is_narrow_sum, loads, reductions, shared_nodes
+from .._expr import EXPENSIVE, Op, is_narrow_sum, loads, reductions, shared_nodes, walk
 from .._llvm.target import CACHE_LINE, Target
 from .._lower import NoKernel
 from .._lower.nest import Loop, Nest
@@ -109,6 +109,8 @@ class _Tiler:
             spec.reduces,
             _repeatable(spec, nest),
         )
+        # A long chain of instructions needs four registers of floats to keep a core busy.
+        self.is_expensive = any(node.op in EXPENSIVE for node in walk(spec.outputs))
         self.overlaps = self.repeatable and not target.masks_cheaply
         # The results of a long reduction are written so seldom that they get no say.
         terms = nest.size // nest.footprint(1) if spec.reduces else 1
@@ -237,6 +239,8 @@ class _Tiler:
         chain.size = max((self._filling(o, CACHE_LINE) for o in close), default=1)
         if any(self.windows[operand] == 1 for operand in set(moving) - set(close)):
             chain.size = min(chain.size, SCALAR_ROWS)
+        if self.is_expensive and close == moving and chain.extent >= 8 * self.target.vector_bytes:
+            chain.size = max(chain.size, self.target.vector_bytes * chain.size // self._elements())
         chain.size = self._narrowed(chain, chain.size)
         if chain.size < chain.extent < 2 * chain.size and close == moving and not self.overlaps:
             chain.size *= 2  # one masked tile, in place of a whole one and a masked one

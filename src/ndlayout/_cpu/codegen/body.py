@@ -1,11 +1,12 @@
 """The code for one tile: load, bring into one order, compute, store."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 import numpy as np
 
-from ..._expr import Expr, Op, anchors, loads, walk
+from ..._expr import EXPENSIVE, Expr, Op, anchors, loads, walk
 from ..._llvm import casts
 from ..._llvm.casts import as_stored, element_of
 from ..._llvm.ir import Vector
@@ -68,14 +69,19 @@ class TileBody:
         known |= self._shared([node for node in nodes if node.op == Op.SHARED], order)
         if is_long(nodes, len(order)) and len(set(map(len, order))) == 1:
             return outlined(self.b, roots, nodes, known, (len(order), len(order[0])), self.target)
-        results = []
-        for number, ids in enumerate(order):
-            values = {node: vectors[number] for node, vectors in known.items()}
+        count, results = _interleaved(nodes, order, self.target), []
+        for first in range(0, len(order), count):
+            size = len(order[first])
+            values = {
+                node: self.b.joined(vectors[first : first + count], count * size)
+                for node, vectors in known.items()
+            }
             for node in nodes:
                 if node not in values and node.op not in INPUTS:
                     args = [values[arg] for arg in node.args]
-                    values[node] = compute(self.b, node, args, len(ids), self.target)
-            results.append([values[root] for root in roots])
+                    values[node] = compute(self.b, node, args, count * size, self.target)
+            for part in (range(n * size, (n + 1) * size) for n in range(count)):
+                results.append([self.b.shuffle(values[root], None, part) for root in roots])
         return [list(vectors) for vectors in zip(*results)]
 
     def access(self, operand: int, stores: bool, node: Expr | None = None) -> Access:
@@ -170,6 +176,16 @@ class TileBody:
         limits = [v if dim.padding is None else None for dim, v in zip(tile.dims, tile.valids)]
         mask = tile.mask(data, limits)
         return self.b.select(mask, vector, 0) if mask else vector
+
+
+def _interleaved(nodes: Sequence[Expr], order: Arrangement, target: Target) -> int:
+    """How many registers to compute as one long vector. Their instructions then take turns, which
+    hides the latency of a long chain.
+    """
+    if len(set(map(len, order))) > 1 or not any(node.op in EXPENSIVE for node in nodes):
+        return 1
+    lanes = 4 * target.vector_bytes // 4  # in four registers of float32
+    return math.gcd(len(order), 4, max(lanes // len(order[0]), 1))
 
 
 def _distinct(registers: Sequence[Ids]) -> Arrangement:

@@ -16,8 +16,8 @@ from ..._expr import Expr, Op
 from ..._llvm.casts import as_stored, cast, element_of
 from ..._llvm.ir import Builder, Vector, constant
 from ..._llvm.operations import compute
-from ..._llvm.target import Target
-from ..codegen.access import prefetch
+from ..._llvm.target import CACHE_LINE, Target
+from ..codegen.access import prefetch, store_past_cache
 from ..codegen.buffer import stream
 from ..codegen.combining import combine, neutral, tree, widened_sums
 from ..cost import instructions
@@ -52,6 +52,7 @@ class _Kernel:
         self.strides = [self._loop_word(0, 1 + n) for n in self.operands]
         self.ahead = [b.scalar("mul", self.group, stride) for stride in self.strides]
         self.streamed = spec.along.index(True) if spec.streams else None
+        self.buffered = spec.along.index(True) if spec.buffered else None
 
         each, kept = b.scalar("mul", self.group, self.pitch), self.plan.kept
         *areas, self.staging, self.row_values = (
@@ -61,7 +62,7 @@ class _Kernel:
         self.stored: set[Expr] = set()  # the kept nodes of earlier phases
         self.starts: list[str] = []  # of the group, in each operand
         self.row = "0"
-        self.uniform: dict[Expr, Vector] = {}  # the row's values, in every lane
+        self.uniform: dict[Expr, Vector] = {}  # the row's values that a phase uses
 
     def emit(self) -> None:
         b, phases = self.b, self.plan.phases
@@ -77,10 +78,10 @@ class _Kernel:
                     else:
                         self._write(phase)
                 self.stored.update(phase.kept)
-            if (n := self.streamed) is not None:
+            if (n := self.buffered) is not None:
                 nbytes = b.scalar("mul", rows, self.strides[n])
                 stream(b, self.starts[n], self.staging, nbytes, self.ahead[n], self.target)
-        if self.spec.streams and self.target.is_x86:
+        if (self.spec.streams or self.spec.buffered) and self.target.is_x86:
             b.do(b.call_text("void", "llvm.x86.sse.sfence"))
 
     def _enter(self, task: str) -> str:
@@ -105,7 +106,7 @@ class _Kernel:
 
     def _reduce(self, phase: Phase, prefetches: bool) -> dict[Expr, Vector]:
         b, lanes, nodes = self.b, self.lanes, phase.totals
-        self._broadcast(phase, lanes)
+        self._read_row_values(phase)
         step = lanes * _UNROLLED
         steps = b.scalar("udiv", self.length, step)
         whole = b.scalar("mul", steps, step)
@@ -114,14 +115,13 @@ class _Kernel:
             for n in self.spec.prefetched if prefetches else ():
                 if n >= self.spec.first_source:
                     self._prefetch(n, position, count * lanes)
-            positions = (b.scalar("add", position, n * lanes) for n in range(count))
-            vectors = zip(*[self._values(phase, at, lanes) for at in positions])
-            if not phase.adds_narrowly:
-                return list(map(list, vectors))
-            return [
-                [cast(b, v, root.dtype, _FLOAT32, self.target) for v in group]
-                for root, group in zip(phase.roots, vectors)
-            ]
+            # As one long vector, its registers take turns, which hides their latencies.
+            values = self._values(phase, position, count * lanes)
+            if phase.adds_narrowly:
+                dtypes = [root.dtype for root in phase.roots]
+                values = [cast(b, *each, _FLOAT32, self.target) for each in zip(values, dtypes)]
+            parts = [range(n * lanes, (n + 1) * lanes) for n in range(count)]
+            return [[b.shuffle(value, None, part) for part in parts] for value in values]
 
         def add_step(index: str, totals: list[Vector]) -> list[Vector]:
             groups = zip(nodes, terms(b.scalar("mul", index, step), _UNROLLED))
@@ -172,14 +172,21 @@ class _Kernel:
     def _write(self, phase: Phase) -> None:
         """The last vector is computed first, since a destination may be a source too."""
         b, lanes = self.b, 2 * self.lanes
-        self._broadcast(phase, lanes)
+        self._read_row_values(phase)
         written = [n for n in range(self.spec.first_source) if self.spec.along[n]]
 
         def store(position: str, values: Sequence[Vector]) -> None:
             for n, root, value in zip(written, phase.roots, values):
-                if n in self.spec.prefetched and n != self.streamed:
+                address, value = self._address(n, position), as_stored(b, value, root.dtype)
+                if n == self.streamed:
+                    line = min(lanes, CACHE_LINE // root.dtype.itemsize)
+                    for first in range(0, lanes, line):
+                        part = b.shuffle(value, None, range(first, first + line))
+                        store_past_cache(b, part, b.advance(address, first * root.dtype.itemsize))
+                    continue
+                if n in self.spec.prefetched and n != self.buffered:
                     self._prefetch(n, position, lanes)
-                b.store(self._address(n, position), as_stored(b, value, root.dtype))
+                b.store(address, value)
 
         last = b.scalar("sub", self.length, lanes)
         ends = self._values(phase, last, lanes)
@@ -189,9 +196,12 @@ class _Kernel:
 
     def _values(self, phase: Phase, position: str, lanes: int) -> list[Vector]:
         """Of a phase's roots. It stores what the phase keeps."""
-        b, values = self.b, dict(self.uniform)
+        b = self.b
+        values = {node: b.shuffle(one, None, [0] * lanes) for node, one in self.uniform.items()}
         for node in self._inputs(phase):
-            if node in self.stored:
+            if node.op == Op.CONST:
+                values[node] = compute(b, node, [], lanes, self.target)
+            elif node in self.stored:
                 values[node] = b.load(self._kept(node, position), element_of(node.dtype), lanes)
         for node in self._nodes(phase):
             if node.op == Op.LOAD:
@@ -203,15 +213,9 @@ class _Kernel:
             b.store(self._kept(node, position), as_stored(b, values[node], node.dtype))
         return [values[root] for root in phase.roots]
 
-    def _broadcast(self, phase: Phase, lanes: int) -> None:
-        b = self.b
-        self.uniform = {
-            node: compute(b, node, [], lanes, self.target)
-            if node.op == Op.CONST
-            else b.shuffle(self._of_row(node), None, [0] * lanes)
-            for node in self._inputs(phase)
-            if node in self.plan.of_row
-        }
+    def _read_row_values(self, phase: Phase) -> None:
+        wanted = (node for node in self._inputs(phase) if node in self.plan.of_row)
+        self.uniform = {node: self._of_row(node) for node in wanted if node.op != Op.CONST}
 
     def _of_row(self, node: Expr) -> Vector:
         if node.op == Op.CONST:
@@ -239,7 +243,7 @@ class _Kernel:
             prefetch(b, b.advance(first, offset), self.target, operand < self.spec.first_source)
 
     def _address(self, operand: int, position: str = "0") -> str:
-        b, start = self.b, self.staging if operand == self.streamed else self.starts[operand]
+        b, start = self.b, self.staging if operand == self.buffered else self.starts[operand]
         row = b.advance(start, b.scalar("mul", self.row, self.strides[operand]))
         return b.advance(row, b.scalar("mul", position, self.spec.itemsizes[operand]))
 

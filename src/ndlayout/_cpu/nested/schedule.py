@@ -6,15 +6,14 @@ from typing import NamedTuple
 
 from ..._expr import Expr, Op, walk
 from ..._llvm.support import why_no_kernel
-from ..._llvm.target import Target, whole_lines
+from ..._llvm.target import CACHE_LINE, Target, whole_lines
 from ..._lower import NoKernel
 from ..._lower.nest import Loop
 from ..._lower.stage import Stage
-from ..._symbols import maximum, minimum
+from ..._symbols import gcd, maximum, minimum
 from ..cost import operations
 from .spec import GROUP, ROW_VALUE_BYTES, NestedSpec, phases_of
 
-SHORTEST = 32  # terms. Tiles do better on shorter rows, since they fold several at once.
 MOST_OPERATIONS = 300  # for one vector: a longer expression is quicker to compile in passes
 GROUP_BYTES = 8 << 10  # of the widest operand
 
@@ -29,7 +28,8 @@ class Schedule(NamedTuple):
 
     def describe(self) -> list[str]:
         phases = len(phases_of(self.spec.outputs, self.spec.along).phases)
-        stores = ", buffered and streamed" if self.spec.streams else ""
+        stores = ", streaming" if self.spec.streams else ""
+        stores = ", buffered and streamed" if self.spec.buffered else stores
         groups = f"groups: {self.tasks} of {self.words[GROUP]} rows"
         return [
             f"loops {' '.join(map(str, reversed(self.loops)))}",
@@ -37,10 +37,12 @@ class Schedule(NamedTuple):
         ]
 
 
-def schedule(stage: Stage, target: Target, large_bytes: int | None) -> Schedule:
+def schedule(
+    stage: Stage, target: Target, large_bytes: int, alignment_offset: int | None
+) -> Schedule:
     """Raises NoKernel unless each operand runs straight along the rows, or stands still.
 
-    With `large_bytes`, a destination of that size may stream.
+    With an `alignment_offset`, a destination of `large_bytes` may stream.
     """
     if len(stage.nests) > 1 or stage.nests[0].tables:
         raise NoKernel("the rows are not one box")
@@ -59,7 +61,8 @@ def schedule(stage: Stage, target: Target, large_bytes: int | None) -> Schedule:
     phases = phases_of(stage.outputs, along)
     moving = [n for n, moves in enumerate(along) if moves]
     widest = max([sizes[n] for n in moving] + [node.dtype.itemsize for node in phases.kept])
-    if not SHORTEST <= row.extent <= target.memory.second_cache // 4 // widest:
+    # Tiles do better on less than four vectors, since they fold several rows at once.
+    if not max(target.vector_bytes, 32) <= row.extent <= target.memory.second_cache // 4 // widest:
         raise NoKernel("a row is too short, or does not stay in the cache")
     inner, *outer = loops = loops or [Loop(1, (0,) * len(sizes))]
     group = minimum(maximum(GROUP_BYTES // (row.extent * widest), 1), inner.extent)
@@ -68,9 +71,16 @@ def schedule(stage: Stage, target: Target, large_bytes: int | None) -> Schedule:
     nbytes = maximum(elements * sum([sizes[n] for n in large]), elements)
 
     spec, first = NestedSpec(stage.outputs, sizes, along, len(loops)), written[0]
-    if target.memory.streams_well and large_bytes is not None:
-        streams = elements * sizes[first] >= large_bytes
-        spec = spec._replace(streams=streams and inner.strides[first] == row.extent)
+    if (
+        target.memory.streams_well
+        and alignment_offset is not None
+        and elements * sizes[first] >= large_bytes
+    ):
+        starts = offsets[first], row.extent, *[loop.strides[first] for loop in loops]
+        if gcd(CACHE_LINE, alignment_offset, *[n * sizes[first] for n in starts]) == CACHE_LINE:
+            spec = spec._replace(streams=True)
+        else:
+            spec = spec._replace(buffered=inner.strides[first] == row.extent)
     if nbytes >= target.memory.near_bytes:
         spec = spec._replace(prefetched=tuple(large))
 

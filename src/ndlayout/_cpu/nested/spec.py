@@ -29,7 +29,10 @@ class NestedSpec(NamedTuple):
     along: tuple[bool, ...]  # for each operand, whether it moves along a row
     loops: int
     prefetched: tuple[int, ...] = ()  # operands whose next group of rows is asked for
-    streams: bool = False  # whether the first destination that moves goes past the cache
+    # Whether the first destination that moves goes past the cache: at once, if its rows are whole
+    # lines, or else from a staging buffer.
+    streams: bool = False
+    buffered: bool = False
 
     @property
     def first_destination(self) -> int:
