@@ -60,6 +60,8 @@ def tiling_cost(spec: KernelSpec, nest: Nest, target: Target, tiling: Tiling) ->
             cost += registers * max(math.log2(room / math.prod(common)), 0)
 
     tiles = [-(-chain.extent // dim.size) for chain, dim in zip(chains, dims)]
+    # Two tiles leave lines half done, and make a loop that costs more to start than to run.
+    cost += costs.line * sum([exceeds(count, 1) * exceeds(3, count) for count in tiles])
     return cost * math.prod(tiles) * math.prod([loop.extent for loop in rest])
 
 

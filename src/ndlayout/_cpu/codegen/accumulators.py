@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ..._dtypes import name_of
 from ..._expr import Expr, is_narrow_sum, reductions
 from ..._llvm.casts import cast, element_of
 from ..._llvm.ir import Vector, constant, like
@@ -45,6 +46,7 @@ class Accumulators:
     def add(self, at: str) -> None:
         for node, shares in self._shares().items():
             for total, share in zip(self._totals(node, at), shares):
+                total = total._replace(lanes=share.lanes)
                 self.b.put(total, combine(self.b, node, self.b.get(total), share))
 
     def results(self, at: str) -> dict[Expr, Registers]:
@@ -80,10 +82,23 @@ class Accumulators:
         return shares
 
     def _in_float32(self, node: Expr, terms: Sequence[Vector]) -> list[Vector]:
-        dtype = node.args[0].args[0].dtype
-        terms = [cast(self.b, term, dtype, _FLOAT32, self.body.target) for term in terms]
-        groups = [[terms[number] for number in group] for group in self.groups.values()]
+        b, dtype = self.b, node.args[0].args[0].dtype
+        if name_of(dtype) == "bfloat16" and self._takes_pairs(terms):
+            # Each half of a word is widened where it lies. Only half of the totals' lanes are used.
+            words = [b.reinterpret(term, "i32") for term in terms]
+            halves = ((b.op("shl", word, 16), b.op("and", word, -1 << 16)) for word in words)
+            floats = [[b.reinterpret(half, "float") for half in pair] for pair in halves]
+        else:
+            floats = [[cast(b, term, dtype, _FLOAT32, self.body.target)] for term in terms]
+        groups = [[v for number in group for v in floats[number]] for group in self.groups.values()]
         return widened_sums(self.b, node, groups)
+
+    def _takes_pairs(self, terms: Sequence[Vector]) -> bool:
+        """Whether all lanes of a register serve one result, and twice the terms are still a run."""
+        is_plain = all(not term.is_float and term.lanes % 2 == 0 for term in terms)
+        groups = self.groups.items()
+        fits = all(len(set(results)) == 1 and len(group) <= 8 for results, group in groups)
+        return self.body.spec.accumulates and is_plain and fits
 
     def _folded(self, node: Expr, totals: Sequence[Vector]) -> Registers:
         """Halves each result's lanes, of all results at once, until one is left."""
