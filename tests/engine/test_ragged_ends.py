@@ -6,6 +6,7 @@ import pytest
 import ndlayout as nl
 from tests.support import oracle
 from tests.support.arrays import holding, placed
+from tests.support.guard import guarded
 
 # Around the sizes of tiles and of blocks.
 EXTENTS = 5, 7, 9, 15, 17, 33, 63, 65, 129, 257, 263, 1025
@@ -45,3 +46,15 @@ def test_also_if_only_the_destination_knows_of_its_padding(cpu, block):
     same_elements = nl.asarray(x.physical[..., 0])
     nl.add(same_elements, 1, out=x)
     assert np.array_equal(x, np.full(x.shape, 2))
+
+
+@pytest.mark.parametrize("dtype", ["i4", "i8"])
+@pytest.mark.parametrize("channels", [3, 4])
+def test_a_long_chain_on_interleaved_channels_stays_within_its_array(cpu, dtype, channels):
+    divisors = np.arange(2, 2 + channels, dtype=dtype)
+    for pixels in 288, 8192, 8216:
+        values = np.arange(pixels * channels, dtype=dtype).reshape(pixels, channels)
+        memory = guarded(values.nbytes, at_end=True).view(dtype).reshape(values.shape)
+        memory[...] = values
+        nl.floor_divide(memory, divisors, out=memory)
+        assert np.array_equal(memory, values // divisors)

@@ -72,3 +72,23 @@ def test_a_handler_may_compute_meanwhile(jit, every_tick):
         function(x, out=out)
     assert set(seen.values()) == {1 << 20}
     np.testing.assert_allclose(out[: max(seen)], len(x) * np.sin(1))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: nl.tanh(x[:, None] * x).max(), lambda x: nl.softmax(x[:, None] * x).max(1)],
+)
+def test_much_work_on_few_bytes_is_cut_into_brief_chunks(monkeypatch, function):
+    seen = []
+
+    def look(runner, *_):
+        seen.extend(runner.executable.launches())
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("ndlayout._program.runner.Runner.run", look)
+    with pytest.raises(KeyboardInterrupt):
+        nl.fuse(function)(nl.ones(1_000_000, dtype="f4"))
+    assert seen
+    for launch in seen:
+        terms = sum(call.nbytes for each in launch.dispatches for call in each.calls)
+        assert (terms if launch.slabs else terms / launch.chunks) * launch.burst < 1e9

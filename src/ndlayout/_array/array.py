@@ -146,6 +146,11 @@ class Array(ArrayBase, Exporter, Methods):
             if may_share:
                 return self
             target = copy_layout(self.layout, size_of(dtype))
+        elif layout.__class__.__module__ == "torch":
+            raise TypeError(
+                f"to takes a layout, not {layout!r}: this is an Array, which PyTorch takes with "
+                "torch.from_dlpack(x). A model's inputs are tensors with return_tensors='pt'"
+            )
         else:
             try:
                 target = resolve(layout, self.shape, size_of(dtype))

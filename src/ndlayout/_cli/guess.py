@@ -70,6 +70,7 @@ def guess(
     else:
         click.echo(guesses)
         if command:
+            click.echo("If the device's arithmetic differs too, add --min-sqnr 30 to this command.")
             click.echo(printable(f"To check every element: {command}"))
     click.get_current_context().exit(0 if guesses else 1)
 

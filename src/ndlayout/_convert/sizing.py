@@ -80,7 +80,9 @@ def allocated(
     fixed = header + -header % alignment + sum(plain.values())
     groups = {names: np.sum([[*sizes[n].values()] for n in names], 0) for names in _alike(sizes)}
     if (least := fixed + sum(int(nbytes.min()) for nbytes in groups.values())) > limit.nbytes:
-        if sum(plain.values()) > least // 4:
+        if limit.nbytes < _LABEL_BYTES:
+            hint = f". A plain number counts bytes; add a unit, as in {limit.nbytes}MB"
+        elif sum(plain.values()) > least // 4:
             name = max(plain, key=plain.__getitem__)
             why = choices[name].note if name in choices else "it is not chosen"
             total = sum(plain.values())

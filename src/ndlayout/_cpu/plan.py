@@ -17,6 +17,7 @@ from .calls import Call, Prefetch, call_for, pinned_call, product_calls, samplin
 from .schedule import from_line_starts
 
 CHUNK_BYTES = 1 << 17  # read and written at a go; less is not worth waking a thread for
+BURST_BYTES = BURST * CHUNK_BYTES
 STREAM_BYTES = 8 << 20  # an output this large would only push its own input out of the cache
 ENOUGH_TASKS = 128  # two for each of 64 threads
 SCRATCH_BYTES = 4 << 20  # for the totals of a reduction's shares
@@ -62,6 +63,7 @@ class Plan:
                 ENOUGH_TASKS,
                 CHUNK_BYTES,
                 SCRATCH_BYTES,
+                most_task_bytes=0 if is_open else 2 * BURST_BYTES,
             )
             if is_open:  # how terms are shared out would make many classes
                 parallelism = parallelism._replace(tasks=1, scratch_bytes=1 << 62)
@@ -129,4 +131,4 @@ def chunks_of(calls: Sequence[Call]) -> int:
 
 def bursts_of(calls: Sequence[Call]) -> int:
     """How often one thread would look for Ctrl-C."""
-    return maximum(sum([call.nbytes for call in calls]) // (BURST * CHUNK_BYTES), 1)
+    return maximum(sum([call.nbytes for call in calls]) // BURST_BYTES, 1)

@@ -10,7 +10,7 @@ from .._lower.stage import Stage
 from .._symbols import fixed, gcd, maximum
 from .calls import Prefetch
 from .cost import operations
-from .plan import Plan, large_bytes, plan_of
+from .plan import BURST_BYTES, Plan, large_bytes, plan_of
 
 _IRREGULAR = 1  # as an alignment offset, it rules out all streaming but that from a buffer
 
@@ -32,7 +32,9 @@ def launch(steps: Sequence[Step], counts: tuple[int, ...], target: Target) -> La
             dispatches.append(Dispatch(step.number, stage.title, places, calls))
     scratch_bytes = maximum(*[plan.scratch_bytes for plan in plans])
     local_bytes = whole_lines(steps[0].scratch.start + scratch_bytes)
-    return Launch(dispatches, slabs, slabs, counts, local_bytes)
+    slab_bytes = sum([call.nbytes for dispatch in dispatches for call in dispatch.calls])
+    burst = maximum(BURST_BYTES // slab_bytes, 1)
+    return Launch(dispatches, slabs, slabs, counts, local_bytes, burst=burst)
 
 
 def _alignment_offset(step: Step, plan: Plan, steps: Sequence[Step], slabs: int) -> int | None:

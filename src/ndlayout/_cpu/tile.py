@@ -240,7 +240,8 @@ class _Tiler:
         if any(self.windows[operand] == 1 for operand in set(moving) - set(close)):
             chain.size = min(chain.size, SCALAR_ROWS)
         if self.is_expensive and close == moving and chain.extent >= 8 * self.target.vector_bytes:
-            chain.size = max(chain.size, self.target.vector_bytes * chain.size // self._elements())
+            while 2 * self._elements() <= self.target.vector_bytes:
+                chain.size *= 2
         chain.size = self._narrowed(chain, chain.size)
         if chain.size < chain.extent < 2 * chain.size and close == moving and not self.overlaps:
             chain.size *= 2  # one masked tile, in place of a whole one and a masked one

@@ -1,6 +1,7 @@
 """`from_physical`: sees a buffer as the logical array that it holds."""
 
 import operator
+import os
 from mmap import mmap
 from typing import Any
 
@@ -92,6 +93,8 @@ def _typed(buffer: Any, dtype: DTypeLike | None) -> tuple[NDArray, DType]:
         if not shared._type.strided:
             raise TypeError("from_physical: a packed Mat has a layout already; use nl.asarray")
         array = shared._ndarray()
+    elif isinstance(buffer, str | os.PathLike):
+        raise TypeError("from_physical: a path is not a buffer; nl.load opens a file")
     else:
         try:
             array = np.asarray(memoryview(buffer))

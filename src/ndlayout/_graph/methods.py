@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, SupportsIndex, TypeVar, o
 
 import numpy as np
 
-from .._dtypes import DType, DTypeLike, bytes_for
+from .._dtypes import DType, DTypeLike, bytes_for, is_from_ml_dtypes
 from .._layout import Layout, LayoutLike
 from .._layout.errors import IntsLike, as_ints, as_shape, normalize_axes
 from .._program.replay import replayed, replayed_with_numbers
@@ -178,8 +178,9 @@ class Methods(Operators):
 
     @replayed
     def conj(self) -> Self:
-        """The complex conjugate. As in NumPy, that of a real array is the array itself."""
-        return self._operate(np.conjugate, self) if self.dtype.kind == "c" else self
+        """The complex conjugate. As in NumPy, an array of its real dtypes gives itself."""
+        is_real = self.dtype.kind != "c" and not is_from_ml_dtypes(self.dtype)
+        return self if is_real else self._operate(np.conjugate, self)
 
     conjugate = conj
 

@@ -42,6 +42,7 @@ class Parallelism(NamedTuple):
     scratch_bytes: int  # for all those totals
     # Whether its shares take the terms in turn. Their loop then moves only the destinations.
     interleaves: bool = False
+    most_task_bytes: int = 0  # if any: a longer share would keep Ctrl-C waiting
 
 
 class Reduction:
@@ -57,10 +58,12 @@ class Reduction:
 
     def _plan(self, outputs: tuple[Expr, ...], operands: list[_Operand]) -> None:
         call = Call(outputs, operands)
-        tasks_of, tasks, task_bytes, scratch_bytes, _ = self.parallelism
+        tasks_of, tasks, task_bytes, scratch_bytes, _, most_task_bytes = self.parallelism
         kept, reduced = call.cut()
         totals_bytes = call.results * sum(node.dtype.itemsize for node in call.totals)
         shares = minimum(tasks, call.nbytes // task_bytes)
+        if most_task_bytes:
+            shares = maximum(shares, call.nbytes // most_task_bytes)
         room = minimum(scratch_bytes, call.nbytes // 8) // totals_bytes  # for this many shares
         if len(reduced) == 1:
             stage = call.stage("reduction", kept, reduced)

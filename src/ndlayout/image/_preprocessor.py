@@ -292,7 +292,8 @@ class Preprocessor:
 def _check_takes(processor: Processor, names: set[str]) -> None:
     keys = ", ".join(processor.family.defaults)
     if unknown := names - DEFAULTS.keys():
-        others = ", ".join(sorted(inputs.KEYWORDS if processor.geometry is None else DEFAULTS))
+        usual = inputs.KEYWORDS if processor.geometry is None else DEFAULTS
+        others = ", ".join(sorted({*usual} - {*processor.family.defaults}))
         raise TypeError(f"there is no keyword {min(unknown)!r}; there are {keys}, {others}")
     if processor.geometry is None:
         raise TypeError(

@@ -1,5 +1,12 @@
 """PyTorch modules and transformers models whose weights stay packed."""
 
+from importlib.util import find_spec as _find_spec
+
+if not _find_spec("torch"):
+    raise ModuleNotFoundError(
+        "nl.torch needs PyTorch: pip install 'ndlayout[transformers]'", name="torch"
+    )
+
 from ._importance import importance
 from ._layers import Embedding, Linear
 from ._packing import pack

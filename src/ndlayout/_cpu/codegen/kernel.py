@@ -215,6 +215,7 @@ class _Kernel:
             body(short).hoist(inner, kept_only)
             whole_tiles = counts[inner]
             if not dims[inner].overlaps:
+                assert dims[inner].size.bit_count() == 1
                 whole_tiles = b.scalar("and", whole_tiles, -dims[inner].size)
             split = b.pure(f"select i1 {b.every(fits)}, i64 {whole_tiles}, i64 0")
             # With few registers, an offset is better read from its table than from the stack.

@@ -25,6 +25,9 @@ from .grouping import (
 
 LEAST_BYTES = 1 << 20  # a smaller array stays in the cache as it is
 LEAST_RUN = 1024  # bytes that a slab takes from memory in a row
+TERMS_FOR_A_BYTE = (
+    128  # a slab must be brief, also where broadcasting makes much work
+)
 SAMPLED_ROWS = 32  # a slab of resampled frames makes its tables, and reads its neighbours' rows
 
 
@@ -58,6 +61,7 @@ def ways_to_cut(passes: Sequence[Pass], memory: Memory) -> Iterator[tuple[Loop, 
     every = [a for step in passes for v in moving_views(step) for a in v.type.layout._form.axes]
     # A small pass that feeds a large one must still leave slabs for many threads.
     whole, seen = maximum(largest_bytes(seed), *[largest_bytes(step) // 4 for step in passes]), []
+    whole = maximum(whole, math.prod(shape) // TERMS_FOR_A_BYTE)
     for spared in [None] if sampled else [None, *kept]:
         loops, nbytes = list[Loop](), whole * 1.0
         for axis in (axis for axis in kept if axis != spared):

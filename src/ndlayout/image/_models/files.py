@@ -38,7 +38,8 @@ def configs_at(model: str | os.PathLike[str] | Mapping[str, Any]) -> Configs:
     if not path.is_file():
         raise FileNotFoundError(
             f"from_config: {str(path)!r} is neither a config nor a folder with one of {_IMAGES}, "
-            f"{_PROCESSOR} and {_MODEL}; nothing is downloaded, so fetch a model's first"
+            f"{_PROCESSOR} and {_MODEL}; nothing is downloaded, so fetch those first, as with "
+            "huggingface_hub.snapshot_download(name, allow_patterns='*.json')"
         )
     beside = {n: _read(folder / n) for n in (_VIDEOS, _PROCESSOR, _MODEL) if (folder / n).is_file()}
     return _configs(repr(str(path)), _read(path), beside)
