@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import ndlayout as nl
+from tests.support.kernels import replay_off
 
 pytestmark = pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs a timer")
 
@@ -79,16 +80,15 @@ def test_a_handler_may_compute_meanwhile(jit, every_tick):
     [lambda x: nl.tanh(x[:, None] * x).max(), lambda x: nl.softmax(x[:, None] * x).max(1)],
 )
 def test_much_work_on_few_bytes_is_cut_into_brief_chunks(monkeypatch, function):
-    seen = []
+    bursts = []
 
     def look(runner, *_):
-        seen.extend(runner.executable.launches())
+        for launch in runner.executable.launches():
+            terms = sum(call.nbytes for each in launch.dispatches for call in each.calls)
+            bursts.append(terms // (1 if launch.slabs else launch.chunks) * launch.burst)
         raise KeyboardInterrupt
 
     monkeypatch.setattr("ndlayout._program.runner.Runner.run", look)
-    with pytest.raises(KeyboardInterrupt):
+    with replay_off(), pytest.raises(KeyboardInterrupt):
         nl.fuse(function)(nl.ones(1_000_000, dtype="f4"))
-    assert seen
-    for launch in seen:
-        terms = sum(call.nbytes for each in launch.dispatches for call in each.calls)
-        assert (terms if launch.slabs else terms / launch.chunks) * launch.burst < 1e9
+    assert max(bursts) < 1e9

@@ -62,14 +62,13 @@ def test_each_mixture_has_llama_quantizes_types(model, weighted):
 
 
 @pytest.fixture(scope="module")
-def reference(f16, tmp_path_factory):
-    yield Reference(f16, folder := tmp_path_factory.mktemp("reference"), chunks=4)
+def reference(f16, tmp_path_factory, request):
+    folder = tmp_path_factory.mktemp("reference")
+    yield Reference(f16, folder, chunks=getattr(request, "param", 4))
     (folder / "logits").unlink()
 
 
-@pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("mixture", ["Q2_K", "Q4_K_M"])
-def test_a_mixture_diverges_no_more_than_llama_quantizes(reference, mixture, weighted):
+def assert_as_good_as_llama_quantizes(reference, mixture, weighted):
     theirs = reference.divergence(reference.quantize(path := Path("q.gguf"), mixture, weighted))
     size, importance = path.stat().st_size, reference.imatrix if weighted else None
     convert(reference.model, path, encode=f"gguf:{mixture}", imatrix=importance)
@@ -78,8 +77,20 @@ def test_a_mixture_diverges_no_more_than_llama_quantizes(reference, mixture, wei
     path.unlink()
 
 
+@pytest.mark.parametrize(
+    ("mixture", "weighted"), [("Q2_K", False), ("Q2_K", True), ("Q4_K_M", True)]
+)
+def test_a_mixture_diverges_no_more_than_llama_quantizes(reference, mixture, weighted):
+    assert_as_good_as_llama_quantizes(reference, mixture, weighted)
+
+
 def test_a_size_beats_the_preset(reference):
     theirs = reference.divergence(reference.quantize(path := Path("q.gguf"), "Q4_K_S", True))
     convert(reference.model, path, size=(size := path.stat().st_size), imatrix=reference.imatrix)
     assert path.stat().st_size <= size and reference.divergence(path) <= 0.75 * theirs
     path.unlink()
+
+
+@pytest.mark.parametrize("reference", [16], indirect=True)
+def test_a_mixture_that_is_too_close_for_a_short_text_to_tell(reference):
+    assert_as_good_as_llama_quantizes(reference, "Q4_K_M", weighted=False)
