@@ -22,20 +22,20 @@ def test_examples(page, tmp_path, monkeypatch, request):
     if page.name == "gpu.md":
         request.getfixturevalue("gpu")
     monkeypatch.chdir(tmp_path)
-    text = page.read_text().replace("```", "")
+    text = page.read_text("utf-8").replace("```", "")
     examples = doctest.DocTestParser().get_doctest(text, {"np": np, "nl": nl}, page.name, None, 0)
     assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 def test_the_reference_lists_every_name():
     """Members of classes and of submodules need no list."""
-    text = "".join(page.read_text() for page in PAGES if page.parent.name == "api")
+    text = "".join(page.read_text("utf-8") for page in PAGES if page.parent.name == "api")
     lists = " ".join(re.findall(r"members: \[([^]]*)]", text))
     listed = {*re.findall(r"\w+", lists), *re.findall(r"::: ndlayout\.(\w+)", text)}
     public = {name: getattr(nl, name) for name in dir(nl) if not name.startswith("_")}
@@ -45,7 +45,10 @@ def test_the_reference_lists_every_name():
 
 
 def test_the_readme_repeats_the_current_means():
-    readme, page = (ROOT / "README.md").read_text(), (report.DOCS / "performance.md").read_text()
+    readme, page = (
+        (ROOT / "README.md").read_text("utf-8"),
+        (report.DOCS / "performance.md").read_text("utf-8"),
+    )
     for title in report.TITLES.values():
         row = re.search(rf"(?m)^\| \[{title}\].*", page)[0]
         _, _, limits, leads, cpu = row.strip("| ").split(" | ")
@@ -62,7 +65,7 @@ def test_a_benchmark_writes_each_figure_once(tmp_path, monkeypatch):
     rows = [["Idiom", "µs", "ratio"], ["---"] * 3, ["x", "1", "2"], ["**Worst**", "", "**2.00**"]]
     report.write("idioms", report.table(rows, ["NumPy"]))
 
-    means, tables = (page.read_text() for page in pages)
+    means, tables = (page.read_text("utf-8") for page in pages)
     assert "#crops) | 1, 8 | 20.00, 20.00 | 7.00, 7.00 | model |\n" in means
     assert "| Idiom | ratio | CPU |\n| --- | --- | --- |\n| Worst | 2.00 | model |\n" in means
     assert "| x | 1000000 | 100.00 | 7.00 | NumPy |" in tables

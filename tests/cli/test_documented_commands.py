@@ -21,7 +21,9 @@ HELP = [
     main.help,
     *(main.get_command(_CONTEXT, name).help for name in main.list_commands(_CONTEXT)),
 ]
-BLOCKS = [block for page in PAGES for block in re.findall(r"(?s)```sh\n(.*?)```", page.read_text())]
+BLOCKS = [
+    block for page in PAGES for block in re.findall(r"(?s)```sh\n(.*?)```", page.read_text("utf-8"))
+]
 COMMANDS = sorted(
     {
         shlex.join(shlex.split(line, comments=True))
