@@ -14,7 +14,7 @@ pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.gpu_fixtures", "tests.support.sample"]
 
 # They import transformers, which has an environment of its own.
-collect_ignore = [f"src/ndlayout/torch/_{name}.py" for name in ("filling", "gguf_config", "naming")]
+collect_ignore_glob = [f"*/ndlayout/torch/_{n}.py" for n in ("filling", "gguf_config", "naming")]
 
 
 @pytest.fixture(scope="session", autouse=True)

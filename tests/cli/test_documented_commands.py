@@ -14,6 +14,7 @@ import ndlayout as nl
 from ndlayout._cli import main
 from ndlayout._files import imatrix
 from tests.support.checkpoints import DOWN, layers, write
+from tests.support.peers import EMULATOR
 from tests.support.process import PAGES
 
 _CONTEXT = click.Context(main)
@@ -95,6 +96,8 @@ def make_files(command):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_it_succeeds(command, tmp_path, monkeypatch):
+    if EMULATOR and "--size" in command and "convert" in command:
+        pytest.skip("compiling every encoder takes minutes under qemu")
     monkeypatch.chdir(tmp_path)
     make_files(command)
     inputs = set(tmp_path.iterdir())

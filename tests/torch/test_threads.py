@@ -5,8 +5,10 @@ import sys
 import pytest
 
 from tests.support.process import run_python
+from tests.support.systems import needs_real_cpu
 
 
+@needs_real_cpu
 @pytest.mark.skipif(sys.platform != "linux", reason="only there does PyTorch surely have libgomp")
 def test_layers_start_no_threads_but_in_a_forked_child_and_no_more_than_pytorch_has():
     code = """

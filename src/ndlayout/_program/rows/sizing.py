@@ -25,9 +25,7 @@ from .grouping import (
 
 LEAST_BYTES = 1 << 20  # a smaller array stays in the cache as it is
 LEAST_RUN = 1024  # bytes that a slab takes from memory in a row
-TERMS_FOR_A_BYTE = (
-    128  # a slab must be brief, also where broadcasting makes much work
-)
+TERMS_FOR_A_BYTE = 128  # a slab must be brief, also where broadcasting makes much work
 SAMPLED_ROWS = 32  # a slab of resampled frames makes its tables, and reads its neighbours' rows
 
 
