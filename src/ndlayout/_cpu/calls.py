@@ -84,11 +84,7 @@ def pinned_call(nest: Nest, stage: Stage, target: Target) -> Call:
 def sampling_call(output: Expr, layouts: Sequence[Layout], target: Target) -> Call:
     from .sampling import schedule as sampling
 
-    spec, words, tasks, nbytes, room = plan = sampling.schedule(output, layouts, target)
-    code = packed_words(*words)
-    return Call(
-        kernel_for(spec, target), code, len(words), tasks, nbytes, room, describe=plan.describe
-    )
+    return _call_of(sampling.schedule(output, layouts, target), target)
 
 
 def nested_call(
@@ -96,8 +92,12 @@ def nested_call(
 ) -> Call:
     from .nested import schedule as nested
 
-    plan = nested.schedule(stage, target, large_bytes, alignment_offset)
-    spec, words, tasks, nbytes, room, _ = plan
+    return _call_of(nested.schedule(stage, target, large_bytes, alignment_offset), target)
+
+
+def _call_of(plan: Any, target: Target) -> Call:
+    """For a schedule that has listed its kernel's words."""
+    spec, words, tasks, nbytes, room, *_ = plan
     code = packed_words(*words)
     return Call(
         kernel_for(spec, target), code, len(words), tasks, nbytes, room, describe=plan.describe

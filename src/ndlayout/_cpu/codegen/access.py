@@ -342,6 +342,12 @@ def store_past_cache(b: Builder, vector: Vector, pointer: str) -> None:
     b.do(f"store {vector}, ptr {pointer}, align {align}, !nontemporal !{{i32 1}}")
 
 
+def finish_streaming(b: Builder, target: Target) -> None:
+    """On x86, other threads may otherwise see stores past the cache late."""
+    if target.is_x86:
+        b.do(b.call_text("void", "llvm.x86.sse.sfence"))
+
+
 def prefetch(b: Builder, pointer: str, target: Target, writes: bool) -> None:
     # x86 has a prefetch for writing only into the first cache.
     for_writing, locality = (

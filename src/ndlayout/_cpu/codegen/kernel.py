@@ -15,7 +15,7 @@ from ..._llvm.ir import Builder
 from ..._llvm.target import Target
 from ..spec import KernelSpec
 from . import parameters as word
-from .access import Address, Tile
+from .access import Address, Tile, finish_streaming
 from .accumulators import Accumulators
 from .body import TileBody
 from .buffer import StagingBuffer
@@ -78,8 +78,8 @@ class _Kernel:
         else:
             with b.loop("%first", "%end"):
                 self._tiles(*self._enter(), self._finish_at_once)
-        if (self.spec.streams or self.spec.buffered) and self.target.is_x86:
-            b.do(b.call_text("void", "llvm.x86.sse.sfence"))
+        if self.spec.streams or self.spec.buffered:
+            finish_streaming(b, self.target)
 
     def _finish_at_once(self, body: TileBody, whole: bool) -> None:
         reduced = Accumulators(body).of_this_tile() if self.spec.reduces else None

@@ -17,7 +17,7 @@ from ..._llvm.casts import as_stored, cast, element_of
 from ..._llvm.ir import Builder, Vector, constant
 from ..._llvm.operations import compute
 from ..._llvm.target import CACHE_LINE, Target
-from ..codegen.access import prefetch, store_past_cache
+from ..codegen.access import finish_streaming, prefetch, store_past_cache
 from ..codegen.buffer import stream
 from ..codegen.combining import combine, neutral, tree, widened_sums
 from ..cost import instructions
@@ -81,8 +81,8 @@ class _Kernel:
             if (n := self.buffered) is not None:
                 nbytes = b.scalar("mul", rows, self.strides[n])
                 stream(b, self.starts[n], self.staging, nbytes, self.ahead[n], self.target)
-        if (self.spec.streams or self.spec.buffered) and self.target.is_x86:
-            b.do(b.call_text("void", "llvm.x86.sse.sfence"))
+        if self.spec.streams or self.spec.buffered:
+            finish_streaming(b, self.target)
 
     def _enter(self, task: str) -> str:
         """Finds a group, and gives its count of rows."""
