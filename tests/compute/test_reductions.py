@@ -241,6 +241,15 @@ def test_runs_in_float32_neither_overflow_nor_round_equal_terms(cpu, axis):
     assert (np.asarray(nl.mean(huge / 7e37, axis)) == (huge / 7e37)[0, 0]).all()
 
 
+@pytest.mark.parametrize("shape", [(37, 18), (999, 16)])
+def test_a_nan_changes_no_bit_of_another_sum(cpu, shape):
+    clean = np.random.default_rng(0).random(shape, "f4")
+    spoilt = np.where(np.arange(shape[1]) % 4 == 0, np.float32("nan"), clean)
+    sums, others = (np.asarray(nl.sum(values, 0)) for values in (clean, spoilt))
+    assert np.array_equal(np.isnan(others), np.isnan(spoilt[0]))
+    assert np.array_equal(sums[~np.isnan(others)], others[~np.isnan(others)])
+
+
 def test_a_long_variance_of_close_terms_is_from_their_exact_mean(jit):
     x = np.float32(1) + np.resize(np.float32([0, 1, 0, 0, 1]) * 2**-23, 1_500_000)
     assert nl.var(x).item() == pytest.approx(x.var(dtype="f8"), 1e-6, 0)

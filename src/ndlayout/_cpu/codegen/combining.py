@@ -29,14 +29,15 @@ def neutral(b: Builder, node: Expr, lanes: int) -> Vector:
 
 
 def widened_sums(b: Builder, node: Expr, groups: Sequence[Sequence[Vector]]) -> list[Vector]:
-    """Each group of float32, pairwise, so that equal terms stay exact. If that overflows, it is
-    done in float64.
+    """Each group of float32, pairwise, so that equal terms stay exact. A lane that overflows is
+    added in float64. The others are not: their bits must not depend on padding or stale scratch.
     """
     sums = [pairwise(partial(b.op, "fadd"), group) for group in groups]
     shares = [b.variable(b.convert("fpext", total, "double")) for total in sums]
-    sizes = (b.intrinsic("fabs", total) for total in sums)
-    overflows = [b.reduced("or", b.compare("uge", size, math.inf)) for size in sizes]
-    with b.when(reduce(lambda x, y: b.pure(f"or i1 {x}, {y}"), overflows), rare=True):
-        for share, group in zip(shares, groups):
-            b.put(share, tree(b, node, [b.convert("fpext", v, "double") for v in group]))
+    overflows = [b.compare("uge", b.intrinsic("fabs", total), math.inf) for total in sums]
+    flags = [b.reduced("or", lanes) for lanes in overflows]
+    with b.when(reduce(lambda x, y: b.pure(f"or i1 {x}, {y}"), flags), rare=True):
+        for share, group, lanes in zip(shares, groups, overflows):
+            wide = tree(b, node, [b.convert("fpext", v, "double") for v in group])
+            b.put(share, b.select(lanes, wide, b.get(share)))
     return list(map(b.get, shares))
