@@ -1,5 +1,6 @@
 """The `ndlayout` command."""
 
+import gc
 import importlib
 import os
 import signal
@@ -34,6 +35,13 @@ class _Commands(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         return getattr(importlib.import_module(f".{cmd_name}", __name__), cmd_name)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        """As a process, which then ends. Collecting at exit would take a tenth of a short run."""
+        try:
+            return self.main(*args, **options)
+        finally:
+            gc.freeze()
 
     def main(self, *args: Any, **options: Any) -> Any:
         """On Windows click would match `--only '*'` against the names of files."""

@@ -17,6 +17,7 @@ from .._compare.inputs import decoded
 from .._compare.layers import Comparer, model_of
 from .._compare.measuring import Hinter, compared
 from .._compare.names import paired
+from .._compare.order import Listed
 from .._compare.reports import Comparisons, Row
 from .._files import raw, safetensors, sharded
 from .._files.scaling import Scale
@@ -107,7 +108,7 @@ def compare(
             a, b = _entries(pair.a, source.path), _entries(pair.b, reference)
             if is_single:  # they pair whatever they are called
                 a = [a[0]._replace(aliases=(*a[0].aliases, b[0].name))]
-        listed_a, listed_b = ([entry.listed() for entry in side] for side in (a, b))
+        listed_a, listed_b = ([*map(_listed, side)] for side in (a, b))
         comparer = Comparer(listed_a, listed_b, criteria, model, channel_axis)
         report = DumpReader(comparer, source, adjustments, guess).compare(a, b)
     report = _with_unreadable(report, a, b)
@@ -150,6 +151,12 @@ def _in_files(
         if is_dump and isinstance(error, LayoutError):
             raise LayoutError(f"{error}. --from and --from-dtype describe it, or --guess") from None
         raise
+
+
+def _listed(entry: Entry) -> Listed:
+    is_safetensors = entry.path.name.lower().endswith(safetensors.EXTENSION)
+    is_by_dtype = entry.key is not None and is_safetensors
+    return Listed(entry.name, entry.aliases, entry.path, entry.dtype if is_by_dtype else "")
 
 
 def _with_unreadable(report: Comparisons, a: Sequence[Entry], b: Sequence[Entry]) -> Comparisons:

@@ -10,12 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .. import _files
-from .._compare.names import natural_key
-from .._compare.order import Listed
 from .._files import onnx, pytorch, safetensors, sharded
 from .._files.folder import CONFIG
 from .._files.journal import check_finished
 from .._files.tensors import Tensor
+from .._text import natural_key
 from .terminal import BAD_INPUT
 
 # What tools leave beside their dumps. Any other file may be one.
@@ -38,12 +37,6 @@ class Entry(NamedTuple):
     error: Exception | None = None  # why the file could not be listed
     ready: bool = False  # whether `tensor` was opened beside its partner, and so is described
     dtype: str = ""  # its name, in a file of many
-
-    def listed(self) -> Listed:
-        is_by_dtype = self.key is not None and self.path.name.lower().endswith(
-            safetensors.EXTENSION
-        )
-        return Listed(self.name, self.aliases, self.path, self.dtype if is_by_dtype else "")
 
     def opened(self, stack: ExitStack) -> Tensor | None:
         """None if it is all of a file, which may then need a description."""

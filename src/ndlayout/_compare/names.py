@@ -1,8 +1,9 @@
 """Pairs and orders the names of tensors, as different tools spell them."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from urllib.parse import unquote
+
+from .._text import mangled
 
 
 def paired(a: Mapping[str, Sequence[str]], b: Mapping[str, Sequence[str]]) -> dict[str, str]:
@@ -45,12 +46,6 @@ class Speller:
         return next(filter(None, matches), None)
 
 
-def natural_key(name: str) -> list[tuple[str, int, str]]:
-    """It puts layer2 before layer10, whatever the punctuation."""
-    parts = re.findall(r"(\D*)0*(\d*)", _mangled(name))
-    return [(text, len(digits), digits) for text, digits in parts]
-
-
 def _by_spelling(names: Mapping[str, Sequence[str]], spell: Callable[[str], str]) -> dict[str, str]:
     owners: dict[str, set[str]] = {}
     for name, aliases in names.items():
@@ -61,14 +56,9 @@ def _by_spelling(names: Mapping[str, Sequence[str]], spell: Callable[[str], str]
     }
 
 
-def _mangled(name: str) -> str:
-    """A file's name cannot have every character, so tools replace or escape them."""
-    return re.sub(r"[\W_]+", "_", unquote(name)).strip("_")
-
-
 def _without_output(name: str) -> str:
     """TensorFlow calls an operation's first output NAME:0."""
-    return _mangled(unquote(name).removesuffix(":0"))
+    return mangled(unquote(name).removesuffix(":0"))
 
 
-_SPELLINGS: tuple[Callable[[str], str], ...] = str, _mangled, _without_output
+_SPELLINGS: tuple[Callable[[str], str], ...] = str, mangled, _without_output

@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from .._text import natural_key
 from .model import Model
-from .names import Speller, natural_key, paired
+from .names import Speller, paired
 
 _NUMBERED = re.compile(r"^\d+(?:[\W_]+|$)")
 

@@ -7,7 +7,7 @@ from .._graph import activations
 from .._graph.calls import Out, compute
 from .._graph.purity import pure
 from .._layout import LayoutLike
-from .._layout.errors import IntsLike, as_ints
+from .._layout.errors import IntsLike, as_axes
 from .._program.replay import replayed, replayed_with_numbers
 
 
@@ -22,7 +22,7 @@ def softmax(
     Array([[0.5, 0.5],
            [1. , 0. ]], dtype=float64)
     """
-    return compute(activations.softmax, (x,), out, layout, axes=_axes(axis), logarithm=False)
+    return compute(activations.softmax, (x,), out, layout, axes=as_axes(axis), logarithm=False)
 
 
 @pure
@@ -31,7 +31,7 @@ def log_softmax(
     x: Any, axis: IntsLike | None = -1, *, out: Out = None, layout: LayoutLike | None = None
 ) -> Array:
     """The logarithm of `softmax`, which stays finite where that is 0."""
-    return compute(activations.softmax, (x,), out, layout, axes=_axes(axis), logarithm=True)
+    return compute(activations.softmax, (x,), out, layout, axes=as_axes(axis), logarithm=True)
 
 
 @pure
@@ -46,7 +46,3 @@ def sigmoid(x: Any, *, out: Out = None, layout: LayoutLike | None = None) -> Arr
 def erf(x: Any, *, out: Out = None, layout: LayoutLike | None = None) -> Array:
     """The error function, within 4 ULP."""
     return compute(activations.erf, (x,), out, layout)
-
-
-def _axes(axis: IntsLike | None) -> tuple[int, ...] | None:
-    return None if axis is None else as_ints(axis, "an axis")

@@ -136,7 +136,10 @@ def served(function: Callable[..., Any]) -> Callable[..., Any]:
 
     ours.__name__ = ours.__qualname__ = function.__name__.lstrip("_")
     ours.__module__ = "ndlayout"
-    ours.__doc__ = f"The array API's `{ours.__name__}`, computed by NumPy on the logical values."
+    ours.__doc__ = (
+        f"The array API's `{ours.__name__}`, computed by NumPy on the logical values. "
+        "It also takes `out=` and `layout=`."
+    )
     return replayed(ours)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._dtypes import DType, DTypeLike, bytes_for, is_from_ml_dtypes
 from .._layout import Layout, LayoutLike
-from .._layout.errors import IntsLike, as_ints, as_shape, normalize_axes
+from .._layout.errors import IntsLike, as_axes, as_shape, normalize_axes
 from .._program.replay import replayed, replayed_with_numbers
 from .operators import Operators
 
@@ -121,7 +121,7 @@ class Methods(Operators):
     @replayed
     def transpose(self, *axes: Any) -> Self:
         """A view with the axes in another order; by default reversed."""
-        return self._viewed(Layout.transpose, _axes(unpacked(axes) if axes else None, "axes"))
+        return self._viewed(Layout.transpose, as_axes(unpacked(axes) if axes else None, "axes"))
 
     @replayed
     def swapaxes(self, axis1: SupportsIndex, axis2: SupportsIndex) -> Self:
@@ -132,22 +132,22 @@ class Methods(Operators):
     @replayed
     def moveaxis(self, source: IntsLike, destination: IntsLike) -> Self:
         """A view with some axes moved to new places, the others keeping their order."""
-        return self._viewed(Layout.moveaxis, _axes(source), _axes(destination))
+        return self._viewed(Layout.moveaxis, as_axes(source), as_axes(destination))
 
     @replayed
     def flip(self, axis: IntsLike | None = None) -> Self:
         """A view with these axes, by default all, running backwards."""
-        return self._viewed(Layout.flip, _axes(axis))
+        return self._viewed(Layout.flip, as_axes(axis))
 
     @replayed
     def squeeze(self, axis: IntsLike | None = None) -> Self:
         """A view without these unit axes; by default without all of them."""
-        return self._viewed(Layout.squeeze, _axes(axis))
+        return self._viewed(Layout.squeeze, as_axes(axis))
 
     @replayed
     def expand_dims(self, axis: IntsLike) -> Self:
         """A view with new unit axes at these places of the result."""
-        return self._viewed(Layout.expand_dims, _axes(axis))
+        return self._viewed(Layout.expand_dims, as_axes(axis))
 
     @replayed
     def broadcast_to(self, shape: IntsLike) -> Self:
@@ -213,7 +213,3 @@ class Methods(Operators):
 def unpacked(args: tuple[Any, ...]) -> Any:
     """ndarray's methods take one sequence or several integers."""
     return args[0] if len(args) == 1 else args
-
-
-def _axes(axes: IntsLike | None, what: str = "an axis") -> tuple[int, ...] | None:
-    return None if axes is None else as_ints(axes, what)

@@ -21,7 +21,7 @@ from .items import Items, bytes_of
 from .reindexing import colour_axes
 from .results import GOOD, Guess, Guesses
 from .sampling import Sample
-from .search import BRIEF, QUICK, THOROUGH, Effort, Reading, Search
+from .search import BRIEF, GLANCE, QUICK, THOROUGH, Effort, Reading, Search
 
 # The commonest first in each width.
 _REAL = (
@@ -32,6 +32,7 @@ _COMPLEX = "complex128", "complex64"
 
 _MOST = 8
 _FAMILIAR = 0.9  # the score at which a dump is taken to be like an earlier one
+_CLOSE = 0.99
 _SMALL_POOL = 4096
 
 
@@ -72,6 +73,10 @@ def guess_like(
     reference, offset = _unpacked(asarray(reference)), operator.index(offset)
     if not 0 <= offset <= data.size:
         raise ValueError(f"guess_layout: offset={offset} is outside the buffer's {data.size} bytes")
+    usual = reference.dtype if buffer_dtype == np.uint8 else buffer_dtype
+    is_open = dtype is None and not earlier and (admits is None or admits(usual))
+    if is_open and (plain := _at_a_glance(data, reference, usual, offset)):
+        return plain
     if dtype is not None:
         dtypes = [_dtypes.resolve(dtype)]
         if not _is_searched(dtypes[0]):
@@ -103,6 +108,18 @@ def guess_like(
     if best is None or is_first_sure or (guesses and _is_better(guesses[0], best)):
         return guesses
     return Guesses((best,), guesses.tried)
+
+
+def _at_a_glance(data: NDArray, reference: Array, dtype: DType, start: int) -> Guesses | None:
+    """Wide floats that fill the dump and fit closely leave nothing for another dtype to explain.
+    Trying those takes longer than the search, since ml_dtypes is slow to load.
+    """
+    if dtype.kind != "f" or dtype.itemsize < 4:
+        return None
+    guesses = _search(data, reference, [dtype], start, GLANCE)
+    best = guesses[0] if guesses else None
+    is_plain = best and best.score >= _CLOSE and best.scale is None and best.offset is None
+    return guesses if is_plain else None
 
 
 def _is_better(guess: Guess, familiar: Guess) -> bool:
@@ -178,7 +195,8 @@ def _search(
 
     search = Search(data, reference, pool, fitting)
     search.run(effort)
-    if not (plausible := search.in_order_of_trial(search.believed())):
+    plausible = search.in_order_of_trial(search.believed())
+    if not plausible or (effort.must_settle and not search.is_settled):
         tried = f"the first {search.tried:,}" if search.exhausted else f"{search.tried:,}"
         reason = (
             f"none of {tried} layouts of shape {shape} in {data.size:,} bytes follows the "

@@ -35,11 +35,13 @@ class Effort(NamedTuple):
     layouts: int  # about so many are tried at most
     disguised: tuple[tuple[SearchStage, ...], ...] = ()  # each gets a share of that again
     last: tuple[SearchStage, ...] = ()  # these come after the disguises
+    must_settle: bool = False  # or else a fuller search follows
 
 
 THOROUGH = Effort(STAGES[:8], 5_000_000, (STAGES[:3], STAGES[3:8]), STAGES[8:])
 BRIEF = Effort(STAGES[:3], 1_000_000, (STAGES[:3],))
 QUICK = Effort(STAGES[:3], 100_000)
+GLANCE = Effort(STAGES[:2], 100_000, must_settle=True)
 
 
 class Reading(NamedTuple):
@@ -85,7 +87,7 @@ class Search:
         for stages in effort.disguised:
             self._refine()
             self._try_disguises(stages, effort.layouts // _DISGUISES_SHARE)
-        if not self._is_settled:
+        if not self.is_settled:
             self._try_plainly(effort.last, self.tried + left)
         if effort.disguised:
             self._refine()
@@ -119,7 +121,7 @@ class Search:
         return [reading for reading in self._readings if id(reading) in chosen]
 
     @property
-    def _is_settled(self) -> bool:
+    def is_settled(self) -> bool:
         return any(self._fitter.is_conclusive(r.fit, self.tried) for r in self.believed())
 
     @property
@@ -140,12 +142,12 @@ class Search:
                 families = within_limit(stage.families(self._shape, items.span, items.itemsize))
                 for finalist in self._screen.finalists(families, items):
                     self._fitted(finalist, items, Reindexing())
-            if self._is_settled:
+            if self.is_settled:
                 return
 
     def _try_disguises(self, stages: Sequence[SearchStage], budget: int) -> None:
         """A look at channels one by one finds what their different scales hide from the rest."""
-        if self._is_settled and not _skips_items(self.believed()[0]):
+        if self.is_settled and not _skips_items(self.believed()[0]):
             return
         everything = self._plain + self._foreign
         families = {
@@ -179,7 +181,7 @@ class Search:
                         for reading in readings:
                             self._by_channel(reading, axis)
                 self._refine()
-                if self._is_settled:
+                if self.is_settled:
                     return
 
     def _fitted(

@@ -48,6 +48,10 @@ def as_ints(values: IntsLike, what: str) -> tuple[int, ...]:
         ) from None
 
 
+def as_axes(axes: IntsLike | None, what: str = "an axis") -> tuple[int, ...] | None:
+    return None if axes is None else as_ints(axes, what)
+
+
 def as_shape(shape: IntsLike) -> Shape:
     extents = as_ints(shape, "a shape")
     if minimum(0, *extents) < 0:

@@ -119,7 +119,9 @@ def element_stride(form: Form, order: str) -> int | None:
             continue
         step = axis.offset(1) - axis.offset(0)
         stride = step if stride is None else stride
-        if step != stride * run or not _same_steps(axis, Axis.strided(axis.extent, step, 0)):
+        if step != stride * run:
+            return None
+        if not (axis.is_strided or _same_steps(axis, Axis.strided(axis.extent, step, 0))):
             return None
         run *= axis.extent
     return 1 if stride is None else stride

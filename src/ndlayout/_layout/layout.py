@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias, final
 
 from .. import _dtypes
@@ -17,6 +18,7 @@ from .errors import (
     IntsLike,
     LayoutError,
     Shape,
+    as_axes,
     as_ints,
     as_shape,
     check_order,
@@ -143,10 +145,11 @@ class Layout:
     @property
     def order(self) -> Order | None:
         """The order in which it is contiguous, if any. If both hold, its own axis order decides."""
+        if not self.is_contiguous("F"):
+            return "C" if self.is_contiguous() else None
         dims = [dim.axis for dim in self._form.physical_axes()]
-        fortran = dims != sorted(dims) and dims == sorted(dims, reverse=True)
-        orders: tuple[Order, Order] = ("F", "C") if fortran else ("C", "F")
-        return next(filter(self.is_contiguous, orders), None)
+        is_fortran = dims != sorted(dims) and dims == sorted(dims, reverse=True)
+        return "F" if is_fortran or not self.is_contiguous() else "C"
 
     @property
     def overlaps_itself(self) -> bool:
@@ -210,7 +213,7 @@ class Layout:
             raise TypeError(
                 f"same_mapping takes a Layout, not {other!r}; use Layout(format, shape)"
             )
-        return index_maths.same_mapping(self._form, other._form)
+        return self is other or index_maths.same_mapping(self._form, other._form)
 
     def to_c(self, name: str) -> str:
         """A C99 and CUDA header with `NAME_offset`, its inverse `NAME_index`, and constants."""
@@ -234,28 +237,28 @@ class Layout:
 
     def transpose(self, axes: IntsLike | None = None) -> Layout:
         """The axes in another order; by default reversed."""
-        return wrap(views.transpose(self._form, axes))
+        return _viewed(views.transpose, self._form, as_axes(axes, "axes"))
 
     def moveaxis(self, source: IntsLike, destination: IntsLike) -> Layout:
         """Some axes moved to new places, the others keeping their order."""
-        return wrap(views.moveaxis(self._form, source, destination))
+        return _viewed(views.moveaxis, self._form, as_axes(source), as_axes(destination))
 
     def flip(self, axis: IntsLike | None = None) -> Layout:
         """These axes, by default all, running backwards."""
-        return wrap(views.flip(self._form, axis))
+        return _viewed(views.flip, self._form, as_axes(axis))
 
     def squeeze(self, axis: IntsLike | None = None) -> Layout:
         """Without these unit axes; by default without all of them."""
-        return wrap(views.squeeze(self._form, axis))
+        return _viewed(views.squeeze, self._form, as_axes(axis))
 
     def expand_dims(self, axis: IntsLike) -> Layout:
         """With new unit axes at these places of the result."""
-        return wrap(views.expand_dims(self._form, axis))
+        return _viewed(views.expand_dims, self._form, as_axes(axis))
 
     def broadcast_to(self, shape: IntsLike) -> Layout:
         """Repeated to `shape` by NumPy's rule, with zero strides."""
         shape = as_shape(shape)
-        return self if shape == self._shape else wrap(views.broadcast_to(self._form, shape))
+        return self if shape == self._shape else _viewed(views.broadcast_to, self._form, shape)
 
     def reshape(self, shape: IntsLike, order: Order = "C") -> Layout:
         """The same elements in another shape, where one extent may be -1.
@@ -263,15 +266,7 @@ class Layout:
         It raises LayoutError unless the blocked axes are untouched and NumPy could view the rest.
         """
         check_order(order)
-        target = views.resolve_shape(shape, self._shape)
-        form = views.reshape(self._form, target, order)
-        if form is None:
-            raise LayoutError(
-                f"cannot view {self!r} as shape {target} in {order} order: that would split or "
-                "merge a blocked axis, or merge axes that do not follow on in memory; "
-                "reshape a copy instead"
-            )
-        return wrap(form)
+        return _reshaped(self._form, as_ints(shape, "a shape"), order)
 
     def subarrays(self, axes: IntsLike, *, keepdims: bool = False) -> SubarrayLayouts:
         """The first sub-array that spans `axes`, and each one's offset relative to it.
@@ -377,6 +372,23 @@ def rebased(view: Layout, grain: int) -> tuple[Layout, int]:
 @memoised(1024)
 def _indexed(form: Form, *words: Any) -> Layout:
     return wrap(views.index(form, views.key_of(words)))
+
+
+@memoised(1024)
+def _viewed(change: Callable[..., Form], form: Form, *args: Any) -> Layout:
+    return wrap(change(form, *args))
+
+
+@memoised(1024)
+def _reshaped(form: Form, shape: tuple[int, ...], order: Order) -> Layout:
+    target = views.resolve_shape(shape, form.shape)
+    if (reshaped := views.reshape(form, target, order)) is None:
+        raise LayoutError(
+            f"cannot view {wrap(form)!r} as shape {target} in {order} order: that would split or "
+            "merge a blocked axis, or merge axes that do not follow on in memory; "
+            "reshape a copy instead"
+        )
+    return wrap(reshaped)
 
 
 def resolve(layout: LayoutLike, shape: Shape, itemsize: float | None) -> Layout:

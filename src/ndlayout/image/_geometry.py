@@ -117,7 +117,7 @@ class Placement:
         return self._mapped(points, back=False)
 
     def _mapped(self, points: Any, back: bool) -> NDArray:
-        values, (*columns, shift) = np.asarray(points, np.float64), self.matrix.T
+        values = np.asarray(points, np.float64)
         if values.shape == (0,):
             return values
         if values.shape[-1:] not in ((2,), (4,)):
@@ -126,12 +126,14 @@ class Placement:
                 f"{values.shape}; leave out scores and classes, as in boxes[:, :4], and reshape "
                 "landmarks to (..., 2)"
             )
-        pairs = values.reshape(*values.shape[:-1], values.shape[-1] // 2, 2)
-        linear = np.array(columns)
-        if (scale := linear.diagonal()).min() > 0 and np.count_nonzero(linear) == 2:
-            return np.reshape(
-                (pairs - shift) / scale if back else pairs * scale + shift, values.shape
-            )
+        wide, skew, left, shear, tall, top = self._entries
+        if wide > 0 and tall > 0 and not (skew or shear):
+            count = values.shape[-1] // 2
+            scale, shift = np.array([[wide, tall] * count, [left, top] * count])
+            mapped: NDArray = (values - shift) / scale if back else values * scale + shift
+            return mapped
+        linear, shift = np.array([[wide, shear], [skew, tall]]), np.array([left, top])
+        pairs = values[..., None, :]
         if is_box := values.shape[-1] == 4:
             pairs = values[..., [[0, 1], [2, 1], [0, 3], [2, 3]]]
         pairs = (pairs - shift) @ np.linalg.inv(linear) if back else pairs @ linear + shift

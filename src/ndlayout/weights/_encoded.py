@@ -17,6 +17,7 @@ from .._core import READ_ONLY
 from .._dtypes import DType, DTypeLike, NDArray
 from .._graph.calls import Out, Symbolic, compute, result_dtype
 from .._graph.purity import pure
+from .._interop import foreign
 from .._layout import LayoutLike
 from .._layout.errors import IntsLike, Shape, as_shape
 from .._lower.dot import BIAS, EXPERTS, LEAST_ROWS
@@ -182,6 +183,8 @@ class Encoded:
 
     def __getitem__(self, key: Any) -> Array:
         """Decodes only the chosen rows, to float32."""
+        if foreign.is_tensor(key.__class__) and key.is_cpu:  # only a GPU's join a signature
+            key = asarray(key)
         return (_item if isinstance(key, _BY_VALUE) else _replayed_item)(self, key)
 
     def to_device(self, device: Any, /) -> "Encoded":
