@@ -20,6 +20,8 @@ def streaming(monkeypatch):
     monkeypatch.setattr(Memory, "cached_bytes", 20_000)
     monkeypatch.setattr(Memory, "near_bytes", 20_000)
     monkeypatch.setattr(Memory, "streams_well", True)
+    monkeypatch.setattr(Memory, "buffers_well", True)
+    monkeypatch.setattr(Memory, "interleaves_pages", True)
     forget_calls()
     yield
     forget_calls()

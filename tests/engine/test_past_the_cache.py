@@ -28,6 +28,7 @@ def _everything_is_large(monkeypatch):
     monkeypatch.setattr(Memory, "near_bytes", 1)
     monkeypatch.setattr(Memory, "streams_well", True)
     monkeypatch.setattr(Memory, "buffers_well", True)
+    monkeypatch.setattr(Memory, "interleaves_pages", True)
     forget_calls()
     yield
     forget_calls()

@@ -22,7 +22,7 @@ from .._symbols import Family, computed, fixed
 from .blocks import Schedule, large_operands
 from .codegen.parameters import buffer_bytes, encode, kept_tiles
 from .kernels import Kernel, kernel_for
-from .schedule import pinned, row_collisions, schedule
+from .schedule import interleaving, pinned, row_collisions, schedule
 from .spec import KernelSpec
 
 
@@ -148,7 +148,7 @@ def _schedule(problem: _Problem, nest: Nest, slab_steps: tuple[int, ...]) -> Sch
     operands = [n for n in large_operands(spec, nest) if n >= first] if prefetches else []
     wanted = [n for n in operands if prefetches[n] in (Prefetch.NEXT_SLAB, Prefetch.NEXT_BLOCK)]
     if not wanted:
-        return plan
+        return interleaving(plan, problem.target.memory)
     by_slabs = all(prefetches[n] in (Prefetch.NOTHING, Prefetch.NEXT_SLAB) for n in operands)
     spec = spec._replace(prefetched=tuple(wanted), prefetches_slab=by_slabs)
     return plan._replace(spec=spec, slab_steps=slab_steps)

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from .._expr import Expr, reductions
-from .._llvm.target import CACHE_LINE, Memory, Target
+from .._llvm.target import CACHE_LINE, INTERLEAVED_BYTES, Memory, Target
 from .._lower import NoKernel
 from .._lower.nest import Nest
 from .._symbols import exceeds, gcd, maximum, minimum, peek
@@ -82,6 +82,30 @@ def from_line_starts(nest: Nest, itemsize: int, alignment_offset: int) -> list[N
         nest._replace(loops=(run._replace(extent=head), *outer)).normalized(),
         nest._replace(loops=(run._replace(extent=run.extent - head), *outer)).times(skipped),
     ]
+
+
+def interleaving(plan: Schedule, memory: Memory) -> Schedule:
+    """Operands that are too large for the cache, and one stream, are prefetched as several."""
+    if not memory.interleaves_pages or plan.nbytes < memory.far_bytes:
+        return plan
+    operands = tuple([n for n in plan.spec.prefetched if _is_one_stream(plan, n)])
+    return plan._replace(spec=plan.spec._replace(interleaved=operands))
+
+
+def _is_one_stream(plan: Schedule, operand: int) -> bool:
+    """Whether a block takes a short run of it, and many blocks go on where the last one ended."""
+    loops = [loop for sweep in plan.sweeps for loop in sweep.chain if loop.strides[operand]]
+    run, itemsize = math.prod([loop.extent for loop in loops]), plan.spec.itemsizes[operand]
+    reach = 1 + sum([loop.strides[operand] * (loop.extent - 1) for loop in loops])
+    if plan.nest.tables or reach != run or run * itemsize > 2 * INTERLEAVED_BYTES:
+        return False
+    for number in sorted(range(len(plan.outer)), key=plan.ranks.__getitem__):
+        extent, strides, _ = plan.outer[number]
+        if extent > 1:
+            if not 0 < strides[operand] <= run:
+                break
+            run = strides[operand] * extent
+    return run * itemsize >= 8 * INTERLEAVED_BYTES
 
 
 def row_collisions(plan: Schedule, memory: Memory) -> int:

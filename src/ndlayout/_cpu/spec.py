@@ -54,6 +54,7 @@ class KernelSpec(NamedTuple):
     buffered: bool = False  # whether whole blocks are, from a staging buffer
     prefetched: tuple[int, ...] = ()  # operands whose next block a tile asks for
     prefetches_slab: bool = False  # whether it asks for their next slab instead
+    interleaved: tuple[int, ...] = ()  # of those, the ones that come from several pages at once
 
     @property
     def first_destination(self) -> int:

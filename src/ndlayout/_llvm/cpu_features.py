@@ -37,6 +37,7 @@ _PLANNED_FOR = ("avx2", "avx512bw", "f16c", "avx512vnni", "avxvnni", "ssse3")
 # cache. Zen's shared cache is a fast one, and Zen 4's first can wait for too few lines at once.
 _MEASURED: dict[str, dict[str, Any]] = {
     "skylake-avx512|cascadelake|cooperlake": {"streams_well": False, "buffers_well": False},
+    "icelake-server": {"interleaves_pages": True},
     "znver.*": {"cached_bytes": 12 << 20, "near_bytes": 9 << 20},
     "znver4": {"prefetch_level": 2, "buffers_well": False},
     "apple-.*": {"line": 128, "first_cache": 128 << 10},  # from Apple's documents

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from .._symbols import gcd, maximum
 
 CACHE_LINE = 64  # the usual one: the unit of alignment, of a tile's rows and of streaming
+INTERLEAVED_BYTES = 4 * 4096  # the pages from which one run is prefetched at once
 LEAST_STREAM_BYTES = 1 << 19  # a smaller output is cheaper to write badly than to fetch again
 
 
@@ -23,7 +24,13 @@ class Memory(NamedTuple):
     streams_well: bool = True  # whether one long run is written faster past the cache
     buffers_well: bool = True  # whether it still is if it has to be put together first
     prefetch_level: int = 1  # the cache to prefetch into
+    interleaves_pages: bool = False  # whether a long run comes faster from several pages at once
     line: int = CACHE_LINE  # this core's own
+
+    @property
+    def far_bytes(self) -> int:
+        """A call that moves so many waits for memory, and not for the shared cache."""
+        return 5 * self.near_bytes
 
     def rows_held(self, cache: int, pitch: int) -> int:
         """How many lines that lie `pitch` bytes apart fit a cache of that size."""

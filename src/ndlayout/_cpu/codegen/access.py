@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..._llvm import neon
 from ..._llvm.ir import Builder, Vector, constant
-from ..._llvm.target import Target
+from ..._llvm.target import INTERLEAVED_BYTES, Target
 from ..spec import Dim
 from .shuffle import Arrangement, Ids, Registers
 
@@ -59,6 +59,7 @@ class Address(NamedTuple):
     lowest: str
     end: str
     ahead: str | None = None  # how far it is to the next block, if that is to be prefetched
+    interleaved: bool = False  # whether it is prefetched by `interleaved_ahead` instead
 
 
 class Access:
@@ -206,7 +207,11 @@ class Access:
         line = self.target.memory.line // self.itemsize
         first = distance + (self.first - distance) % line
         for start in range(first, distance + length, line) if self.at.ahead else ():
-            pointer = self.b.advance(self.b.advance(row, start * self.itemsize), self.at.ahead or 0)
+            pointer = self.b.advance(row, start * self.itemsize)
+            if self.at.interleaved:
+                pointer = interleaved_ahead(self.b, pointer)
+            else:
+                pointer = self.b.advance(pointer, self.at.ahead or 0)
             prefetch(self.b, pointer, self.target, self.stores)
 
     def _fields(self) -> int:
@@ -356,6 +361,18 @@ def prefetch(b: Builder, pointer: str, target: Target, writes: bool) -> None:
     )
     hints = (("i32", str(hint)) for hint in (int(for_writing), locality, 1))  # 1: data
     b.do(b.call_text("void", "llvm.prefetch.p0", ("ptr", pointer), *hints))
+
+
+def interleaved_ahead(b: Builder, pointer: str) -> str:
+    """What to prefetch for a run that has come to here: the next four pages, 256 bytes of each in
+    turn. A core's own prefetcher follows each page apart, and so has more lines under way.
+    """
+    pieces = INTERLEAVED_BYTES - 256  # the six bits that number them, which rotate by two
+    address = b.scalar("add", b.pure(f"ptrtoint ptr {pointer} to i64"), INTERLEAVED_BYTES)
+    piece = b.scalar("and", address, pieces)
+    rotated = b.scalar("and", b.scalar("lshr", b.scalar("mul", piece, 65), 2), pieces)
+    moved = b.scalar("or", b.scalar("xor", address, piece), rotated)
+    return b.pure(f"inttoptr i64 {moved} to ptr")
 
 
 def _in_row(ids: Ids, row: int) -> Ids:

@@ -134,7 +134,10 @@ class _Kernel:
             if operand in self.spec.prefetched:
                 if self.spec.prefetches_slab:
                     jump = self._parameter(word.OFFSETS + len(self.operands) + operand)
-                addresses[operand] = addresses[operand]._replace(ahead=jump)
+                interleaved = operand in self.spec.interleaved
+                addresses[operand] = addresses[operand]._replace(
+                    ahead=jump, interleaved=interleaved
+                )
         return addresses, counts
 
     def _here(self) -> tuple[list[Address], list[str]]:

@@ -1,4 +1,5 @@
-"""The code that takes a group of rows through all phases, while it asks for the next group.
+"""The code that takes a group of rows through all phases. Meanwhile, the busiest phase asks for the
+next group, and sends the last one from the staging buffer to memory.
 
     for each group:  for each phase:  for each row:  along the row; fold; the values of the row
 
@@ -17,8 +18,8 @@ from ..._llvm.casts import as_stored, cast, element_of
 from ..._llvm.ir import Builder, Vector, constant
 from ..._llvm.operations import compute
 from ..._llvm.target import CACHE_LINE, Target
-from ..codegen.access import finish_streaming, prefetch, store_past_cache
-from ..codegen.buffer import stream
+from ..codegen.access import finish_streaming, interleaved_ahead, prefetch, store_past_cache
+from ..codegen.buffer import Drain
 from ..codegen.combining import combine, neutral, tree, widened_sums
 from ..cost import instructions
 from .spec import (
@@ -51,14 +52,16 @@ class _Kernel:
         self.length, self.group, self.pitch = map(self._word, (LENGTH, GROUP, PITCH))
         self.strides = [self._loop_word(0, 1 + n) for n in self.operands]
         self.ahead = [b.scalar("mul", self.group, stride) for stride in self.strides]
-        self.streamed = spec.along.index(True) if spec.streams else None
-        self.buffered = spec.along.index(True) if spec.buffered else None
+        self.written = spec.along.index(True)  # the destination that may go past the cache
+        self.streamed = self.written if spec.streams else None
+        self.buffered = self.written if spec.buffered else None
 
         each, kept = b.scalar("mul", self.group, self.pitch), self.plan.kept
         *areas, self.staging, self.row_values = (
             b.advance("%workspace", b.scalar("mul", each, n)) for n in range(len(kept) + 2)
         )
         self.areas = dict(zip(kept, areas))
+        self.drain = Drain(b, self.staging, self.target) if spec.buffered else None
         self.stored: set[Expr] = set()  # the kept nodes of earlier phases
         self.starts: list[str] = []  # of the group, in each operand
         self.row = "0"
@@ -66,21 +69,26 @@ class _Kernel:
 
     def emit(self) -> None:
         b, phases = self.b, self.plan.phases
-        busiest = max(phases[:-1], key=self._work)
+        may_write = self.spec.streams and self.spec.interleaved  # and fetch at the same time
+        busiest = max(phases if may_write else phases[:-1], key=self._work)
         with b.loop("%first", "%end") as task:
             rows = self._enter(task)
             for number, phase in enumerate(phases):
+                if self.drain and not phase.totals:
+                    self.drain.finish()
                 with b.loop(0, rows) as self.row:
                     if not number:
                         self._finish_row(0, {})
                     if phase.totals:
                         self._finish_row(number + 1, self._reduce(phase, phase is busiest))
                     else:
-                        self._write(phase)
+                        self._write(phase, phase is busiest)
                 self.stored.update(phase.kept)
-            if (n := self.buffered) is not None:
-                nbytes = b.scalar("mul", rows, self.strides[n])
-                stream(b, self.starts[n], self.staging, nbytes, self.ahead[n], self.target)
+            if self.drain:
+                nbytes = b.scalar("mul", rows, self.strides[self.written])
+                self.drain.start(self.starts[self.written], nbytes, self.ahead[self.written])
+        if self.drain:
+            self.drain.finish()
         if self.spec.streams or self.spec.buffered:
             finish_streaming(b, self.target)
 
@@ -104,7 +112,7 @@ class _Kernel:
             self.starts.append(start)
         return b.scalar("smin", self.group, b.scalar("sub", extent, first))
 
-    def _reduce(self, phase: Phase, prefetches: bool) -> dict[Expr, Vector]:
+    def _reduce(self, phase: Phase, is_busiest: bool) -> dict[Expr, Vector]:
         b, lanes, nodes = self.b, self.lanes, phase.totals
         self._read_row_values(phase)
         step = lanes * _UNROLLED
@@ -112,11 +120,13 @@ class _Kernel:
         whole = b.scalar("mul", steps, step)
 
         def terms(position: str, count: int) -> list[list[Vector]]:
-            for n in self.spec.prefetched if prefetches else ():
-                if n >= self.spec.first_source:
-                    self._prefetch(n, position, count * lanes)
+            if is_busiest:
+                self._prefetch_sources(position, count * lanes)
             # As one long vector, its registers take turns, which hides their latencies.
             values = self._values(phase, position, count * lanes)
+            # After the loads, which would wait for a store to the same place in another page.
+            if is_busiest and self.drain:
+                self.drain.step(count * lanes * self.spec.itemsizes[self.written])
             if phase.adds_narrowly:
                 dtypes = [root.dtype for root in phase.roots]
                 values = [cast(b, *each, _FLOAT32, self.target) for each in zip(values, dtypes)]
@@ -169,13 +179,15 @@ class _Kernel:
             if not self.spec.along[n] and of_row[output] == level:
                 b.store(self._address(n), self._of_row(output))
 
-    def _write(self, phase: Phase) -> None:
+    def _write(self, phase: Phase, is_busiest: bool) -> None:
         """The last vector is computed first, since a destination may be a source too."""
         b, lanes = self.b, 2 * self.lanes
         self._read_row_values(phase)
         written = [n for n in range(self.spec.first_source) if self.spec.along[n]]
 
         def store(position: str, values: Sequence[Vector]) -> None:
+            if is_busiest:
+                self._prefetch_sources(position, lanes)
             for n, root, value in zip(written, phase.roots, values):
                 address, value = self._address(n, position), as_stored(b, value, root.dtype)
                 if n == self.streamed:
@@ -236,11 +248,18 @@ class _Kernel:
     def _work(self, phase: Phase) -> int:
         return sum(map(instructions, self._nodes(phase)))
 
+    def _prefetch_sources(self, position: str, elements: int) -> None:
+        for operand in self.spec.prefetched:
+            if operand >= self.spec.first_source:
+                self._prefetch(operand, position, elements)
+
     def _prefetch(self, operand: int, position: str, elements: int) -> None:
         b, size = self.b, self.spec.itemsizes[operand]
         first = b.advance(self._address(operand, position), self.ahead[operand])
         for offset in range(0, elements * size, self.target.memory.line):
-            prefetch(b, b.advance(first, offset), self.target, operand < self.spec.first_source)
+            line = b.advance(first, offset)
+            line = interleaved_ahead(b, line) if self.spec.interleaved else line
+            prefetch(b, line, self.target, operand < self.spec.first_source)
 
     def _address(self, operand: int, position: str = "0") -> str:
         b, start = self.b, self.staging if operand == self.buffered else self.starts[operand]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..._expr import Expr, Op, walk
 from ..._llvm.support import why_no_kernel
-from ..._llvm.target import CACHE_LINE, Target, whole_lines
+from ..._llvm.target import CACHE_LINE, INTERLEAVED_BYTES, Target, whole_lines
 from ..._lower import NoKernel
 from ..._lower.nest import Loop
 from ..._lower.stage import Stage
@@ -77,12 +77,20 @@ def schedule(
         and elements * sizes[first] >= large_bytes
     ):
         starts = offsets[first], row.extent, *[loop.strides[first] for loop in loops]
-        if gcd(CACHE_LINE, alignment_offset, *[n * sizes[first] for n in starts]) == CACHE_LINE:
-            spec = spec._replace(streams=True)
+        grain = gcd(CACHE_LINE, alignment_offset, *[n * sizes[first] for n in starts])
+        is_run = inner.strides[first] == row.extent
+        # Narrow items have more arithmetic than a buffer could hide, and long rows leave the cache.
+        overlaps = target.memory.buffers_well and sizes[first] >= 4 and is_run
+        if grain != CACHE_LINE or (overlaps and row.extent * widest <= 2 * GROUP_BYTES):
+            spec = spec._replace(buffered=is_run)
         else:
-            spec = spec._replace(buffered=inner.strides[first] == row.extent)
+            spec = spec._replace(streams=True)
     if nbytes >= target.memory.near_bytes:
         spec = spec._replace(prefetched=tuple(large))
+    if target.memory.interleaves_pages and nbytes >= target.memory.far_bytes:
+        is_long = row.extent * inner.extent * widest >= 8 * INTERLEAVED_BYTES
+        are_runs = all(inner.strides[n] == row.extent for n in large)
+        spec = spec._replace(interleaved=is_long and are_runs)
 
     pitch = whole_lines(row.extent * widest)
     words = [row.extent, group, pitch, *_in_bytes(offsets, sizes)]

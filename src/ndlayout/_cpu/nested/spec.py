@@ -29,8 +29,9 @@ class NestedSpec(NamedTuple):
     along: tuple[bool, ...]  # for each operand, whether it moves along a row
     loops: int
     prefetched: tuple[int, ...] = ()  # operands whose next group of rows is asked for
-    # Whether the first destination that moves goes past the cache: at once, if its rows are whole
-    # lines, or else from a staging buffer.
+    interleaved: bool = False  # whether they are each one stream, to be taken from several pages
+    # Whether the first destination that moves goes past the cache: at once, for which its rows must
+    # be whole lines, or from a staging buffer while the next group is computed.
     streams: bool = False
     buffered: bool = False
 
