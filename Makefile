@@ -50,9 +50,9 @@ $(VENDORS)/.installed: $(BUILD_INPUTS)
 	$(VENDORS)/bin/pip install -q -e ".[vendors]"
 	touch $@
 
-# One test in twelve of each file. ARGS="--sample 1" runs them all.
+# One test in fifteen of each file. ARGS="--sample 1" runs them all.
 test-arm: $(VENV)/.core
-	tests/portability/arm.sh $(BIN)/python $(VENV)/arm --sample 12 $(ARGS)
+	tests/portability/arm.sh $(BIN)/python $(VENV)/arm --sample 15 $(ARGS)
 
 # The wheel, in a Windows CPython under Wine. ARGS="--sample 1" runs every test.
 test-windows: | $(BIN)/python

@@ -4,7 +4,6 @@ import doctest
 import re
 import shutil
 
-import numpy as np
 import pytest
 
 import ndlayout as nl
@@ -23,7 +22,7 @@ def test_examples(page, tmp_path, monkeypatch, request):
         request.getfixturevalue("gpu")
     monkeypatch.chdir(tmp_path)
     text = page.read_text("utf-8").replace("```", "")
-    examples = doctest.DocTestParser().get_doctest(text, {"np": np, "nl": nl}, page.name, None, 0)
+    examples = doctest.DocTestParser().get_doctest(text, {}, page.name, None, 0)
     assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(examples).failed
 
 

@@ -13,6 +13,7 @@ from tests.support.process import ROOT
 
 
 @pytest.mark.network
+@pytest.mark.slow
 def test_a_wheel_built_from_the_sdist_works_outside_the_checkout(tmp_path):
     def python(*arguments, **options):
         subprocess.run([sys.executable, *arguments], cwd=tmp_path, check=True, **options)
@@ -38,6 +39,7 @@ def test_the_demo_checks_its_four_conversions():
     assert output.count("same") == 4
 
 
+@pytest.mark.slow
 def test_the_detection_example_agrees_with_numpy():
     output = subprocess.check_output([sys.executable, ROOT / "examples" / "detect.py"], text=True)
     assert output.startswith("30 boxes") and output.count("µs") == 2

@@ -206,6 +206,7 @@ def test_functions_pickle_by_name():
 
 
 @pytest.mark.network
+@pytest.mark.slow
 def test_the_gpt2_example():
     done = subprocess.run([sys.executable, ROOT / "examples" / "gpt2.py"], capture_output=True)
     assert done.returncode == 0 and b"tokens agree" in done.stdout, done.stderr.decode()

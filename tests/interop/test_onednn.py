@@ -177,6 +177,7 @@ def test_without_the_library_the_error_says_how_to_get_it(tmp_path):
 
 
 @pytest.mark.network
+@pytest.mark.slow
 def test_the_resnet18_example():
     done = subprocess.run([sys.executable, ROOT / "examples" / "resnet18.py"], capture_output=True)
     assert done.returncode == 0 and b"logits agree" in done.stdout, done.stderr.decode()

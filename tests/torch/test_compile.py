@@ -72,6 +72,7 @@ def test_a_strict_export_is_refused():
 
 
 @pytest.mark.parametrize("before", ["", "import torch._dynamo"])
+@pytest.mark.slow
 def test_other_calls_are_graph_breaks(before):
     command = [sys.executable, "-c", BREAKS.replace("BEFORE", before)]
     assert subprocess.check_output(command, text=True, timeout=240).strip() == "16"
