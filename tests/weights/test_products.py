@@ -57,8 +57,8 @@ def rms(values):
     return np.sqrt(np.mean(np.square(values)))
 
 
-@pytest.mark.parametrize("scheme", SCHEMES[::2])
-def test_half_of_the_schemes_on_ragged_shapes(jit, scheme):
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_scheme_on_ragged_shapes(jit, scheme):
     check(scheme, WAYS[SCHEMES.index(scheme) % len(WAYS)], seeded(scheme))
 
 
