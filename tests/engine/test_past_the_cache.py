@@ -124,3 +124,12 @@ def test_the_longer_blocks_that_go_with_prefetching_into_the_second_cache(jit, m
         logical, tag = generate.values(rng, shape, "f4"), generate.tag(rng, len(shape))
         result = disguised(rng, logical).to(tag, copy=True)
         oracle.assert_same_bits(result.physical, oracle.pack(logical, tag))
+
+
+def test_only_a_long_run_is_prefetched_from_pages_in_turn(cpu):
+    a, b = np.random.default_rng(0).integers(-999, 999, (2, 600, 512), "i4")
+    for columns, is_one_run in (512, True), (500, False):
+        x, y = a[:, :columns], b[:, :columns]
+        out = np.zeros_like(a)[:, :columns]
+        assert ("pages in turn" in nl.explain(nl.add, x, y, out=out)) == is_one_run
+        oracle.assert_same_bits(out, x + y)

@@ -9,6 +9,7 @@ from ndlayout import _guess
 from ndlayout._layout.vendors import NOTATIONS, VENDORS
 from tests.guess import hidden
 from tests.support import generate, oracle
+from tests.support.process import run_python
 
 
 def normal(*shape, seed=0):
@@ -241,3 +242,20 @@ def test_rknns_spare_blocks_and_padded_planes_are_named(batch, channels, room, p
     padded = np.pad(codes.reshape(batch, -1, 49), [(0, 0), (0, room - channels), (0, plane - 49)])
     best = nl.guess_layout(padded.reshape(batch, -1, 16, plane).swapaxes(2, 3).tobytes(), codes)[0]
     assert best.offset is None and f"rknn:NC1HWC2,c2=16,{options}" in best.vendors
+
+
+def test_a_plain_dump_needs_no_other_dtypes():
+    code = """
+        import sys
+        x = np.random.default_rng(0).random((1, 5, 6, 7), "f4")
+        best = nl.guess_layout(x.transpose(0, 2, 3, 1).tobytes(), x)[0]
+        print(best.format, "ml_dtypes" in sys.modules)
+    """
+    assert run_python(code) == "nhwc False"
+
+
+def test_scales_near_one_are_found():
+    reference, gains = normal(1, 3, 16, 16), np.float32([0.99, 1, 1.01])
+    best = nl.guess_layout((reference.transpose(0, 2, 3, 1) * gains).tobytes(), reference)[0]
+    assert (best.format, best.axis) == ("nhwc", 1)
+    np.testing.assert_allclose(best.scales, 1 / gains, 1e-4)

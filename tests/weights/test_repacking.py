@@ -87,7 +87,7 @@ def test_symmetry_is_that_of_the_data():
         ("nvfp4:factor=1", "nvfp4:factor=0", "global scale multiplies"),
         ("nvfp4", "mlx:nvfp4", "has a global scale"),
         ("mlx", "awq", "different values"),
-        ("bnb:nf4", "fp8", "different values"),
+        ("bnb:nf4", "fp8", "never repacked"),
     ],
 )
 def test_a_loss_needs_consent(source, scheme, reason):

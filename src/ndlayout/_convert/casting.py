@@ -93,5 +93,7 @@ def converted(
         reasons[name] = "; ".join(skipped)
     if layout is not None and tensors and not any(t.physical for t in results.values()):
         ranks = sorted({t.layout.ndim for t in tensors.values() if not (t.opaque or t.encoded)})
-        raise LayoutError(f"--to {layout!r} fits none of the tensors, whose ranks are {ranks}")
+        has_weights = any(tensor.encoded for tensor in tensors.values())
+        fix = "; quantised weights get a layout only with --decode" if has_weights else ""
+        raise LayoutError(f"--to {layout!r} fits none of the tensors, whose ranks are {ranks}{fix}")
     return results, reasons

@@ -81,6 +81,8 @@ class Schedule(NamedTuple):
             access += ", streaming"
         if self.spec.buffered:
             access += ", buffered and streamed"
+        if self.spec.interleaved:
+            access += ", pages in turn"
         return [
             f"loops {' '.join(loops) or 'none'}",
             f"  tile {tile}, {access}; blocks: {self.blocks} of {block}",

@@ -89,7 +89,7 @@ class Search:
             self._try_disguises(stages, effort.layouts // _DISGUISES_SHARE)
         if not self.is_settled:
             self._try_plainly(effort.last, self.tried + left)
-        if effort.disguised:
+        if effort.disguised or effort.must_settle:
             self._refine()
 
     def try_layout(self, layout: Layout, items: Items, axes: Sequence[int]) -> Reading:

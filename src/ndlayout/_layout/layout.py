@@ -266,7 +266,14 @@ class Layout:
         It raises LayoutError unless the blocked axes are untouched and NumPy could view the rest.
         """
         check_order(order)
-        return _reshaped(self._form, as_ints(shape, "a shape"), order)
+        target = views.resolve_shape(shape, self._shape)
+        if (layout := _reshaped(self._form, target, order)) is None:
+            raise LayoutError(
+                f"cannot view {self!r} as shape {target} in {order} order: that would split or "
+                "merge a blocked axis, or merge axes that do not follow on in memory; "
+                "reshape a copy instead"
+            )
+        return layout
 
     def subarrays(self, axes: IntsLike, *, keepdims: bool = False) -> SubarrayLayouts:
         """The first sub-array that spans `axes`, and each one's offset relative to it.
@@ -380,15 +387,9 @@ def _viewed(change: Callable[..., Form], form: Form, *args: Any) -> Layout:
 
 
 @memoised(1024)
-def _reshaped(form: Form, shape: tuple[int, ...], order: Order) -> Layout:
-    target = views.resolve_shape(shape, form.shape)
-    if (reshaped := views.reshape(form, target, order)) is None:
-        raise LayoutError(
-            f"cannot view {wrap(form)!r} as shape {target} in {order} order: that would split or "
-            "merge a blocked axis, or merge axes that do not follow on in memory; "
-            "reshape a copy instead"
-        )
-    return wrap(reshaped)
+def _reshaped(form: Form, shape: Shape, order: Order) -> Layout | None:
+    reshaped = views.reshape(form, shape, order)
+    return None if reshaped is None else wrap(reshaped)
 
 
 def resolve(layout: LayoutLike, shape: Shape, itemsize: float | None) -> Layout:

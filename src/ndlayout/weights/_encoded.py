@@ -399,7 +399,7 @@ def repacked(weight: Encoded, scheme: str) -> Encoded:
         codes = weight._codec.codes(weight._fields, weight._codec.matrix(weight.shape)[1])
         if codes and (tensors := codec.repacked(codes, weight.shape)):
             return wrap(name, tensors, weight.shape)
-        reason = "their codes stand for different values"
+        reason = "their codes stand for different values" if codes else "it is never repacked"
         if codes and codes.kind == codec.kind and codes.groups is not None:
             reason = "its columns are in shuffled groups (act-order)"
     except LossError as error:

@@ -319,7 +319,7 @@ class ModelOptNvfp4(Nvfp4):
         return None
 
     def repacked(self, codes: Codes, shape: Shape) -> Tensors | None:
-        return None
+        raise LossError("nothing is repacked into its transposed form")
 
 
 _GLOBAL_SCALES = {"divisor": "weight_global_scale", "factor": "weight_scale_2"}
