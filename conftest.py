@@ -102,7 +102,9 @@ OLDER_CPUS = (
 )
 
 
-@pytest.fixture(params=["native", *OLDER_CPUS])
+@pytest.fixture(
+    params=["native", OLDER_CPUS[0], pytest.param(OLDER_CPUS[1], marks=pytest.mark.slow)]
+)
 def cpu(request, set_variable, jit):
     """Compiled kernels for this CPU, and for the narrower ones that it can stand in for."""
     from ndlayout._llvm import host

@@ -166,12 +166,12 @@ def small_tensors(folder, rounds, count=100_000):
         "load": (partial(safetensors.numpy.load_file, theirs), partial(nl.load, theirs)),
     }
     rows = [
-        [f"{count:,} small tensors", "safetensors: s", "ndlayout: s", "Ratio", "Goal"],
-        ["---", *["--:"] * 4],
+        [f"{count:,} small tensors", "safetensors: s", "ndlayout: s", "Ratio"],
+        ["---", *["--:"] * 3],
     ]
     for name, pair in calls.items():
         peer, own = map(min, zip(*([timed(call) for call in pair] for _ in range(rounds))))
-        rows.append([name, f"{peer:.2f}", f"{own:.2f}", f"{own / peer:.2f}", "3"])
+        rows.append([name, f"{peer:.2f}", f"{own:.2f}", f"{own / peer:.2f}"])
     return report.table(rows, ["safetensors"])
 
 

@@ -62,9 +62,8 @@ GROWING = {
 class Case(NamedTuple):
     name: str
     unit: str
-    against: str
-    goal: float  # the most that the ratio should be
-    figures: Callable
+    figures: Callable  # ours, or ours and the one beside it
+    against: str = ""
 
 
 def _python(code, kernels=""):
@@ -93,7 +92,7 @@ def _small_call(text):
     names = {"nl": nl, "x": x, "scales": np.ones(8, "f4"), "w": nl.weights.encode(x, "gguf:Q4_K")}
     names |= {"image": np.ones((16, 20, 3), "u1"), "product": nl.fuse(lambda w, x: w.decode() * x)}
     timeit.timeit(call := eval(f"lambda: {text}", names), number=50_000)
-    return *_repeated(call), 5
+    return _repeated(call)
 
 
 def _token():
@@ -115,7 +114,7 @@ def _rerun():
 
     arrays = nl.ones((2, 1 << 14), dtype="f4")
     rerun, replayed = _repeated(*(partial(nl.fuse(f), *arrays) for f in (impure, pure)))
-    return (rerun - replayed) / 100, 3
+    return [(rerun - replayed) / 100]
 
 
 def _long_expression():
@@ -129,7 +128,7 @@ def _long_expression():
         t = time.perf_counter(); nl.fuse(function)(x, y); print(time.perf_counter() - t)
     """
     with tempfile.TemporaryDirectory() as folder:
-        return _python(code, folder), 3
+        return [_python(code, folder)]
 
 
 def _first_conversion():
@@ -141,7 +140,7 @@ def _first_conversion():
     with tempfile.TemporaryDirectory() as folder:
         _python(code, folder)
         cached = f"{code}    assert 'llvmlite' not in sys.modules"
-        return statistics.median(_python(cached, folder) for _ in range(9)), 10
+        return [statistics.median(_python(cached, folder) for _ in range(9))]
 
 
 def _first_call(ours, theirs, from_disk):
@@ -181,7 +180,7 @@ def _kernels_for_new_shapes():
         print(sum(name.endswith(".kernel") for name in entries))
     """
     with tempfile.TemporaryDirectory() as folder:
-        return _python(code, folder), 20
+        return [_python(code, folder)]
 
 
 def _imports():
@@ -201,7 +200,7 @@ def _extra_memory(function):
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = _megabytes("VmRSS")
     result = function(x)
-    return max(_megabytes("VmHWM") - before - result.nbytes / 2**20, 0), 8
+    return [max(_megabytes("VmHWM") - before - result.nbytes / 2**20, 0)]
 
 
 def _growth(function):
@@ -211,43 +210,36 @@ def _growth(function):
 
 
 CASES = [
-    Case("A token of distilgpt2", "ms", "NumPy", 1.1, _token),
+    Case("A token of distilgpt2", "ms", _token, "NumPy"),
     *(
         Case(
             f"{source} to {destination}, {'x'.join(map(str, shape))}",
             "µs",
-            "oneDNN",
-            1,
             partial(_small_conversion, shape, source, destination),
+            "oneDNN",
         )
         for shape, source, destination in SMALL_CONVERSIONS
     ),
     *(
-        Case(f"Repeated, on small arrays: {name}", "µs", "the goal", 1, partial(_small_call, text))
+        Case(f"Repeated, on small arrays: {name}", "µs", partial(_small_call, text))
         for name, text in SMALL_CALLS.items()
     ),
-    Case("Each of 100 fused operations, if the body is run again", "µs", "the goal", 1, _rerun),
-    Case("Compiling 100 steps of `tanh(x) + y`, two layouts", "s", "the goal", 1, _long_expression),
-    Case("A new process's first conversion, from disk", "ms", "the goal", 1, _first_conversion),
+    Case("Each of 100 fused operations, if the body is run again", "µs", _rerun),
+    Case("Compiling 100 steps of `tanh(x) + y`, two layouts", "s", _long_expression),
+    Case("A new process's first conversion, from disk", "ms", _first_conversion),
     *(
-        Case(f"{when}: {name}", "ms", "`jax.jit`", goal, partial(_first_call, *texts, goal < 1))
-        for when, goal in (("First call", 2), ("First call from the disk cache", 0.2))
+        Case(f"{when}: {name}", "ms", partial(_first_call, *texts, from_disk), "`jax.jit`")
+        for when, from_disk in (("First call", False), ("First call from the disk cache", True))
         for name, texts in FIRST_CALLS.items()
     ),
-    Case("200 new shapes of nchw to nhwc", "kernels", "the goal", 1, _kernels_for_new_shapes),
-    Case("`import ndlayout`", "ms", "`import numpy`", 1.5, _imports),
+    Case("200 new shapes of nchw to nhwc", "kernels", _kernels_for_new_shapes),
+    Case("`import ndlayout`", "ms", _imports, "`import numpy`"),
     *(
-        Case(
-            f"Memory beyond a 260 MiB output: {name}",
-            "MiB",
-            "the goal",
-            1,
-            partial(_extra_memory, f),
-        )
+        Case(f"Memory beyond a 260 MiB output: {name}", "MiB", partial(_extra_memory, f))
         for name, f in GROWING.items()
     ),
     *(
-        Case(f"Batch 320: {name}", "ms", "ten of batch 32", 1.2, partial(_growth, f))
+        Case(f"Batch 320: {name}", "ms", partial(_growth, f), "ten of batch 32")
         for name, f in GROWING.items()
     ),
 ]
@@ -258,13 +250,14 @@ def measure(case):
 
 
 def markdown(results):
-    rows = [
-        ["Cost", "Ours", "Beside", "", "Ratio", "Goal"],
-        ["---", "--:", "--:", "---", "--:", "--:"],
-    ]
+    rows = [["Cost", "Ours", "Beside", "", "Ratio"], ["---", "--:", "--:", "---", "--:"]]
     for case in CASES:
         if case.name in results[1]:
-            ours, theirs = results[1][case.name]
-            rows.append([case.name, f"{ours:.3g} {case.unit}", f"{theirs:.3g}", case.against])
-            rows[-1] += [f"{ours / theirs:.2f}", f"{case.goal:g}"]
+            ours, *theirs = results[1][case.name]
+            beside = (
+                [f"{theirs[0]:.3g}", case.against, f"{ours / theirs[0]:.2f}"]
+                if theirs
+                else [""] * 3
+            )
+            rows.append([case.name, f"{ours:.3g} {case.unit}", *beside])
     return report.table(rows, ["NumPy", "oneDNN", "jax.jit"])
