@@ -148,7 +148,7 @@ def _schedule(problem: _Problem, nest: Nest, slab_steps: tuple[int, ...]) -> Sch
     operands = [n for n in large_operands(spec, nest) if n >= first] if prefetches else []
     wanted = [n for n in operands if prefetches[n] in (Prefetch.NEXT_SLAB, Prefetch.NEXT_BLOCK)]
     if not wanted:
-        return interleaving(plan, problem.target.memory)
+        return interleaving(plan, problem.target)
     by_slabs = all(prefetches[n] in (Prefetch.NOTHING, Prefetch.NEXT_SLAB) for n in operands)
     spec = spec._replace(prefetched=tuple(wanted), prefetches_slab=by_slabs)
     return plan._replace(spec=spec, slab_steps=slab_steps)

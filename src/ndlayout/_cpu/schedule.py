@@ -15,7 +15,7 @@ from .._lower.nest import Nest
 from .._symbols import exceeds, gcd, maximum, minimum, peek
 from .blocks import SHORT_RUN, Blocking, Schedule, blocked, large_operands, touched_bytes
 from .buffering import Buffer
-from .cost import blocking_cost, tiling_cost
+from .cost import blocking_cost, operations, tiling_cost
 from .spec import KernelSpec
 from .tile import LONG_RUN, Tiling, refitted, tilings
 
@@ -25,6 +25,7 @@ MOST_TOTALS_BYTES = 1 << 19  # that a thread keeps at once in a reduction
 MOST_BUFFER_BYTES = 1 << 17
 BUFFER_BYTES = 1 << 16
 LEAST_BUFFERED_RUN = 8 * CACHE_LINE  # its two ends go through the cache
+LIGHT_LINE = 16  # operations for each line that is moved
 COLLIDING_ROWS = 24  # in one set of the first cache
 
 
@@ -84,9 +85,16 @@ def from_line_starts(nest: Nest, itemsize: int, alignment_offset: int) -> list[N
     ]
 
 
-def interleaving(plan: Schedule, memory: Memory) -> Schedule:
-    """Operands that are too large for the cache, and one stream, are prefetched as several."""
+def interleaving(plan: Schedule, target: Target) -> Schedule:
+    """Operands that are too large for the cache, and one stream, are prefetched as several.
+    A kernel that is busy with arithmetic would only lose the time to work out where.
+    """
+    spec, memory = plan.spec, target.memory
     if not memory.interleaves_pages or plan.nbytes < memory.far_bytes:
+        return plan
+    vectors = 4 * CACHE_LINE / target.vector_bytes  # of floats, for each 64 elements
+    lines = sum(spec.itemsizes[operand] for operand in spec.prefetched)
+    if operations(spec.outputs) * vectors > LIGHT_LINE * lines:
         return plan
     operands = tuple([n for n in plan.spec.prefetched if _is_one_stream(plan, n)])
     return plan._replace(spec=plan.spec._replace(interleaved=operands))
