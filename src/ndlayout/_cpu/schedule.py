@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from .._expr import Expr, reductions
-from .._llvm.target import CACHE_LINE, INTERLEAVED_BYTES, Memory, Target
+from .._llvm.target import CACHE_LINE, INTERLEAVED_BYTES, LEAST_INTERLEAVED_RUN, Memory, Target
 from .._lower import NoKernel
 from .._lower.nest import Nest
 from .._symbols import exceeds, gcd, maximum, minimum, peek
@@ -113,7 +113,7 @@ def _is_one_stream(plan: Schedule, operand: int) -> bool:
             if not 0 < strides[operand] <= run:
                 break
             run = strides[operand] * extent
-    return run * itemsize >= 8 * INTERLEAVED_BYTES
+    return run * itemsize >= LEAST_INTERLEAVED_RUN
 
 
 def row_collisions(plan: Schedule, memory: Memory) -> int:

@@ -11,7 +11,7 @@ from .._dtypes import DType, DTypeLike
 from .._graph import reductions as rules
 from .._graph.calls import Out, Rule
 from .._layout import LayoutLike
-from .._layout.errors import IntsLike, as_ints
+from .._layout.errors import IntsLike, as_axes
 from .._program.replay import replayed
 
 Axis = IntsLike | None
@@ -176,7 +176,7 @@ def count_nonzero(
 def _reduce(
     rule: Rule, x: Any, axis: Axis, keepdims: bool, out: Out, layout: Target, **options: Any
 ) -> Array:
-    axes = None if axis is None else as_ints(axis, "an axis")
+    axes = as_axes(axis)
     options |= {"axes": axes, "keepdims": bool(keepdims)}
     return compute_or_ask_numpy(rule, (x,), out, layout, **options)
 

@@ -74,8 +74,8 @@ def guess_like(
     if not 0 <= offset <= data.size:
         raise ValueError(f"guess_layout: offset={offset} is outside the buffer's {data.size} bytes")
     usual = reference.dtype if buffer_dtype == np.uint8 else buffer_dtype
-    is_open = dtype is None and not earlier and (admits is None or admits(usual))
-    if is_open and (plain := _at_a_glance(data, reference, usual, offset)):
+    is_open = dtype is None and not (earlier or offset) and (admits is None or admits(usual))
+    if is_open and (plain := _at_a_glance(data, reference, usual)):
         return plain
     if dtype is not None:
         dtypes = [_dtypes.resolve(dtype)]
@@ -110,13 +110,13 @@ def guess_like(
     return Guesses((best,), guesses.tried)
 
 
-def _at_a_glance(data: NDArray, reference: Array, dtype: DType, start: int) -> Guesses | None:
+def _at_a_glance(data: NDArray, reference: Array, dtype: DType) -> Guesses | None:
     """Wide floats that fill the dump and fit closely leave nothing for another dtype to explain.
     Trying those takes longer than the search, since ml_dtypes is slow to load.
     """
     if dtype.kind != "f" or dtype.itemsize < 4:
         return None
-    guesses = _search(data, reference, [dtype], start, GLANCE)
+    guesses = _search(data, reference, [dtype], 0, GLANCE)
     best = guesses[0] if guesses else None
     is_plain = best and best.score >= _CLOSE and best.scale is None and best.offset is None
     return guesses if is_plain else None

@@ -6,6 +6,7 @@ from .._symbols import gcd, maximum
 
 CACHE_LINE = 64  # the usual one: the unit of alignment, of a tile's rows and of streaming
 INTERLEAVED_BYTES = 4 * 4096  # the pages from which one run is prefetched at once
+LEAST_INTERLEAVED_RUN = 8 * INTERLEAVED_BYTES  # its first pages are not prefetched
 LEAST_STREAM_BYTES = 1 << 19  # a smaller output is cheaper to write badly than to fetch again
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..._expr import Expr, Op, walk
 from ..._llvm.support import why_no_kernel
-from ..._llvm.target import CACHE_LINE, INTERLEAVED_BYTES, Target, whole_lines
+from ..._llvm.target import CACHE_LINE, LEAST_INTERLEAVED_RUN, Target, whole_lines
 from ..._lower import NoKernel
 from ..._lower.nest import Loop
 from ..._lower.stage import Stage
@@ -88,7 +88,7 @@ def schedule(
     if nbytes >= target.memory.near_bytes:
         spec = spec._replace(prefetched=tuple(large))
     if target.memory.interleaves_pages and nbytes >= target.memory.far_bytes:
-        is_long = row.extent * inner.extent * widest >= 8 * INTERLEAVED_BYTES
+        is_long = row.extent * inner.extent * widest >= LEAST_INTERLEAVED_RUN
         are_runs = all(inner.strides[n] == row.extent for n in large)
         spec = spec._replace(interleaved=is_long and are_runs)
 
