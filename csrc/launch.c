@@ -95,8 +95,7 @@ static void locate(const Job *job, int64_t slab, char *local, char **addresses) 
 /* A chunk is a slab, on which every kernel does all its tasks; or else the same fraction of every
    kernel's tasks. The kernels of a ragged array work on neighbouring bytes, so each finds in cache
    what the one before has touched. */
-static void run_chunk(const void *context, int64_t chunk, int seat) {
-    const Job *job = context;
+static void run_at_once(const Job *job, int64_t chunk, int64_t count, int seat) {
     const Launch *launch = job->launch;
     bool is_slab = launch->counts[0];
     chunk += job->first_chunk;
@@ -107,9 +106,15 @@ static void run_chunk(const void *context, int64_t chunk, int seat) {
     const KernelCall *call = first_call(launch);
     for (int64_t n = 0; n < launch->call_count; n++, call = next_call(call)) {
         int64_t first = is_slab ? 0 : boundary(call->tasks, chunk, launch->chunks);
-        int64_t end = is_slab ? call->tasks : boundary(call->tasks, chunk + 1, launch->chunks);
+        int64_t end = is_slab ? call->tasks : boundary(call->tasks, chunk + count, launch->chunks);
         if (first < end) ((Kernel)(intptr_t)call->kernel)(call->parameters, addresses + 2 * call->first_place, first, end, workspace);
     }
+}
+
+static void run_chunks(const void *context, int64_t first, int64_t end, int seat) {
+    const Job *job = context;
+    int64_t count = job->launch->call_count == 1 && !job->launch->counts[0] ? end - first : 1;
+    for (; first < end; first += count) run_at_once(job, first, count, seat);
 }
 
 static bool lies_within(const Launch *launch, const Place *place, int64_t room) {
@@ -139,7 +144,7 @@ static bool run_launch(Job *job, int64_t threads) {
     for (job->first_chunk = 0; job->first_chunk < launch->chunks; job->first_chunk += burst) {
         if (is_interrupted(job)) return false;
         int64_t left = launch->chunks - job->first_chunk;
-        workers_run(run_chunk, job, left < burst ? left : burst, (int)threads);
+        workers_run(run_chunks, job, left < burst ? left : burst, (int)threads);
     }
     return true;
 }

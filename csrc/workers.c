@@ -7,6 +7,8 @@
 
 /* Long enough to bridge back-to-back calls from Python, short enough to leave a core to others. */
 #define SPIN_NANOSECONDS 50000
+/* A thread takes one part in so many of what is left of a share. */
+#define CLAIMS 6
 
 /* A thread's own range of chunks. Repeated calls find their data in the same core's cache. */
 typedef struct {
@@ -46,12 +48,15 @@ static void deal(Job *job, Share *shares, int64_t chunks) {
     platform_get_float_mode(&job->mode);
 }
 
-/* Finishes this seat's share, then helps with the others'. */
+/* Finishes this seat's share, then helps with the others'. This is guided self-scheduling: long
+   ranges keep a kernel's pipeline full, and the short ones at the end even the threads out. */
 static void work(const Job *job, int seat) {
     for (int turn = 0; turn < job->threads; turn++) {
         Share *share = &job->shares[(seat + turn) % job->threads];
-        for (int64_t chunk; (chunk = atomic_fetch_add(&share->next, 1)) < share->end;)
-            job->function(job->context, chunk, seat);
+        for (int_fast64_t first; (first = atomic_load(&share->next)) < share->end;) {
+            int64_t end = first + 1 + (share->end - first) / CLAIMS;
+            if (atomic_compare_exchange_weak(&share->next, &first, end)) job->function(job->context, first, end, seat);
+        }
     }
 }
 
@@ -148,7 +153,7 @@ void workers_run(ChunkFunction function, const void *context, int64_t chunks, in
     }
     /* While another caller has the workers, this one's own core is all that is free. */
     if (threads <= 1 || atomic_exchange(&pool.taken, true)) {
-        for (int64_t chunk = 0; chunk < chunks; chunk++) function(context, chunk, 0);
+        function(context, 0, chunks, 0);
         return;
     }
 

@@ -6,8 +6,8 @@
 
 #define WORKERS_MAX_THREADS 256
 
-/* `seat` numbers the thread within this job, from 0. */
-typedef void (*ChunkFunction)(const void *context, int64_t chunk, int seat);
+/* Runs the chunks in [first, end). `seat` numbers the thread within this job, from 0. */
+typedef void (*ChunkFunction)(const void *context, int64_t first, int64_t end, int seat);
 
 /* The threads of a library that calls us. */
 typedef const struct {

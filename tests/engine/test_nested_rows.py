@@ -1,4 +1,4 @@
-"""Reductions and what follows along contiguous rows, in one kernel."""
+"""Reductions and what follows along their rows, in one kernel."""
 
 import ml_dtypes
 import numpy as np
@@ -27,19 +27,19 @@ def streaming(monkeypatch):
     forget_calls()
 
 
-def centred(x, y):
+def centred(x, y, axis=-1):
     """The remainder is kept for the last phase."""
-    shifted = x - x.max(-1, keepdims=True)
-    return shifted * y + (shifted % 7).sum(-1, keepdims=True, dtype=x.dtype) - shifted % 7
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted * y + (shifted % 7).sum(axis, keepdims=True, dtype=x.dtype) - shifted % 7
 
 
-def with_its_totals(x, y):
-    low, high = (x + y).min(-1, keepdims=True), x.max(-1, keepdims=True)
-    return x + y, x > high - low, high - low
+def with_its_totals(x, y, axis=-1):
+    low, high = (x + y).min(axis, keepdims=True), x.max(axis, keepdims=True)
+    return x + y, x > high - low, (high - low).squeeze(axis)
 
 
-def marked(x, y):
-    return np.where((x > y).any(-1, keepdims=True), x, y) + x.argmax(-1, keepdims=True)
+def marked(x, y, axis=-1):
+    return np.where((x > y).any(axis, keepdims=True), x, y) + x.argmax(axis, keepdims=True)
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
@@ -64,21 +64,64 @@ def test_integers_are_numpys(cpu, streaming, function, seed):
             oracle.assert_same_bits(x, expected)
 
 
+@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("function", [centred, with_its_totals, marked])
+def test_integers_across_rows_are_numpys(cpu, streaming, function, seed):
+    rng = np.random.default_rng([seed, len(function.__name__), 1])
+    fused = nl.fuse(lambda x, y: function(x, y, 1))
+    dtype, block = choice(rng, ["i1", "i2", "i4", "i8"]), choice(rng, [1, 1, 2, 8, 16, 32])
+    layout = f"aBc{block}b" if block > 1 else "abc"
+    for turn in range(12):
+        length = block * int(rng.integers(2, 12))
+        rows = int(rng.integers(64, 3000 // block + 99))
+        a = rng.integers(-99, 99, (1 + turn % 3, length, rows & -choice(rng, [1, 64])), dtype)
+        b = rng.integers(-99, 99, (length, 1), dtype)
+        x = holding(rng, a, layout)[0]
+        nl.set_num_threads(choice(rng, [1, 2, 5]))
+        assert "across rows" in nl.explain(fused, x, b)
+        results, expected = fused(x, b), function(a, b, 1)
+        for pair in zip(results, expected) if type(expected) is tuple else [(results, expected)]:
+            oracle.assert_same_bits(*pair)
+        if function is centred:
+            out = holding(rng, a, layout)[0]
+            assert_holds(fused(x, b, out=out), expected)
+            assert "across rows" in nl.explain(fused, x, b, out=x)
+            oracle.assert_same_bits(x, expected)
+
+
+@pytest.mark.parametrize("dtype", ["f4", ml_dtypes.bfloat16])
+@pytest.mark.parametrize("layout", ["abc", "aBc8b"])
+def test_softmax_across_any_number_of_rows(cpu, streaming, layout, dtype):
+    rng = np.random.default_rng(0)
+    for rows in *range(32, 66), *range(1020, 1040), 9001:
+        values = (rng.standard_normal((2, 40, rows)) * 9).astype(dtype)
+        values[0, -1, 1], values[0, 0, -1], values[1, 7, -2] = np.nan, np.inf, -np.inf
+        x = nl.asarray(values).to(layout)
+        nl.set_num_threads(1)
+        assert_is_softmax(result := np.asarray(nl.softmax(x, 1)), values)
+    nl.set_num_threads(5)
+    assert "across rows, streaming" in nl.explain(nl.softmax, x, 1)
+    assert np.asarray(nl.softmax(x, 1)).tobytes() == result.tobytes()
+
+
+def assert_is_softmax(result, values):
+    with np.errstate(invalid="ignore"):
+        wide = values.astype("f8")
+        grown = np.exp(wide - wide.max(1, keepdims=True))
+    exact = grown / grown.sum(1, keepdims=True)
+    # Rounding the difference to float32 costs up to 2^-18 of its exponential.
+    tolerance = {2: 2**-8, 4: 2**-17, 8: 2**-45}[values.itemsize]
+    np.testing.assert_allclose(result.astype("f8"), exact, tolerance, 1e-37)
+
+
 @pytest.mark.parametrize("dtype", ["f4", "f8", ml_dtypes.bfloat16])
 def test_softmax_of_every_ragged_length(cpu, streaming, dtype):
     rng = np.random.default_rng(0)
     for length in *range(32, 132), 197, 5000:
         values = (rng.standard_normal((45, length)) * 9).astype(dtype)
         values[1, -1], values[2, 0], values[3, length // 2], values[4] = np.nan, np.inf, -np.inf, 7
-        with np.errstate(invalid="ignore"):
-            wide = values.astype("f8")
-            grown = np.exp(wide - wide.max(1, keepdims=True))
-        exact = grown / grown.sum(1, keepdims=True)
         nl.set_num_threads(1)
-        result = np.asarray(nl.softmax(values, 1))
-        # Rounding the difference to float32 costs up to 2^-18 of its exponential.
-        tolerance = {2: 2**-8, 4: 2**-17, 8: 2**-45}[values.itemsize]
-        np.testing.assert_allclose(result.astype("f8"), exact, tolerance, 1e-37)
+        assert_is_softmax(result := np.asarray(nl.softmax(values, 1)), values)
     nl.set_num_threads(5)
     assert "3 phases" in nl.explain(nl.softmax, values, 1)
     assert np.asarray(nl.softmax(values, 1)).tobytes() == result.tobytes()

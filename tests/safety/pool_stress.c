@@ -33,12 +33,12 @@ static void fail(const char *what) {
 static void nap(long nanoseconds) { nanosleep(&(struct timespec){0, nanoseconds}, NULL); }
 
 /* A plain write, so that a chunk run twice, or after its job has returned, is a race. */
-static void count(const void *context, int64_t chunk, int seat) {
+static void count(const void *context, int64_t first, int64_t end, int seat) {
     int *const *counts = context;
     if (is_caller != (seat == 0)) fail("only the caller has seat 0");
     for (volatile int spin = 0; spin < 500; spin++) continue;
-    (*counts)[chunk]++;
-    if (!is_caller) atomic_fetch_add_explicit(&chunks_by_workers, 1, memory_order_relaxed);
+    for (int64_t chunk = first; chunk < end; chunk++) (*counts)[chunk]++;
+    if (!is_caller) atomic_fetch_add_explicit(&chunks_by_workers, end - first, memory_order_relaxed);
 }
 
 static void one_job(unsigned *seed) {

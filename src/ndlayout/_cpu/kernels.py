@@ -80,9 +80,10 @@ def generate(spec: AnySpec, target: Target) -> tuple["Builder", int]:
     from .nested.spec import NestedSpec
 
     if isinstance(spec, NestedSpec):
-        from .nested import kernel as nested
+        from .nested.across import Across
+        from .nested.along import Along
 
-        return nested.body(spec, target), 0
+        return (Across if spec.across else Along)(spec, target).emit(), 0
     from .sampling.schedule import SamplingSpec
 
     if isinstance(spec, SamplingSpec):

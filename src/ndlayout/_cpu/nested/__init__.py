@@ -1,1 +1,1 @@
-"""Kernels for nested reductions, as in softmax and norms, along rows that are contiguous."""
+"""Kernels for nested reductions, as in softmax and norms. Vectors lie along rows, or across."""

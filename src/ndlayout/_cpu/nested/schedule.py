@@ -1,4 +1,4 @@
-"""Cuts the rows of a nest into groups that stay in the first cache. A group is a task."""
+"""Cuts the rows of a nest into groups that stay in a near cache. A group is a task."""
 
 import math
 from collections.abc import Sequence
@@ -10,12 +10,14 @@ from ..._llvm.target import CACHE_LINE, LEAST_INTERLEAVED_RUN, Target, whole_lin
 from ..._lower import NoKernel
 from ..._lower.nest import Loop
 from ..._lower.stage import Stage
-from ..._symbols import gcd, maximum, minimum
+from ..._symbols import fixed, gcd, maximum, minimum
 from ..cost import operations
-from .spec import GROUP, ROW_VALUE_BYTES, NestedSpec, phases_of
+from .spec import GROUP, ROW_VALUE_BYTES, AcrossSpec, Moves, NestedSpec, phases_of
 
 MOST_OPERATIONS = 300  # for one vector: a longer expression is quicker to compile in passes
 GROUP_BYTES = 8 << 10  # of the widest operand
+RUN_BYTES = 512  # across a group: memory is slow to give shorter runs
+_BLOCKS = 2, 4, 8, 16, 32
 
 
 class Schedule(NamedTuple):
@@ -24,81 +26,159 @@ class Schedule(NamedTuple):
     tasks: int
     nbytes: int  # read and written
     workspace_bytes: int
-    loops: Sequence[Loop]  # a row first
+    loops: Sequence[Loop]  # the innermost first
 
     def describe(self) -> list[str]:
         phases = len(phases_of(self.spec.outputs, self.spec.along).phases)
+        vectors = "vectors across rows" if self.spec.across else "vector loads and stores"
         stores = ", streaming" if self.spec.streams else ""
         stores = ", buffered and streamed" if self.spec.buffered else stores
         groups = f"groups: {self.tasks} of {self.words[GROUP]} rows"
         return [
             f"loops {' '.join(map(str, reversed(self.loops)))}",
-            f"  {phases} phases, vector loads and stores{stores}; {groups}",
+            f"  {phases} phases, {vectors}{stores}; {groups}",
         ]
+
+
+class _Rows:
+    """A nest's loops, told apart."""
+
+    def __init__(self, stage: Stage) -> None:
+        (nest,), self.outputs = stage.nests, stage.outputs
+        # Operand 0 only gives the order, and the last stands still along a row.
+        self.sizes, self.offsets = stage.itemsizes[1:], nest.offsets[1:-1]
+        self.loops = [loop._replace(strides=loop.strides[1:-1]) for loop in nest.loops]
+        self.is_reduced = [not loop.strides[-1] for loop in nest.loops]
+        self.reduced = [loop for loop, reduced in zip(self.loops, self.is_reduced) if reduced]
+        self.once = Loop(1, (0,) * len(self.sizes))
+        kept = [loop for loop, reduced in zip(self.loops, self.is_reduced) if not reduced]
+        self.inner, *self.outer = self.kept = kept or [self.once]
+
+        operands = range(len(self.sizes))
+        along = tuple([any(loop.strides[n] for loop in self.reduced) for n in operands])
+        if not any(along[: len(self.outputs)]) or any(loop.padding for loop in self.loops):
+            raise NoKernel("no whole rows are written")
+        self.first = along.index(True)  # the destination that may go past the cache
+        self.spec = NestedSpec(self.outputs, self.sizes, along, len(self.kept))
+        self.phases = phases_of(self.outputs, along)
+        widths = [self.sizes[n] for n in operands if along[n]]
+        self.widest = max(widths + [node.dtype.itemsize for node in self.phases.kept])
+        self.large = tuple([n for n in operands if along[n] and self.inner.strides[n]])
+        self.elements = math.prod([loop.extent for loop in self.loops])
+        self.nbytes = self.elements * max(sum([self.sizes[n] for n in self.large]), 1)
+
+    def grain(self, alignment_offset: int, steps: Sequence[int]) -> int:
+        """The alignment of the first destination's runs, which start so many elements apart."""
+        counts = self.offsets[self.first], *steps
+        return gcd(CACHE_LINE, alignment_offset, *[n * self.sizes[self.first] for n in counts])
+
+    def scheduled(
+        self, spec: NestedSpec, words: list[int], loops: Sequence[Loop], groups: int, room: int
+    ) -> Schedule:
+        words = words + _in_bytes(self.offsets, self.sizes)
+        for extent, strides, _ in loops:
+            words += [extent, *_in_bytes(strides, self.sizes)]
+        tasks = groups * math.prod([loop.extent for loop in self.outer])
+        return Schedule(spec, words, tasks, self.nbytes, whole_lines(room), self.loops)
 
 
 def schedule(
     stage: Stage, target: Target, large_bytes: int, alignment_offset: int | None
 ) -> Schedule:
-    """Raises NoKernel unless each operand runs straight along the rows, or stands still.
+    """Raises NoKernel unless each operand is contiguous in a vector, or stands still.
 
     With an `alignment_offset`, a destination of `large_bytes` may stream.
     """
     if len(stage.nests) > 1 or stage.nests[0].tables:
         raise NoKernel("the rows are not one box")
     _check(stage.outputs)
-    # Operand 0 only gives the order, and the last stands still along a row.
-    sizes, offsets = stage.itemsizes[1:], stage.nests[0].offsets[1:-1]
-    is_reduced = [not loop.strides[-1] for loop in stage.nests[0].loops]
-    row, *loops = (loop._replace(strides=loop.strides[1:-1]) for loop in stage.nests[0].loops)
-    if not is_reduced[0] or any(is_reduced[1:]) or any(loop.padding for loop in (row, *loops)):
-        raise NoKernel("a row is not one innermost loop")
-    along = tuple([stride == 1 for stride in row.strides])
-    written = [n for n in range(len(stage.outputs)) if along[n]]
-    if not written or any(stride for stride, moves in zip(row.strides, along) if not moves):
+    rows = _Rows(stage)
+    if not target.memory.streams_well or rows.elements * rows.sizes[rows.first] < large_bytes:
+        alignment_offset = None
+    if rows.nbytes >= target.memory.near_bytes:
+        rows.spec = rows.spec._replace(prefetched=rows.large)
+    is_one_run = rows.is_reduced[0] and len(rows.reduced) == 1
+    return (_along if is_one_run else _across)(rows, target, alignment_offset)
+
+
+def _along(rows: _Rows, target: Target, alignment_offset: int | None) -> Schedule:
+    spec, (row,), inner, first = rows.spec, rows.reduced, rows.inner, rows.first
+    memory, row_bytes = target.memory, row.extent * rows.widest
+    if any(stride != 1 for stride, moves in zip(row.strides, spec.along) if moves):
         raise NoKernel("a row is not contiguous")
-
-    phases = phases_of(stage.outputs, along)
-    moving = [n for n, moves in enumerate(along) if moves]
-    widest = max([sizes[n] for n in moving] + [node.dtype.itemsize for node in phases.kept])
     # Tiles do better on less than four vectors, since they fold several rows at once.
-    if not max(target.vector_bytes, 32) <= row.extent <= target.memory.second_cache // 4 // widest:
+    if row.extent < max(target.vector_bytes, 32) or row_bytes > memory.second_cache // 4:
         raise NoKernel("a row is too short, or does not stay in the cache")
-    inner, *outer = loops = loops or [Loop(1, (0,) * len(sizes))]
-    group = minimum(maximum(GROUP_BYTES // (row.extent * widest), 1), inner.extent)
-    elements = row.extent * math.prod([loop.extent for loop in loops])
-    large = [n for n in moving if inner.strides[n]]
-    nbytes = maximum(elements * sum([sizes[n] for n in large]), elements)
 
-    spec, first = NestedSpec(stage.outputs, sizes, along, len(loops)), written[0]
-    if (
-        target.memory.streams_well
-        and alignment_offset is not None
-        and elements * sizes[first] >= large_bytes
-    ):
-        starts = offsets[first], row.extent, *[loop.strides[first] for loop in loops]
-        grain = gcd(CACHE_LINE, alignment_offset, *[n * sizes[first] for n in starts])
+    if alignment_offset is not None:
+        steps = row.extent, *[loop.strides[first] for loop in rows.kept]
         is_run = inner.strides[first] == row.extent
         # Narrow items have more arithmetic than a buffer could hide, and long rows leave the cache.
-        overlaps = target.memory.buffers_well and sizes[first] >= 4 and is_run
-        if grain != CACHE_LINE or (overlaps and row.extent * widest <= 2 * GROUP_BYTES):
+        overlaps = memory.buffers_well and rows.sizes[first] >= 4 and is_run
+        is_aligned = rows.grain(alignment_offset, steps) == CACHE_LINE
+        if not is_aligned or (overlaps and row_bytes <= 2 * GROUP_BYTES):
             spec = spec._replace(buffered=is_run)
         else:
             spec = spec._replace(streams=True)
-    if nbytes >= target.memory.near_bytes:
-        spec = spec._replace(prefetched=tuple(large))
-    if target.memory.interleaves_pages and nbytes >= target.memory.far_bytes:
-        is_long = row.extent * inner.extent * widest >= LEAST_INTERLEAVED_RUN
-        are_runs = all(inner.strides[n] == row.extent for n in large)
+    if memory.interleaves_pages and rows.nbytes >= memory.far_bytes:
+        is_long = row_bytes * inner.extent >= LEAST_INTERLEAVED_RUN
+        are_runs = all(inner.strides[n] == row.extent for n in rows.large)
         spec = spec._replace(interleaved=is_long and are_runs)
 
-    pitch = whole_lines(row.extent * widest)
-    words = [row.extent, group, pitch, *_in_bytes(offsets, sizes)]
-    for extent, strides, _ in loops:
-        words += [extent, *_in_bytes(strides, sizes)]
+    group = minimum(maximum(GROUP_BYTES // row_bytes, 1), inner.extent)
+    pitch, phases = whole_lines(row_bytes), rows.phases
     room = group * (pitch * (len(phases.kept) + 1) + ROW_VALUE_BYTES * len(phases.of_row))
-    tasks = -(-inner.extent // group) * math.prod([loop.extent for loop in outer])
-    return Schedule(spec, words, tasks, nbytes, whole_lines(room), (row, *loops))
+    groups = -(-inner.extent // group)
+    return rows.scheduled(spec, [row.extent, group, pitch], rows.kept, groups, room)
+
+
+def _across(rows: _Rows, target: Target, alignment_offset: int | None) -> Schedule:
+    spec, inner, first, phases = rows.spec, rows.inner, rows.first, rows.phases
+    within, *others = rows.reduced if rows.is_reduced[0] else [rows.once, *rows.reduced]
+    if len(others) != 1 or (rows.is_reduced[0] and within.extent not in _BLOCKS):
+        raise NoKernel("a row is not one loop of blocks")
+    block, (blocks,) = fixed(within.extent), others
+    moves = tuple([_moves(*strides, block) for strides in zip(within.strides, inner.strides)])
+    whole, single = Moves(int(block > 1), block), Moves(0, 1)
+    if any(moves[n] != (whole if spec.along[n] else single) for n in range(len(rows.outputs))):
+        raise NoKernel("a destination is not contiguous")
+
+    lanes, shifted = max(block, 16 if spec.prefetched else target.vector_bytes // 4), False
+    if alignment_offset is not None:
+        size, run = rows.sizes[first], block * inner.extent
+        grain = rows.grain(
+            alignment_offset, [loop.strides[first] for loop in (blocks, *rows.outer)]
+        )
+        line = max(lanes, CACHE_LINE // size)
+        is_aligned = grain == CACHE_LINE and not run % line
+        shifted = not is_aligned and grain >= block * size and run * size >= 4 * RUN_BYTES
+        if is_aligned or shifted:
+            spec, lanes = spec._replace(streams=True), line
+    least = max(lanes // block, target.vector_bytes // 4)  # rows
+    if inner.extent < least or blocks.extent * RUN_BYTES > 2 * target.memory.second_cache:
+        raise NoKernel("the rows are too few, or do not stay in the cache")
+    across = AcrossSpec(block, lanes, moves, bool(block * inner.extent % lanes), shifted)
+    streamed = first if spec.streams else None
+    prefetched = tuple([n for n in spec.prefetched if moves[n] == whole and n != streamed])
+    spec = spec._replace(across=across, prefetched=prefetched)
+
+    # The cache holds the late group, this one, the next, and what is kept.
+    run = maximum(target.memory.second_cache // 6 // blocks.extent, RUN_BYTES // 4)
+    run = maximum(minimum(run, RUN_BYTES), GROUP_BYTES // blocks.extent)
+    units, row_bytes = inner.extent // least, block * rows.widest
+    groups = -(-units // maximum(run // (least * row_bytes), 1))
+    group = -(-units // groups) * least  # all about as long
+    groups = -(-units * least // group)
+    pitch = whole_lines((group + least) * row_bytes)
+    values = block * len(phases.totals) + 2 * len(phases.of_row)
+    room = blocks.extent * pitch * len(phases.kept) + (group + least) * ROW_VALUE_BYTES * values
+    return rows.scheduled(spec, [blocks.extent, group, pitch], [*rows.kept, blocks], groups, room)
+
+
+def _moves(in_block: int, in_rows: int, block: int) -> Moves:
+    if in_block not in (0, 1) or in_rows not in (0, 1, block):
+        raise NoKernel("the rows do not lie side by side")
+    return Moves(fixed(in_block), fixed(in_rows))
 
 
 def _check(outputs: tuple[Expr, ...]) -> None:

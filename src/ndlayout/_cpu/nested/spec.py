@@ -15,10 +15,28 @@ from ..._expr import Expr, Op, is_narrow_sum, walk
 from ..cost import instructions
 
 # The kernel's parameters. Then come each operand's offset, and for each loop over rows, the fastest
-# first, its extent and each operand's stride. Those count bytes.
+# first, its extent and each operand's stride. Those count bytes. Across rows, the length counts
+# blocks, and the loop over those comes last.
 LENGTH, GROUP, PITCH, OFFSETS = range(4)
 ROW_VALUE_BYTES = 8
 _WORTH_KEEPING = 6  # instructions
+
+
+class Moves(NamedTuple):
+    """An operand's strides within a vector that lies across rows."""
+
+    in_block: int  # 0 or 1
+    in_rows: int  # 0, 1 or a block
+
+
+class AcrossSpec(NamedTuple):
+    """For rows that lie side by side, block by block."""
+
+    block: int  # elements
+    lanes: int  # of a vector
+    moves: tuple[Moves, ...]
+    ragged: bool  # whether the rows end within a vector
+    shifted: bool  # whether a destination streams although its runs start within lines
 
 
 class NestedSpec(NamedTuple):
@@ -34,6 +52,7 @@ class NestedSpec(NamedTuple):
     # be whole lines, or from a staging buffer while the next group is computed.
     streams: bool = False
     buffered: bool = False
+    across: AcrossSpec | None = None
 
     @property
     def first_destination(self) -> int:
@@ -60,6 +79,10 @@ class Phases(NamedTuple):
     @property
     def kept(self) -> list[Expr]:
         return [node for phase in self.phases for node in phase.kept]
+
+    @property
+    def totals(self) -> list[Expr]:
+        return [node for phase in self.phases for node in phase.totals]
 
 
 @budgeted(128)
