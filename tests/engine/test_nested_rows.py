@@ -48,7 +48,7 @@ def test_integers_are_numpys(cpu, streaming, function, seed):
     rng, fused = np.random.default_rng([seed, len(function.__name__)]), nl.fuse(function)
     dtype = choice(rng, ["i1", "i2", "i4", "i8"])
     for turn in range(12):
-        rows, length = int(rng.integers(1, 70)), int(rng.integers(64, choice(rng, [130, 700])))
+        rows, length = int(rng.integers(1, 70)), int(rng.integers(32, choice(rng, [130, 700])))
         a = rng.integers(-99, 99, (2, rows + turn % 2, length + turn % 3), dtype)
         x = holding(rng, a, "abc")[0][:, :rows, :length]
         a, b = a[:, :rows, :length], rng.integers(-99, 99, length, dtype)

@@ -276,9 +276,10 @@ class Builder:
 
     def or_library(self, usual: Vector, hard: Vector, function: str, *args: Vector) -> Vector:
         """`usual`, but the C library's `function` in the lanes that are `hard`, which is rare."""
-        element, result = usual.element, self.variable(usual)
-        with self.when(self.reduced("or", hard), rare=True):
-            places = [self.variable(arg) for arg in args]
+        element = usual.element
+
+        def call_library() -> list[Vector]:
+            result, *places = map(self.variable, (usual, *args))
             with self.loop(0, usual.lanes) as lane:
                 to, *froms = (
                     self.pure(f"getelementptr {element}, ptr {place.name}, i64 {lane}")
@@ -288,8 +289,9 @@ class Builder:
                 symbol = f"{function}f" if element == "float" else function
                 call = self.call_text(element, symbol, *values)
                 self.do(f"store {element} {self.fresh(call)}, ptr {to}")
-            self.put(result, self.select(hard, self.get(result), usual))
-        return self.get(result)
+            return [self.select(hard, self.get(result), usual)]
+
+        return self.mended(self.reduced("or", hard), [usual], call_library)[0]
 
     # Control flow
 
@@ -373,6 +375,18 @@ class Builder:
             yield
             self.do(f"br label %{after}")
         self._enter(after)
+
+    def mended(
+        self, condition: str, usual: Sequence[Vector], mend: Callable[[], list[Vector]]
+    ) -> list[Vector]:
+        """`usual`, but what `mend` gives if the condition holds, which is rare."""
+        before = self._block
+        with self.when(condition, rare=True):
+            rare, last = mend(), self._block
+        return [
+            a._replace(name=self.fresh(f"phi {a.type} [{a.name}, %{before}], [{z.name}, %{last}]"))
+            for a, z in zip(usual, rare)
+        ]
 
     def leave(self, status: str | int) -> None:
         """Returns an i32. What follows is never reached."""

@@ -33,11 +33,12 @@ def widened_sums(b: Builder, node: Expr, groups: Sequence[Sequence[Vector]]) -> 
     added in float64. The others are not: their bits must not depend on padding or stale scratch.
     """
     sums = [pairwise(partial(b.op, "fadd"), group) for group in groups]
-    shares = [b.variable(b.convert("fpext", total, "double")) for total in sums]
+    shares = [b.convert("fpext", total, "double") for total in sums]
     overflows = [b.compare("uge", b.intrinsic("fabs", total), math.inf) for total in sums]
     flags = [b.reduced("or", lanes) for lanes in overflows]
-    with b.when(reduce(lambda x, y: b.pure(f"or i1 {x}, {y}"), flags), rare=True):
-        for share, group, lanes in zip(shares, groups, overflows):
-            wide = tree(b, node, [b.convert("fpext", v, "double") for v in group])
-            b.put(share, b.select(lanes, wide, b.get(share)))
-    return list(map(b.get, shares))
+
+    def widened_first() -> list[Vector]:
+        wide = [tree(b, node, [b.convert("fpext", v, "double") for v in group]) for group in groups]
+        return [b.select(*each) for each in zip(overflows, wide, shares)]
+
+    return b.mended(reduce(lambda x, y: b.pure(f"or i1 {x}, {y}"), flags), shares, widened_first)

@@ -9,11 +9,10 @@ overlap. The last vector of a ragged group moves back, and leaves out the lanes 
 
 Only whole lines can stream. Where runs start within lines, each group also reduces a vector of the
 next one, and writes each block *shifted* to its first line.
-
-The workspace has a group for each kept node, the totals, and the rows' values for two groups.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from ..._expr import Expr, Op
@@ -23,14 +22,14 @@ from ..._llvm.target import CACHE_LINE, Target
 from ..codegen.access import finish_streaming, prefetch
 from ..codegen.combining import combine, neutral
 from .kernel import UNROLLED, Group, Kernel
-from .spec import ROW_VALUE_BYTES, NestedSpec, Phase
+from .spec import NestedSpec, Phase
 
 
 class _Cursor(NamedTuple):
     """Where a vector starts."""
 
     group: Group
-    row_values: str  # the group's
+    turn: str  # which set of values is the group's
     row: str = "0"
     block: str = "0"
     is_new: Vector | None = None  # in a ragged group, its lanes that no earlier vector had
@@ -41,19 +40,11 @@ class Across(Kernel):
     def __init__(self, spec: NestedSpec, target: Target) -> None:
         super().__init__(spec, target)
         assert spec.across
-        b, self.across = self.b, spec.across
+        self.across = spec.across
         self.block, self.width = self.across.block, self.across.lanes
         self.step = self.width // self.block  # the rows of a vector
         self.least_rows = max(self.step, self.lanes)
         self.strides = [self.loop_word(spec.loops, 1 + n) for n in self.operands]
-
-        each, kept = b.scalar("mul", self.length, self.pitch), self.plan.kept
-        *areas, self.totals = (
-            b.advance("%workspace", b.scalar("mul", each, n)) for n in range(len(kept) + 1)
-        )
-        self.areas = dict(zip(kept, areas))
-        most_rows = b.scalar("add", self.group, self.least_rows)
-        self.value_bytes = b.scalar("mul", most_rows, ROW_VALUE_BYTES)  # of one node
 
     def emit(self) -> Builder:
         b, (*phases, _) = self.b, self.plan.phases
@@ -63,11 +54,11 @@ class Across(Kernel):
             late, now, following = (self._enter(b.scalar("add", task, n)) for n in (-1, 0, 1))
             if self.across.shifted:
                 self._write_ends(late)
-            self._finish(0, (), now)
+            self._finish(0, now)
             for number, phase in enumerate(phases):
                 with b.loop(0, now.group.rows, self.step) as row:
                     for total in phase.totals:
-                        b.store(self._total(total, row), neutral(b, total, self.width))
+                        b.store(self.total(total, row), neutral(b, total, self.width))
                 for blocks in self._blocks():
                     with b.loop(0, now.group.rows, self.step) as row:
                         self._reduce(phase, now, row, blocks, late if phase is host else None)
@@ -75,7 +66,7 @@ class Across(Kernel):
                             self._prefetch(now, following, row, blocks)
                     if phase is host:
                         self._write_rest(late, now.group.rows, blocks)
-                self._finish(number + 1, phase.totals, now)
+                self._finish(number + 1, now)
         if self.spec.streams:
             finish_streaming(b, self.target)
         return b
@@ -87,10 +78,8 @@ class Across(Kernel):
         if self.across.shifted:
             rows = b.scalar("smin", b.scalar("add", rows, self.step), group.left)
         limits = b.scalar("icmp sge", task, "%first"), b.scalar("icmp slt", task, "%end")
-        before = b.scalar("mul", b.scalar("and", task, 1), len(self.plan.of_row))
-        before = b.scalar("add", before, self.block * len(self.plan.totals))
-        row_values = b.advance(self.totals, b.scalar("mul", before, self.value_bytes))
-        return _Cursor(group._replace(rows=b.choose(b.every(limits), rows, "0")), row_values)
+        rows = b.choose(b.every(limits), rows, "0")
+        return _Cursor(group._replace(rows=rows), b.scalar("and", task, 1))
 
     def _blocks(self) -> Iterator[list[str]]:
         """The loops along a row, each with the blocks that one of its steps takes."""
@@ -144,25 +133,18 @@ class Across(Kernel):
             share = self.share(phase, total, vectors)
             if cursor.is_new:
                 share = b.select(cursor.is_new, share, neutral(b, total, self.width))
-            home = share._replace(name=self._total(total, cursor.row))
+            home = share._replace(name=self.total(total, cursor.row))
             b.put(home, combine(b, total, b.get(home), share))
 
-    def _finish(self, level: int, nodes: Sequence[Expr], start: _Cursor) -> None:
+    def _finish(self, level: int, start: _Cursor) -> None:
         b, rows = self.b, self.lanes
         with b.loop(0, start.group.rows, rows) as wanted:
             row = b.scalar("smin", wanted, b.scalar("sub", start.group.rows, rows))
-            cursor, totals = start._replace(row=row), {}
-            for total in nodes:
-                lanes = b.load(self._total(total, row), element_of(total.dtype), rows * self.block)
-                totals[total] = self.folded(total, lanes, rows)
-            self.finish_rows(
-                level,
-                totals,
-                rows,
-                lambda node: self._load(node, cursor, rows, 1),
-                lambda node: self._home(node, cursor),
-                lambda operand: self._address(operand, cursor),
-            )
+            cursor = start._replace(row=row)
+            fetch = partial(self._load, cursor=cursor, rows=rows, block=1)
+            self.finish(level, row, rows, fetch, start.turn)
+            for n, output in self.row_outputs(level):
+                b.store(self._address(n, cursor), self.input(output, rows, fetch))
 
     def _write_late(self, late: _Cursor, row: str, blocks: Sequence[str]) -> None:
         at = self._on_a_line if self.across.shifted else self._at
@@ -223,7 +205,7 @@ class Across(Kernel):
                 self.across.moves[operand],
             )
         elif node in self.plan.of_row:
-            address, in_block, in_rows = self._home(node, cursor), 0, 1
+            address, in_block, in_rows = self.home(node, cursor.row, cursor.turn), 0, 1
         else:
             address, in_block, in_rows = self._kept(node, cursor), 1, block
         if in_rows > 1 and not in_block:
@@ -251,15 +233,8 @@ class Across(Kernel):
 
     def _kept(self, node: Expr, cursor: _Cursor) -> str:
         b = self.b
-        start = b.advance(self.areas[node], b.scalar("mul", cursor.block, self.pitch))
+        before = b.scalar("mul", self.length, self.plan.kept.index(node))
+        start = b.advance(
+            self.areas, b.scalar("mul", b.scalar("add", before, cursor.block), self.pitch)
+        )
         return b.advance(start, b.scalar("mul", cursor.row, self.block * node.dtype.itemsize))
-
-    def _total(self, total: Expr, row: str) -> str:
-        b, before = self.b, self.block * self.plan.totals.index(total)
-        start = b.advance(self.totals, b.scalar("mul", self.value_bytes, before))
-        return b.advance(start, b.scalar("mul", row, self.block * total.dtype.itemsize))
-
-    def _home(self, node: Expr, cursor: _Cursor) -> str:
-        b, before = self.b, list(self.plan.of_row).index(node)
-        start = b.advance(cursor.row_values, b.scalar("mul", self.value_bytes, before))
-        return b.advance(start, b.scalar("mul", cursor.row, node.dtype.itemsize))

@@ -1,13 +1,13 @@
 """The kernel for contiguous rows. While it takes a group through all phases, the busiest asks for
 the next group, and sends the last one from the staging buffer to memory.
 
-    for each group:  for each phase:  for each row:  along the row; fold; the values of the row
+    for each group:  for each phase:  along each row; then, for eight rows at once, their values
 
-One row's folding and division then overlap with the next row's terms. No access is masked: the last
-vector moves back to end with the row, and a total leaves out the lanes that it has seen.
-
-The workspace has a group of rows for each kept node, the staging buffer, and the rows' values.
+No access is masked: the last vector moves back to end with the row, and a total leaves out the
+lanes that it has seen.
 """
+
+from functools import partial
 
 from ..._expr import Expr, Op
 from ..._llvm.casts import as_stored, element_of
@@ -17,7 +17,7 @@ from ..codegen.access import finish_streaming, interleaved_ahead, prefetch
 from ..codegen.buffer import Drain
 from ..codegen.combining import combine, neutral
 from .kernel import UNROLLED, Kernel
-from .spec import ROW_VALUE_BYTES, NestedSpec, Phase
+from .spec import FOLDED_ROWS, NestedSpec, Phase
 
 
 class Along(Kernel):
@@ -30,10 +30,10 @@ class Along(Kernel):
         self.buffered = self.written[0] if spec.buffered else None
 
         each, kept = b.scalar("mul", self.group, self.pitch), self.plan.kept
-        *areas, self.staging, self.row_values = (
-            b.advance("%workspace", b.scalar("mul", each, n)) for n in range(len(kept) + 2)
+        *areas, self.staging = (
+            b.advance(self.areas, b.scalar("mul", each, n)) for n in range(len(kept) + 1)
         )
-        self.areas = dict(zip(kept, areas))
+        self.kept = dict(zip(kept, areas))
         self.drain = Drain(b, self.staging, self.target) if spec.buffered else None
         self.starts: list[str] = []  # of the group, in each operand
         self.row = "0"
@@ -46,15 +46,11 @@ class Along(Kernel):
         with b.loop("%first", "%end") as task:
             self.starts, rows, *_ = self.locate(task)
             for number, phase in enumerate(phases):
+                self._finish(number, rows)
                 if self.drain and not phase.totals:
                     self.drain.finish()
                 with b.loop(0, rows) as self.row:
-                    if not number:
-                        self._finish_row(0, {})
-                    if phase.totals:
-                        self._finish_row(number + 1, self._reduce(phase, phase is busiest))
-                    else:
-                        self._write(phase, phase is busiest)
+                    (self._reduce if phase.totals else self._write)(phase, phase is busiest)
             if self.drain:
                 nbytes = b.scalar("mul", rows, self.strides[first])
                 self.drain.start(self.starts[first], nbytes, self.ahead[first])
@@ -64,7 +60,7 @@ class Along(Kernel):
             finish_streaming(b, self.target)
         return b
 
-    def _reduce(self, phase: Phase, is_busiest: bool) -> dict[Expr, Vector]:
+    def _reduce(self, phase: Phase, is_busiest: bool) -> None:
         b, lanes, nodes = self.b, self.lanes, phase.totals
         self._read_row_values(phase)
         step = lanes * UNROLLED
@@ -102,10 +98,26 @@ class Along(Kernel):
         )
         totals = b.fold(steps, [neutral(b, node, lanes) for node in nodes], add_step, may_skip=True)
         totals = b.fold(rest, totals, add_rest, may_skip=True)
-        return {node: self.folded(node, total) for node, total in zip(nodes, totals)}
+        for node, total in zip(nodes, totals):
+            b.store(self.total(node, self.row), total)
 
-    def _finish_row(self, level: int, totals: dict[Expr, Vector]) -> None:
-        self.finish_rows(level, totals, 1, self._of_row, self._home, self._address)
+    def _finish(self, level: int, rows: str) -> None:
+        """Lanes beyond the group's rows compute on what the workspace happens to hold."""
+        b = self.b
+        with b.loop(0, rows, FOLDED_ROWS) as first:
+
+            def fetch(node: Expr) -> Vector:
+                if node.op != Op.LOAD:
+                    return b.load(self.home(node, first), element_of(node.dtype), FOLDED_ROWS)
+                wanted = (b.scalar("add", first, n) for n in range(FOLDED_ROWS))
+                numbers = (b.scalar("smin", row, b.scalar("sub", rows, 1)) for row in wanted)
+                return b.joined([self._of_row(node, row) for row in numbers], FOLDED_ROWS)
+
+            self.finish(level, first, FOLDED_ROWS, fetch)
+        for n, output in self.row_outputs(level):
+            with b.loop(0, rows) as row:
+                value = self.input(output, 1, partial(self._of_row, row=row))
+                b.store(self._address(n, row), value)
 
     def _write(self, phase: Phase, is_busiest: bool) -> None:
         """The last vector is computed first, since a destination may be a source too."""
@@ -116,7 +128,10 @@ class Along(Kernel):
             if is_busiest:
                 self._prefetch_sources(position, lanes)
             for n, root in zip(self.written, phase.roots):
-                address, value = self._address(n, position), as_stored(b, values[root], root.dtype)
+                address, value = (
+                    self._address(n, self.row, position),
+                    as_stored(b, values[root], root.dtype),
+                )
                 if n == self.streamed:
                     self.stream(address, value)
                     continue
@@ -138,7 +153,7 @@ class Along(Kernel):
             if node in self.uniform:
                 return b.shuffle(self.uniform[node], None, [0] * lanes)
             if node.op == Op.LOAD:
-                address = self._address(self.spec.first_source + node.value, position)
+                address = self._address(self.spec.first_source + node.value, self.row, position)
             else:
                 address = self._kept(node, position)
             return b.load(address, element_of(node.dtype), lanes)
@@ -150,12 +165,16 @@ class Along(Kernel):
 
     def _read_row_values(self, phase: Phase) -> None:
         wanted = (node for node in self.inputs(phase) if node in self.plan.of_row)
-        self.uniform = {node: self._of_row(node) for node in wanted if node.op != Op.CONST}
+        self.uniform = {
+            node: self._of_row(node, self.row) for node in wanted if node.op != Op.CONST
+        }
 
-    def _of_row(self, node: Expr) -> Vector:
-        is_source = node.op == Op.LOAD
-        home = self._address(self.spec.first_source + node.value) if is_source else self._home(node)
-        return self.b.load(home, element_of(node.dtype), 1)
+    def _of_row(self, node: Expr, row: str) -> Vector:
+        if node.op == Op.LOAD:
+            address = self._address(self.spec.first_source + node.value, row)
+        else:
+            address = self.home(node, row)
+        return self.b.load(address, element_of(node.dtype), 1)
 
     def _prefetch_sources(self, position: str, elements: int) -> None:
         for operand in self.spec.prefetched:
@@ -164,23 +183,18 @@ class Along(Kernel):
 
     def _prefetch(self, operand: int, position: str, elements: int) -> None:
         b, size = self.b, self.spec.itemsizes[operand]
-        first = b.advance(self._address(operand, position), self.ahead[operand])
+        first = b.advance(self._address(operand, self.row, position), self.ahead[operand])
         for offset in range(0, elements * size, self.target.memory.line):
             line = b.advance(first, offset)
             line = interleaved_ahead(b, line) if self.spec.interleaved else line
             prefetch(b, line, self.target, operand < self.spec.first_source)
 
-    def _address(self, operand: int, position: str = "0") -> str:
+    def _address(self, operand: int, row: str, position: str = "0") -> str:
         b, start = self.b, self.staging if operand == self.buffered else self.starts[operand]
-        row = b.advance(start, b.scalar("mul", self.row, self.strides[operand]))
-        return b.advance(row, b.scalar("mul", position, self.spec.itemsizes[operand]))
+        start = b.advance(start, b.scalar("mul", row, self.strides[operand]))
+        return b.advance(start, b.scalar("mul", position, self.spec.itemsizes[operand]))
 
     def _kept(self, node: Expr, position: str) -> str:
         b = self.b
-        row = b.advance(self.areas[node], b.scalar("mul", self.row, self.pitch))
+        row = b.advance(self.kept[node], b.scalar("mul", self.row, self.pitch))
         return b.advance(row, b.scalar("mul", position, node.dtype.itemsize))
-
-    def _home(self, node: Expr) -> str:
-        b, of_row = self.b, list(self.plan.of_row)
-        row = b.advance(self.row_values, b.scalar("mul", self.row, ROW_VALUE_BYTES * len(of_row)))
-        return b.advance(row, ROW_VALUE_BYTES * of_row.index(node))

@@ -6,14 +6,25 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._expr import Expr, Op
-from ..._llvm.casts import as_stored, cast
+from ..._llvm.casts import as_stored, cast, element_of
 from ..._llvm.ir import Builder, Vector
 from ..._llvm.operations import compute
 from ..._llvm.target import CACHE_LINE, Target
 from ..codegen.access import store_past_cache
 from ..codegen.combining import combine, tree, widened_sums
 from ..cost import instructions
-from .spec import GROUP, LENGTH, OFFSETS, PITCH, NestedSpec, Phase, needed, phases_of
+from .spec import (
+    GROUP,
+    LENGTH,
+    OFFSETS,
+    PITCH,
+    ROOM,
+    ROW_VALUE_BYTES,
+    NestedSpec,
+    Phase,
+    needed,
+    phases_of,
+)
 
 UNROLLED = 4  # terms for each update of a total
 _FLOAT32 = np.dtype(np.float32)
@@ -36,6 +47,11 @@ class Kernel:
         self.operands = range(len(spec.itemsizes))
         self.length, self.group, self.pitch = map(self.word, (LENGTH, GROUP, PITCH))
         self.written = [n for n in range(spec.first_source) if spec.along[n]]
+        self.total_lanes = spec.across.block if spec.across else self.lanes  # for each row
+        # The workspace has the rows' totals, two sets of their values, and what is kept.
+        self.value_bytes = self.b.scalar("mul", self.word(ROOM), ROW_VALUE_BYTES)  # of one node
+        before = self.b.scalar("mul", self.value_bytes, self.plan.row_words(self.total_lanes))
+        self.areas = self.b.advance("%workspace", before)
 
     def locate(self, task: str, least_rows: int = 1) -> Group:
         """The last group of a loop also takes a rest of less than `least_rows`."""
@@ -59,7 +75,7 @@ class Kernel:
         return Group(starts, b.choose(is_last, left, self.group), first, left)
 
     def evaluate(self, phase: Phase, lanes: int, fetch: Fetch) -> dict[Expr, Vector]:
-        values = {node: self._input(node, lanes, fetch) for node in self.inputs(phase)}
+        values = {node: self.input(node, lanes, fetch) for node in self.inputs(phase)}
         for node in self.nodes(phase):
             if node.op == Op.LOAD:
                 values[node] = fetch(node)
@@ -88,35 +104,38 @@ class Kernel:
             return self.b.convert("fpext", terms[0], "double")
         return widened_sums(self.b, total, [terms])[0]
 
-    def folded(self, total: Expr, vector: Vector, rows: int = 1) -> Vector:
-        """One lane for each of so many equal runs of lanes."""
-        while (half := vector.lanes // rows // 2) > 0:
-            lower = [2 * half * row + lane for row in range(rows) for lane in range(half)]
-            halves = (
-                self.b.shuffle(vector, None, [n + shift for n in lower]) for shift in (0, half)
-            )
-            vector = combine(self.b, total, *halves)
-        return vector
+    def total(self, node: Expr, row: str) -> str:
+        """Where a row's total waits to be folded."""
+        b, lanes = self.b, self.total_lanes
+        before = b.scalar("mul", self.value_bytes, lanes * self.plan.totals.index(node))
+        start = b.advance("%workspace", before)
+        return b.advance(start, b.scalar("mul", row, lanes * node.dtype.itemsize))
 
-    def finish_rows(
-        self,
-        level: int,
-        totals: dict[Expr, Vector],
-        lanes: int,
-        fetch: Fetch,
-        home: Callable[[Expr], str],
-        address: Callable[[int], str],
-    ) -> None:
-        """Computes and stores the values of rows that are known after so many phases."""
-        b, of_row, values = self.b, self.plan.of_row, dict(totals)
+    def home(self, node: Expr, row: str, turn: str = "0") -> str:
+        """Where a value of a row is, in one of the two sets."""
+        b, of_row = self.b, list(self.plan.of_row)
+        before = self.total_lanes * len(self.plan.totals) + of_row.index(node)
+        nodes = b.scalar("add", b.scalar("mul", turn, len(of_row)), before)
+        start = b.advance("%workspace", b.scalar("mul", self.value_bytes, nodes))
+        return b.advance(start, b.scalar("mul", row, node.dtype.itemsize))
+
+    def finish(self, level: int, row: str, rows: int, fetch: Fetch, turn: str = "0") -> None:
+        """Computes and stores the values of `rows` rows that are known after `level` phases."""
+        b, of_row, values = self.b, self.plan.of_row, dict[Expr, Vector]()
         for node in [node for node in of_row if of_row[node] == level and node.args]:
-            if node not in totals:
-                args = [values.get(arg) or self._input(arg, lanes, fetch) for arg in node.args]
-                values[node] = compute(b, node, args, lanes, self.target)
-            b.store(home(node), as_stored(b, values[node], node.dtype))
-        for n, output in enumerate(self.spec.outputs):
-            if not self.spec.along[n] and of_row[output] == level:
-                b.store(address(n), self._input(output, lanes, fetch))
+            if node.combiner:
+                lanes = b.load(
+                    self.total(node, row), element_of(node.dtype), rows * self.total_lanes
+                )
+                values[node] = self._folded(node, lanes, rows)
+            else:
+                args = [values.get(arg) or self.input(arg, rows, fetch) for arg in node.args]
+                values[node] = compute(b, node, args, rows, self.target)
+            b.store(self.home(node, row, turn), as_stored(b, values[node], node.dtype))
+
+    def row_outputs(self, level: int) -> list[tuple[int, Expr]]:
+        outputs, of_row = enumerate(self.spec.outputs), self.plan.of_row
+        return [(n, node) for n, node in outputs if n not in self.written and of_row[node] == level]
 
     def stream(self, address: str, vector: Vector) -> None:
         lines = max(vector.lanes * vector.bits // 8 // CACHE_LINE, 1)
@@ -142,5 +161,14 @@ class Kernel:
     def word(self, index: int) -> str:
         return self.b.word("%parameters", index)
 
-    def _input(self, node: Expr, lanes: int, fetch: Fetch) -> Vector:
+    def input(self, node: Expr, lanes: int, fetch: Fetch) -> Vector:
         return compute(self.b, node, [], lanes, self.target) if node.op == Op.CONST else fetch(node)
+
+    def _folded(self, total: Expr, vector: Vector, rows: int) -> Vector:
+        """One lane for each of so many equal runs of lanes."""
+        b = self.b
+        while (half := vector.lanes // rows // 2) > 0:
+            lower = [2 * half * row + lane for row in range(rows) for lane in range(half)]
+            halves = (b.shuffle(vector, None, [n + shift for n in lower]) for shift in (0, half))
+            vector = combine(b, total, *halves)
+        return vector

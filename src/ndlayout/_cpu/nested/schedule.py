@@ -12,11 +12,12 @@ from ..._lower.nest import Loop
 from ..._lower.stage import Stage
 from ..._symbols import fixed, gcd, maximum, minimum
 from ..cost import operations
-from .spec import GROUP, ROW_VALUE_BYTES, AcrossSpec, Moves, NestedSpec, phases_of
+from .spec import FOLDED_ROWS, GROUP, ROW_VALUE_BYTES, AcrossSpec, Moves, NestedSpec, phases_of
 
 MOST_OPERATIONS = 300  # for one vector: a longer expression is quicker to compile in passes
 GROUP_BYTES = 8 << 10  # of the widest operand
 RUN_BYTES = 512  # across a group: memory is slow to give shorter runs
+_LEAST_ROW = 32  # elements: two of the widest vectors
 _BLOCKS = 2, 4, 8, 16, 32
 
 
@@ -106,8 +107,7 @@ def _along(rows: _Rows, target: Target, alignment_offset: int | None) -> Schedul
     memory, row_bytes = target.memory, row.extent * rows.widest
     if any(stride != 1 for stride, moves in zip(row.strides, spec.along) if moves):
         raise NoKernel("a row is not contiguous")
-    # Tiles do better on less than four vectors, since they fold several rows at once.
-    if row.extent < max(target.vector_bytes, 32) or row_bytes > memory.second_cache // 4:
+    if row.extent < _LEAST_ROW or row_bytes > memory.second_cache // 4:
         raise NoKernel("a row is too short, or does not stay in the cache")
 
     if alignment_offset is not None:
@@ -125,11 +125,19 @@ def _along(rows: _Rows, target: Target, alignment_offset: int | None) -> Schedul
         are_runs = all(inner.strides[n] == row.extent for n in rows.large)
         spec = spec._replace(interleaved=is_long and are_runs)
 
-    group = minimum(maximum(GROUP_BYTES // row_bytes, 1), inner.extent)
-    pitch, phases = whole_lines(row_bytes), rows.phases
-    room = group * (pitch * (len(phases.kept) + 1) + ROW_VALUE_BYTES * len(phases.of_row))
+    # Whole folds of short rows. Nothing hides a fold's latency, so long rows get more room.
+    short, long = GROUP_BYTES // row_bytes, 3 * GROUP_BYTES // 2 // row_bytes
+    group = maximum(short - short % FOLDED_ROWS, minimum(long, FOLDED_ROWS), 1)
+    group = minimum(group, inner.extent)
+    pitch, phases, most = (
+        whole_lines(row_bytes),
+        rows.phases,
+        -(-group // FOLDED_ROWS) * FOLDED_ROWS,
+    )
+    room = most * ROW_VALUE_BYTES * phases.row_words(target.vector_bytes // 4)
+    room += group * pitch * (len(phases.kept) + 1)  # the last is the staging buffer
     groups = -(-inner.extent // group)
-    return rows.scheduled(spec, [row.extent, group, pitch], rows.kept, groups, room)
+    return rows.scheduled(spec, [row.extent, group, pitch, most], rows.kept, groups, room)
 
 
 def _across(rows: _Rows, target: Target, alignment_offset: int | None) -> Schedule:
@@ -169,10 +177,12 @@ def _across(rows: _Rows, target: Target, alignment_offset: int | None) -> Schedu
     groups = -(-units // maximum(run // (least * row_bytes), 1))
     group = -(-units // groups) * least  # all about as long
     groups = -(-units * least // group)
-    pitch = whole_lines((group + least) * row_bytes)
-    values = block * len(phases.totals) + 2 * len(phases.of_row)
-    room = blocks.extent * pitch * len(phases.kept) + (group + least) * ROW_VALUE_BYTES * values
-    return rows.scheduled(spec, [blocks.extent, group, pitch], [*rows.kept, blocks], groups, room)
+    pitch, most = whole_lines((group + least) * row_bytes), -(-(group + least) // 8) * 8
+    room = most * ROW_VALUE_BYTES * phases.row_words(block) + blocks.extent * pitch * len(
+        phases.kept
+    )
+    words = [blocks.extent, group, pitch, most]
+    return rows.scheduled(spec, words, [*rows.kept, blocks], groups, room)
 
 
 def _moves(in_block: int, in_rows: int, block: int) -> Moves:

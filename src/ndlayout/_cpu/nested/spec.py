@@ -17,7 +17,8 @@ from ..cost import instructions
 # The kernel's parameters. Then come each operand's offset, and for each loop over rows, the fastest
 # first, its extent and each operand's stride. Those count bytes. Across rows, the length counts
 # blocks, and the loop over those comes last.
-LENGTH, GROUP, PITCH, OFFSETS = range(4)
+LENGTH, GROUP, PITCH, ROOM, OFFSETS = range(5)  # ROOM: the rows that the workspace has values for
+FOLDED_ROWS = 8  # at once, by the kernel for contiguous rows
 ROW_VALUE_BYTES = 8
 _WORTH_KEEPING = 6  # instructions
 
@@ -83,6 +84,10 @@ class Phases(NamedTuple):
     @property
     def totals(self) -> list[Expr]:
         return [node for phase in self.phases for node in phase.totals]
+
+    def row_words(self, total_lanes: int) -> int:
+        """What a row takes in the workspace: its totals, and two sets of its values."""
+        return total_lanes * len(self.totals) + 2 * len(self.of_row)
 
 
 @budgeted(128)
