@@ -89,11 +89,11 @@ class Array(ArrayBase, Exporter, Methods):
     @property
     def strides(self) -> tuple[int, ...]:
         """The strides in bytes, as in NumPy. A blocked array raises AttributeError."""
+        if self._type.strided:
+            return (host_double(self) if self._flags & DEVICE else self)._ndarray().strides
         if self.layout.strides is None:
             raise AttributeError(f"{self.layout!r} is blocked, so it has no strides; see .physical")
-        if is_packed(self.dtype):
-            raise AttributeError(f"{self.dtype} has no strides in bytes; see .layout.strides")
-        return (host_double(self) if self._flags & DEVICE else self)._ndarray().strides
+        raise AttributeError(f"{self.dtype} has no strides in bytes; see .layout.strides")
 
     @property
     def physical(self) -> NDArray:
@@ -221,12 +221,14 @@ class Array(ArrayBase, Exporter, Methods):
 
     def item(self, *index: Any) -> Any:
         """One element as a Python number."""
-        if index and (self._flags & DEVICE or not self._type.strided):
+        if self._type.strided and not self._flags & DEVICE:
+            return self._ndarray().item(*index)
+        if index:
             key = unpacked(index)
             if not isinstance(key, tuple):
                 key = self.flat._coordinates(key)[: self.ndim]
             return self[key].item()
-        return (self._on_host() if index else self._as_number()).item(*index)
+        return self._as_number().item()
 
     # Views
 

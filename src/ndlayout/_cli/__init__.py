@@ -15,8 +15,7 @@ import click
 from .. import __version__
 from .._platform import ending_signals, write_unicode
 from .._text import printable
-from .request import ARGUMENTS
-from .terminal import BAD_INPUT, explained
+from .terminal import ARGUMENTS, BAD_INPUT, explained
 
 # Each is the function of that name in the module of that name.
 _COMMANDS = "convert", "inspect", "compare", "guess", "show", "formats", "export"

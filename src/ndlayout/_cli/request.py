@@ -9,8 +9,7 @@ import numpy as np
 
 from .._files.journal import Request, entry_of
 from .._platform import command_line
-
-ARGUMENTS = "ndlayout.arguments"  # in click's `meta`
+from .terminal import ARGUMENTS
 
 
 def this_request(folder: Path) -> Request:

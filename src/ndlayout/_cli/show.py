@@ -7,7 +7,6 @@ from rich.console import Console
 from rich.text import Text
 
 from .._dtypes import DType
-from .._files.transaction import replacing
 from .._layout import Layout, picture
 from .._layout.picture.boxes import Box, Boxes, Role, size
 from .._layout.picture.cells import Kind
@@ -65,6 +64,8 @@ def show(format: str, shape: tuple[int, ...], dtype: DType | None, output: Path 
     elif str(output) == "-":
         click.echo(picture.svg(layout._form, title, format), nl=False)
     else:
+        from .._files.transaction import replacing  # slow to load
+
         with replacing(output) as file:
             file.write(picture.svg(layout._form, title, format).encode())
 

@@ -36,6 +36,7 @@ _DTYPE_WORDS = {
     },
     **dict.fromkeys(["e2m1", "fp4", "float4"], "float4_e2m1fn"),
 }
+ARGUMENTS = "ndlayout.arguments"  # in click's `meta`
 BAD_INPUT = OSError, ValueError, TypeError, MemoryError, ImportError
 # Where a message asks for one of the library's keywords, as in "pass shape=".
 _OPTIONS = {"dtype": "--from-dtype"} | {

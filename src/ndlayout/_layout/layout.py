@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias, final
+from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias, cast, final
 
 from .. import _dtypes
 from .._caches import memoised
@@ -65,6 +65,7 @@ class Layout:
         "_identity",
         "_is_symbolic",
         "_name",
+        "_orders",
         "_padded",
         "_shape",
         "_size",
@@ -75,6 +76,7 @@ class Layout:
     _identity: object
     _is_symbolic: bool
     _name: str | None
+    _orders: str | None  # those in which it is contiguous, its own first; None until asked
     _padded: int  # the size with padding
     _shape: Shape
     _size: int
@@ -145,11 +147,8 @@ class Layout:
     @property
     def order(self) -> Order | None:
         """The order in which it is contiguous, if any. If both hold, its own axis order decides."""
-        if not self.is_contiguous("F"):
-            return "C" if self.is_contiguous() else None
-        dims = [dim.axis for dim in self._form.physical_axes()]
-        is_fortran = dims != sorted(dims) and dims == sorted(dims, reverse=True)
-        return "F" if is_fortran or not self.is_contiguous() else "C"
+        orders = _orders(self) if self._orders is None else self._orders
+        return cast(Order, orders[0]) if orders else None
 
     @property
     def overlaps_itself(self) -> bool:
@@ -158,7 +157,9 @@ class Layout:
 
     def is_contiguous(self, order: Order = "C") -> bool:
         """Whether visiting the elements in `order` walks through memory one by one."""
-        return self.element_stride(order) == 1
+        if self._is_symbolic or order not in ("C", "F"):  # a trace asks no more than it must
+            return self.element_stride(order) == 1
+        return order in (_orders(self) if self._orders is None else self._orders)
 
     def element_stride(self, order: Order = "C") -> int | None:
         """The distance between successive elements in `order`; None if it varies.
@@ -346,7 +347,7 @@ LayoutLike: TypeAlias = str | Layout
 def wrap(form: Form, name: str | None = None) -> Layout:
     """Interned, so that arrays that are alike have one type."""
     layout = object.__new__(Layout)
-    layout._form, layout._name, layout._identity = form, name, None
+    layout._form, layout._name, layout._identity, layout._orders = form, name, None, None
     shape, padded, digits, _, _ = zip(*form.axes) if form.axes else [()] * 5
     layout._shape, layout._size = shape, (size := math.prod(shape))
     layout._padded = math.prod(padded) if size else 0
@@ -364,6 +365,18 @@ def wrap(form: Form, name: str | None = None) -> Layout:
 def _identity(layout: Layout) -> object:
     layout._identity = layout._identity or layout._form.identity()
     return layout._identity
+
+
+def _orders(layout: Layout) -> str:
+    orders = "".join(
+        [order for order in "CF" if index_maths.element_stride(layout._form, order) == 1]
+    )
+    if len(orders) == 2:
+        axes = [dim.axis for dim in layout._form.physical_axes()]
+        orders = "FC" if axes != sorted(axes) and axes == sorted(axes, reverse=True) else orders
+    if not layout._is_symbolic:
+        layout._orders = orders
+    return orders
 
 
 def rebased(view: Layout, grain: int) -> tuple[Layout, int]:

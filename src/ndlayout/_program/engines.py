@@ -64,7 +64,9 @@ class Engines:
         self.current = self._loaded(*self._compiled(self.on_numpy))
         # Those that move to kernels if the call repeats.
         exact = [n for n in self.on_numpy if engine == "auto" and _traits(passes[n].outputs)[0]]
-        self.waiting = [n for n in exact if math.prod(shapes[n]) > 1]
+        sizes = {n: math.prod(shapes[n]) for n in exact}
+        has_work = any(size > 1 for size in sizes.values())  # else NumPy is as quick
+        self.waiting = [n for n in exact if has_work and sizes[n]]
         self.loss_ns = sum([Interpreter(passes[n], shapes[n]).loss_ns() for n in self.waiting])
         if self.waiting:
             self._allow(PLAN_NS)

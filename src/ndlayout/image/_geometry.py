@@ -1,10 +1,12 @@
 """`placement`: between a frame's coordinates and those of its tensor."""
 
+import math
 from functools import partial
 from typing import Any, final
 
 import numpy as np
 
+from .._caches import memoised
 from .._dtypes import NDArray
 from .._layout.errors import IntsLike
 from ._fits import (
@@ -23,6 +25,8 @@ from ._opening import Opened, opens
 from ._pictures import Picture
 from ._pixels import MOST_CHANNELS
 from ._planes import size_of
+
+_POINTS_IN_A_ROW = 32
 
 
 @final
@@ -117,7 +121,7 @@ class Placement:
         return self._mapped(points, back=False)
 
     def _mapped(self, points: Any, back: bool) -> NDArray:
-        values = np.asarray(points, np.float64)
+        values = np.array(points, np.float64, order="C")
         if values.shape == (0,):
             return values
         if values.shape[-1:] not in ((2,), (4,)):
@@ -128,10 +132,13 @@ class Placement:
             )
         wide, skew, left, shear, tall, top = self._entries
         if wide > 0 and tall > 0 and not (skew or shear):
-            count = values.shape[-1] // 2
+            # As rows of many points, since NumPy is slow along a short axis.
+            count = math.gcd(values.size // 2, _POINTS_IN_A_ROW)
             scale, shift = np.array([[wide, tall] * count, [left, top] * count])
-            mapped: NDArray = (values - shift) / scale if back else values * scale + shift
-            return mapped
+            rows = values.reshape(-1, 2 * count)
+            (np.subtract if back else np.multiply)(rows, shift if back else scale, rows)
+            (np.divide if back else np.add)(rows, scale if back else shift, rows)
+            return values
         linear, shift = np.array([[wide, shear], [skew, tall]]), np.array([left, top])
         pairs = values[..., None, :]
         if is_box := values.shape[-1] == 4:
@@ -193,16 +200,22 @@ def placement(
     """
     frame = frame_size_of(frame_size, pixel, exif)
     geometry = geometry_of(size, fit, shortest_edge, resized, crop_rounding, rotate, mirror)
+    if roi is None and affine is None:
+        return _placed((0.0, 0.0, *map(float, frame[::-1])), geometry, frame)
     if affine is not None:
         checked_inverse(regions := matrices_of(affine, geometry, roi))
         placements = [_warped(m, geometry.size or frame, frame) for m in regions.reshape(-1, 2, 3)]
     else:
-        check_boxes(regions := boxes_of((0, 0, *frame[::-1]) if roi is None else roi), frame)
-        placements = [_placed(box, geometry, frame) for box in regions.reshape(-1, 4).tolist()]
+        check_boxes(regions := boxes_of(roi), frame)
+        placements = [
+            _placed(tuple(box), geometry, frame) for box in regions.reshape(-1, 4).tolist()
+        ]
     return Placements(placements) if regions.ndim > 1 else placements[0]
 
 
 def frame_size_of(frame: Any, pixel: str | None, exif: bool | None) -> Size:
+    if frame.__class__ is tuple and len(frame) == 2 and pixel is None:
+        return as_size(frame, "frame_size")
     if opens(frame):
         return Opened(frame, exif).size
     if not isinstance(frame, tuple | list) and getattr(frame, "ndim", 2) > 1:
@@ -221,7 +234,8 @@ def frame_size_of(frame: Any, pixel: str | None, exif: bool | None) -> Size:
     return as_size(extents[:2] if has_channels else extents, "frame_size")
 
 
-def _placed(box: list[float], geometry: Geometry, frame: Size) -> Placement:
+@memoised(256)
+def _placed(box: tuple[float, ...], geometry: Geometry, frame: Size) -> Placement:
     y, x = geometry.sides(box)
     scale = float(y.resized / y.extent), float(x.resized / x.extent)
     offset, size = (int(y.offset), int(x.offset)), (int(y.resized), int(x.resized))
