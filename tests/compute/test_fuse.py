@@ -111,12 +111,14 @@ def test_a_final_reduction_and_what_follows_it_share_the_kernel(engine):
 
 
 @pytest.mark.parametrize("tag", ["abcd", "aBcd16b"])
-def test_softmax_takes_three_kernels_and_layer_norm_two(engine, tag):
-    x = dirty(A, tag)
+def test_softmax_takes_three_passes_and_layer_norm_two_unless_they_are_nested(engine, tag):
+    x, is_nested = dirty(A, tag), (engine, tag) == ("jit", "abcd")
     for axis in 1, -1:
-        assert passes(nl.fuse(softmax), x, axis) == (engine,) * 3
+        assert passes(nl.fuse(softmax), x, axis) == (engine,) * (
+            1 if is_nested and axis == 1 else 3
+        )
         np.testing.assert_allclose(nl.fuse(softmax)(x, axis), softmax(A, axis), 2e-6)
-    assert passes(nl.fuse(layer_norm), x, CHANNELS) == (engine,) * 2
+    assert passes(nl.fuse(layer_norm), x, CHANNELS) == (engine,) * (1 if is_nested else 2)
     for result, expected in zip(nl.fuse(layer_norm)(x, CHANNELS), layer_norm(A, CHANNELS)):
         assert result.layout.format == tag
         np.testing.assert_allclose(result, expected, atol=2e-6)

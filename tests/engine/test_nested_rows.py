@@ -144,6 +144,24 @@ def test_runs_that_overflow_float32_are_added_in_float64(cpu):
     assert not np.asarray(centre(values)).any()
 
 
-def test_each_of_64_threads_finds_rows():
+@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.float4_e2m1fn])
+@pytest.mark.parametrize(("scales", "axis"), [((90, 1), 1), ((80,), 1), ((80,), 0)])
+def test_values_may_pass_through_a_packed_dtype(jit, dtype, scales, axis):
+    def function(x, scale):
+        rounded = (x * scale).astype(dtype).astype("f4")
+        return rounded - rounded.max(axis, keepdims=True)
+
+    rng = np.random.default_rng(0)
+    args = rng.uniform(-2, 2, (90, 80)).astype("f4"), rng.uniform(-2, 2, scales).astype("f4")
+    assert "phases" in nl.explain(nl.fuse(function), *args)
+    np.testing.assert_array_equal(nl.fuse(function)(*args), function(*args))
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout"),
+    [((4096, 1000), "ab"), ((1, 21, 512, 512), "abcd"), ((1, 256, 128, 128), "aBcd16b")],
+)
+def test_each_of_64_threads_finds_rows(shape, layout):
     nl.set_num_threads(64)
-    assert "rows, threads: 64" in nl.explain(nl.softmax, nl.zeros((4096, 1000), dtype="f4"), 1)
+    x = nl.zeros(shape, dtype="f4", layout=layout)
+    assert "rows, threads: 64" in nl.explain(nl.softmax, x, 1)

@@ -79,7 +79,8 @@ def test_random_programs(tiny, seed):
 
 
 @pytest.mark.parametrize(
-    ("tag", "axis"), [("abcd", 1), ("abcd", 3), ("acdb", 0), ("aBcd16b", 1), ("aBcd16b", (2, 3))]
+    ("tag", "axis"),
+    [("abcd", (0, 2)), ("abcd", 3), ("acdb", (1, 2)), ("aBcd16b", 1), ("aBcd16b", (2, 3))],
 )
 def test_softmax_makes_one_trip_with_the_same_bits_on_any_threads(tiny, tag, axis):
     values = np.random.default_rng(0).standard_normal((5, 37, 11, 9), "f4")
@@ -142,7 +143,7 @@ def test_a_computed_zero_point_is_checked(engine):
 
 
 def test_at_full_size_it_is_replayed_and_keeps_no_temporary():
-    x = nl.asarray(np.random.default_rng(0).random((1, 2, 600, 1000), "f4"))
+    x = nl.asarray(np.random.default_rng(0).random((1, 7, 400, 500), "f4")).to("aBcd8b")
     assert nl.explain(nl.softmax, x, 1).count("slabs") >= 4
     np.testing.assert_allclose(nl.softmax(x, 1).sum(1), 1, 1e-6)
     assert not python_calls(lambda: nl.softmax(x, 1))

@@ -285,6 +285,17 @@ def test_softmax_is_one_kernel_also_in_place(either_order, dtype, shape, layout,
     np.testing.assert_allclose(back(x).astype("f8"), expected, tolerance)
 
 
+def test_a_nested_kernel_may_round_to_a_packed_dtype(either_order):
+    def function(x, scale):
+        rounded = (x * scale).astype("int4").astype("f4")
+        return rounded - rounded.max(1, keepdims=True)
+
+    values = np.random.default_rng(0).uniform(-2, 2, (70, 90)).astype("f4")
+    args = on_gpu(values), on_gpu(values[:, :1].copy())
+    assert _launches(lambda: nl.fuse(function)(*args)) == 1
+    assert np.array_equal(back(nl.fuse(function)(*args)), function(values, values[:, :1]))
+
+
 def test_rows_that_read_what_other_rows_write_are_not_joined(either_order):
     values = np.random.default_rng(0).standard_normal((70, 70)).astype("f4")
     function = nl.fuse(lambda x: x - x.T.max(1, keepdims=True))

@@ -115,7 +115,7 @@ def _reading(stage: Stage) -> Stage:
 
     def restated(part: Nest, step: Loop | None) -> Nest:
         part = part._replace(loops=(*part.loops, step)) if step else part
-        columns = [_column(part, number) for number in range(len(stage.operands))]
+        columns = [_column(part, number) for number in range(len(part.offsets))]
         for number, packing in packed.items():
             phase = fixed(part.offsets[number] % packing.items)
             walks = step and step.strides[number] % packing.items
