@@ -94,7 +94,7 @@ static void locate(const Job *job, int64_t slab, char *local, char **addresses) 
 
 /* A chunk is a slab, on which every kernel does all its tasks; or else the same fraction of every
    kernel's tasks. The kernels of a ragged array work on neighbouring bytes, so each finds in cache
-   what the one before has touched. */
+   what the one before has touched. This runs `count` chunks as one. */
 static void run_at_once(const Job *job, int64_t chunk, int64_t count, int seat) {
     const Launch *launch = job->launch;
     bool is_slab = launch->counts[0];
@@ -111,6 +111,7 @@ static void run_at_once(const Job *job, int64_t chunk, int64_t count, int seat) 
     }
 }
 
+/* Several kernels take turns on each chunk, while it is in the cache. A lone one gets them all. */
 static void run_chunks(const void *context, int64_t first, int64_t end, int seat) {
     const Job *job = context;
     int64_t count = job->launch->call_count == 1 && !job->launch->counts[0] ? end - first : 1;

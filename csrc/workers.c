@@ -7,8 +7,8 @@
 
 /* Long enough to bridge back-to-back calls from Python, short enough to leave a core to others. */
 #define SPIN_NANOSECONDS 50000
-/* A thread takes one part in so many of what is left of a share. */
-#define CLAIMS 6
+/* A thread takes one of so many parts of what is left. */
+#define PARTS_OF_A_SHARE 6
 
 /* A thread's own range of chunks. Repeated calls find their data in the same core's cache. */
 typedef struct {
@@ -54,7 +54,7 @@ static void work(const Job *job, int seat) {
     for (int turn = 0; turn < job->threads; turn++) {
         Share *share = &job->shares[(seat + turn) % job->threads];
         for (int_fast64_t first; (first = atomic_load(&share->next)) < share->end;) {
-            int64_t end = first + 1 + (share->end - first) / CLAIMS;
+            int64_t end = first + 1 + (share->end - first) / PARTS_OF_A_SHARE;
             if (atomic_compare_exchange_weak(&share->next, &first, end)) job->function(job->context, first, end, seat);
         }
     }

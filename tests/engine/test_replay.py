@@ -189,6 +189,17 @@ def test_a_small_call_moves_to_a_kernel_and_keeps_its_bits():
     assert_holds(result, a)
 
 
+def test_a_pass_of_one_element_moves_with_its_neighbours():
+    function = nl.fuse(lambda x, y: (x + 1, y * 2))
+    args = nl.ones(200, dtype="i4"), nl.ones(1, dtype="i4")
+    forget_calls()
+    assert nl.explain(function, *args).engines == ("numpy", "numpy")
+    for _ in range(30_000):
+        results = function(*args)
+    assert nl.explain(function, *args).engines == ("jit", "jit")
+    assert [result.tolist() for result in results] == [[2] * 200, [2]]
+
+
 @pytest.mark.parametrize("function", [nl.exp, nl.sum, nl.fuse(lambda x: nl.tanh(x) + x)])
 def test_where_engines_could_differ_history_does_not_choose(function):
     x = dirty(np.random.default_rng(0).standard_normal((1, 20, 7, 7), np.float32), "aBcd16b")

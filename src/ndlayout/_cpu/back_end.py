@@ -12,7 +12,7 @@ from .._lower.words import Linked, link
 from .._symbols import computed, fixed, maximum, minimum
 from . import rows
 from .calls import nested_call
-from .plan import bursts_of, chunks_of, large_bytes, plan_of
+from .plan import CHUNK_BYTES, bursts_of, chunks_of, large_bytes, plan_of
 
 _COARSE = 4  # usual chunks in one that samples frames
 _LOADED = attrgetter("loaded")
@@ -50,7 +50,8 @@ class Cpu(NamedTuple):
         calls = [nested_call(stage, self.target, large_bytes(self.target), _alignment_offset(step))]
         chunks, dispatch = chunks_of(calls), Dispatch(step.number, stage.title, step.places, calls)
         burst = maximum(chunks // bursts_of(calls), 1)
-        return Launch([dispatch], chunks, maximum(chunks // 2, 1), burst=burst)
+        most = minimum(maximum(calls[0].nbytes // (2 * CHUNK_BYTES), 1), chunks)
+        return Launch([dispatch], chunks, most, burst=burst)
 
     def _alone(self, step: Step) -> list[Launch]:
         plan = plan_of(step.outputs, step.layouts, self.target, self.is_open, self.threads)

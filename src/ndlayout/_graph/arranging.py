@@ -114,7 +114,8 @@ def joined(parts: Sequence[_Typed], axis: int, dtype: DType | None) -> tuple[Sha
     dtypes = {part.dtype for part in parts}
     wanted = np.result_type(*dtypes) if dtype is None else dtype
     if not all(t == wanted or np.can_cast(t, wanted, "same_kind") for t in dtypes):
-        raise TypeError(f"concat: not all of {sorted(map(str, dtypes))} cast safely to {wanted}")
+        names = sorted(map(str, dtypes))
+        raise TypeError(f"concat: not all of {names} cast to {wanted} under the rule 'same_kind'")
     return _with(first, axis, sum([part.shape[axis] for part in parts])), wanted
 
 

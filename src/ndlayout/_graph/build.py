@@ -78,8 +78,8 @@ def check_out(shape: Shape, dtype: DType, out: ArrayType, broadcasts: bool = Fal
         raise ValueError(f"the result has shape {shape}, but its destination has shape {out.shape}")
     if not np.can_cast(dtype, out.dtype, "same_kind"):
         raise TypeError(
-            f"the result is {dtype}, which cannot be cast safely to its destination's "
-            f"{out.dtype}; use nl.copyto to cast it anyway"
+            f"the result is {dtype}, which cannot be cast to its destination's {out.dtype} "
+            "under the rule 'same_kind'; use nl.copyto to cast it anyway"
         )
     check_distinct(out.layout)
 

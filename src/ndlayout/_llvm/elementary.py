@@ -24,6 +24,11 @@ class Precision(NamedTuple):
     log_terms: int
     sin_terms: int
 
+    @property
+    def whole(self) -> float:
+        """Added to a small number, it leaves no bit for a fraction."""
+        return 1.5 * 2.0**self.fraction_bits
+
 
 SINGLE = Precision(23, 127, exp_terms=7, log_terms=4, sin_terms=4)
 DOUBLE = Precision(52, 1023, exp_terms=13, log_terms=10, sin_terms=8)
@@ -38,28 +43,51 @@ def precision_of(x: Vector) -> Precision:
 def exp(b: Builder, x: Vector, tail: Vector | None = None, avx512: bool = False) -> Vector:
     """e to the power of `x + tail`, where `tail` is far below `x`'s last digit."""
     p = precision_of(x)
-    # Lanes that underflow are set aside, because subnormal arithmetic is slow.
-    vanishes = b.compare("olt", x, -(p.bias + p.fraction_bits + 0.5) * math.log(2))
-    x = b.select(vanishes, 0.0, at_most(b, x, (p.bias + 2) * math.log(2)))
-    count, n, r = _multiples_of_ln2(b, x, 2 * p.bias)
-    r = b.op("fadd", r, tail) if tail else r
-    taylor = [1 / math.factorial(k) for k in range(p.exp_terms + 1)]
-    y = polynomial(b, r, _SINGLE_EXP if p is SINGLE else taylor)
     if avx512 and x.lanes * x.bits in (512, 1024, 2048):
-        return b.select(vanishes, 0.0, _scaled(b, y, count))
-    # 2^n may be no float when the result is one, so it is applied in two halves.
-    halved = b.op("shl", n, p.fraction_bits - 1)
-    first = b.op("and", halved, -1 << p.fraction_bits)
-    for power in first, b.op("sub", b.op("add", halved, halved), first):
-        y = b.op("fmul", y, b.convert("bitcast", power, x.element))
-    return b.select(vanishes, 0.0, y)
+        # Lanes that underflow are set aside, because subnormal arithmetic is slow.
+        vanishes = b.compare("olt", x, -(p.bias + p.fraction_bits + 0.5) * math.log(2))
+        x = b.select(vanishes, 0.0, at_most(b, x, (p.bias + 2) * math.log(2)))
+        count, _, r = _multiples_of_ln2(b, x)
+        return b.select(vanishes, 0.0, _scaled(b, _near_exp(b, r, tail, 1), count))
+
+    # The series is lowered and 2^n raised, so that 2^n is normal, or zero where the result is.
+    shift = p.fraction_bits + 2 | 1
+    lowest, offset = -(p.bias + shift) * math.log(2), p.whole + p.bias + shift
+    x = b.select(b.compare("olt", x, lowest), lowest, x)
+    _, biased, r = _multiples_of_ln2(b, x, p.bias + shift)
+    y = _near_exp(b, r, tail, 2.0**-shift)
+    usual, highest = b.op("fmul", y, _power_of_two(b, biased)), offset + p.bias - shift
+
+    def in_two_steps() -> list[Vector]:
+        lowered = b.op("fmul", y, _power_of_two(b, b.op("fsub", biased, 2.0 * shift)))
+        overflows = b.compare("ogt", biased, offset + p.bias + 1)
+        huge = b.select(overflows, math.inf, b.op("fmul", lowered, 4.0**shift))
+        return [b.select(b.compare("ogt", biased, highest), huge, usual)]
+
+    # As integers, since a NaN would hide its neighbour.
+    top = b.bits_of(biased)
+    while top.lanes * top.bits > 256 and not top.lanes % 2:
+        top = b.intrinsic("smax", *_halves(b, top))
+    is_huge = b.compare("sgt", top, b.bits_of(b.shuffle(like(x, highest), None, range(top.lanes))))
+    return b.mended(b.reduced("or", is_huge), [usual], in_two_steps)[0]
+
+
+def _halves(b: Builder, x: Vector) -> list[Vector]:
+    return [b.shuffle(x, None, range(n, n + x.lanes // 2)) for n in (0, x.lanes // 2)]
+
+
+def _near_exp(b: Builder, r: Vector, tail: Vector | None, factor: float) -> Vector:
+    """`factor * e^(r + tail)`, for an `r` of at most half of log(2)."""
+    p = precision_of(r)
+    taylor = [1 / math.factorial(k) for k in range(p.exp_terms + 1)]
+    series = [factor * term for term in (_SINGLE_EXP if p is SINGLE else taylor)]
+    return polynomial(b, b.op("fadd", r, tail) if tail else r, series)
 
 
 def _scaled(b: Builder, x: Vector, count: Vector) -> Vector:
     """`x * 2^count`, for which AVX-512 has an instruction."""
     if x.lanes * x.bits > 512:
-        halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
-        low, high = (_scaled(b, *(b.shuffle(v, None, h) for v in (x, count))) for h in halves)
+        low, high = (_scaled(b, *each) for each in zip(_halves(b, x), _halves(b, count)))
         return b.shuffle(low, high, range(x.lanes))
     name = f"llvm.x86.avx512.mask.scalef.p{'s' if x.bits == 32 else 'd'}.512"
     args = [(x.type, v.name) for v in (x, count, x)]
@@ -71,10 +99,10 @@ def expm1(b: Builder, x: Vector) -> Vector:
     p = precision_of(x)
     highest = (p.bias + 1.4) * math.log(2)
     clamped = at_most(b, b.select(b.compare("olt", x, -40.0), -40.0, x), highest)
-    _, n, r = _multiples_of_ln2(b, clamped)
+    _, biased, r = _multiples_of_ln2(b, clamped, p.bias - 1)
     series = [1 / math.factorial(k) for k in range(2, p.exp_terms + 2)]
     rest = multiply_add(b, b.op("fmul", r, r), polynomial(b, r, series), r)
-    half = _power_of_two(b, b.op("sub", n, 1), x)  # 2^n itself can overflow
+    half = _power_of_two(b, biased)  # 2^n itself can overflow
     y = b.op("fmul", multiply_add(b, half, rest, b.op("fsub", half, 0.5)), 2.0)
     return _itself_if_tiny(b, x, y)
 
@@ -114,12 +142,12 @@ def cos(b: Builder, x: Vector) -> Vector:
 
 def _sine(b: Builder, x: Vector, function: str) -> Vector:
     wide = b.convert("fpext", x, "double")
-    count, quadrant = _nearest(b, wide, _ONE / _HALF_PI)
+    count, biased = _nearest(b, wide, _ONE / _HALF_PI)
     # Below 2^20, `count` times 33 bits is exact.
     for part in _parts(_HALF_PI, 33, 2 if x.bits == 32 else 4):
         wide = multiply_add(b, count, -part, wide)
     r = b.convert("fptrunc", wide, x.element)
-    quadrant = b.op("add", b.convert("trunc", quadrant, f"i{x.bits}"), function == "cos")
+    quadrant = b.op("add", b.convert("trunc", b.bits_of(biased), f"i{x.bits}"), function == "cos")
     y = in_quadrant(b, r, quadrant)
     return b.or_library(y, b.compare("oge", b.intrinsic("fabs", x), 2.0**20), function, x)
 
@@ -194,24 +222,25 @@ def _parts(value: int, bits: int, count: int) -> list[float]:
 
 
 def _nearest(b: Builder, x: Vector, factor: float, bias: int = 0) -> tuple[Vector, Vector]:
-    """The whole number nearest to `x * factor`: as a float, and plus an even bias as an integer."""
-    whole = 1.5 * 2.0 ** precision_of(x).fraction_bits  # leaves no bit for a fraction
-    shifted = multiply_add(b, x, factor, whole + bias)
-    integer = b.op("sub", b.bits_of(shifted), b.bits_of(like(x, whole)))
-    return b.op("fsub", shifted, whole + bias), integer
+    """The whole number nearest to `x * factor`, and a float whose low bits are that plus an even
+    bias."""
+    offset = precision_of(x).whole + bias
+    biased = multiply_add(b, x, factor, offset)
+    return b.op("fsub", biased, offset), biased
 
 
 def _multiples_of_ln2(b: Builder, x: Vector, bias: int = 0) -> tuple[Vector, Vector, Vector]:
     """`n` as `_nearest` gives it, and a small `r`, such that x = n log(2) + r."""
-    count, n = _nearest(b, x, _ONE / _LN2, bias)
+    count, biased = _nearest(b, x, _ONE / _LN2, bias)
     for part in ln2_parts(x):
         x = multiply_add(b, count, -part, x)
-    return count, n, x
+    return count, biased, x
 
 
-def _power_of_two(b: Builder, n: Vector, model: Vector) -> Vector:
-    p = precision_of(model)
-    return b.convert("bitcast", b.op("shl", b.op("add", n, p.bias), p.fraction_bits), model.element)
+def _power_of_two(b: Builder, biased: Vector) -> Vector:
+    """The float whose exponent field has the low bits of this one."""
+    bits = b.op("shl", b.bits_of(biased), precision_of(biased).fraction_bits)
+    return b.convert("bitcast", bits, biased.element)
 
 
 def _itself_if_tiny(b: Builder, x: Vector, y: Vector) -> Vector:

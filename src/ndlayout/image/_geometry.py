@@ -136,8 +136,12 @@ class Placement:
             count = math.gcd(values.size // 2, _POINTS_IN_A_ROW)
             scale, shift = np.array([[wide, tall] * count, [left, top] * count])
             rows = values.reshape(-1, 2 * count)
-            (np.subtract if back else np.multiply)(rows, shift if back else scale, rows)
-            (np.divide if back else np.add)(rows, scale if back else shift, rows)
+            if back:
+                rows -= shift
+                rows /= scale
+            else:
+                rows *= scale
+                rows += shift
             return values
         linear, shift = np.array([[wide, shear], [skew, tall]]), np.array([left, top])
         pairs = values[..., None, :]

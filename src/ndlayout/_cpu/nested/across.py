@@ -8,7 +8,8 @@ late, within an earlier one, which also asks for the next group: loads, arithmet
 overlap. The last vector of a ragged group moves back, and leaves out the lanes that it has seen.
 
 Only whole lines can stream. Where runs start within lines, each group also reduces a vector of the
-next one, and writes each block *shifted* to its first line.
+next one, and writes each block *shifted* to its first line. Two threads may then write the same
+values to the same place.
 """
 
 from collections.abc import Iterator, Sequence
@@ -43,7 +44,7 @@ class Across(Kernel):
         self.across = spec.across
         self.block, self.width = self.across.block, self.across.lanes
         self.step = self.width // self.block  # the rows of a vector
-        self.least_rows = max(self.step, self.lanes)
+        self.least_rows = self.across.least_rows(target)
         self.strides = [self.loop_word(spec.loops, 1 + n) for n in self.operands]
 
     def emit(self) -> Builder:
@@ -72,7 +73,7 @@ class Across(Kernel):
         return b
 
     def _enter(self, task: str) -> _Cursor:
-        """A task of another call has no rows."""
+        """The start of a task's group, which has no rows if the task is another call's."""
         b, group = self.b, self.locate(task, self.least_rows)
         rows = group.rows
         if self.across.shifted:
@@ -187,11 +188,9 @@ class Across(Kernel):
                 starts = [cursor._replace(block="0") for cursor in cursors]
             else:
                 starts = list(cursors)
-            loaded = {at.row + at.block: at for at in starts}
-            vectors = {
-                key: self._load(node, at, self.step, self.block) for key, at in loaded.items()
-            }
-            return self.b.joined([vectors[at.row + at.block] for at in starts], lanes)
+            places = {(at.row, at.block): at for at in starts}.items()
+            vectors = {key: self._load(node, at, self.step, self.block) for key, at in places}
+            return self.b.joined([vectors[at.row, at.block] for at in starts], lanes)
 
         return self.evaluate(phase, lanes, fetch)
 

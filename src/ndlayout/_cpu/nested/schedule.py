@@ -17,7 +17,8 @@ from .spec import FOLDED_ROWS, GROUP, ROW_VALUE_BYTES, AcrossSpec, Moves, Nested
 MOST_OPERATIONS = 300  # for one vector: a longer expression is quicker to compile in passes
 GROUP_BYTES = 8 << 10  # of the widest operand
 RUN_BYTES = 512  # across a group: memory is slow to give shorter runs
-_LEAST_ROW = 32  # elements: two of the widest vectors
+_LEAST_ROW = 32  # elements: two of the widest vectors. Slabs are faster on shorter rows.
+_GROUPS_HELD = 6  # in the second cache: the late one, this one, the next, what is kept, and slack
 _BLOCKS = 2, 4, 8, 16, 32
 
 
@@ -74,13 +75,13 @@ class _Rows:
         return gcd(CACHE_LINE, alignment_offset, *[n * self.sizes[self.first] for n in counts])
 
     def scheduled(
-        self, spec: NestedSpec, words: list[int], loops: Sequence[Loop], groups: int, room: int
+        self, spec: NestedSpec, words: list[int], loops: Sequence[Loop], groups: int, workspace: int
     ) -> Schedule:
         words = words + _in_bytes(self.offsets, self.sizes)
         for extent, strides, _ in loops:
             words += [extent, *_in_bytes(strides, self.sizes)]
         tasks = groups * math.prod([loop.extent for loop in self.outer])
-        return Schedule(spec, words, tasks, self.nbytes, whole_lines(room), self.loops)
+        return Schedule(spec, words, tasks, self.nbytes, whole_lines(workspace), self.loops)
 
 
 def schedule(
@@ -88,7 +89,8 @@ def schedule(
 ) -> Schedule:
     """Raises NoKernel unless each operand is contiguous in a vector, or stands still.
 
-    With an `alignment_offset`, a destination of `large_bytes` may stream.
+    With an `alignment_offset`, which says that no destination is a source too, one of `large_bytes`
+    may stream.
     """
     if len(stage.nests) > 1 or stage.nests[0].tables:
         raise NoKernel("the rows are not one box")
@@ -129,15 +131,11 @@ def _along(rows: _Rows, target: Target, alignment_offset: int | None) -> Schedul
     short, long = GROUP_BYTES // row_bytes, 3 * GROUP_BYTES // 2 // row_bytes
     group = maximum(short - short % FOLDED_ROWS, minimum(long, FOLDED_ROWS), 1)
     group = minimum(group, inner.extent)
-    pitch, phases, most = (
-        whole_lines(row_bytes),
-        rows.phases,
-        -(-group // FOLDED_ROWS) * FOLDED_ROWS,
-    )
-    room = most * ROW_VALUE_BYTES * phases.row_words(target.vector_bytes // 4)
-    room += group * pitch * (len(phases.kept) + 1)  # the last is the staging buffer
+    pitch, room = whole_lines(row_bytes), -(-group // FOLDED_ROWS) * FOLDED_ROWS
+    workspace = room * ROW_VALUE_BYTES * rows.phases.row_words(target.vector_bytes // 4)
+    workspace += group * pitch * (len(rows.phases.kept) + 1)  # the last is the staging buffer
     groups = -(-inner.extent // group)
-    return rows.scheduled(spec, [row.extent, group, pitch, most], rows.kept, groups, room)
+    return rows.scheduled(spec, [row.extent, group, pitch, room], rows.kept, groups, workspace)
 
 
 def _across(rows: _Rows, target: Target, alignment_offset: int | None) -> Schedule:
@@ -151,38 +149,39 @@ def _across(rows: _Rows, target: Target, alignment_offset: int | None) -> Schedu
     if any(moves[n] != (whole if spec.along[n] else single) for n in range(len(rows.outputs))):
         raise NoKernel("a destination is not contiguous")
 
-    lanes, shifted = max(block, 16 if spec.prefetched else target.vector_bytes // 4), False
+    narrowest = CACHE_LINE if spec.prefetched else target.vector_bytes
+    lanes, shifted = max(block, narrowest // 4), False
     if alignment_offset is not None:
         size, run = rows.sizes[first], block * inner.extent
-        grain = rows.grain(
-            alignment_offset, [loop.strides[first] for loop in (blocks, *rows.outer)]
-        )
-        line = max(lanes, CACHE_LINE // size)
-        is_aligned = grain == CACHE_LINE and not run % line
+        steps = [loop.strides[first] for loop in (blocks, *rows.outer)]
+        grain, whole_line = rows.grain(alignment_offset, steps), max(lanes, CACHE_LINE // size)
+        is_aligned = grain == CACHE_LINE and not run % whole_line
         shifted = not is_aligned and grain >= block * size and run * size >= 4 * RUN_BYTES
         if is_aligned or shifted:
-            spec, lanes = spec._replace(streams=True), line
-    least = max(lanes // block, target.vector_bytes // 4)  # rows
-    if inner.extent < least or blocks.extent * RUN_BYTES > 2 * target.memory.second_cache:
-        raise NoKernel("the rows are too few, or do not stay in the cache")
+            spec, lanes = spec._replace(streams=True), whole_line
     across = AcrossSpec(block, lanes, moves, bool(block * inner.extent % lanes), shifted)
+    least, block_bytes, cache = (
+        across.least_rows(target),
+        block * rows.widest,
+        target.memory.second_cache,
+    )
+    if inner.extent < least or blocks.extent * max(least * block_bytes, RUN_BYTES) > 2 * cache:
+        raise NoKernel("the rows are too few, or do not stay in the cache")
     streamed = first if spec.streams else None
     prefetched = tuple([n for n in spec.prefetched if moves[n] == whole and n != streamed])
     spec = spec._replace(across=across, prefetched=prefetched)
 
-    # The cache holds the late group, this one, the next, and what is kept.
-    run = maximum(target.memory.second_cache // 6 // blocks.extent, RUN_BYTES // 4)
-    run = maximum(minimum(run, RUN_BYTES), GROUP_BYTES // blocks.extent)
-    units, row_bytes = inner.extent // least, block * rows.widest
-    groups = -(-units // maximum(run // (least * row_bytes), 1))
+    width = minimum(maximum(cache // _GROUPS_HELD // blocks.extent, RUN_BYTES // 4), RUN_BYTES)
+    width = maximum(width, GROUP_BYTES // blocks.extent)  # the bytes of one block of a group
+    units = inner.extent // least
+    groups = -(-units // maximum(width // (least * block_bytes), 1))
     group = -(-units // groups) * least  # all about as long
     groups = -(-units * least // group)
-    pitch, most = whole_lines((group + least) * row_bytes), -(-(group + least) // 8) * 8
-    room = most * ROW_VALUE_BYTES * phases.row_words(block) + blocks.extent * pitch * len(
-        phases.kept
-    )
-    words = [blocks.extent, group, pitch, most]
-    return rows.scheduled(spec, words, [*rows.kept, blocks], groups, room)
+    longest = group + least
+    pitch, room = whole_lines(longest * block_bytes), whole_lines(longest * ROW_VALUE_BYTES)
+    workspace = room * phases.row_words(block) + blocks.extent * pitch * len(phases.kept)
+    words = [blocks.extent, group, pitch, room // ROW_VALUE_BYTES]
+    return rows.scheduled(spec, words, [*rows.kept, blocks], groups, workspace)
 
 
 def _moves(in_block: int, in_rows: int, block: int) -> Moves:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from ..._caches import budgeted
 from ..._expr import Expr, Op, is_narrow_sum, walk
+from ..._llvm.target import Target
 from ..cost import instructions
 
 # The kernel's parameters. Then come each operand's offset, and for each loop over rows, the fastest
@@ -38,6 +39,10 @@ class AcrossSpec(NamedTuple):
     moves: tuple[Moves, ...]
     ragged: bool  # whether the rows end within a vector
     shifted: bool  # whether a destination streams although its runs start within lines
+
+    def least_rows(self, target: Target) -> int:
+        """Of a group: enough for a vector of their elements, and for one of their values."""
+        return max(self.lanes // self.block, target.vector_bytes // 4)
 
 
 class NestedSpec(NamedTuple):
