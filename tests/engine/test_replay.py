@@ -191,13 +191,13 @@ def test_a_small_call_moves_to_a_kernel_and_keeps_its_bits():
 
 def test_a_pass_of_one_element_moves_with_its_neighbours():
     function = nl.fuse(lambda x, y: (x + 1, y * 2))
-    args = nl.ones(200, dtype="i4"), nl.ones(1, dtype="i4")
+    args = nl.ones(16_000, dtype="i4"), nl.ones(1, dtype="i4")
     forget_calls()
     assert nl.explain(function, *args).engines == ("numpy", "numpy")
     for _ in range(30_000):
         results = function(*args)
     assert nl.explain(function, *args).engines == ("jit", "jit")
-    assert [result.tolist() for result in results] == [[2] * 200, [2]]
+    assert [result.tolist() for result in results] == [[2] * 16_000, [2]]
 
 
 @pytest.mark.parametrize("function", [nl.exp, nl.sum, nl.fuse(lambda x: nl.tanh(x) + x)])
