@@ -241,6 +241,17 @@ def test_runs_in_float32_neither_overflow_nor_round_equal_terms(cpu, axis):
     assert (np.asarray(nl.mean(huge / 7e37, axis)) == (huge / 7e37)[0, 0]).all()
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("length", [37, 1100, 2243])
+def test_a_ragged_sum_of_16_bit_floats_is_exact_where_float32_is(cpu, dtype, length):
+    whole = np.random.default_rng(length).integers(-100, 100, (40, length + 5))
+    x = nl.asarray(whole).astype(dtype)
+    x[:, length:] = float("nan")  # just past each row
+    assert nl.sum(x[:, :length], 1, dtype="f4").tolist() == whole[:, :length].sum(1).tolist()
+    largest = nl.full((40, length), float(nl.finfo(x.dtype).max), dtype=dtype)
+    assert nl.mean(largest, 1).tolist() == largest[:, 0].tolist()
+
+
 @pytest.mark.parametrize("shape", [(37, 18), (999, 16)])
 def test_a_nan_changes_no_bit_of_another_sum(cpu, shape):
     clean = np.random.default_rng(0).random(shape, "f4")

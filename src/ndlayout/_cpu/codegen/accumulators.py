@@ -68,8 +68,9 @@ class Accumulators:
         limits = [count if dim.reduced else None for dim, count in zip(tile.dims, tile.counts)]
         masks = [tile.mask(ids, limits) for ids in self.order]
         sizes = {len(group) for group in self.groups.values()}
-        if all(map(is_narrow_sum, self.nodes)) and not any(masks) and sizes <= {2, 4, 8, 16}:
+        if sizes <= {2, 4, 8, 16} and all(_adds_narrow(node, any(masks)) for node in self.nodes):
             terms = self.body.evaluate([n.args[0].args[0] for n in self.nodes], self.order, {})
+            terms = [[b.select(m, v, 0) if m else v for v, m in zip(vs, masks)] for vs in terms]
             return {node: self._in_float32(node, parts) for node, parts in zip(self.nodes, terms)}
         terms = self.body.evaluate([node.args[0] for node in self.nodes], self.order, {})
         for node, vectors in zip(self.nodes, terms):
@@ -139,3 +140,8 @@ class Accumulators:
         tile = self.body.tile
         kept = (number for number, dim in enumerate(tile.dims) if not dim.reduced)
         return sum(tile.step(number, tile.index(element, number)) for number in kept)
+
+
+def _adds_narrow(node: Expr, is_masked: bool) -> bool:
+    """A mask leaves any number of equal terms. Only those of 16 bits still add up exactly."""
+    return is_narrow_sum(node) and (not is_masked or node.args[0].args[0].dtype.itemsize == 2)
