@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import ndlayout as nl
+from ndlayout._llvm.target import Memory
 from ndlayout._program import engines
 from ndlayout._symbols import peek
 from ndlayout.weights import encode, wrap
@@ -75,6 +76,20 @@ def test_every_scheme_on_each_cpu(cpu, scheme):
 @pytest.mark.parametrize("scheme", ["gguf:Q4_0", "compressed-tensors:bits=8,sym=0,group=16"])
 def test_every_kernel(cpu, scheme, way):
     check(scheme, way, seeded(scheme))
+
+
+@pytest.mark.parametrize("way", WAYS[:4], ids=str)
+@pytest.mark.parametrize("scheme", ["gguf:Q4_K", "compressed-tensors:bits=8,sym=0,group=16"])
+def test_bits_do_not_depend_on_how_rows_are_fetched(jit, monkeypatch, scheme, way):
+    (tokens, activations, _), rng, results = way, seeded(scheme), []
+    w = guarded_weight(random_weight(scheme, (333, 512), rng), True)
+    x = rng.standard_normal((tokens, 512), np.float32)
+    for follows_streams in True, False:
+        monkeypatch.setattr(Memory, "follows_streams", follows_streams)
+        forget_calls()
+        results.append(np.asarray(w.linear(x, activations=activations)))
+    oracle.assert_same_bits(*results)
+    assert error(results[0], expected(w, x)) < (2**-6 if activations else BOUND)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES[::3])

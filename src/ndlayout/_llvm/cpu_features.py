@@ -34,11 +34,12 @@ print(*(feature for feature in features if "call" not in str(module.get_function
 _ARITHMETIC = re.compile(r"avx|s?sse|sve|fma|f16c|xop|gfni|bmi|tbm|lzcnt|popcnt|movbe|egpr|dotprod")
 _PLANNED_FOR = ("avx2", "avx512bw", "f16c", "avx512vnni", "avxvnni", "ssse3")
 # What timings have shown, and no system tells. Skylake's servers copy a run faster through the
-# cache. Zen's shared cache is a fast one, and Zen 4's first can wait for too few lines at once.
+# cache. Zen's shared cache is a fast one, but its prefetcher loses track of many streams. Zen 4's
+# first cache can wait for too few lines at once.
 _MEASURED: dict[str, dict[str, Any]] = {
     "skylake-avx512|cascadelake|cooperlake": {"streams_well": False, "buffers_well": False},
     "icelake-server": {"interleaves_pages": True},
-    "znver.*": {"cached_bytes": 12 << 20, "near_bytes": 9 << 20},
+    "znver.*": {"cached_bytes": 12 << 20, "near_bytes": 9 << 20, "follows_streams": False},
     "znver4": {"prefetch_level": 2, "buffers_well": False},
     "apple-.*": {"line": 128, "first_cache": 128 << 10},  # from Apple's documents
     "a64fx": {"line": 256},

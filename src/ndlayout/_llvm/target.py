@@ -26,6 +26,7 @@ class Memory(NamedTuple):
     buffers_well: bool = True  # whether it still is if it has to be put together first
     prefetch_level: int = 1  # the cache to prefetch into
     interleaves_pages: bool = False  # whether a long run comes faster from several pages at once
+    follows_streams: bool = True  # whether a dozen runs, read in turn, come faster than one
     line: int = CACHE_LINE  # this core's own
 
     @property

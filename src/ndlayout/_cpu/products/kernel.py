@@ -8,7 +8,7 @@ from ..._llvm.target import Target
 from ..._lower.dot import BLOCK
 from . import activations, results
 from .multiplying import Multiplier, Weights, tile_sizes
-from .prefetching import Prefetcher, Region, next_strip, region
+from .prefetching import Prefetcher, Region, next_strip, paced, region
 from .spec import ActivationSpec, AnySpec, SortingSpec, Word, lanes_of
 from .unpacking import Unpacker, transposed
 from .walk import Walk
@@ -44,16 +44,18 @@ def _direct(walk: Walk, unit: str, first: str, end: str) -> None:
     rows, total = walk.rows(walk.first_row(unit, 0)), walk.variable(walk.totals(unit), 0)
     ahead = None
     spare = 0 if spec.record.digits else _FLOAT_SUMS * lanes_of(walk.target) // walk.lanes - 1
-    if not (spec.may_spread or spec.is_by_columns):  # the CPU foresees those
+    is_foreseen = spec.spreads or spec.is_by_columns  # by the CPU
+    if not is_foreseen and walk.target.memory.follows_streams:
         ahead = Prefetcher(walk, next_strip(walk, unit, first, end), b.scalar("sub", end, first))
 
     def multiply(period: str, columns: int) -> None:
         if ahead:
             ahead.step()
         unpacker, sums = Unpacker(walk, rows, period, columns), [b.get(total), *[walk.zero] * spare]
+        slot = unpacker.slot if is_foreseen or ahead else paced(walk, rows, period, unpacker.slot)
         for block in range(-(-columns // BLOCK)):
             number = b.scalar("add", b.scalar("mul", period, walk.length // BLOCK), block)
-            operands = [partial(unpacker.slot, block)], [walk.record(number, "0")]
+            operands = [partial(slot, block)], [walk.record(number, "0")]
             if spec.record.digits:
                 sums = multiplier.integers(*operands, sums)
                 continue

@@ -1,11 +1,16 @@
 """While one panel is multiplied, the codes of the next are asked for, a few lines at a time."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
+from ..._llvm.ir import Vector
 from ..._llvm.target import CACHE_LINE
+from ..._lower.dot import BLOCK
 from ..codegen.access import prefetch
 from .spec import Word
 from .walk import Walk
+
+Slot: TypeAlias = Callable[[int, int], Vector]  # by block and number
 
 _PIECE = 4 * CACHE_LINE
 
@@ -45,6 +50,30 @@ def next_strip(walk: Walk, unit: str, first: str, end: str) -> Region:
     return strip._replace(
         pitch=b.scalar("mul", b.scalar("smax", walk.spread, together), strip.pitch)
     )
+
+
+def paced(walk: Walk, rows: Sequence[str], period: str, slot: Slot) -> Slot:
+    """`slot`, which also asks for one period's share of the next strip, in the order of memory.
+
+    A burst of prefetches would stall the core until most had come, and with them the arithmetic.
+    """
+    b, field, slots = walk.b, walk.spec.codes_field, walk.spec.record.slots
+    access, items = walk.spec.accesses[field], walk.spec.period.fields[field].items
+    bundles = walk.lanes // len(access.phases)
+    nbytes = bundles * (items // access.run) * access.nbytes(access.run)
+    strip = b.advance(rows[field], b.scalar("mul", walk.pitch(field, "bundle"), bundles))
+    first, steps = b.advance(strip, b.scalar("mul", period, nbytes)), walk.length // BLOCK * slots
+    lines = range(0, nbytes, CACHE_LINE)
+
+    def prefetching(block: int, number: int) -> Vector:
+        step = block * slots + number
+        if share := lines[step * len(lines) // steps : (step + 1) * len(lines) // steps]:
+            b.do('fence syncscope("singlethread") seq_cst')  # or LLVM would gather them all
+            for line in share:
+                prefetch(b, b.advance(first, line), walk.target, False)
+        return slot(block, number)
+
+    return prefetching
 
 
 class Prefetcher:

@@ -151,6 +151,7 @@ def _with_strip(spec: ProductSpec, tokens: int, rows: int, target: Target) -> Pr
         fields = zip(spec.accesses, spec.period.fields)
         apart = [a._replace(width=0) if field.every == NEVER else a for a, field in fields]
         spec = spec._replace(accesses=tuple(apart))
+    spec = spec._replace(spreads=spec.may_spread and target.memory.follows_streams)
     if tokens > 1:
         return spec._replace(lanes=lanes, vectors=vectors)
     is_wide = spec.is_by_columns and rows >= lanes * vectors  # so that a load uses more of its line

@@ -87,6 +87,7 @@ class ProductSpec(NamedTuple):
     extras: tuple[str, ...]
     along_rows: bool
     is_direct: bool = False  # whether weights go from registers to one token, with no panel
+    spreads: bool = False  # whether each lane may go through rows of its own, far from the next's
     lanes: int = 1
     vectors: int = 1  # of outputs that are multiplied side by side: a *strip*
 

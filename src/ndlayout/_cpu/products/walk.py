@@ -70,7 +70,7 @@ class Walk:
         such streams come faster than one. An odd length keeps them in different sets of the cache.
         """
         b, self._run, self.spread = self.b, low, "1"
-        if not self.spec.may_spread:
+        if not self.spec.spreads:
             yield high
             return
         count, most = b.scalar("sub", high, low), self.operands[Word.SPREAD]
@@ -92,7 +92,7 @@ class Walk:
 
         number = b.scalar("add", b.scalar("mul", unit, vectors), vector)
         plain = moved_back(b.scalar("mul", number, self.lanes), self.lanes)
-        if not self.spec.may_spread:
+        if not self.spec.spreads:
             return plain
         before = b.scalar("mul", self._run, vectors)
         start = moved_back(
