@@ -243,6 +243,19 @@ def test_converting_takes_little_memory():
     assert np.array_equal(nl.load("f.safetensors", mmap=True)["w"][-1], encode(X, "gguf:Q8_0")[3])
 
 
+def test_a_large_weight_is_described_without_a_copy_of_it(monkeypatch):
+    monkeypatch.setattr("ndlayout._files.encoding.MOST_READ", 1000)
+    nl.save("m.safetensors", {"w": np.broadcast_to(X[3].astype("f2"), (160_000, 256))})
+    run(line := "convert m.safetensors q.safetensors --encode gptq:bits=8,sym=1")
+    tracemalloc.start()
+    run(line)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    stored = nl.load("q.safetensors", mmap=True)["w"]
+    assert peak < stored.nbytes // 2
+    assert np.array_equal(stored[-1], encode(X.astype("f2"), "gptq:bits=8,sym=1")[3])
+
+
 def test_what_was_stored_still_opens():
     stored = nl.load(DATA / "arrays-v3.safetensors")
     assert stored["codes"].dtype == "int2" and stored["codes"].tolist() == [-2, -1, 0, 1, 1]

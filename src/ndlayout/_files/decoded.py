@@ -16,7 +16,7 @@ from .reader import Reader
 from .slabs import Endpoint
 from .sources import InFile, InMemory, SlabBuffer, Slabs
 
-_MOST_READ = 32 << 20  # bytes; a larger part is mapped for as long as it is used
+MOST_READ = 32 << 20  # bytes; a larger part is mapped for as long as it is used
 
 
 @dataclass(slots=True)
@@ -57,7 +57,7 @@ class Decoded:
 
 
 def mapped(part: InFile | InMemory) -> InFile | InMemory:
-    is_large = part.endpoint.nbytes(part.layout.shape) > _MOST_READ
+    is_large = part.endpoint.nbytes(part.layout.shape) > MOST_READ
     if is_large and isinstance(part, InFile) and isinstance(part.data, Reader):
         with closing(Reader(part.data.path, mapped=True)) as reader:
             return InMemory(replace(part, data=reader).whole())

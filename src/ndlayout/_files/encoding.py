@@ -23,7 +23,7 @@ from ..weights._encoded import check_alike, repacked
 from ..weights._filling import checked_importance, fill, refill, rows_in_slab, slabs_of
 from ..weights._roles import by_role, check_shape
 from ..weights._schemes import parse
-from .decoded import Decoded
+from .decoded import MOST_READ, Decoded
 from .regions import Gather, read_runs
 from .sources import InFile, SlabBuffer
 from .tensors import Tensor
@@ -84,6 +84,12 @@ class Encoder:
         return _platform.first_bytes(self._descriptor, nbytes)
 
     def bytes_at(self, start: int, nbytes: int) -> NDArray:
+        if nbytes > MOST_READ:
+            before = start % mmap.ALLOCATIONGRANULARITY
+            pages = mmap.mmap(
+                self._descriptor, before + nbytes, access=mmap.ACCESS_READ, offset=start - before
+            )
+            return np.frombuffer(pages, np.uint8, offset=before)
         self._gather(buffer := np.empty(nbytes, np.uint8), np.array([start]))
         return buffer
 
