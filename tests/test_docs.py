@@ -51,7 +51,8 @@ def test_the_readme_repeats_the_current_means():
     for title in report.TITLES.values():
         row = re.search(rf"(?m)^\| \[{title}\].*", page)[0]
         _, _, limits, leads, cpu = row.strip("| ").split(" | ")
-        assert f"| {title} | {limits} | {leads} | {CPUS[cpu]} |" in readme
+        assert f"| {title} | {limits} | {leads} |" in readme
+        assert f"means from {CPUS[cpu]}," in readme
 
 
 def test_a_benchmark_writes_each_figure_once(tmp_path, monkeypatch):
