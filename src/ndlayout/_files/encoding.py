@@ -85,11 +85,8 @@ class Encoder:
 
     def bytes_at(self, start: int, nbytes: int) -> NDArray:
         if nbytes > MOST_READ:
-            before = start % mmap.ALLOCATIONGRANULARITY
-            pages = mmap.mmap(
-                self._descriptor, before + nbytes, access=mmap.ACCESS_READ, offset=start - before
-            )
-            return np.frombuffer(pages, np.uint8, offset=before)
+            pages = _platform.map_file(self._descriptor, start + nbytes)
+            return np.frombuffer(pages, np.uint8, offset=start)
         self._gather(buffer := np.empty(nbytes, np.uint8), np.array([start]))
         return buffer
 
