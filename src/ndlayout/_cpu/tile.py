@@ -173,10 +173,10 @@ class _Tiler:
             close = self._adjacent(chain.stride(0) or 0, self.windows[0], 0)
             self._grow(chain, enough if close else SCALAR_ROWS, enough)
             # Quick steps would wait for the update, so they take up to eight registers of terms.
-            if is_quick and close and self.is_reduced(chain.loops[0]):
-                widest = 4 if self.itemsizes[0] == 2 and chain.extent >= 32 * enough else 2
-                if chain.extent >= 16 * enough:
-                    self._grow(chain, widest * enough, widest * enough)
+            is_quick_run = is_quick and close and self.is_reduced(chain.loops[0])
+            if is_quick_run and chain.extent >= 16 * enough:
+                most = enough * (4 if self.itemsizes[0] == 2 and chain.extent >= 32 * enough else 2)
+                self._grow(chain, most, most)
             # Folding lanes is a large part of a short sum, and is cheaper for several at once.
             if not self.is_reduced(chain.loops[0]) and terms <= SHORT * enough:
                 self._grow(chain, SHORT, SHORT * enough)

@@ -44,15 +44,14 @@ def _direct(walk: Walk, unit: str, first: str, end: str) -> None:
     rows, total = walk.rows(walk.first_row(unit, 0)), walk.variable(walk.totals(unit), 0)
     ahead = None
     spare = 0 if spec.record.digits else _FLOAT_SUMS * lanes_of(walk.target) // walk.lanes - 1
-    is_foreseen = spec.spreads or spec.is_by_columns  # by the CPU
-    if not is_foreseen and walk.target.memory.follows_streams:
+    if not (spec.spreads or spec.is_by_columns or spec.is_paced):  # the CPU foresees the first two
         ahead = Prefetcher(walk, next_strip(walk, unit, first, end), b.scalar("sub", end, first))
 
     def multiply(period: str, columns: int) -> None:
         if ahead:
             ahead.step()
         unpacker, sums = Unpacker(walk, rows, period, columns), [b.get(total), *[walk.zero] * spare]
-        slot = unpacker.slot if is_foreseen or ahead else paced(walk, rows, period, unpacker.slot)
+        slot = paced(walk, rows, period, unpacker.slot) if spec.is_paced else unpacker.slot
         for block in range(-(-columns // BLOCK)):
             number = b.scalar("add", b.scalar("mul", period, walk.length // BLOCK), block)
             operands = [partial(slot, block)], [walk.record(number, "0")]

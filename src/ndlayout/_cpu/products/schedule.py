@@ -155,6 +155,7 @@ def _with_strip(spec: ProductSpec, tokens: int, rows: int, target: Target) -> Pr
     if tokens > 1:
         return spec._replace(lanes=lanes, vectors=vectors)
     is_wide = spec.is_by_columns and rows >= lanes * vectors  # so that a load uses more of its line
+    spec = spec._replace(is_paced=not (spec.is_by_columns or target.memory.follows_streams))
     return spec._replace(is_direct=True, lanes=lanes * vectors if is_wide else lanes, vectors=1)
 
 

@@ -88,6 +88,7 @@ class ProductSpec(NamedTuple):
     along_rows: bool
     is_direct: bool = False  # whether weights go from registers to one token, with no panel
     spreads: bool = False  # whether each lane may go through rows of its own, far from the next's
+    is_paced: bool = False  # whether the next strip is prefetched between the multiplications
     lanes: int = 1
     vectors: int = 1  # of outputs that are multiplied side by side: a *strip*
 
