@@ -16,8 +16,10 @@ if ! command -v wine >/dev/null || ! command -v $gcc >/dev/null; then
   $as_root apt-get install -y -qq --no-install-recommends wine wine64 gcc-mingw-w64-x86-64-win32
 fi
 
-# Microsoft's C runtime comes with this Python. Wine's own makes NumPy abort.
-export WINEDLLOVERRIDES='mscoree=;mshtml=;ucrtbase=n,b;winedbg.exe=d' WINEDEBUG=-all
+# Microsoft's C and C++ runtimes come with this Python. With Wine's own, NumPy aborts, and each
+# exception of PyTorch's writes to freed memory, so that a later test crashes now and then.
+microsofts=ucrtbase,vcruntime140,vcruntime140_1,msvcp140
+export WINEDLLOVERRIDES="mscoree=;mshtml=;$microsofts=n,b;winedbg.exe=d" WINEDEBUG=-all
 export WINEPREFIX=$home/wine WINEPATH="$home/python;$home/python/Library/bin;$home/python/Scripts"
 export LC_ALL=C.UTF-8 # or Wine cannot spell every file name
 export KMP_AFFINITY=disabled # or PyTorch's OpenMP asks for NUMA nodes, which Wine lacks
