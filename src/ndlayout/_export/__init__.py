@@ -16,6 +16,7 @@ from .._dtypes import DTypeLike
 from .._files.transaction import Transaction
 from .._layout.c_header import check_identifier
 from .._llvm import host
+from .._llvm.guard import sheltered
 from .._llvm.target import Target
 from .._lower import NoKernel
 from .._lower.launches import WORKSPACE
@@ -66,7 +67,7 @@ def export(
     With `target="nvptx64-nvidia-cuda"`, it writes `path`.ptx, and a header that launches that
     through CUDA's driver API. `cpu` is then the oldest GPU to run on, such as "sm_87".
     """
-    machine = _target(target, cpu)
+    machine = sheltered(_target, target, cpu)
     suffixes = ".ptx" if machine.is_gpu else ".o", ".h"
     stem = Path(path).with_suffix("") if Path(path).suffix in suffixes else Path(path)
     name = stem.name if name is None else name

@@ -4,12 +4,12 @@ It calls `pwrite` rather than map the output: a full disk is then an error and n
 file's pages never count as this process's memory.
 """
 
+import _thread
 import itertools
 import os
 import tempfile
-import threading
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import IO, TypeAlias
@@ -34,28 +34,32 @@ Progress: TypeAlias = Callable[[int], object]
 
 
 class _Background:
-    """Runs one call at a time. `ThreadPoolExecutor` takes none once the main thread has ended."""
+    """Runs one call at a time.
+
+    `threading.Thread.start` can lose Ctrl-C, or leave a thread that the exit waits for in vain.
+    """
 
     def __init__(self) -> None:
-        self._thread: threading.Thread | None = None
+        self._calls: list[Callable[[], None]] = []
+        self._running = _thread.allocate_lock()
         self._error: Exception | None = None
 
     def start(self, call: Callable[[], None]) -> None:
-        def run() -> None:
+        self._calls.append(call)
+        with suppress(RuntimeError):  # from Python 3.12, no thread starts at exit
+            _thread.start_new_thread(self._run, ())
+
+    def _run(self) -> None:
+        """Whoever comes first makes the call: its thread, or the one that waits for it."""
+        with self._running:
             try:
-                call()
+                while self._calls:
+                    self._calls.pop()()
             except Exception as error:
                 self._error = error
 
-        self._thread = threading.Thread(target=run)
-        try:
-            self._thread.start()
-        except RuntimeError:  # from Python 3.12, no thread starts at exit
-            call()
-
     def wait(self) -> None:
-        if self._thread and self._thread.is_alive():
-            self._thread.join()
+        self._run()
         if error := self._error:
             self._error = None
             raise error

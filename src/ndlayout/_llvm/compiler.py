@@ -4,21 +4,21 @@ from functools import cache
 from typing import Any
 
 from .binding import llvm, require_room
-from .guard import lock
+from .guard import sheltered
 from .target import Target
 
 
 def emit_object(text: str, target: Target) -> bytes:
-    return bytes(_emit("emit_object", text, target))
+    return bytes(sheltered(_emit, "emit_object", text, target))
 
 
 def emit_assembly(text: str, target: Target) -> str:
-    return str(_emit("emit_assembly", text, target))
+    return str(sheltered(_emit, "emit_assembly", text, target))
 
 
 def _emit(method: str, text: str, target: Target) -> Any:
     require_room(len(text))
-    with lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         if target.is_gpu:
             module.data_layout = str(machine(target).target_data)
         module.verify()

@@ -7,6 +7,7 @@ from functools import cache
 from .. import _settings
 from .._core import cpu_identity
 from . import disk_cache
+from .guard import sheltered
 from .target import Costs, Memory, Target
 
 
@@ -25,6 +26,10 @@ def _target(cpu: str) -> Target:
     if stored := _stored(cpu):
         *fields, costs, memory = marshal.loads(stored)
         return Target._make([*fields, Costs(*costs), Memory(*memory)])
+    return sheltered(_ask_llvm, cpu)
+
+
+def _ask_llvm(cpu: str) -> Target:
     from .cpu_features import host_target  # loads LLVM
 
     host = host_target(cpu)

@@ -1,0 +1,86 @@
+"""Ctrl-C at any moment reaches the caller, and leaves the process sound."""
+
+import pytest
+
+from tests.support.process import run_python
+
+
+@pytest.mark.parametrize(
+    "work",
+    [
+        "assert (nl.ones(9, dtype='i4') * 3).tolist() == [3] * 9",
+        "nl.export(os.environ['NDLAYOUT_CACHE_DIR'] + '/k', nl.ones(9), dtype='f4')",
+    ],
+    ids=["compiling", "exporting"],
+)
+def test_after_each_call_of_llvm(tmp_path, work):
+    code = f"""
+        import gc, itertools, os, signal, sys
+        from llvmlite.binding import ffi
+        from ndlayout._llvm import disk_cache, kernel_cache
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.unraisablehook = lambda lost: (print(lost, file=sys.stderr, flush=True), os._exit(1))
+        disk_cache.read = kernel_cache.loaded = lambda *_: None
+        def count():
+            if next(calls) == fatal:
+                signal.raise_signal(signal.SIGINT)
+        ffi.register_lock_callback(lambda: None, count)
+        for fatal in itertools.count():
+            calls = itertools.count()
+            nl.configure()
+            try:
+                {work}
+                break
+            except KeyboardInterrupt:
+                kernel_cache._recent.clear()
+            gc.collect()
+        assert next(calls) <= fatal, "it was lost"
+        print(fatal)
+    """
+    assert int(run_python(code, NDLAYOUT_CACHE_DIR=tmp_path, NDLAYOUT_ENGINE="jit")) > 5
+
+
+def test_at_each_step_of_handing_a_write_to_a_thread(tmp_path):
+    code = f"""
+        import faulthandler, itertools, os, sys
+        from ndlayout._files import slabs, streaming
+        faulthandler.dump_traceback_later(120, exit=True)
+        slabs.CHUNK = streaming.CHUNK = 512
+        nl.set_num_threads(2)
+        os.chdir({str(tmp_path)!r})
+        values = np.arange(400, dtype="f4").reshape(20, 20)
+        def count(frame, event, _):  # a handler can run wherever a call has begun or returned
+            is_writer = frame.f_code.co_filename.endswith(("streaming.py", "threading.py"))
+            if is_writer and event in ("call", "c_return") and next(steps) == fatal:
+                raise KeyboardInterrupt
+        for fatal in itertools.count():
+            steps = itertools.count()
+            try:
+                sys.setprofile(count)
+                nl.save("a.npy", nl.asarray(values)[::-1])
+                break
+            except KeyboardInterrupt:
+                assert not os.listdir()
+        sys.setprofile(None)
+        assert next(steps) <= fatal, "it was lost"
+        assert np.array_equal(np.load("a.npy"), values[::-1])
+        print(fatal)
+    """
+    assert int(run_python(code)) > 30
+
+
+def test_compiling_works_while_python_ends(tmp_path):
+    code = """
+        import atexit, gc
+        gc.set_threshold(1 << 30)  # so that the last collection finds the cycle
+        def double(dtype):
+            print((nl.ones(3, dtype=dtype) * 2).tolist(), flush=True)
+        class Cycle:
+            def __del__(self):
+                double("i2")
+        cycle = Cycle()
+        cycle.itself, cycle = cycle, None
+        atexit.register(double, "f4")
+    """
+    printed = run_python(code, NDLAYOUT_CACHE_DIR=tmp_path, NDLAYOUT_ENGINE="jit")
+    assert printed.splitlines() == ["[2.0, 2.0, 2.0]", "[2, 2, 2]"]
