@@ -15,12 +15,11 @@ from tests.support.systems import ARM, needs_proc, needs_real_cpu, open_to_all
 
 FRAME = """
         import os, time
+        from tests.support.process import lasting_threads
         frame = np.random.default_rng(0).integers(0, 256, (1080, 1920, 3), np.uint8)
         expected = frame.transpose(2, 0, 1).astype("f4")
         def convert():
             return np.array_equal(nl.from_physical(frame, "hwc").to("chw", "f4"), expected)
-        def thread_count():
-            return len(os.listdir("/proc/self/task"))
 """
 
 
@@ -32,7 +31,7 @@ def test_a_forked_child_has_workers_and_can_compile():
         assert convert()
         if (child := os.fork()) == 0:
             fresh = np.array_equal(nl.asarray(frame).to("cab", "i2"), frame)
-            os._exit(0 if convert() and fresh and thread_count() >= 3 else 1)
+            os._exit(0 if convert() and fresh and len(lasting_threads()) >= 3 else 1)
         print(os.waitpid(child, 0)[1], convert())
     """
     assert run_python(FRAME + code) == "0 True"
@@ -41,12 +40,12 @@ def test_a_forked_child_has_workers_and_can_compile():
 @needs_proc
 def test_workers_start_only_when_allowed_and_then_sleep():
     code = """
-        before = set(os.listdir("/proc/self/task"))
-        assert convert() and thread_count() == len(before)
+        before = lasting_threads()
+        assert convert() and lasting_threads() == before
         nl.set_num_threads(4)
         assert convert()
-        time.sleep(0.5)
-        workers = set(os.listdir("/proc/self/task")) - before
+        time.sleep(0.25)
+        workers = lasting_threads() - before
         stats = [open(f"/proc/self/task/{n}/stat").read() for n in workers]
         print(*(stat.rpartition(")")[2].split()[0] for stat in stats))
     """

@@ -36,12 +36,11 @@ def test_new_shapes_leave_nothing_behind_once_the_caches_are_full(engine):
 @needs_real_cpu
 def test_running_out_of_address_space(tmp_path):
     code = """
-        import os, resource, pytest
+        import resource, pytest
+        from tests.support.process import lasting_threads
         def leave(megabytes):
             used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
             resource.setrlimit(resource.RLIMIT_AS, (used + (megabytes << 20), hard))
-        def thread_count():
-            return len(os.listdir("/proc/self/task"))
         _, hard = resource.getrlimit(resource.RLIMIT_AS)
         logical = np.arange(1 << 22, dtype="f4").reshape(4, 64, 128, 128)
         x, out = nl.asarray(logical), nl.empty(logical.shape, dtype="f4", layout="nhwc")
@@ -52,12 +51,12 @@ def test_running_out_of_address_space(tmp_path):
         leave(1000)
         nl.copyto(out, x)
         held = x + x
-        out.storage[:], before = 0, thread_count()
+        out.storage[:], before = 0, lasting_threads()
 
         leave(1)  # too little for a thread's stack: the caller does all the work
         nl.set_num_threads(4)
         nl.copyto(out, x)
-        assert thread_count() == before
+        assert lasting_threads() == before
         for call in (lambda: x.to("nhwc"), lambda: x + x, lambda: nl.zeros(1 << 20)):
             with pytest.raises(MemoryError):
                 call()
@@ -70,9 +69,10 @@ def test_running_out_of_address_space(tmp_path):
 
         leave(1000)
         assert np.array_equal(out, logical) and np.array_equal(x.to("nhwc"), logical)
-        assert thread_count() == before + 3
+        assert len(lasting_threads() - before) == 3
     """
-    run_python(code, NDLAYOUT_CACHE_DIR=tmp_path)
+    no_spare_stacks = "glibc.pthread.stack_cache_size=0"
+    run_python(code, NDLAYOUT_CACHE_DIR=tmp_path, GLIBC_TUNABLES=no_spare_stacks)
 
 
 def test_strides_that_overflow_are_refused():

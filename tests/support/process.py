@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -22,3 +23,9 @@ def run_python(code, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def lasting_threads():
+    """This process's, on Linux. One that has just compiled a kernel may still be on its way out."""
+    time.sleep(0.25)
+    return set(os.listdir("/proc/self/task"))

@@ -14,9 +14,7 @@ def test_layers_start_no_threads_but_in_a_forked_child_and_no_more_than_pytorch_
     code = """
         import os, signal, torch
         from concurrent.futures import ThreadPoolExecutor
-
-        def threads():
-            return set(os.listdir("/proc/self/task"))
+        from tests.support.process import lasting_threads as threads
 
         def is_right():
             return np.array_equal(layer(x).numpy(), expected)
