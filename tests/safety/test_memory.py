@@ -36,7 +36,7 @@ def test_new_shapes_leave_nothing_behind_once_the_caches_are_full(engine):
 @needs_real_cpu
 def test_running_out_of_address_space(tmp_path):
     code = """
-        import resource, pytest
+        import resource, threading, pytest
         from tests.support.process import lasting_threads
         def leave(megabytes):
             used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
@@ -51,6 +51,9 @@ def test_running_out_of_address_space(tmp_path):
         leave(1000)
         nl.copyto(out, x)
         held = x + x
+        threading.stack_size(8 << 20), lasting_threads()
+        for _ in range(4):  # these take the stacks that compiling has left for reuse
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
         out.storage[:], before = 0, lasting_threads()
 
         leave(1)  # too little for a thread's stack: the caller does all the work
@@ -71,8 +74,7 @@ def test_running_out_of_address_space(tmp_path):
         assert np.array_equal(out, logical) and np.array_equal(x.to("nhwc"), logical)
         assert len(lasting_threads() - before) == 3
     """
-    no_spare_stacks = "glibc.pthread.stack_cache_size=0"
-    run_python(code, NDLAYOUT_CACHE_DIR=tmp_path, GLIBC_TUNABLES=no_spare_stacks)
+    run_python(code, NDLAYOUT_CACHE_DIR=tmp_path)
 
 
 def test_strides_that_overflow_are_refused():
