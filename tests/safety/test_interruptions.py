@@ -40,33 +40,68 @@ def test_after_each_call_of_llvm(tmp_path, work):
     assert int(run_python(code, NDLAYOUT_CACHE_DIR=tmp_path, NDLAYOUT_ENGINE="jit")) > 5
 
 
-def test_at_each_step_of_handing_a_write_to_a_thread(tmp_path):
+@pytest.mark.parametrize("error", ["KeyboardInterrupt", "RuntimeError"])
+def test_at_each_step_of_handing_a_write_to_a_thread(tmp_path, error):
     code = f"""
-        import faulthandler, itertools, os, sys
+        import faulthandler, itertools, os, sys, time
+        from ndlayout import _platform
         from ndlayout._files import slabs, streaming
         faulthandler.dump_traceback_later(120, exit=True)
         slabs.CHUNK = streaming.CHUNK = 512
         nl.set_num_threads(2)
         os.chdir({str(tmp_path)!r})
         values = np.arange(400, dtype="f4").reshape(20, 20)
+        write, writing = _platform.write_at, []
+        def slow_write(*args):
+            writing.append(args)
+            try:
+                return time.sleep(0.002) or write(*args)
+            finally:
+                writing.pop()
+        _platform.write_at = slow_write
         def count(frame, event, _):  # a handler can run wherever a call has begun or returned
-            is_writer = frame.f_code.co_filename.endswith(("streaming.py", "threading.py"))
+            is_writer = frame.f_code.co_filename.endswith(("streaming.py", "_background.py"))
             if is_writer and event in ("call", "c_return") and next(steps) == fatal:
-                raise KeyboardInterrupt
+                time.sleep(0.0005)
+                raise {error}
         for fatal in itertools.count():
             steps = itertools.count()
             try:
                 sys.setprofile(count)
                 nl.save("a.npy", nl.asarray(values)[::-1])
                 break
-            except KeyboardInterrupt:
-                assert not os.listdir()
+            except {error}:
+                assert not writing and not os.listdir()
         sys.setprofile(None)
         assert next(steps) <= fatal, "it was lost"
         assert np.array_equal(np.load("a.npy"), values[::-1])
         print(fatal)
     """
     assert int(run_python(code)) > 30
+
+
+def test_finalisers_run_on_the_thread_that_asked_for_a_kernel(tmp_path):
+    code = """
+        import gc, threading
+        class Cycle:
+            def __init__(self):
+                self.itself = self
+            def __del__(self):
+                threads.add(threading.get_ident())
+                if is_working:
+                    Cycle()
+        def work(dtype):
+            assert (nl.ones(9, dtype=dtype) * 3).tolist() == [3] * 9 and gc.isenabled()
+            askers.add(threading.get_ident())
+        threads, askers, is_working = set(), set(), True
+        gc.set_threshold(10)
+        Cycle()
+        work("i4")
+        (other := threading.Thread(target=work, args=["i2"])).start(), other.join()
+        is_working = False
+        assert threads == askers and len(askers) == 2
+    """
+    run_python(code, NDLAYOUT_CACHE_DIR=tmp_path, NDLAYOUT_ENGINE="jit")
 
 
 def test_compiling_works_while_python_ends(tmp_path):

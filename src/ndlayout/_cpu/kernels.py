@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, final
 from weakref import WeakValueDictionary
 
 from .._llvm import kernel_cache, linker
+from .._llvm.guard import guarded
 from .._llvm.target import Target
 from .spec import KernelSpec
 
@@ -40,12 +41,12 @@ class Kernel:
 
     def is_at_hand(self) -> bool:
         """Whether it is loaded or on disk."""
-        return bool(self.code or find(self.spec, self.target))
+        return bool(self.code or guarded(find, self.spec, self.target))
 
     def __getattr__(self, name: str) -> Any:
         if name != "loaded":
             raise AttributeError(name)
-        code = load(self.spec, self.target)
+        code = guarded(load, self.spec, self.target)
         self.code.append(code)  # another thread may have handed out other code meanwhile
         self.loaded = code.address, code.accumulator_bytes
         return self.loaded

@@ -8,6 +8,7 @@ from .. import _core
 from .._core import FIRST_GPU
 from .._dtypes import NDArray
 from .._llvm import kernel_cache
+from .._llvm.guard import guarded
 from .._llvm.target import Target
 from .._lower.launches import Dispatch, Entry, Launch, Place, Refuse, Step
 from .._lower.words import Linked, link
@@ -82,7 +83,7 @@ class Cuda(NamedTuple):
 
 
 def _linked(device: "Device", held: list[object], call: Call) -> Linked:
-    load = partial(_loaded, device, call.checks)
+    load = partial(guarded, _loaded, device, call.checks)
     function, threads, tables, kept = computed(load, call.code)
     held.append(kept)
     starts = *call.starts, *[0] * len(call.checks.vetoes)

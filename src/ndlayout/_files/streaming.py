@@ -4,12 +4,11 @@ It calls `pwrite` rather than map the output: a full disk is then an error and n
 file's pages never count as this process's memory.
 """
 
-import _thread
 import itertools
 import os
 import tempfile
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import IO, TypeAlias
@@ -18,6 +17,7 @@ import numpy as np
 
 from .._array.array import Array
 from .._array.assignment import copyto
+from .._background import BackgroundCall
 from .._cpu.threads import get_num_threads
 from .._dtypes import DType, is_packed
 from .._layout import Layout
@@ -33,38 +33,21 @@ from .tensors import Tensor
 Progress: TypeAlias = Callable[[int], object]
 
 
-class _Background:
-    """Runs one call at a time.
-
-    `threading.Thread.start` can lose Ctrl-C, or leave a thread that the exit waits for in vain.
-    """
+class _Writer:
+    """Has at most one write under way. None may outlast its file, whose descriptor is reused."""
 
     def __init__(self) -> None:
-        self._calls: list[Callable[[], None]] = []
-        self._running = _thread.allocate_lock()
-        self._error: Exception | None = None
+        self._last = BackgroundCall(lambda: None)
 
-    def start(self, call: Callable[[], None]) -> None:
-        self._calls.append(call)
-        with suppress(RuntimeError):  # from Python 3.12, no thread starts at exit
-            _thread.start_new_thread(self._run, ())
-
-    def _run(self) -> None:
-        """Whoever comes first makes the call: its thread, or the one that waits for it."""
-        with self._running:
-            try:
-                while self._calls:
-                    self._calls.pop()()
-            except Exception as error:
-                self._error = error
+    def start(self, write: Callable[[], None]) -> None:
+        self._last = BackgroundCall(write)
+        self._last.start()
 
     def wait(self) -> None:
-        self._run()
-        if error := self._error:
-            self._error = None
-            raise error
+        self._last.result()
 
-    close = wait
+    def close(self) -> None:
+        self._last.close()
 
 
 class Streamer:
@@ -109,7 +92,7 @@ class Streamer:
         resize(file, start + tensor.nbytes)  # what no run covers reads as zeros
         region = Region(start, tensor.dtype, tensor.bytewise)
         overlap = tensor.nbytes > CHUNK and get_num_threads() > 1
-        with closing(_Background()) as writer, closing(self._chunks(tensor)) as chunks:
+        with closing(_Writer()) as writer, closing(self._chunks(tensor)) as chunks:
             for box, chunk in chunks:
                 if tensor.loss and chunk.size:
                     tensor.loss.add(box, chunk)
@@ -124,6 +107,7 @@ class Streamer:
                     write()
                 if self._progress:
                     self._progress(chunk.size)
+            writer.wait()
         if tensor.loss:
             tensor.loss.check()
         file.seek(start + tensor.nbytes)

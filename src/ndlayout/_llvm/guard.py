@@ -1,78 +1,71 @@
 """What LLVM needs of the process: a deep stack, and no signal or fork in the middle of its work."""
 
-import _thread
+import gc
 import sys
 import threading
 from collections.abc import Callable
-from contextvars import copy_context
 from typing import Any, TypeVar
 
+from .._background import BackgroundCall
 from .._platform import around_forks
 
 _T = TypeVar("_T")
 _STACK_BYTES = 8 << 20
 
-lock = threading.RLock()
-_starting = threading.RLock()  # the stack size of new threads is the whole process's
+_lock = threading.RLock()
+_shelter = threading.local()  # marks a thread that works for the one which holds the lock
 _held_for_fork: list[Any] = []
 
 
 def guarded(function: Callable[..., _T], *args: Any) -> _T:
-    """Calls a function that plans or loads kernels. Only the main thread is sure to have room."""
+    """Calls a function that may load or use LLVM. Only the main thread is sure to have room."""
     if not _is_on_main_thread():
         return sheltered(function, *args)
-    with lock:
+    with _lock:
         return function(*args)
 
 
 def sheltered(function: Callable[..., _T], *args: Any) -> _T:
-    """Calls a function that uses LLVM, on a thread that has room and runs no signal handlers.
+    """Calls a function on a thread that has room, and runs neither signal handlers nor finalisers.
 
-    If one raised inside llvmlite, its objects would be freed twice or out of order.
+    A handler that raised inside llvmlite would have its objects freed twice. A finaliser may need
+    the caller's thread, or a lock that the caller holds.
     """
-    outcome: list[Any] = []
+    if hasattr(_shelter, "is_entered"):
+        return function(*args)
 
-    def call() -> None:
+    def work() -> _T:
+        _shelter.is_entered = True
         try:
-            with lock:
-                outcome.append(function(*args))
-        except BaseException as error:
-            outcome.extend([None, error])
+            return function(*args)
+        finally:
+            del _shelter.is_entered
 
-    # A finaliser can ask for a kernel anywhere, so no thread waits for another while it has a lock.
-    if lock._is_owned() or not _ran_on_new_thread(call):  # type: ignore[attr-defined]
-        call()
-    if outcome[1:]:
-        raise outcome.pop()
-    result: _T = outcome[0]
+    with _lock:
+        call, was_collecting = BackgroundCall(work), gc.isenabled()
+        try:
+            gc.disable()
+            _start_with_room(call)
+            result: _T = call.result()
+        finally:
+            try:
+                call.close()  # the process must not end while LLVM is at work
+            finally:
+                if was_collecting:
+                    gc.enable()
     return result
 
 
-def _ran_on_new_thread(call: Callable[[], None]) -> bool:
-    def run() -> None:
-        try:
-            call()
-        finally:
-            done.release()
-
-    if sys.is_finalizing():  # the thread would never begin
-        return False
-    (done := threading.Lock()).acquire()
-    with _starting:
-        usual = threading.stack_size(_STACK_BYTES)
-        try:
-            _thread.start_new_thread(copy_context().run, (run,))
-        except RuntimeError:  # from Python 3.12, no thread starts at exit
-            if _is_on_main_thread():
-                return False
-            raise
-        finally:
-            threading.stack_size(usual)
+def _start_with_room(call: BackgroundCall) -> None:
+    usual = threading.stack_size(_STACK_BYTES)
     try:
-        return done.acquire()
-    except BaseException:
-        with lock:  # the process must not end while LLVM is at work
-            raise
+        if not call.start() and not _is_on_main_thread():
+            raise RuntimeError(
+                "cannot start a thread to compile a kernel on; end some threads, or make the "
+                "call on the main thread"
+            )
+    finally:
+        threading.stack_size(usual)
 
 
 def _is_on_main_thread() -> bool:
@@ -81,9 +74,8 @@ def _is_on_main_thread() -> bool:
 
 def _before_fork() -> None:
     """Waits for our own work, and for any other user of llvmlite, such as numba."""
-    for ours in _starting, lock:
-        ours.acquire()
-        _held_for_fork.append(ours)
+    _lock.acquire()
+    _held_for_fork.append(_lock)
     library = getattr(sys.modules.get("llvmlite.binding.ffi"), "lib", None)
     if library is not None:
         library._lock._lock.acquire()

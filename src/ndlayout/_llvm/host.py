@@ -26,13 +26,9 @@ def _target(cpu: str) -> Target:
     if stored := _stored(cpu):
         *fields, costs, memory = marshal.loads(stored)
         return Target._make([*fields, Costs(*costs), Memory(*memory)])
-    return sheltered(_ask_llvm, cpu)
-
-
-def _ask_llvm(cpu: str) -> Target:
     from .cpu_features import host_target  # loads LLVM
 
-    host = host_target(cpu)
+    host = sheltered(host_target, cpu)
     plain = *host[:-2], tuple(host.costs), tuple(host.memory)
     disk_cache.write(_key(cpu), marshal.dumps(plain), "cpu")
     return host

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from . import disk_cache
-from .guard import guarded, sheltered
 from .target import Target
 
 MOST_IDLE = 256  # kernels that stay loaded though no plan or tape uses them
@@ -28,19 +27,17 @@ def obtain(
     load: Callable[[bytes], object],
     device: Hashable = None,
 ) -> Any:
-    """Without `compile`, it is None unless it is at hand. A kernel unloads itself when dropped."""
+    """Without `compile`, it is None unless it is at hand. A kernel unloads itself when dropped.
 
-    def attempt(compile: Callable[[_Spec, Target], bytes] | None) -> Any:
-        if cached := loaded(spec, target, device):
-            return cached
-        key = f"{disk_cache.generator_version(target.is_gpu)} {target} {spec}"
-        if not (stored := disk_cache.read(key)):
-            if compile is None:
-                return None
-            disk_cache.write(key, stored := compile(spec, target))
-        _loaded[spec, target, device] = kernel = load(stored)
-        _recent.append(kernel)
-        return kernel
-
-    # What is at hand needs no LLVM, and starting a thread would slow a first call.
-    return guarded(attempt, None) or (compile and sheltered(attempt, compile))
+    The caller is `guarded`.
+    """
+    if cached := loaded(spec, target, device):
+        return cached
+    key = f"{disk_cache.generator_version(target.is_gpu)} {target} {spec}"
+    if not (stored := disk_cache.read(key)):
+        if compile is None:
+            return None
+        disk_cache.write(key, stored := compile(spec, target))
+    _loaded[spec, target, device] = kernel = load(stored)
+    _recent.append(kernel)
+    return kernel

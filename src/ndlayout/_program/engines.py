@@ -16,7 +16,6 @@ from .._expr import Expr, anchors, dots, has_one_answer, loads, samples
 from .._layout.errors import Shape
 from .._llvm import host
 from .._llvm.guard import guarded
-from .._llvm.target import Target
 from .._lower import NoKernel
 from .._lower.launches import BackEnd
 from .._settings import Settings
@@ -108,22 +107,19 @@ class Engines:
     def _compiled(self, on_numpy: dict[int, str]) -> tuple[Executable, BackEnd | None]:
         if len(on_numpy) == len(self.program.passes) and not self.situation.device:
             return compile_program(self.program, None, {}, on_numpy), None
-        if self.situation.device:
-            return guarded(self._for_gpu)
-        return guarded(self._for_cpu, host.target(), on_numpy)
+        return guarded(self._with_kernels, on_numpy)
 
-    def _for_gpu(self) -> tuple[Executable, BackEnd]:
-        _, device, distances, aligned, _ = self.situation
-        try:
-            return compiled_for_gpu(self.program, devices.gpu(device), dict(aligned), distances)
-        except NoKernel as reason:
-            raise devices.no_kernel(str(reason), device) from None
-
-    def _for_cpu(self, target: Target, on_numpy: dict[int, str]) -> tuple[Executable, BackEnd]:
+    def _with_kernels(self, on_numpy: dict[int, str]) -> tuple[Executable, BackEnd]:
+        program, (_, device, distances, aligned, threads) = self.program, self.situation
+        alignments = dict(aligned)
+        if device:
+            try:
+                return compiled_for_gpu(program, devices.gpu(device), alignments, distances)
+            except NoKernel as reason:
+                raise devices.no_kernel(str(reason), device) from None
         from .._cpu.back_end import Cpu
 
-        program, (_, _, distances, aligned, threads) = self.program, self.situation
-        cpu, alignments = Cpu(target, threads), dict(aligned)
+        cpu = Cpu(host.target(), threads)
         if len(program.passes) > 1 and any(slot.role == "temporary" for slot in program.slots):
             from . import rows
 
