@@ -142,6 +142,8 @@ def test_rows_layouts_and_fusing(scheme):
         oracle.assert_same_bits(w[key], values[key])
     with pytest.raises(IndexError, match="136"):
         w[[136]]
+    with pytest.raises(IndexError, match=r"^cannot index with .*float32.*arrays of integers"):
+        w[np.ones(2, "f4")]
     result = w.decode("bfloat16", layout="BA16a4b")
     oracle.assert_same_bits(result.physical, oracle.pack(values.astype(result.dtype), "BA16a4b"))
     assert w.decode(out=result) is result

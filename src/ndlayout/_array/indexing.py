@@ -53,7 +53,7 @@ def gather(array: Array, key: Any) -> Array:
     """A copy, in C order."""
     if is_traced(key):
         if (parsed := keys.parse(key, array.shape)) is None:
-            raise IndexError(f"fuse: {key!r} is no key of integers, slices and arrays")
+            raise keys.refusal(key)
         return _by_kernels(array, parsed.words, None, *keys.unmasked(parsed.arrays, masks.nonzero))
     if array._flags & DEVICE:
         return _on_gpu(array, key)
@@ -78,7 +78,7 @@ def _by_kernels(array: Array, words: tuple[Any, ...], layout: str | None, *indic
 
 def _on_gpu(array: Array, key: Any) -> Array:
     if (parsed := keys.parse(key, array.shape)) is None:
-        raise IndexError(f"{key!r} is no key of integers, slices and arrays")
+        raise keys.refusal(key)
 
     def nonzero(mask: Any) -> Sequence[Any]:
         if isinstance(mask, Array) and mask._flags & DEVICE:

@@ -10,6 +10,7 @@ from .._lower import NoKernel
 from .._lower.launches import Dispatch, Entry, Launch, Refuse, Step
 from .._lower.words import Linked, link
 from .._symbols import computed, fixed, maximum, minimum
+from .._text import counted
 from . import rows
 from .calls import nested_call
 from .plan import CHUNK_BYTES, bursts_of, chunks_of, large_bytes, plan_of
@@ -38,7 +39,7 @@ class Cpu(NamedTuple):
         return _core.execute, link(launches, homes, _linked)
 
     def describe(self, launch: Launch, threads: int) -> str:
-        slabs = f"in {launch.chunks} slabs, " if launch.slabs else ""
+        slabs = f"in {counted(launch.chunks, 'slab')}, " if launch.slabs else ""
         return f"{slabs}threads: {min(threads, launch.most_threads)}"
 
     def _nested(self, steps: Sequence[Step]) -> Launch:

@@ -19,6 +19,13 @@ class Key(NamedTuple):
     arrays: list[Any]  # index arrays and masks
 
 
+def refusal(key: Any) -> IndexError:
+    """For one that `parse` does not take, where NumPy cannot be left to say why."""
+    return IndexError(
+        f"cannot index with {key!r}; use integers, slices, and arrays of integers or bools"
+    )
+
+
 def parse(key: Any, shape: Shape) -> Key | None:
     """None for a key that NumPy has to judge."""
     entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]

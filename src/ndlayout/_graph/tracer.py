@@ -297,7 +297,7 @@ class Tracer(Symbolic):
         words = views.words_of(entries)
         if words is None:
             if (parsed := keys.parse(key, self.shape)) is None:
-                raise IndexError(f"fuse: {key!r} is no key of integers, slices and arrays")
+                raise keys.refusal(key)
             if indices := keys.unmasked(parsed.arrays, _known_nonzero):
                 return compute(gathers.index, (self, *indices), words=parsed.words)  # type: ignore[return-value]
             words = list(parsed.words)
