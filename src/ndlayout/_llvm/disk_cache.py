@@ -13,7 +13,16 @@ from .._platform import Folder, is_private, private_folder, user_cache_folder
 # has to look at only those.
 SHARE_BYTES = 2 << 20
 
-_SHARED_MODULES = "_caches", "_dtypes", "_expr", "_platform", "_symbols", "_settings"
+_SHARED_MODULES = (
+    "_background",
+    "_caches",
+    "_dtypes",
+    "_expr",
+    "_platform",
+    "_symbols",
+    "_settings",
+    "_text",
+)
 _DIGEST_BYTES = 16
 _DISK_BLOCK = 4096
 _OURS = r"[0-9a-f]{32}\.(kernel|cpu)(\.[0-9a-f]{16})?"  # an entry, or an unfinished one
