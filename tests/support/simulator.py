@@ -189,6 +189,8 @@ class Driver:
         self._callbacks = {}
         self._find = ctypes.CFUNCTYPE(c_void_p, c_char_p)(self._function)
         c_void_p.in_dll(self.library, "find").value = ctypes.cast(self._find, c_void_p).value
+        # The library is never unloaded, and is called at exit, so its callbacks must never go.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def _function(self, name):
         name = name.decode()
