@@ -33,23 +33,6 @@ from .tensors import Tensor
 Progress: TypeAlias = Callable[[int], object]
 
 
-class _Writer:
-    """Has at most one write under way. None may outlast its file, whose descriptor is reused."""
-
-    def __init__(self) -> None:
-        self._last = BackgroundCall(lambda: None)
-
-    def start(self, write: Callable[[], None]) -> None:
-        self._last = BackgroundCall(write)
-        self._last.start()
-
-    def wait(self) -> None:
-        self._last.result()
-
-    def close(self) -> None:
-        self._last.close()
-
-
 class Streamer:
     """It serves all the tensors of one output, with the same buffers."""
 
@@ -92,22 +75,27 @@ class Streamer:
         resize(file, start + tensor.nbytes)  # what no run covers reads as zeros
         region = Region(start, tensor.dtype, tensor.bytewise)
         overlap = tensor.nbytes > CHUNK and get_num_threads() > 1
-        with closing(_Writer()) as writer, closing(self._chunks(tensor)) as chunks:
+        chunks, writing = self._chunks(tensor), BackgroundCall(lambda: None)
+        try:
             for box, chunk in chunks:
                 if tensor.loss and chunk.size:
                     tensor.loss.add(box, chunk)
                 runs = runs_of(tensor.layout, box)
                 result = self._converted(tensor, box, chunk, runs.layout)
                 write = partial(region.write, file.fileno(), result.storage, runs)
-                writer.wait()
+                writing.result()
                 # One output buffer is written while the other fills. The slab's has no twin.
                 if overlap and result is not chunk:
-                    writer.start(write)
+                    writing = BackgroundCall(write)
+                    writing.start()
                 else:
                     write()
                 if self._progress:
                     self._progress(chunk.size)
-            writer.wait()
+            writing.result()
+        finally:
+            writing.close()  # no write may outlast its file, whose descriptor is reused
+            chunks.close()
         if tensor.loss:
             tensor.loss.check()
         file.seek(start + tensor.nbytes)
