@@ -52,9 +52,8 @@ def is_traced(key: Any) -> bool:
 def gather(array: Array, key: Any) -> Array:
     """A copy, in C order."""
     if is_traced(key):
-        if (parsed := keys.parse(key, array.shape)) is None:
-            raise keys.refusal(key)
-        return _by_kernels(array, parsed.words, None, *keys.unmasked(parsed.arrays, masks.nonzero))
+        words, arrays = keys.parse_or_refuse(key, array.shape)
+        return _by_kernels(array, words, None, *keys.unmasked(arrays, masks.nonzero))
     if array._flags & DEVICE:
         return _on_gpu(array, key)
     if _is_mask_of(key, array) and (chosen := masks.crowded(array, key)) is not None:
@@ -77,8 +76,7 @@ def _by_kernels(array: Array, words: tuple[Any, ...], layout: str | None, *indic
 
 
 def _on_gpu(array: Array, key: Any) -> Array:
-    if (parsed := keys.parse(key, array.shape)) is None:
-        raise keys.refusal(key)
+    parsed = keys.parse_or_refuse(key, array.shape)
 
     def nonzero(mask: Any) -> Sequence[Any]:
         if isinstance(mask, Array) and mask._flags & DEVICE:

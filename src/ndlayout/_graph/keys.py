@@ -19,11 +19,13 @@ class Key(NamedTuple):
     arrays: list[Any]  # index arrays and masks
 
 
-def refusal(key: Any) -> IndexError:
-    """For one that `parse` does not take, where NumPy cannot be left to say why."""
-    return IndexError(
-        f"cannot index with {key!r}; use integers, slices, and arrays of integers or bools"
-    )
+def parse_or_refuse(key: Any, shape: Shape) -> Key:
+    """For where NumPy cannot be left to judge."""
+    if (parsed := parse(key, shape)) is None:
+        raise IndexError(
+            f"cannot index with {key!r}; use integers, slices, and arrays of integers or bools"
+        )
+    return parsed
 
 
 def parse(key: Any, shape: Shape) -> Key | None:

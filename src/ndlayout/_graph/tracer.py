@@ -296,8 +296,7 @@ class Tracer(Symbolic):
         entries = key if isinstance(key, tuple) else (key,)
         words = views.words_of(entries)
         if words is None:
-            if (parsed := keys.parse(key, self.shape)) is None:
-                raise keys.refusal(key)
+            parsed = keys.parse_or_refuse(key, self.shape)
             if indices := keys.unmasked(parsed.arrays, _known_nonzero):
                 return compute(gathers.index, (self, *indices), words=parsed.words)  # type: ignore[return-value]
             words = list(parsed.words)
