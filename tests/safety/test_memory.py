@@ -51,7 +51,8 @@ def test_running_out_of_address_space(tmp_path):
         leave(1000)
         nl.copyto(out, x)
         held = x + x
-        threading.stack_size(8 << 20), lasting_threads()
+        lasting_threads()  # waits for the one that compiled
+        threading.stack_size(8 << 20)
         for _ in range(4):  # these take the stacks that compiling has left for reuse
             threading.Thread(target=threading.Event().wait, daemon=True).start()
         out.storage[:], before = 0, lasting_threads()
