@@ -78,6 +78,7 @@ def test_our_own_thread_setting_comes_before_openmps(monkeypatch, set_variable):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only a forked worker can run a lambda")
+@needs_real_cpu
 def test_a_data_loaders_workers_keep_to_pytorchs_count():
     code = """
         import functools, ndlayout as nl, torch
@@ -132,6 +133,7 @@ def test_a_thread_with_a_small_stack(tmp_path, kilobytes):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks a threaded process")
+@needs_real_cpu
 def test_a_fork_while_another_thread_is_inside_llvmlite(tmp_path):
     code = """
         import os, signal, threading, time, llvmlite.binding as llvm

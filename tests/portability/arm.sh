@@ -63,6 +63,8 @@ exec $emulator -0 "$out/python" "$home/python/bin/python$version" "\$@"
 END
 chmod +x "$out/python"
 
+# With GLib's own allocator, qemu 7's child can wait for ever if it was forked as a thread ended.
+export G_SLICE=always-malloc
 export CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ NDLAYOUT_TEST_EMULATOR=$emulator
 "$out/python" -m pytest -q -n auto --maxprocesses 8 -m "not network" \
   -o testpaths="tests build/arm/ndlayout" "$@"
