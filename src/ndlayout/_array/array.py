@@ -20,7 +20,6 @@ from .._interop import pickling
 from .._layout import Layout, LayoutError, LayoutLike, views
 from .._layout.derived import copy_layout
 from .._layout.errors import IntsLike, Shape, check_order
-from .._layout.form import Form
 from .._layout.layout import Order, describe, resolve, strided, wrap
 from .._layout.pattern import pattern_of
 from .._program import devices
@@ -28,7 +27,7 @@ from .._program.arrays import (
     BYTE,
     NO_AXES,
     host_double,
-    ndarray_on,
+    in_bytes,
     storage,
     view,
     viewed_like_an_ndarray,
@@ -46,15 +45,18 @@ API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
 @memoised(256)
-def _physical(form: Form) -> tuple[Shape, Shape]:
-    """Its extents and steps."""
-    if pattern_of(form) is None:
+def _physical(type: ArrayType) -> tuple[Shape, int, Shape]:
+    """Its extents, and its start and strides in bytes."""
+    if is_packed(type.dtype):
+        raise TypeError(f"physical: no ndarray packs {type.dtype} as an Array does; use .storage")
+    if pattern_of(form := type.layout._form) is None:
         raise LayoutError(
-            f"physical: no format names {wrap(form)!r}; use .storage with .layout.offsets(), or "
+            f"physical: no format names {type.layout!r}; use .storage with .layout.offsets(), or "
             ".copy() for an array that has one"
         )
-    dims = form.physical_axes()
-    return tuple([dim.extent for dim in dims]), tuple([dim.stride for dim in dims])
+    dims, size = form.physical_axes(), type.dtype.itemsize
+    strides = tuple([in_bytes(dim.stride, size) for dim in dims])
+    return tuple([dim.extent for dim in dims]), form.base * size, strides
 
 
 def _made_by_the_core(statement: type[_T]) -> type[_T]:
@@ -101,14 +103,12 @@ class Array(ArrayBase, Exporter, Methods):
 
         On a GPU it is a strided Array, which other libraries take through DLPack. So is `storage`.
         """
-        if is_packed(self.dtype):
-            raise TypeError(
-                f"physical: no ndarray packs {self.dtype} as an Array does; use .storage"
-            )
-        shape, steps = _physical(form := self.layout._form)
+        shape, start, strides = _physical(self._type)
         if self._flags & DEVICE:
-            return cast(NDArray, self._view(strided(shape, steps, form.base)))
-        return ndarray_on(self, shape, self.dtype, form.base, steps)
+            offset, *steps = (nbytes // self.dtype.itemsize for nbytes in (start, *strides))
+            return cast(NDArray, self._view(strided(shape, tuple(steps), offset)))
+        memory: Any = self._memory
+        return np.ndarray(shape, self.dtype, memory, start, strides or None)
 
     @property
     def storage(self) -> NDArray:

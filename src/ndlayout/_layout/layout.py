@@ -267,14 +267,7 @@ class Layout:
         It raises LayoutError unless the blocked axes are untouched and NumPy could view the rest.
         """
         check_order(order)
-        target = views.resolve_shape(shape, self._shape)
-        if (layout := _reshaped(self._form, target, order)) is None:
-            raise LayoutError(
-                f"cannot view {self!r} as shape {target} in {order} order: that would split or "
-                "merge a blocked axis, or merge axes that do not follow on in memory; "
-                "reshape a copy instead"
-            )
-        return layout
+        return _viewed(_reshape_or_refuse, self._form, as_ints(shape, "a shape"), order)
 
     def subarrays(self, axes: IntsLike, *, keepdims: bool = False) -> SubarrayLayouts:
         """The first sub-array that spans `axes`, and each one's offset relative to it.
@@ -399,10 +392,15 @@ def _viewed(change: Callable[..., Form], form: Form, *args: Any) -> Layout:
     return wrap(change(form, *args))
 
 
-@memoised(1024)
-def _reshaped(form: Form, shape: Shape, order: Order) -> Layout | None:
-    reshaped = views.reshape(form, shape, order)
-    return None if reshaped is None else wrap(reshaped)
+def _reshape_or_refuse(form: Form, shape: Shape, order: Order) -> Form:
+    target = views.resolve_shape(shape, form.shape)
+    if (reshaped := views.reshape(form, target, order)) is None:
+        raise LayoutError(
+            f"cannot view {wrap(form)!r} as shape {target} in {order} order: that would split or "
+            "merge a blocked axis, or merge axes that do not follow on in memory; "
+            "reshape a copy instead"
+        )
+    return reshaped
 
 
 def resolve(layout: LayoutLike, shape: Shape, itemsize: float | None) -> Layout:

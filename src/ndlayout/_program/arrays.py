@@ -66,7 +66,7 @@ def _placed(identity: int, layout: Layout, dtype: DType) -> tuple[int, ArrayType
     skeleton, sizes = split(form)
     kind = _kind(skeleton, layout._name, dtype)
     first = form.base * itemsize if kind.is_strided else 0
-    steps = [_in_bytes(axis.digits[0].stride, itemsize) for axis in form.axes]
+    steps = [in_bytes(axis.digits[0].stride, itemsize) for axis in form.axes]
     words = layout._size, nbytes, first, *form.shape, *steps, *sizes
     if layout._is_symbolic and not is_symbolic(words):  # guards have fixed it
         return 0, ArrayType(kind, words)
@@ -105,7 +105,7 @@ def _kind(*key: Any) -> Kind:
 _kinds: WeakValueDictionary[tuple[Any, ...], Kind] = WeakValueDictionary()
 
 
-def _in_bytes(stride: int, itemsize: int) -> int:
+def in_bytes(stride: int, itemsize: int) -> int:
     """The stride of an axis that is never stepped along can be anything, even out of range."""
     return stride * itemsize if abs(stride * itemsize) <= MAX_BYTES else 0
 
@@ -193,18 +193,18 @@ def from_bytes(data: bytes | Memory, type: ArrayType) -> Array:
 # Their memory as ndarrays
 
 
-def ndarray_on(
+def _ndarray_on(
     array: Array, shape: Any, dtype: DType, start: int = 0, steps: Any = None
 ) -> NDArray:
     """`start` and `steps` count items. NumPy checks that it lies within the span."""
-    strides = steps and [_in_bytes(step, dtype.itemsize) for step in steps]
+    strides = steps and [in_bytes(step, dtype.itemsize) for step in steps]
     memory: Any = array._memory
     return np.ndarray(shape, dtype, memory, start * dtype.itemsize, strides or None)
 
 
 def storage(array: Array) -> NDArray:
     """The whole span as flat bytes."""
-    return ndarray_on(array, array._type.nbytes, BYTE)
+    return _ndarray_on(array, array._type.nbytes, BYTE)
 
 
 def span_type(type: ArrayType) -> ArrayType:
@@ -260,7 +260,7 @@ def clear_gaps(array: Array) -> None:
     """Zeroes what lies between the digits, in memory that holds nothing yet."""
     gaps = _gaps(array._type)
     for start, shape, strides in [(0, [array.layout.span], [1])] if gaps is None else gaps:
-        ndarray_on(array, shape, array.dtype, start, strides).fill(0)
+        _ndarray_on(array, shape, array.dtype, start, strides).fill(0)
 
 
 def _gaps(type: ArrayType) -> tuple[_Box, ...] | None:
