@@ -86,7 +86,8 @@ def test_symmetry_is_that_of_the_data():
         ("fp8:channel", "fp8:tensor", "scales differ within 32 rows"),
         ("nvfp4:factor=1", "nvfp4:factor=0", "global scale multiplies"),
         ("nvfp4", "mlx:nvfp4", "has a global scale"),
-        ("mlx", "awq", "different values"),
+        ("mlx", "awq", "adds a float to each group"),
+        ("mxfp4", "awq", "different values"),
         ("bnb:nf4", "fp8", "never repacked"),
     ],
 )

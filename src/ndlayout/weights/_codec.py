@@ -88,6 +88,8 @@ class Codes(NamedTuple):
         """With such codes, groups and scales, or a LossError. `centred` allows no other zero."""
         columns = self.codes.shape[1]
         old, new = min(self.group, columns), min(group, columns)
+        if (self.kind, kind) == ("biased", "integer"):
+            raise LossError("it adds a float to each group, where a zero point must be an integer")
         if kind != self.kind:
             raise LossError("their codes stand for different values")
         if bits < self.bits:

@@ -83,7 +83,7 @@ class Gguf(Codec):
     def repacked(self, codes: Codes, shape: Shape) -> Tensors | None:
         kind, bits, member = _SHARED.get(self.type, ("", 0, ""))
         fitted = codes.fitted(kind, bits, 32, _F16 if member == "d" else np.uint8, centred=True)
-        if fitted is None or fitted.groups is not None:
+        if fitted.groups is not None:
             return None
         fields = self.fields(tensors := blank(self, shape, np.dtype(_F32)), shape)
         fields[member][..., 0] = fitted.scales
