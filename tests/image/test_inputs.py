@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -166,7 +167,7 @@ def test_what_is_no_batch_is_named(name, images, words):
         model(name).inputs(images)
 
 
-def test_other_refusals(tmp_path):
+def test_other_refusals(tmp_path, monkeypatch):
     frame = np.zeros((60, 60, 3), "u1")
     with pytest.raises(ValueError, match="too large"):
         model("CLIP", do_center_crop=False).inputs(PIL.Image.new("RGB", (1, 100_000)))
@@ -188,6 +189,9 @@ def test_other_refusals(tmp_path):
         nl.export(tmp_path / "a", frame, function=model("Detr"))
     with pytest.raises(TypeError, match="several times"):
         model("LlavaNext").placement(frame)
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ImportError, match="return_tensors='pt' needs torch: pip install torch"):
+        model("CLIP").inputs(frame, return_tensors="pt")
 
 
 def test_a_folder_is_read_as_transformers_reads_it(tmp_path):

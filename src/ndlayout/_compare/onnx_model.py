@@ -10,7 +10,7 @@ import numpy as np
 
 from .._dtypes import NDArray
 from .._files import onnx
-from .._files.errors import imported, naming_file, read_by_library
+from .._files.errors import library_for, naming_file, read_by_library
 from .._files.scaling import Scale
 from .model import Layer, Model
 
@@ -44,7 +44,7 @@ _CLIPS = (0, 6), (0, 1), (-1, 1)
 
 def read_model(path: Path) -> Model:
     """A tensor's float, quantised and dequantised forms are one layer."""
-    library = imported("onnx", "onnx", path)
+    library = library_for("onnx", "onnx", path)
     with naming_file(path):
         graph = onnx.graph_of(library, path)
         with read_by_library("an ONNX model"):

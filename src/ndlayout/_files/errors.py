@@ -1,11 +1,12 @@
 """Format code states the fact; `naming_file` adds which file it is about."""
 
-import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from .._extras import imported
 
 
 @contextmanager
@@ -34,14 +35,9 @@ def naming_tensor(name: str) -> Iterator[None]:
         raise about_tensor(name, error) from None
 
 
-def imported(module: str, package: str, path: Path) -> Any:
+def library_for(module: str, package: str, path: Path) -> Any:
     """The optional library that owns a file's format."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"reading {os.fspath(path)!r} needs {package}: pip install {package} ({error})"
-        ) from None
+    return imported(module, package, f"reading {os.fspath(path)!r}")
 
 
 @contextmanager

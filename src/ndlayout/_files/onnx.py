@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import _dtypes
 from .describe import Description
-from .errors import imported, naming_tensor, read_by_library
+from .errors import library_for, naming_tensor, read_by_library
 from .opaque import Declared
 from .reader import Reader
 from .tensors import UNNAMED, Contents, Tensor
@@ -19,7 +19,7 @@ NAME = "onnx_name"  # in the metadata: what a tensor file calls its tensor
 
 
 def read(reader: Reader, description: Description) -> Contents:
-    onnx, path = imported("onnx", "onnx", reader.path), reader.path
+    onnx, path = library_for("onnx", "onnx", reader.path), reader.path
     if path.name.lower().endswith(TENSOR):
         with read_by_library("an ONNX tensor"):
             proto = onnx.load_tensor(path, format="protobuf")

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._dtypes import NDArray
 from .describe import Description
-from .errors import imported, read_by_library
+from .errors import library_for, read_by_library
 from .reader import Reader
 from .tensors import UNNAMED, Contents, Tensor
 
@@ -37,7 +37,7 @@ _PLANAR_CONFIGURATION, _BITS_PER_SAMPLE = 284, 258
 
 
 def read(reader: Reader, description: Description) -> Contents:
-    pillow = imported("PIL.Image", "pillow", reader.path)
+    pillow = library_for("PIL.Image", "pillow", reader.path)
     with read_by_library("a picture"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of odd metadata, and of sizes that it still reads
         with (
@@ -65,7 +65,7 @@ def has_named_pages(path: Path) -> bool:
             suppress(ImportError, ValueError, OSError),
             read_by_library("a picture"),
             warnings.catch_warnings(action="ignore"),
-            imported("PIL.Image", "pillow", path).open(path, formats=_FORMATS) as picture,
+            library_for("PIL.Image", "pillow", path).open(path, formats=_FORMATS) as picture,
         ):
             return _pages_differ(picture)
     return False

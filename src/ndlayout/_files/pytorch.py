@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import _dtypes
 from .describe import Description
-from .errors import imported, naming_tensor, quoted, read_by_library
+from .errors import library_for, naming_tensor, quoted, read_by_library
 from .opaque import Declared
 from .reader import Reader
 from .tensors import UNNAMED, Contents, Tensor
@@ -20,7 +20,7 @@ BIN_NAME = re.compile(r".*(pytorch|adapter)_model.*\.bin", re.I | re.S)
 
 
 def read(reader: Reader, description: Description) -> Contents:
-    torch, path = imported("torch", "torch", reader.path), reader.path
+    torch, path = library_for("torch", "torch", reader.path), reader.path
     mapped = reader.mapped and zipfile.is_zipfile(path)  # the older format cannot be
     with read_by_library("a PyTorch checkpoint of weights"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # they are for the authors of the program that loads

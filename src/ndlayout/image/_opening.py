@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .._extras import imported
 from ._formats import Size
 from ._pillow import is_pil_image
 
@@ -81,11 +82,8 @@ class Opened:
         self.image = self._decoded = None
 
     def _open(self, file: Any) -> None:
-        try:
-            import PIL.Image
-        except ImportError:
-            raise ImportError("opening a picture's file needs Pillow: pip install pillow") from None
-        self._formats = [*_FORMATS, *({"HEIF"} & PIL.Image.OPEN.keys())]  # from a plugin
+        pillow = imported("PIL.Image", "pillow", "opening a picture's file")
+        self._formats = [*_FORMATS, *({"HEIF"} & pillow.OPEN.keys())]  # from a plugin
         if isinstance(file, str | os.PathLike):
             self.name = repr(os.fsdecode(file)[:200])
             if not os.path.exists(file):
@@ -95,13 +93,13 @@ class Opened:
             with open(file, "rb") as stream:
                 if stream.seekable():  # so that a long file of another kind is not read
                     with self._errors():
-                        PIL.Image.open(stream, formats=self._formats)
+                        pillow.open(stream, formats=self._formats)
                 data = _contents(stream)
         else:
             data = _contents(file) if hasattr(file, "read") else bytes(file)
             self.name += f", a file of {len(data)} bytes,"
         with self._errors():
-            self.image = PIL.Image.open(io.BytesIO(data), formats=self._formats)
+            self.image = pillow.open(io.BytesIO(data), formats=self._formats)
         if self.image.format == "PNG" and not any(tag in data for tag in _PNG_TAGS):
             self.turns = False  # asking would decode it
 

@@ -1,6 +1,5 @@
 """From pictures and videos as users have them to the arrays that a model takes."""
 
-import importlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from ..._array.array import Array
 from ..._array.assignment import asarray
 from ..._core import DEVICE
 from ..._dtypes import is_floating, is_integer
+from ..._extras import imported
 from ..._functions.creation import empty
 from ..._functions.views import moveaxis
 from ..._graph.calls import Symbolic
@@ -184,5 +184,7 @@ def converted(inputs: dict[str, Any], kind: str | None) -> dict[str, Any]:
         raise ValueError(f"return_tensors must be 'pt', 'np' or None, not {kind!r}")
     if kind is None:
         return inputs
-    convert = np.asarray if kind == "np" else importlib.import_module("torch").from_dlpack
+    convert = np.asarray
+    if kind == "pt":
+        convert = imported("torch", "torch", "return_tensors='pt'").from_dlpack
     return {key: value if _is_list(value) else convert(value) for key, value in inputs.items()}
