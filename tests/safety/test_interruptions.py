@@ -83,11 +83,12 @@ def test_at_each_step_of_handing_a_write_to_a_thread(tmp_path, error):
 def test_finalisers_run_on_the_thread_that_asked_for_a_kernel(tmp_path):
     code = """
         import gc, threading
+        from ndlayout._llvm import guard
         class Cycle:
             def __init__(self):
                 self.itself = self
             def __del__(self):
-                threads.add(threading.get_ident())
+                threads.add("under the lock" if guard._lock._is_owned() else threading.get_ident())
                 if is_working:
                     Cycle()
         def work(dtype):
@@ -99,7 +100,7 @@ def test_finalisers_run_on_the_thread_that_asked_for_a_kernel(tmp_path):
         work("i4")
         (other := threading.Thread(target=work, args=["i2"])).start(), other.join()
         is_working = False
-        assert threads == askers and len(askers) == 2
+        assert threads == askers and len(askers) == 2, threads
     """
     run_python(code, NDLAYOUT_CACHE_DIR=tmp_path, NDLAYOUT_ENGINE="jit")
 

@@ -19,17 +19,13 @@ _held_for_fork: list[Any] = []
 
 def guarded(function: Callable[..., _T], *args: Any) -> _T:
     """Calls a function that may load or use LLVM. Only the main thread is sure to have room."""
-    if not _is_on_main_thread():
-        return sheltered(function, *args)
-    with _lock:
-        return function(*args)
+    return _exclusively(function, *args) if _is_on_main_thread() else sheltered(function, *args)
 
 
 def sheltered(function: Callable[..., _T], *args: Any) -> _T:
     """Calls a function on a thread that has room, and runs neither signal handlers nor finalisers.
 
-    A handler that raised inside llvmlite would have its objects freed twice. A finaliser may need
-    the caller's thread, or a lock that the caller holds.
+    A handler that raised inside llvmlite would have its objects freed twice.
     """
     if hasattr(_shelter, "is_entered"):
         return function(*args)
@@ -41,19 +37,28 @@ def sheltered(function: Callable[..., _T], *args: Any) -> _T:
         finally:
             del _shelter.is_entered
 
+    result: _T = _exclusively(_make_in_background, BackgroundCall(work))
+    return result
+
+
+def _exclusively(function: Callable[..., _T], *args: Any) -> _T:
+    """The collector pauses: a finaliser may need its own thread, or wait for one that compiles."""
     with _lock:
-        call, was_collecting = BackgroundCall(work), gc.isenabled()
+        was_collecting = gc.isenabled()
         try:
             gc.disable()
-            _start_with_room(call)
-            result: _T = call.result()
+            return function(*args)
         finally:
-            try:
-                call.close()  # the process must not end while LLVM is at work
-            finally:
-                if was_collecting:
-                    gc.enable()
-    return result
+            if was_collecting:
+                gc.enable()
+
+
+def _make_in_background(call: BackgroundCall) -> Any:
+    try:
+        _start_with_room(call)
+        return call.result()
+    finally:
+        call.close()  # the process must not end while LLVM is at work
 
 
 def _start_with_room(call: BackgroundCall) -> None:
@@ -61,8 +66,8 @@ def _start_with_room(call: BackgroundCall) -> None:
     try:
         if not call.start() and not _is_on_main_thread():
             raise RuntimeError(
-                "cannot start a thread to compile a kernel on; end some threads, or make the "
-                "call on the main thread"
+                "cannot start a thread to compile a kernel on: there are too many, or Python is "
+                "ending; make the call on the main thread, or join this one before the script ends"
             )
     finally:
         threading.stack_size(usual)
