@@ -7,6 +7,7 @@ import numpy as np
 from .. import _dtypes
 from .._array.array import Array
 from .._array.assignment import asarray
+from .._caches import memoised
 from .._cuda import DeviceError
 from .._dtypes import DType, DTypeLike
 from .._graph.tracer import python_kind
@@ -57,7 +58,11 @@ def _weak_or_dtype(value: Any) -> Any:
 
 def finfo(type: Any, /) -> FloatInfo:
     """The limits of a floating dtype, or of a complex one's parts."""
-    dtype = _dtype_of(type)
+    return _float_info(_dtype_of(type))
+
+
+@memoised(64)
+def _float_info(dtype: DType) -> FloatInfo:
     describe: Any = np.finfo
     if _dtypes.is_from_ml_dtypes(dtype):
         from ml_dtypes import finfo as describe

@@ -98,7 +98,7 @@ def _index_body(form: Form) -> list[str]:
     return [*lines, *_search(form, digits, 0), "return 0;"]
 
 
-def _search(form: Form, digits: list[Unknown], k: int) -> list[str]:
+def _search(form: Form, digits: tuple[Unknown, ...], k: int) -> list[str]:
     """Finds digit `k` and those after it. Only interleaved strides need a loop."""
     if k == len(digits):
         return _accept(form, digits)
@@ -114,7 +114,7 @@ def _search(form: Form, digits: list[Unknown], k: int) -> list[str]:
     return [f"for ({start} {within_reach}; d{k}--) {{", *_indented(rest), "}"]
 
 
-def _accept(form: Form, digits: list[Unknown]) -> list[str]:
+def _accept(form: Form, digits: tuple[Unknown, ...]) -> list[str]:
     lines, conditions, stores = [], [f"rest{len(digits)} == 0"], []
     for n, axis in enumerate(form.axes):
         terms = [

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._caches import memoised
 from .axis import Axis, Offsets
 from .errors import MAX_BYTES, LayoutError, Shape
 from .form import Form
@@ -53,7 +54,8 @@ def outer_sum(base: int, terms: Sequence[Offsets]) -> Offsets:
     return total
 
 
-def unknowns(form: Form) -> list[Unknown]:
+@memoised(256)
+def unknowns(form: Form) -> tuple[Unknown, ...]:
     """The digits that move, from the longest stride to the shortest."""
     digits: list[Unknown] = []
     low = high = 0
@@ -63,13 +65,13 @@ def unknowns(form: Form) -> list[Unknown]:
             digits.append(Unknown(dim.axis, weight, dim.stride, dim.extent, low, high))
             reach = dim.stride * (dim.extent - 1)
             low, high = low + min(reach, 0), high + max(reach, 0)
-    return digits[::-1]
+    return tuple(digits[::-1])
 
 
 def index_at(form: Form, offset: int) -> tuple[int, ...] | None:
     """An index with this offset, if there is one."""
 
-    def solve(digits: list[Unknown], rest: int, numbers: list[int]) -> Iterator[list[int]]:
+    def solve(digits: Sequence[Unknown], rest: int, numbers: list[int]) -> Iterator[list[int]]:
         if not digits:
             if rest == 0:
                 yield numbers

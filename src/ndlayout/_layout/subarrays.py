@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from .._caches import memoised
 from . import views
 from .axis import Offsets
 from .errors import IntsLike, LayoutError, Shape, as_shape, normalize_axes, normalize_index
@@ -25,6 +26,11 @@ def split(form: Form, axes: tuple[int, ...], keepdims: bool) -> tuple[Form, Offs
     """The first sub-array, and how far each one lies from it."""
     others = [axis for number, axis in enumerate(form.axes) if number not in axes]
     offsets = outer_sum(0, [axis.offsets(0, axis.extent) - axis.offset(0) for axis in others])
+    return _first(form, axes, bool(keepdims)), offsets.reshape(-1)
+
+
+@memoised(256)
+def _first(form: Form, axes: tuple[int, ...], keepdims: bool) -> Form:
     # The other axes are made unit and strided: what they own is not any one sub-array's.
     moved, cut = 0, list(form.axes)
     for number, axis in enumerate(form.axes):
@@ -34,7 +40,7 @@ def split(form: Form, axes: tuple[int, ...], keepdims: bool) -> tuple[Form, Offs
     first = views.with_axes(form, cut, moved)
     if not keepdims:
         first = views.squeeze(first, [n for n in range(len(cut)) if n not in axes])
-    return first, offsets.reshape(-1)
+    return first
 
 
 class Tiling:
